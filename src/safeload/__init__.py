@@ -1,0 +1,64 @@
+"""Load native libraries without risking the process.
+
+A library is loaded here only after the same file, with the same dependencies, has loaded in a
+spawned child that looks like this process.
+"""
+
+from .api import (
+    aload,
+    conflicts,
+    find,
+    import_module,
+    load,
+    load_all,
+    loaded,
+    locate,
+    probe,
+    run_isolated,
+)
+from .errors import (
+    ChildDiedError,
+    LoadError,
+    NotFoundError,
+    ProbeUnavailableError,
+    SafeloadError,
+    UnsafeImportError,
+)
+from .results import Attempt, Candidate, Conflict, Library, Module, ProbeResult
+from .warm import Loader
+
+__all__ = [
+    "Attempt",
+    "Candidate",
+    "ChildDiedError",
+    "Conflict",
+    "Library",
+    "LoadError",
+    "Loader",
+    "Module",
+    "NotFoundError",
+    "ProbeResult",
+    "ProbeUnavailableError",
+    "SafeloadError",
+    "UnsafeImportError",
+    "aload",
+    "conflicts",
+    "find",
+    "import_module",
+    "load",
+    "load_all",
+    "loaded",
+    "locate",
+    "probe",
+    "run_isolated",
+]
+
+TYPE_CHECKING = False
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name != "pathfinder":
+            raise AttributeError(f"module 'safeload' has no attribute {name!r}")
+        from importlib import import_module
+
+        return import_module(".pathfinder", __name__)

@@ -1,0 +1,182 @@
+"""The public calls. What a healthy `load` does not need is imported when first called for."""
+
+from __future__ import annotations
+
+import os
+
+from . import already_loaded, request
+from .errors import SafeloadError
+from .loading import session
+from .loading.mirror import Mirror
+from .loading.scene import Scene
+from .search import candidates
+from .system import loader
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping
+    from types import ModuleType
+    from typing import Any, Literal, TypeVar
+
+    from .request import Check, PathArg, Paths, Symbols
+    from .results import Candidate, Conflict, Library, Module, ProbeResult
+
+    T = TypeVar("T")
+    Scope = Literal["local", "global"]
+    Targets = PathArg | Iterable[PathArg] | Mapping[Any, Mapping[str, Any] | None]
+
+
+def load(
+    target: PathArg,
+    *,
+    search: Paths = (),
+    version: str | None = None,
+    cuda: int | None = None,
+    symbols: Symbols = (),
+    check: Check | None = None,
+    scope: Scope = "local",
+    timeout: float | None = None,
+) -> Library:
+    """Reuse a loaded library, or load the first candidate that passes in a child.
+
+    `target` is a short name, a soname or a path. `search` names folders to try first. The
+    library must fit `version` (a PEP 440 specifier) and the `cuda` major, export `symbols`, and
+    pass `check`, which is given its `ctypes.CDLL` in the child. `timeout` bounds each probe.
+
+    Raises LoadError if nothing passes, and ProbeUnavailableError if no verdict could be had.
+    """
+    wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout)
+    return session.already_met(wanted) or session.load([wanted], Mirror())[0]
+
+
+async def aload(
+    target: PathArg,
+    *,
+    search: Paths = (),
+    version: str | None = None,
+    cuda: int | None = None,
+    symbols: Symbols = (),
+    check: Check | None = None,
+    scope: Scope = "local",
+    timeout: float | None = None,
+) -> Library:
+    """`load`, without blocking the event loop on a probe. Cancelling it kills the child."""
+    from .loading.background import load_in_thread
+
+    wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout)
+    return session.already_met(wanted) or await load_in_thread(wanted, Mirror())
+
+
+def probe(
+    target: PathArg,
+    *,
+    search: Paths = (),
+    version: str | None = None,
+    cuda: int | None = None,
+    symbols: Symbols = (),
+    check: Check | None = None,
+    scope: Scope = "local",
+    timeout: float | None = None,
+) -> ProbeResult:
+    """Say what `load` would do, and load nothing."""
+    wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout)
+    return session.probe(wanted, Mirror())
+
+
+def load_all(
+    targets: Targets,
+    *,
+    search: Paths = (),
+    cuda: int | None = None,
+    scope: Scope = "local",
+    timeout: float | None = None,
+) -> dict[Any, Library]:
+    """Load a set of libraries that were verified together, or none of them.
+
+    `targets` may map each target to its own `version`, `symbols` and `check`.
+    """
+    wanted = request.parse_many(targets, search, cuda, scope, timeout)
+    return dict(zip(wanted, session.load(list(wanted.values()), Mirror()), strict=True))
+
+
+def find(target: PathArg, *, search: Paths = (), cuda: int | None = None) -> list[Candidate]:
+    """The files that a load would try, best first. No library's code is run."""
+    wanted = request.parse(target, search, cuda=cuda, timeout=request.DEFAULT_TIMEOUT)
+    with session.Shortages():
+        majors = [wanted.cuda] if wanted.cuda else Scene(already_loaded.residents()).cuda_majors()
+        found = candidates.best_first(wanted.target, wanted.search, majors)
+        return [
+            c for c in found if not wanted.cuda or candidates.cuda_of(c.path) in (None, *majors)
+        ]
+
+
+def locate(kind: Literal["headers", "binary", "static", "bitcode"], name: str) -> Candidate:
+    """Find NVIDIA's headers, a tool, or a static or bitcode library.
+
+    The installation of a library that is already loaded is preferred.
+    """
+    from .search import extras
+
+    loader.require_supported()
+    return extras.locate(kind, name, request.parse_cuda(None))[0]
+
+
+def loaded(pid: int | None = None) -> list[Module]:
+    """The libraries in this process, or in another, which is neither stopped nor entered."""
+    loader.require_supported()
+    if pid is not None and (not isinstance(pid, int) or isinstance(pid, bool)):
+        raise TypeError(f"pid must be an integer, not {pid!r}")
+    if pid is not None and pid <= 0:
+        raise ValueError(f"pid must be positive, not {pid}")
+    with session.Shortages():
+        try:
+            return already_loaded.modules(pid or os.getpid())
+        except ProcessLookupError:
+            raise SafeloadError(f"there is no running process with the id {pid}") from None
+        except PermissionError:
+            raise SafeloadError(
+                f"permission to read process {pid} is denied: run this as its user, or as root"
+            ) from None
+
+
+def conflicts(pid: int | None = None) -> list[Conflict]:
+    """The problems among the libraries of this process, or of another. Errors come first."""
+    from .diagnosis.findings import findings
+
+    return findings(loaded(pid))
+
+
+def import_module(name: str) -> ModuleType:
+    """Import a module, once it has been imported in a child that mirrors this process.
+
+    Raises UnsafeImportError if it crashed, hung or exited there, or the loader refused it.
+    """
+    from .isolation.imports import guarded_import
+
+    loader.require_supported()
+    return guarded_import(name, request.parse_timeout(None))
+
+
+def run_isolated(
+    func: Callable[..., T], *args: Any, load: Targets = (), timeout: float | None = None
+) -> T:
+    """Call `func(*args)` in a fresh process, after loading the `load` targets there.
+
+    Raises what `func` raises, or ChildDiedError if it crashes or outlasts `timeout`.
+    """
+    from functools import partial
+
+    from .isolation import functions, sending
+
+    if not callable(func):
+        raise TypeError(f"func must be a function, not {func!r}")
+    seconds = None if timeout is None else request.seconds(timeout, "timeout")
+    wanted = list(request.parse_many(load).values())
+    name = getattr(func, "__qualname__", None) or repr(func)
+    loading = sending.pickled(partial(session.preload, wanted), "the targets")
+    call = sending.pickled(partial(func, *args), f"{name} and its arguments")
+    with functions.FreshProcess(functions.echo_to_our_streams()) as process:
+        if wanted:
+            process.call(loading, "loading the targets")
+        result: T = process.call(call, name, seconds)
+        return result

@@ -1,0 +1,91 @@
+"""What is known of a library without running it, whatever its format."""
+
+from __future__ import annotations
+
+from .source import BadBinary, Source, stamp_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+_OTHER_FORMATS = {
+    b"\x7fELF": "a Linux library",
+    b"MZ": "a Windows DLL",
+    b"\xcf\xfa\xed\xfe": "a macOS library",
+    b"!<arch>": "a static archive",
+    b"version https://git-lfs": "a Git LFS pointer",
+    bytes(16): "zeroed at its start",
+}
+
+
+class Binary:
+    """A library file's header. Its symbol tables are read only when asked for.
+
+    Given an `architecture`, a file built for another is refused before its tables are trusted.
+    """
+
+    MAGIC: bytes
+    architecture: str
+    is_library: bool  # and not a program
+    soname: str | None = None  # the name by which it serves dependents once it is loaded
+    needed: tuple[str, ...] = ()
+    delayed: tuple[str, ...] = ()  # opened at the first call
+    rpath: tuple[str, ...] = ()
+    runpath: tuple[str, ...] = ()
+
+    def __init__(self, path: str, architecture: str | None = None) -> None:
+        self.path = path
+        self.stamp = stamp_of(path)
+        self.identity = self.stamp[:2]
+        self.size = self.stamp[2]
+        with Source(path) as source:
+            start = source.read(0, min(source.size, 1024))
+            if not start.startswith(self.MAGIC):
+                raise BadBinary(f"is {_describe(start)}, not a library that this system loads")
+            self.architecture = self._read_architecture(source)
+            if architecture not in (None, self.architecture):
+                raise BadBinary(
+                    f"is built for {self.architecture}, and this process is {architecture}",
+                    "wrong-architecture",
+                )
+            self._read_tables(source)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Binary) and (self.path, self.stamp) == (other.path, other.stamp)
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def _read_architecture(self, source: Source) -> str:
+        raise NotImplementedError
+
+    def _read_tables(self, source: Source) -> None:
+        raise NotImplementedError
+
+    def exports(self) -> Iterator[str]:
+        raise NotImplementedError
+
+    def imports(self) -> Iterator[tuple[str | None, str]]:
+        """(library, symbol) for each symbol that it must have. The library may be unsaid."""
+        raise NotImplementedError
+
+    def lacking(self, symbols: Iterable[str]) -> list[str]:
+        """Those of `symbols` that it does not export."""
+        missing = dict.fromkeys(symbols)
+        for name in self.exports() if missing else ():
+            missing.pop(name, None)
+            if not missing:
+                break
+        return list(missing)
+
+
+def _describe(start: bytes) -> str:
+    if not start:
+        return "empty"
+    for magic, description in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            return description
+    if b"\0" in start:
+        return "data of an unknown format"
+    is_script = any(word in start for word in (b"ld script", b"GROUP", b"INPUT"))
+    return "a linker script" if is_script else "a text file"

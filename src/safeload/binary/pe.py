@@ -1,0 +1,98 @@
+"""PE, the format of Windows DLLs (Microsoft's "PE Format")."""
+
+from __future__ import annotations
+
+import os
+
+from .base import Binary
+from .source import MAX_SYMBOLS, BadBinary, Source
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+MACHINES = {0x14C: "x86", 0x1C4: "Arm", 0x8664: "x64", 0xAA64: "Arm64"}
+# By the optional header's magic: where its directory count is, and the layout of an import.
+_FORMATS = {0x10B: (92, "<I"), 0x20B: (108, "<Q")}
+_EXPORTS, _IMPORTS, _DELAY_IMPORTS = 0, 1, 13
+_IMAGE_FILE_DLL = 0x2000
+_MAX_EXPORTS = 1 << 16  # an ordinal has 16 bits
+
+
+class Pe(Binary):
+    """A symbol that goes by ordinal is spelled "#12"."""
+
+    MAGIC = b"MZ"
+
+    def _read_architecture(self, source: Source) -> str:
+        self._header: int = source.unpack("<I", 0x3C)[0]
+        signature, machine = source.unpack("<4sH", self._header)
+        if signature != b"PE\0\0":
+            raise BadBinary("has a damaged PE header")
+        return MACHINES.get(machine, f"machine {machine:#x}")
+
+    def _read_tables(self, source: Source) -> None:
+        count, size, flags, magic = source.unpack("<6xH12xHHH", self._header)
+        if magic not in _FORMATS:
+            raise BadBinary("has a damaged PE header")
+        optional = self._header + 24
+        position, self._thunk = _FORMATS[magic]
+        (directories,) = source.unpack("<I", optional + position)
+        rows = source.table("<I4x", optional + position + 4, min(directories, 16))
+        self._directories = {index: address for index, (address,) in enumerate(rows) if address}
+        # address, size in the file, offset
+        self._sections = list(source.table("<12xIII16x", optional + size, count))
+        source.require(max((at + size for _, size, at in self._sections if size), default=0))
+
+        self.is_library = bool(flags & _IMAGE_FILE_DLL)
+        self.soname = os.path.basename(self.path)  # Windows knows a DLL by its file name
+        self._imports = [
+            (source.name(self._offset(name)), lookup or addresses)
+            for lookup, name, addresses in self._descriptors(source, _IMPORTS, "<I8xII")
+        ]
+        self.needed = tuple(dict.fromkeys(name for name, _ in self._imports))
+        self.delayed = tuple(
+            source.name(self._offset(name))
+            for attributes, name in self._descriptors(source, _DELAY_IMPORTS, "<II24x")
+            if attributes & 1  # clear only in an obsolete form that holds absolute addresses
+        )
+
+    def _offset(self, address: int) -> int:
+        for start, size, offset in self._sections:
+            if start <= address < start + size:
+                return int(offset + address - start)
+        raise BadBinary(f"is damaged: no section holds the address {address:#x}")
+
+    def _descriptors(self, source: Source, index: int, layout: str) -> Iterator[tuple[int, ...]]:
+        if index in self._directories:
+            for row in source.run(layout, self._offset(self._directories[index])):
+                if not row[1]:
+                    return
+                yield row
+
+    def exports(self) -> Iterator[str]:
+        if _EXPORTS not in self._directories:
+            return
+        with Source(self.path) as source:
+            directory = self._offset(self._directories[_EXPORTS])
+            base, count, named, functions, names = source.unpack("<16x5I", directory)
+            if named:
+                for (name,) in source.table("<I", self._offset(names), named, _MAX_EXPORTS):
+                    yield source.name(self._offset(name))
+            if count:
+                rows = source.table("<I", self._offset(functions), count, _MAX_EXPORTS)
+                yield from (f"#{n}" for n, (address,) in enumerate(rows, base) if address)
+
+    def imports(self) -> Iterator[tuple[str | None, str]]:
+        by_ordinal = 1 << (31 if self._thunk == "<I" else 63)
+        budget = MAX_SYMBOLS
+        with Source(self.path) as source:
+            for library, table in self._imports:
+                for (entry,) in source.run(self._thunk, self._offset(table), budget):
+                    if not entry:
+                        break
+                    budget -= 1
+                    if entry & by_ordinal:
+                        yield library, f"#{entry & 0xFFFF}"
+                    else:
+                        yield library, source.name(self._offset(entry) + 2)  # after the hint

@@ -1,0 +1,132 @@
+"""Bounded reads from a file that may be anything. It is never mapped, so never SIGBUS."""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+
+from ..errors import SHORTAGES
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from ..results import Status
+
+    Stamp = tuple[int, int, int, int, int]
+
+MAX_ENTRIES = 4096  # segments, sections, dynamic tags or needed libraries; real files have dozens
+MAX_SYMBOLS = 2_000_000  # the largest real libraries have a few hundred thousand
+MAX_NAME = 1 << 20
+MAX_NAMES = 256 << 20  # all the names read in one pass
+_BLOCK = 4096
+
+
+class BadBinary(Exception):
+    """The file is not a library that this process could load."""
+
+    def __init__(self, reason: str, status: Status = "bad-file") -> None:
+        super().__init__(reason)
+        self.status: Status = status
+
+
+def stamp_of(path: str) -> Stamp:
+    """What changes when a regular file is replaced or rewritten."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and os.path.islink(path):
+            raise BadBinary(f"is a dangling link to {os.readlink(path)}") from None
+        raise _unreadable(error) from None
+    if not stat.S_ISREG(status.st_mode):  # merely opening a FIFO or a device can hang
+        kinds = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
+        raise BadBinary(f"is {kinds.get(stat.S_IFMT(status.st_mode), 'a device')}, not a library")
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _unreadable(error: OSError) -> Exception:
+    return error if error.errno in SHORTAGES else BadBinary(f"is unreadable: {error.strerror}")
+
+
+class Source:
+    """An open file, read by offset. Any read outside it raises BadBinary."""
+
+    def __init__(self, path: str) -> None:
+        flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+        try:
+            self._descriptor = os.open(path, flags)
+        except OSError as error:
+            raise _unreadable(error) from None
+        self.size = os.fstat(self._descriptor).st_size
+        self._blocks: dict[int, bytes] = {}
+        self._name_bytes = 0
+
+    def __enter__(self) -> Source:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+
+    def require(self, end: int) -> None:
+        if end > self.size:
+            raise BadBinary(f"is truncated: it has {self.size:,} bytes, and needs {end:,}")
+
+    def read(self, offset: int, count: int) -> bytes:
+        self.require(offset + count)
+        try:
+            os.lseek(self._descriptor, offset, os.SEEK_SET)
+            data = os.read(self._descriptor, count)
+        except OSError as error:
+            raise _unreadable(error) from None
+        if len(data) < count:
+            raise BadBinary("was truncated while it was being read")
+        return data
+
+    def unpack(self, layout: str, offset: int) -> tuple[Any, ...]:
+        return struct.unpack(layout, self.read(offset, struct.calcsize(layout)))
+
+    def table(
+        self, layout: str, offset: int, count: int, limit: int = MAX_ENTRIES
+    ) -> Iterator[tuple[Any, ...]]:
+        """`count` rows, read a block at a time so that stopping early is cheap."""
+        if count > limit:
+            raise BadBinary(f"has a table of {count:,} entries; the limit is {limit:,}")
+        size = struct.calcsize(layout)
+        step = _BLOCK // size
+        for first in range(0, count, step):
+            data = self.read(offset + first * size, min(step, count - first) * size)
+            yield from struct.iter_unpack(layout, data)
+
+    def run(self, layout: str, offset: int, limit: int = MAX_ENTRIES) -> Iterator[tuple[Any, ...]]:
+        """The rows of a table whose end the caller recognises."""
+        count = max(self.size - offset, 0) // struct.calcsize(layout)
+        yield from self.table(layout, offset, min(count, limit), limit)
+        raise BadBinary(f"has a table that does not end within the file or {limit:,} entries")
+
+    def name(self, offset: int) -> str:
+        """The NUL-terminated string at `offset`."""
+        name = b""
+        while len(name) <= MAX_NAME and self._name_bytes <= MAX_NAMES:
+            position = offset + len(name)
+            self.require(position + 1)
+            index, start = divmod(position, _BLOCK)
+            if index not in self._blocks:
+                base = index * _BLOCK
+                self._blocks[index] = self.read(base, min(_BLOCK, self.size - base))
+            block = self._blocks[index]
+            end = block.find(b"\0", start)
+            if end >= 0:
+                name += block[start:end]
+                self._name_bytes += len(name)
+                return _decode(name)
+            name += block[start:]
+        raise BadBinary("has names that are longer than the limit")
+
+
+def _decode(name: bytes) -> str:
+    try:
+        return os.fsdecode(name)
+    except UnicodeDecodeError:  # Windows does not escape bad bytes
+        return name.decode("latin-1")

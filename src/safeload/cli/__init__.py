@@ -1,0 +1,80 @@
+"""The `safeload` command. Exit status: 0 fine, 1 a problem was found, 2 wrong usage."""
+
+from __future__ import annotations
+
+import argparse
+import errno
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import SafeloadError
+from ..nvidia.extras import FILES
+from . import commands, doctor
+from .terminal import Terminal
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    terminal = Terminal(options.json)
+    try:
+        try:
+            is_fine = options.run(options, terminal)
+        except (SafeloadError, ValueError) as error:
+            terminal.fail(error)
+            return 2 if isinstance(error, ValueError) else 1
+        finally:
+            terminal.progress("")
+            if sys.stdout:
+                sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except OSError as error:
+        # Windows reports a closed pipe as EINVAL.
+        if not isinstance(error, BrokenPipeError) and error.errno != errno.EINVAL:
+            print(f"safeload: {error}", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush fails again
+        return 1
+    return 0 if is_fine else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="safeload", description="Check native libraries without risking a process."
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(name, help=summary, description=summary)
+        sub.add_argument("--json", action="store_true", help="print JSON, and nothing else")
+        sub.set_defaults(run=run)
+        return sub
+
+    def repeatable(sub: argparse.ArgumentParser, flag: str, **details: Any) -> None:
+        sub.add_argument(flag, action="append", default=[], **details)
+
+    sub = command("doctor", doctor.run, "probe every NVIDIA library here, and report problems")
+    repeatable(sub, "--import", dest="modules", metavar="MODULE", help="import it in a child")
+
+    probe = command("probe", commands.probe, "say whether libraries would load, and why not")
+    probe.add_argument("targets", nargs="+", metavar="TARGET", help="a name, a file or a folder")
+    probe.add_argument("--timeout", type=float, metavar="SECONDS", help="for each candidate")
+
+    find = command("find", commands.find, "print the path that would be tried first")
+    find.add_argument("target", metavar="TARGET", help="a name or a soname")
+    find.add_argument("--kind", choices=["library", *FILES], default="library")
+    find.add_argument("--all", action="store_true", help="print every candidate, best first")
+
+    for sub in (probe, find):
+        repeatable(sub, "--search", metavar="FOLDER", help="look for libraries here first")
+        sub.add_argument("--cuda", type=int, metavar="MAJOR", help="take only this CUDA major")
+
+    for sub in (
+        command("loaded", commands.loaded, "list the libraries in a running process"),
+        command("conflicts", commands.conflicts, "report the conflicts in a running process"),
+    ):
+        sub.add_argument("--pid", type=int, metavar="N", help="the process (default: this one)")
+    return parser

@@ -1,0 +1,1 @@
+"""Reports on a process or a machine. Nothing here loads a library in the host."""

@@ -1,0 +1,70 @@
+"""The public errors. Each pickles through its message and its instance dictionary."""
+
+from __future__ import annotations
+
+import errno
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .results import Attempt
+
+# These say that the machine is short of something, and nothing about a file.
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+
+
+class SafeloadError(Exception):
+    """The base of every error that safeload raises, other than for a bad argument."""
+
+    __module__ = "safeload"
+
+
+class LoadError(SafeloadError, OSError):
+    """No candidate was usable. `attempts` says why, and so does the text."""
+
+    __module__ = "safeload"
+
+    def __init__(self, message: str, attempts: tuple[Attempt, ...] = ()) -> None:
+        OSError.__init__(self, message)
+        self.attempts = attempts
+
+
+class NotFoundError(LoadError):
+    """There was no candidate at all."""
+
+    __module__ = "safeload"
+
+
+class ProbeUnavailableError(SafeloadError):
+    """No verdict could be had, so nothing was loaded."""
+
+    __module__ = "safeload"
+
+
+class UnsafeImportError(SafeloadError, ImportError):
+    """The import killed or hung the child, or the system loader refused it there."""
+
+    __module__ = "safeload"
+
+    def __init__(
+        self, message: str, attempts: tuple[Attempt, ...] = (), name: str | None = None
+    ) -> None:
+        ImportError.__init__(self, message, name=name)
+        self.attempts = attempts
+
+
+class ChildDiedError(SafeloadError):
+    """The process of `run_isolated` crashed, exited or hung."""
+
+    __module__ = "safeload"
+
+    def __init__(
+        self,
+        message: str,
+        signal: int | None = None,
+        exit_code: int | None = None,
+        output: str = "",
+    ) -> None:
+        super().__init__(message)
+        self.signal = signal
+        self.exit_code = exit_code
+        self.output = output

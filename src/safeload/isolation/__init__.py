@@ -1,0 +1,1 @@
+"""Running the user's Python in a child."""

@@ -1,0 +1,112 @@
+"""Which file should serve a dependency that nothing loaded serves yet."""
+
+from __future__ import annotations
+
+import os
+
+from .. import paths
+from ..binary import BadBinary
+from ..nvidia import catalog, layouts, release, rules
+from ..search import candidates
+from ..search.target import Target
+from ..system import loader
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Sequence
+
+    from ..binary import Binary
+
+
+class Dependencies:
+    def __init__(self, search: Sequence[str], banned: Iterable[str] = ()) -> None:
+        self._search = search
+        self.banned = frozenset(banned)
+
+    def choose(self, name: str, user: Binary, natural: str | None) -> Binary | None:
+        """The file for `name`, given the one that the system loader would take.
+
+        Raises BadBinary if that one is damaged and no other will do.
+        """
+        target, key = Target.for_file_name(name), loader.name_key(name)
+        other_major = None
+        for path in self._options(target, user, natural):
+            binary = loader.try_read(path)
+            if not binary or path in self.banned:
+                continue
+            # Opening a file first helps only if it then answers to that name.
+            if path != natural and loader.name_key(binary.soname or "") != key:
+                continue
+            if not target.entry or (not catalog.is_stub(path) and _same_major(user, binary)):
+                return binary
+            other_major = other_major or (None if catalog.is_stub(path) else binary)
+        try:
+            return other_major or (loader.read(natural) if natural else None)
+        except BadBinary as error:
+            raise BadBinary(f"needs {natural}, which {error}", error.status) from None
+
+    def _options(self, target: Target, user: Binary, natural: str | None) -> Iterator[str]:
+        """The user's own installation comes first, and the search for any copy last."""
+        entry = target.entry
+        if entry and (pin := Target.for_name(entry.name).file):
+            yield pin.path
+        folder = os.path.dirname(natural or "")
+        if natural and paths.identity(folder) in map(paths.identity, loader.own_folders(user)):
+            yield natural
+        for home in _homes(user):
+            sibling = os.path.join(home, target.name)
+            # Between system libraries, LD_LIBRARY_PATH and the cache keep their say.
+            if os.path.exists(sibling) and (home == folder or entry or not loader.is_system(home)):
+                yield sibling
+        if entry and entry.kind != "driver":
+            yield from self._in_installation(target, user)
+        elif natural:
+            yield natural
+        yield from (found.path for found in candidates.in_search_order(target, self._search))
+
+    def _in_installation(self, target: Target, user: Binary) -> Iterator[str]:
+        roots = layouts.roots_around(user.path)
+        folders = ((folder, "") for root in roots for folder in layouts.folders(root))
+        return (found.path for found in candidates.in_folders(target, folders))
+
+    def late_names(self, user: Binary, loaded: Sequence[str]) -> list[str]:
+        """The files that `user` will ask for by name while it runs, given the `loaded` names."""
+        entry = catalog.entry_of(user)
+        names = [name for name in user.delayed if _is_installable(name)]
+        if entry and entry.family and entry.kind != "part":
+            beside = [name for home in _homes(user) for name in sorted(paths.listing(home))]
+            for name in filter(lambda name: rules.is_part_of(name, user), beside):
+                part = loader.try_read(os.path.join(_homes(user)[-1], name))
+                names.append(part.soname if part and part.soname else name)
+            names += [name for name in loaded if rules.is_part_of(name, user)]
+        for late in entry.late if entry else ():
+            names += self._soname_of(Target.for_name(late), user)
+        return list(dict.fromkeys(names))
+
+    def _soname_of(self, target: Target, user: Binary) -> list[str]:
+        """The soname that a catalog library has in the user's CUDA major, if it is installed."""
+        for path in self._anywhere(target, user):
+            binary = loader.try_read(path)
+            if binary and binary.soname and _same_major(user, binary):
+                return [binary.soname]
+        return []
+
+    def _anywhere(self, target: Target, user: Binary) -> Iterator[str]:
+        beside = [(home, "") for home in _homes(user)]
+        yield from (found.path for found in candidates.in_folders(target, beside))
+        yield from self._in_installation(target, user)
+        if release.cuda_of(user):  # else a copy from elsewhere might be of any major
+            yield from (found.path for found in candidates.in_search_order(target, self._search))
+
+
+def _homes(user: Binary) -> list[str]:
+    return list(dict.fromkeys(map(os.path.dirname, (user.path, os.path.realpath(user.path)))))
+
+
+def _is_installable(name: str) -> bool:
+    entry = catalog.by_file_name(name)
+    return entry is not None and entry.kind != "driver"
+
+
+def _same_major(user: Binary, provider: Binary) -> bool:
+    return len({release.cuda_of(user), release.cuda_of(provider)} - {None}) < 2

@@ -1,0 +1,203 @@
+"""A child that looks like the host: the same libraries, in the same order and scope."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from ..errors import ProbeUnavailableError
+from ..isolation import sending
+from ..parent import Child, Failure
+from ..record import Record
+from ..system import loader, process, refusals
+from ..text import warn_once
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
+
+    from ..already_loaded import Resident
+    from ..parent import Step
+    from ..paths import Identity
+
+# A host library is left out for good if it hangs, so a short timeout must not decide that.
+MIN_REPLAY_SECONDS = 2
+_KILLS = 3  # a child is killed this often before we believe that it does so itself
+_FOOTPRINT = ("footprint",)
+
+# Host libraries that die or hang in a second process, such as those that take a lock.
+_left_out: set[tuple[str, Identity]] = set()
+
+
+class Outcome(Record):
+    values: list[Any]  # of the steps that passed
+    failure: Failure | None  # of the next one
+    output: str
+
+
+class Mirror:
+    """Keeps its child for as long as that holds nothing that it was not asked to hold."""
+
+    def __init__(self) -> None:
+        self.cancelled: Callable[[], bool] = lambda: False
+        self.is_warm = False  # the child is meant to outlive the call
+        self.absent: dict[str, Resident] = {}  # by key: host libraries that the child lacks
+        self._child: Child | None = None
+        self._setting: object = None
+        self._holds: dict[bytes, bool] = {}  # path: is global
+        self._refused: set[bytes] = set()
+        self._is_fresh = False
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.close()
+
+    def start(self, host: Sequence[Resident], runs_python: bool = False) -> Child:
+        """A child with the host's settings. It starts up while the caller goes on working."""
+        environment, arguments = loader.child_setting(r.path for r in host if r.preloaded)
+        setting = runs_python, dict(environment), arguments, _directory(), os.getpid()
+        if self._child is None or self._setting != setting or self._child.has_ended():
+            self.close()
+            self._child = Child(environment, arguments, runs_python=runs_python)
+            self._setting, self._holds, self._refused, self._is_fresh = setting, {}, set(), True
+        self._child.cancelled = self.cancelled
+        return self._child
+
+    def follow(self, host: Sequence[Resident], timeout: float, steps: Sequence[Step] = ()) -> Child:
+        """A child that has replayed `host`, and holds nothing else but what `steps` will open."""
+        runs_python = any(step[0] in sending.PYTHON_VERBS for step in steps)
+        wanted = {os.fsencode(r.path): r.is_global for r in host}
+        for path, is_global in _opened_by(steps).items():
+            wanted[path] = is_global or wanted.get(path, False)
+        if any(path not in wanted or held > wanted[path] for path, held in self._holds.items()):
+            self.close()
+
+        suspect, deaths = None, 0
+        while True:
+            child = self.start(host, runs_python)
+            was_fresh, self._is_fresh = self._is_fresh, False
+            kills = process.memory_kills() if deaths else None
+            death = self._replay(child, host, max(timeout, MIN_REPLAY_SECONDS), runs_python)
+            if death is None:
+                return child
+            self.close()
+            victim, failure = death
+            if not was_fresh:  # it may have been stopped or killed while it was idle
+                continue
+            _raise_if_out_of_memory(failure, kills)
+            deaths, suspect = (deaths + 1 if victim == suspect else 1), victim
+            # One death may be someone else's doing, so it takes more to blame a library.
+            if failure.status != "timeout" and deaths < (_KILLS if failure.killed else 2):
+                continue
+            if victim is None:
+                raise ProbeUnavailableError(f"the child {failure.text} before it loaded anything")
+            _left_out.add((victim.path, victim.identity))
+            _inexact(f"{victim.path} {failure.text} in a second process, so probes leave it out")
+
+    def _replay(
+        self, child: Child, host: Sequence[Resident], timeout: float, runs_python: bool
+    ) -> tuple[Resident | None, Failure] | None:
+        """Bring the child up to date. If it dies, say how, and of which library."""
+        replayed, gaps = _replayable(host)
+        todo = [r for r in replayed if self._holds.get(os.fsencode(r.path), -1) < r.is_global]
+        steps = [("replay", os.fsencode(r.path), r.is_global) for r in todo]
+        first = sending.adoption() if runs_python else _FOOTPRINT  # which also shows that it lives
+        if failure := child.send([first, *steps], timeout):
+            return None, failure
+        for resident in (None, *todo):
+            answer = child.receive(timeout)
+            if isinstance(answer, Failure) and (answer.status or not resident):
+                return resident, answer
+            if resident:
+                self._holds[os.fsencode(resident.path)] = resident.is_global
+                if isinstance(answer, Failure):
+                    refusal = refusals.explain(answer.text, resident.path, (), ())
+                    self._refused.add(os.fsencode(resident.path))
+                    _inexact(f"{resident.path} cannot be loaded again: {refusal.message}")
+        refused = [r for r in replayed if os.fsencode(r.path) in self._refused]
+        self.absent = {resident.key: resident for resident in (*gaps, *refused)}
+        child.take_output()
+        return None
+
+    def run(self, host: Sequence[Resident], steps: Sequence[Step], timeout: float) -> Outcome:
+        """Run `steps` in a mirror of `host`."""
+        kills = None
+        for remaining in reversed(range(_KILLS)):
+            child = self.follow(host, timeout, steps)
+            values, failure, is_clean = self._run_watched(child, steps, timeout)
+            outcome = Outcome(values, failure, child.take_output())
+            for path, is_global in _opened_by(steps).items():
+                self._holds[path] = is_global or self._holds.get(path, False)
+            if failure or not is_clean:
+                self.close()
+            if not (failure and failure.killed and remaining):
+                break
+            kills = process.memory_kills()
+        if failure:
+            _raise_if_out_of_memory(failure, kills)
+        return outcome
+
+    def _run_watched(
+        self, child: Child, steps: Sequence[Step], timeout: float
+    ) -> tuple[list[Any], Failure | None, bool]:
+        """Also says whether the child may be kept.
+
+        It may not if it ran the user's Python, or gained a library other than by an `open`. Nor
+        if it gained a descriptor: that may be a lock, which the host is about to want.
+        """
+        if any(step[0] in sending.PYTHON_VERBS for step in steps):
+            return *child.run(steps, timeout), False
+        if not self.is_warm:
+            return *child.run(steps, timeout), True
+        watched = [each for step in steps for each in (_FOOTPRINT, step)] + [_FOOTPRINT]
+        values, failure = child.run(watched, timeout)
+        if failure and len(values) % 2 == 0 and values:
+            values.pop()  # it died just after a step, so that step did not really pass
+        marks = values[::2]
+        is_clean = all(
+            after == before or (step[0] == "open" and after[1:] == before[1:])
+            for step, before, after in zip(steps, marks, marks[1:], strict=False)
+        )
+        return values[1::2], failure, is_clean
+
+
+def _opened_by(steps: Sequence[Step]) -> dict[bytes, bool]:
+    opened: dict[bytes, bool] = {}
+    for verb, *arguments in steps:
+        if verb == "open":
+            opened[arguments[0]] = arguments[1] or opened.get(arguments[0], False)
+    return opened
+
+
+def _replayable(host: Sequence[Resident]) -> tuple[list[Resident], list[Resident]]:
+    """The host's libraries that a child can load, and those that it cannot."""
+    for resident in host:
+        if resident.deleted or not resident.binary:
+            fate = "use the new file" if resident.binary else "leave it out"
+            _inexact(f"{resident.path} has changed on disk since it was loaded, so probes {fate}")
+    gaps = {r.path: r for r in host if not r.binary or (r.path, r.identity) in _left_out}
+    while gaps:  # what needs one of those would bring it back, or find another copy
+        keys = {r.key for r in gaps.values()} - {r.key for r in host if r.path not in gaps}
+        more = {r.path: r for r in host if r.path not in gaps and not keys.isdisjoint(r.needs)}
+        if not more:
+            break
+        gaps |= more
+    return [r for r in host if r.path not in gaps], list(gaps.values())
+
+
+def _inexact(reason: str) -> None:
+    warn_once(f"{reason}; the child no longer mirrors this process exactly")
+
+
+def _raise_if_out_of_memory(failure: Failure, kills_before: int | None) -> None:
+    if failure.killed and kills_before is not None and process.memory_kills() > kills_before:
+        raise OSError(errno.ENOMEM, "the system killed the child for want of memory")
+
+
+def _directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,51 @@
+"""Why a library that loads is still not the one that was asked for."""
+
+from __future__ import annotations
+
+import ctypes
+
+from ..nvidia import catalog
+from ..system import native
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..already_loaded import Resident
+    from ..binary import Binary
+    from ..request import Request
+
+
+def unmet(request: Request, version: str | None, cuda: int | None, is_final: bool) -> str | None:
+    """Until `is_final`, the library may yet report a version that is unknown so far."""
+    if request.cuda and cuda and cuda != request.cuda:
+        return f"is for CUDA {cuda}, and CUDA {request.cuda} was asked for"
+    if request.version is None:
+        return None
+    if version is None:
+        return f"has no known version, and {request.version} was asked for" if is_final else None
+
+    from packaging.specifiers import SpecifierSet
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        if SpecifierSet(request.version).contains(Version(version), prereleases=True):
+            return None
+    except InvalidVersion:
+        pass
+    return f"is version {version}, and {request.version} was asked for"
+
+
+def lacking(request: Request, binary: Binary, entry: catalog.Entry | None) -> str | None:
+    if entry and (reason := catalog.impostor(binary, entry)):
+        return reason
+    return _not_exported(binary.lacking(request.symbols))
+
+
+def lacking_in_memory(request: Request, resident: Resident) -> str | None:
+    """For a loaded library whose file is gone."""
+    handle = native.pin(resident.loaded_as, False)
+    library = ctypes.CDLL(resident.loaded_as, handle=handle) if handle else None
+    return _not_exported([name for name in request.symbols if not hasattr(library, name)])
+
+
+def _not_exported(symbols: list[str]) -> str | None:
+    return f"does not export {', '.join(symbols)}" if symbols else None

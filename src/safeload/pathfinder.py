@@ -1,0 +1,246 @@
+"""The interface of cuda-pathfinder 1.10.2, served by safeload. It works without that package."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from . import api, paths
+from .errors import NotFoundError, SafeloadError
+from .nvidia import catalog, extras, layouts
+from .results import Candidate
+
+__all__ = [
+    "SUPPORTED_BINARY_UTILITIES",
+    "SUPPORTED_BITCODE_LIBS",
+    "SUPPORTED_HEADERS_CTK",
+    "SUPPORTED_NVIDIA_LIBNAMES",
+    "SUPPORTED_STATIC_LIBS",
+    "BitcodeLibNotFoundError",
+    "DynamicLibNotAvailableError",
+    "DynamicLibNotFoundError",
+    "DynamicLibUnknownError",
+    "LoadedDL",
+    "LocatedBitcodeLib",
+    "LocatedHeaderDir",
+    "LocatedStaticLib",
+    "StaticLibNotFoundError",
+    "UnsupportedArchError",
+    "find_bitcode_lib",
+    "find_nvidia_binary_utility",
+    "find_nvidia_header_directory",
+    "find_static_lib",
+    "get_cuda_path_or_home",
+    "install",
+    "load_nvidia_dynamic_lib",
+    "locate_bitcode_lib",
+    "locate_nvidia_header_directory",
+    "locate_static_lib",
+]
+
+_AVAILABLE = [e for e in catalog.LIBRARIES if sys.platform != "win32" or not e.linux_only]
+SUPPORTED_NVIDIA_LIBNAMES = tuple(entry.name for entry in _AVAILABLE if entry.kind == "toolkit")
+SUPPORTED_HEADERS_CTK = dict(extras.TOOLKIT_HEADERS)
+SUPPORTED_BINARY_UTILITIES = tuple(extras.FILES["binary"])
+SUPPORTED_STATIC_LIBS = tuple(extras.FILES["static"])
+SUPPORTED_BITCODE_LIBS = tuple(extras.FILES["bitcode"])
+
+
+class DynamicLibNotFoundError(SafeloadError, RuntimeError):
+    """No copy could be loaded. `__cause__` is safeload's own error."""
+
+
+class DynamicLibNotAvailableError(DynamicLibNotFoundError):
+    """NVIDIA does not ship the library for this system."""
+
+
+class DynamicLibUnknownError(DynamicLibNotFoundError):
+    """The name is not one of NVIDIA's."""
+
+
+class StaticLibNotFoundError(SafeloadError, RuntimeError):
+    pass
+
+
+class BitcodeLibNotFoundError(SafeloadError, RuntimeError):
+    pass
+
+
+class UnsupportedArchError(SafeloadError, RuntimeError):
+    """Never raised here: a DLL for another processor is passed over like any other bad file."""
+
+    def __init__(self, platform_tag: str) -> None:
+        super().__init__(platform_tag)
+        self.platform_tag = platform_tag
+
+
+class UnsupportedBinaryError(SafeloadError, ValueError):
+    pass
+
+
+@dataclass
+class LoadedDL:
+    abs_path: str | None
+    was_already_loaded_from_elsewhere: bool
+    _handle_uint: int
+    found_via: str
+
+
+@dataclass
+class LocatedHeaderDir:
+    abs_path: str | None
+    found_via: str
+
+
+@dataclass(frozen=True)
+class _LocatedFile:
+    name: str
+    abs_path: str
+    filename: str
+    found_via: str
+
+
+class LocatedStaticLib(_LocatedFile):
+    pass
+
+
+class LocatedBitcodeLib(_LocatedFile):
+    pass
+
+
+def _label(found: Candidate, name: str) -> str:
+    """The peer's word for where a file was found."""
+    if found.found_via == "toolkit":
+        entry = catalog.by_name(name)
+        product = [entry.variable] if entry and entry.variable else []
+        for variable in (*product, *layouts.TOOLKIT_VARIABLES):
+            if any(found.path.startswith(root + os.sep) for root in paths.from_variable(variable)):
+                return variable if variable in product else "CUDA_PATH"
+        return "system-ctk-root"
+    return {
+        "wheel": "site-packages",
+        "conda": "conda",
+        "loaded": "was-already-loaded-from-elsewhere",
+    }.get(found.found_via, "system-search")
+
+
+def _load(libname: str, face: Any) -> Any:
+    """`face` is the module whose result and error classes the caller expects."""
+    entry = catalog.by_name(libname) if isinstance(libname, str) else None
+    if entry is None:
+        known = ", ".join(entry.name for entry in _AVAILABLE)
+        raise face.DynamicLibUnknownError(
+            f"{libname!r} is not an NVIDIA library. These are: {known}"
+        )
+    if entry not in _AVAILABLE:
+        raise face.DynamicLibNotAvailableError(f"NVIDIA ships {entry.name} for Linux only")
+    try:
+        library = api.load(entry.name, scope="local" if entry.interposes else "global")
+    except SafeloadError as error:
+        raise face.DynamicLibNotFoundError(str(error)) from error
+    label = _label(Candidate(library.path, library.found_via), entry.name)
+    return face.LoadedDL(os.path.realpath(library.path), library.reused, library.handle, label)
+
+
+@functools.cache
+def load_nvidia_dynamic_lib(libname: str) -> LoadedDL:
+    loaded: LoadedDL = _load(libname, sys.modules[__name__])
+    return loaded
+
+
+def locate_nvidia_header_directory(libname: str) -> LocatedHeaderDir | None:
+    if libname.lower() not in map(str.lower, extras.FILES["headers"]):
+        raise RuntimeError(f"no headers are known by the name {libname!r}")
+    try:
+        found = api.locate("headers", libname)
+    except NotFoundError:
+        return None
+    label = "supported_install_dir" if found.found_via == "system" else _label(found, libname)
+    return LocatedHeaderDir(os.path.realpath(found.path), label)
+
+
+def find_nvidia_header_directory(libname: str) -> str | None:
+    located = locate_nvidia_header_directory(libname)
+    return located.abs_path if located else None
+
+
+def find_nvidia_binary_utility(utility_name: str) -> str | None:
+    if utility_name not in SUPPORTED_BINARY_UTILITIES:
+        known = ", ".join(SUPPORTED_BINARY_UTILITIES)
+        raise UnsupportedBinaryError(f"{utility_name!r} is not a known tool. These are: {known}")
+    try:
+        return os.path.realpath(api.locate("binary", utility_name).path)
+    except NotFoundError:
+        return None
+
+
+def _locate(
+    kind: Literal["static", "bitcode"], name: str, absent: type[Exception]
+) -> tuple[str, str, str, str]:
+    if name not in extras.FILES[kind]:
+        known = ", ".join(extras.FILES[kind])
+        raise ValueError(f"{name!r} is not a known {kind} library. These are: {known}")
+    try:
+        found = api.locate(kind, name)
+    except NotFoundError as error:
+        raise absent(str(error)) from error
+    return name, os.path.realpath(found.path), os.path.basename(found.path), _label(found, name)
+
+
+def locate_static_lib(name: str) -> LocatedStaticLib:
+    return LocatedStaticLib(*_locate("static", name, StaticLibNotFoundError))
+
+
+def find_static_lib(name: str) -> str:
+    return locate_static_lib(name).abs_path
+
+
+def locate_bitcode_lib(name: str) -> LocatedBitcodeLib:
+    return LocatedBitcodeLib(*_locate("bitcode", name, BitcodeLibNotFoundError))
+
+
+def find_bitcode_lib(name: str) -> str:
+    return locate_bitcode_lib(name).abs_path
+
+
+def get_cuda_path_or_home() -> str | None:
+    roots = [root for name in layouts.TOOLKIT_VARIABLES if (root := os.environ.get(name))]
+    if len({os.path.normcase(os.path.realpath(root)) for root in roots}) > 1:
+        warnings.warn("CUDA_PATH and CUDA_HOME differ, so CUDA_PATH is used", stacklevel=2)
+    return roots[0] if roots else None
+
+
+def install() -> None:
+    """Make the real package's `load_nvidia_dynamic_lib` go through safeload.
+
+    Its results and errors keep their own classes, which is how its users recognise them.
+    """
+    try:
+        peer: Any = importlib.import_module("cuda.pathfinder")
+    except ModuleNotFoundError as error:
+        raise _PeerAbsentError(
+            "cuda-pathfinder is not installed, so there is nothing to patch. "
+            "The functions of safeload.pathfinder work without it.",
+            name="cuda.pathfinder",
+        ) from error
+    original = peer.load_nvidia_dynamic_lib
+    if original.__module__ == __name__:
+        return
+
+    @functools.cache
+    def load_nvidia_dynamic_lib(libname: str) -> Any:
+        return _load(libname, peer)
+
+    home: Any = sys.modules[original.__module__]
+    peer.load_nvidia_dynamic_lib = home.load_nvidia_dynamic_lib = load_nvidia_dynamic_lib
+    # Those who imported the original earlier keep it, but it does its work through this.
+    home._load_lib_no_cache = load_nvidia_dynamic_lib
+
+
+class _PeerAbsentError(SafeloadError, ModuleNotFoundError):
+    pass

@@ -1,0 +1,106 @@
+"""What the public calls return."""
+
+from __future__ import annotations
+
+from .record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import ctypes
+    from typing import Any, Literal, NoReturn
+
+    Status = Literal[
+        "ok",
+        "bad-file",
+        "wrong-architecture",
+        "missing-dependency",
+        "undefined-symbol",
+        "load-error",
+        "crashed",
+        "exited",
+        "timeout",
+        "conflict",
+        "rejected",
+    ]
+
+
+class _Result(Record):
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as plain data: what `--json` prints."""
+        return {name: _plain(getattr(self, name)) for name in self._fields if name != "cdll"}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return value.to_dict() if isinstance(value, _Result) else value
+
+
+class Candidate(_Result):
+    """A file or folder that a search found, and the kind of place that held it."""
+
+    path: str
+    found_via: str
+
+
+class Attempt(_Result):
+    """The verdict on one candidate. `culprit` is the loaded library to blame, if known."""
+
+    path: str
+    found_via: str
+    status: Status
+    message: str = ""
+    signal: int | None = None
+    exit_code: int | None = None
+    output: str = ""
+    culprit: str | None = None
+
+
+class ProbeResult(_Result):
+    """What `load` would have done."""
+
+    ok: bool
+    path: str | None
+    version: str | None
+    attempts: tuple[Attempt, ...]
+
+
+class Library(_Result):
+    """A library that is loaded in this process, and stays so."""
+
+    name: str
+    path: str
+    handle: int
+    version: str | None
+    found_via: str
+    reused: bool
+    attempts: tuple[Attempt, ...]
+    cdll: ctypes.CDLL
+
+    def __repr__(self) -> str:
+        shown = ("name", "path", "version", "found_via", "reused")
+        return f"Library({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"cannot pickle the Library {self.name!r}: its handle means nothing in another "
+            "process. Call safeload.load there, or send its to_dict()."
+        )
+
+
+class Module(_Result):
+    """A library in some process. `deleted` says that `path` no longer holds that file."""
+
+    path: str
+    soname: str | None
+    deleted: bool
+
+
+class Conflict(_Result):
+    """A problem among a process's libraries. `severity` is "error" or "warning"."""
+
+    kind: str
+    severity: str
+    paths: tuple[str, ...]
+    message: str
+    remedy: str

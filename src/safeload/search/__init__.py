@@ -1,0 +1,1 @@
+"""Finding files. Nothing here runs a library's code."""

@@ -1,0 +1,26 @@
+"""Calls into the system loader. The child imports this, so it imports next to nothing.
+
+`open_library(path, is_global, deepbind=False, lazy=False)` returns a handle, or raises OSError
+in the loader's words. `close_library(handle)` undoes it. `pin(name, is_global)` makes a loaded
+library stay for good and returns its handle, or None if it is gone; it never loads one.
+`has_global_symbol(name)` says whether a library opened now could bind that symbol.
+
+In a child, `become_child(arguments)` ties its life to the host's and returns the descriptors for
+requests and replies. `footprint()` counts its libraries and descriptors. `leave()` ends it
+without running any library's destructor.
+"""
+
+import sys
+
+if sys.platform == "win32":
+    from . import windows as _system
+else:
+    from . import linux as _system
+
+open_library = _system.open_library
+close_library = _system.close_library
+pin = _system.pin
+has_global_symbol = _system.has_global_symbol
+become_child = _system.become_child
+footprint = _system.footprint
+leave = _system.leave

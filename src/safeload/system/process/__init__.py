@@ -1,0 +1,28 @@
+"""A child process with a channel of its own, which never outlives the host.
+
+`Process(command, environment, arguments)` starts it, or raises OSError. `arguments` go to
+`native.become_child`. No method blocks for longer than it is told to:
+
+- `send(data)` queues bytes for the child.
+- `receive(seconds)` returns what has arrived on the channel, on stdout and on stderr.
+- `ending()` is None while it runs. Then it is (signal, exit code), each None if unknown.
+- `close()` kills it and all that it started, and frees everything. It may be called again.
+
+`is_crash(ending)` and `describe(ending)` interpret an ending. `was_killed(ending)` says that
+someone else may have caused it, and `memory_kills()` counts the system's kills for want of
+memory. `direct_interpreter(environment)` is `sys.executable`, bypassing any launcher.
+"""
+
+import sys
+
+if sys.platform == "win32":
+    from . import windows as _system
+else:
+    from . import linux as _system
+
+Process = _system.Process
+is_crash = _system.is_crash
+describe = _system.describe
+was_killed = _system.was_killed
+memory_kills = _system.memory_kills
+direct_interpreter = _system.direct_interpreter

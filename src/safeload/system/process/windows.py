@@ -1,0 +1,184 @@
+from __future__ import annotations
+
+import _winapi
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+
+assert sys.platform == "win32"
+
+import msvcrt
+
+from ..native.windows import kernel32, last_error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    Ending = tuple[int | None, int | None]
+
+_CREATE_SUSPENDED = 4
+_ACCOUNTING, _EXTENDED_LIMITS = 1, 9  # JOBOBJECTINFOCLASS
+_KILL_ON_JOB_CLOSE, _DIE_ON_UNHANDLED_EXCEPTION = 0x2000, 0x400
+_PIPE_SIZE = 1 << 20
+_REAP_SECONDS = 5
+_EXCEPTIONS = {
+    0x80000003: "a breakpoint",
+    0xC0000005: "an access violation",
+    0xC000001D: "an illegal instruction",
+    0xC0000094: "a division by zero",
+    0xC00000FD: "a stack overflow",
+    0xC0000374: "heap corruption",
+    0xC0000409: "a fail-fast request",
+    0xE06D7363: "an uncaught C++ exception",
+}
+
+
+class _ExtendedLimits(ctypes.Structure):
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which we set one field."""
+
+    _fields_ = (
+        ("times", ctypes.c_int64 * 2),
+        ("flags", ctypes.c_uint32),
+        ("working_set", ctypes.c_size_t * 2),
+        ("processes", ctypes.c_uint32),
+        ("affinity", ctypes.c_size_t),
+        ("classes", ctypes.c_uint32 * 2),
+        ("io", ctypes.c_uint64 * 6),
+        ("memory", ctypes.c_size_t * 4),
+    )
+
+
+class Process:
+    def __init__(self, command: list[str], environment: dict[str, str], arguments: list[str]):
+        self.pid = 0
+        self._ours: list[int] = []
+        self._job: int | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._sender: threading.Thread | None = None
+        try:
+            self._spawn(command, environment, arguments)
+        except BaseException:
+            self.close()
+            raise
+
+    def _spawn(self, command: list[str], environment: dict[str, str], arguments: list[str]) -> None:
+        self._job = kernel32.CreateJobObjectW(None, None)
+        limits = _ExtendedLimits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
+        if not self._job or not kernel32.SetInformationJobObject(
+            self._job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits)
+        ):
+            raise last_error()
+        requests, replies, out, err = (self._pipe() for _ in range(4))
+        self._requests, self._streams = requests[1], (replies[0], out[0], err[0])
+        handles = [msvcrt.get_osfhandle(end) for end in (requests[0], replies[1])]
+        # Suspended until it is in the job, or a launcher's own child could escape.
+        self._process = subprocess.Popen(
+            [*command, *map(str, (os.getpid(), *handles)), *arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=out[1],
+            stderr=err[1],
+            creationflags=subprocess.CREATE_NO_WINDOW | _CREATE_SUSPENDED,
+        )
+        self.pid = self._process.pid
+        self._handle = int(self._process._handle)  # type: ignore[attr-defined]
+        if not kernel32.AssignProcessToJobObject(self._job, self._handle):
+            raise last_error()
+        ctypes.WinDLL("ntdll").NtResumeProcess(ctypes.c_void_p(self._handle))
+
+    def _pipe(self) -> list[int]:
+        ends = _winapi.CreatePipe(None, _PIPE_SIZE)
+        self._ours += [msvcrt.open_osfhandle(end, os.O_NOINHERIT) for end in ends]
+        return self._ours[-2:]
+
+    def send(self, data: bytes) -> None:
+        """An anonymous pipe cannot be written with a deadline, so a thread does it."""
+        if self._sender:
+            self._sender.join()  # at once: the child has replied to that message
+        self._sender = threading.Thread(target=self._write, args=(data,), daemon=True)
+        try:
+            self._sender.start()
+        except RuntimeError as error:
+            self._sender = None
+            raise OSError(str(error)) from None
+
+    def _write(self, data: bytes) -> None:
+        try:
+            with open(self._requests, "wb", closefd=False) as pipe:
+                pipe.write(data)
+        except OSError:
+            pass  # the child is gone, which `ending` reports
+
+    def receive(self, seconds: float) -> list[bytes]:
+        deadline = time.monotonic() + seconds
+        while True:
+            sizes = [_winapi.PeekNamedPipe(msvcrt.get_osfhandle(end))[-2] for end in self._streams]
+            if any(sizes) or time.monotonic() >= deadline or self.ending():
+                pairs = zip(self._streams, sizes, strict=True)
+                return [os.read(end, int(size)) if size else b"" for end, size in pairs]
+            _winapi.WaitForSingleObject(self._handle, 1)
+
+    def ending(self) -> Ending | None:
+        if self._process is None:
+            return None, None
+        code = self._process.poll()
+        return None if code is None else (None, code)
+
+    def close(self) -> None:
+        if self._job:
+            kernel32.TerminateJobObject(self._job, 1)
+            self._await_empty_job()
+            kernel32.CloseHandle(self._job)
+            self._job = None
+        if self._process:
+            self._process.kill()  # in case it never joined the job
+            _winapi.WaitForSingleObject(self._handle, _REAP_SECONDS * 1000)
+            self._process.poll()
+            self._process = None
+        if self._sender:
+            os.close(self._ours.pop(0))  # with no reader left, a blocked write fails
+            self._sender.join(_REAP_SECONDS)
+            self._sender = None
+        while self._ours:
+            os.close(self._ours.pop())
+
+    def _await_empty_job(self) -> None:
+        """Termination is asynchronous, and the host must not load while a child holds a lock."""
+        counts = (ctypes.c_uint32 * 12)()  # JOBOBJECT_BASIC_ACCOUNTING_INFORMATION
+        deadline = time.monotonic() + _REAP_SECONDS
+        while time.monotonic() < deadline:
+            size = ctypes.sizeof(counts)
+            known = kernel32.QueryInformationJobObject(self._job, _ACCOUNTING, counts, size, None)
+            if not known or not counts[10]:  # ActiveProcesses
+                return
+            time.sleep(0.001)
+
+
+def is_crash(ending: Ending) -> bool:
+    """An unhandled exception's code becomes the exit code. `exit(-1)` is not one."""
+    return 0x80000000 <= (ending[1] or 0) < 0xF0000000
+
+
+def was_killed(ending: Ending) -> bool:
+    return False  # TerminateProcess leaves no mark
+
+
+def describe(ending: Ending) -> str:
+    code = ending[1] or 0
+    if is_crash(ending):
+        return f"died of {_EXCEPTIONS.get(code, 'an exception')} ({code:#010x})"
+    return f"exited with status {code}"
+
+
+def memory_kills() -> int:
+    return 0
+
+
+def direct_interpreter(environment: dict[str, str]) -> str:
+    """A venv's python.exe only starts the real one, telling it this much."""
+    real: str = getattr(sys, "_base_executable", sys.executable)
+    if real != sys.executable:
+        environment["__PYVENV_LAUNCHER__"] = sys.executable
+    return real
