@@ -68,10 +68,7 @@ class Mirror:
     def follow(self, host: Sequence[Resident], timeout: float, steps: Sequence[Step] = ()) -> Child:
         """A child that has replayed `host`, and holds nothing else but what `steps` will open."""
         runs_python = any(step[0] in sending.PYTHON_VERBS for step in steps)
-        wanted = {os.fsencode(r.path): r.is_global for r in host}
-        for path, is_global in _opened_by(steps).items():
-            wanted[path] = is_global or wanted.get(path, False)
-        if any(path not in wanted or held > wanted[path] for path, held in self._holds.items()):
+        if not self._can_become(host, steps):
             self.close()
 
         suspect, deaths = None, 0
@@ -95,6 +92,15 @@ class Mirror:
                 raise ProbeUnavailableError(f"the child {failure.text} before it loaded anything")
             _left_out.add((victim.path, victim.identity))
             _inexact(f"{victim.path} {failure.text} in a second process, so probes leave it out")
+
+    def _can_become(self, host: Sequence[Resident], steps: Sequence[Step]) -> bool:
+        """Whether loading more, for nothing can be unloaded, gets the child to that state."""
+        wanted = {os.fsencode(r.path): r.is_global for r in host}
+        # What `steps` open must come after all of the host's, so only then may it be there yet.
+        if all(os.fsencode(r.path) in self._holds for r in _replayable(host)[0]):
+            for path, is_global in _opened_by(steps).items():
+                wanted[path] = is_global or wanted.get(path, False)
+        return all(path in wanted and held <= wanted[path] for path, held in self._holds.items())
 
     def _replay(
         self, child: Child, host: Sequence[Resident], timeout: float, runs_python: bool

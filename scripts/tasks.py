@@ -1,0 +1,161 @@
+"""Sets up what the project's scripts need under .work/, and runs them. Standard library only.
+
+tasks.py run [ARGUMENTS]          the demonstration, or the safeload command
+tasks.py test [--large] [PYTEST]  the test suite
+tasks.py lint                     ruff, and mypy for Linux and for Windows
+tasks.py benchmark | soak
+tasks.py windows-packages FOLDER PYTHON_VERSION   for scripts/test-wine
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+WORK = ROOT / ".work"
+PACKAGES = WORK / "packages"
+
+_SMALL = ("cuda-runtime", "cuda-nvrtc", "nvjitlink")
+# Each set goes into a folder of its own, which a test puts on sys.path.
+SMALL = {
+    "cuda13": [f"nvidia-{name}==13.5.*" for name in (*_SMALL, "cuda-cupti")],
+    "cuda12": [f"nvidia-{name}-cu12==12.9.*" for name in (*_SMALL, "cuda-cupti")],
+    "peer": ["cuda-pathfinder==1.10.2"],
+}
+SMALL_LINUX = {
+    "nvrtc13.0": ["nvidia-cuda-nvrtc==13.0.88"],
+    "bindings": ["cuda-bindings==13.5.*", "cuda-pathfinder==1.10.2"],
+}
+LARGE = {
+    "all13": ["cuda-toolkit[all]==13.5.*", "nvidia-cudnn-cu13==9.29.*", "cutensor-cu13"],
+    "all12": ["cuda-toolkit[all]==12.9.*", "nvidia-cudnn-cu12==9.29.*", "cutensor-cu12"],
+    "cublasmp": ["--no-deps", "nvidia-cublasmp-cu13", "nvidia-nccl-cu13"],
+    "old12": [
+        *("--no-deps", "nvidia-nvjitlink-cu12==12.1.105", "nvidia-cuda-runtime-cu12==12.1.105"),
+        *("nvidia-cublas-cu12==12.1.3.1", "nvidia-cudnn-cu12==9.1.0.70"),
+    ],
+    "tensorflow": ["tensorflow==2.21.0", "triton==3.7.1"],
+    "torch": ["torch==2.14.1", "scipy", "scikit-learn", "pyarrow"],
+}
+CONDA = ["cuda-version=12.9", "cuda-libraries-dev", "cuda-nvcc-tools", "cuda-nvvm-impl"]
+CONDA += ["cuda-cupti-dev", "cuda-cudart-static", "cuda-cccl", "cutensor"]
+_FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch")
+_TAG = "py{}.{}".format(*sys.version_info)
+
+
+def call(*command, **options):
+    if status := subprocess.call(list(map(str, command)), **options):
+        sys.exit(status)
+
+
+def once(folder, recipe, make):
+    """Make `folder`, unless it was already made in full from this same recipe."""
+    stamp, digest = folder / ".made", hashlib.sha256(repr(recipe).encode()).hexdigest()
+    if not stamp.exists() or stamp.read_text() != digest:
+        print(f"Setting up {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        make()
+        stamp.write_text(digest)
+    return folder
+
+
+def pip(python, *arguments):
+    """Install quietly: stdout belongs to the command that follows."""
+    command = [python, "-m", "pip", "install", "--disable-pip-version-check", *arguments]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+
+
+def environment(name, *requirements):
+    folder = WORK / f"{name}-{_TAG}"
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+    def make():
+        call(sys.executable, "-m", "venv", folder)
+        pip(python, *requirements)
+
+    once(folder, (requirements, (ROOT / "pyproject.toml").read_text()), make)
+    return python
+
+
+def install(python, sets, where=PACKAGES, options=()):
+    for name, requirements in sets.items():
+        folder = where / name
+        recipe = requirements, _TAG if name in _FOR_ONE_PYTHON else None
+        arguments = ["--target", folder, *options, *requirements]
+        once(folder, recipe, lambda arguments=arguments: pip(python, *arguments))
+
+
+def install_conda():
+    if not shutil.which("micromamba"):
+        sys.exit("--large needs micromamba, to make a conda-forge environment")
+    folder = PACKAGES / "conda"
+    command = ["micromamba", "create", "-qy", "--override-channels", "-c", "conda-forge", "-p"]
+    once(folder, CONDA, lambda: call(*command, folder, *CONDA))
+
+
+def development():
+    return environment("test", "-e", f"{ROOT}[test]")
+
+
+def run(*arguments):
+    python = environment("run", "-e", ROOT, *[f"nvidia-{name}==13.*" for name in _SMALL])
+    call(python, *(["-m", "safeload", *arguments] if arguments else [ROOT / "scripts/demo.py"]))
+
+
+def test(*arguments):
+    python, is_large = development(), "--large" in arguments
+    install(python, SMALL | (SMALL_LINUX if os.name == "posix" else {}))
+    if is_large:
+        install(python, LARGE)
+        install_conda()
+    call(python, "-m", "pytest", "-n", "auto", "--maxprocesses", "4", *arguments, cwd=ROOT)
+
+
+def lint():
+    python = environment("lint", "-e", f"{ROOT}[lint]", "pytest")
+    call(python, "-m", "ruff", "check", cwd=ROOT)
+    call(python, "-m", "ruff", "format", "--check", cwd=ROOT)
+    for platform in ("linux", "win32"):
+        call(python, "-m", "mypy", "--platform", platform, cwd=ROOT)
+
+
+def benchmark(*arguments):
+    # Installed as a user would, and not editable: that would add to safeload's side alone.
+    python = environment("benchmark", *SMALL["peer"], "cuda-toolkit[cudart,nvrtc,cublas]==13.5.*")
+    pip(python, ROOT)
+    install(python, {"torch": LARGE["torch"]})
+    call(python, ROOT / "scripts/benchmark.py", PACKAGES / "torch", *arguments)
+
+
+def soak(*arguments):
+    call(development(), ROOT / "scripts/soak.py", *arguments)
+
+
+def windows_packages(site, version):
+    """pip installs for another system, though it still evaluates markers for this one."""
+    options = ["--platform", "win_amd64", "--python-version", version, "--only-binary", ":all:"]
+    python = development()
+    install(python, SMALL, WORK / "packages-windows", options)
+    needs = ["msgpack", "psutil", "packaging", "cloudpickle", "pyelftools", "pefile", "colorama"]
+    needs += ["pytest", "pytest-timeout", "pytest-xdist"]
+    if not (Path(site) / "pytest").exists():
+        pip(python, "--target", site, *options, *needs)
+    pip(python, "--target", site, "--upgrade", "--no-deps", "--no-compile", ROOT)
+
+
+if __name__ == "__main__":
+    tasks = {t.__name__.replace("_", "-"): t for t in (run, test, lint, benchmark, soak)}
+    tasks["windows-packages"] = windows_packages
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit("safeload needs Python 3.10 or later; name one in the variable PYTHON")
+    if len(sys.argv) < 2 or sys.argv[1] not in tasks:
+        sys.exit(__doc__)
+    try:
+        tasks[sys.argv[1]](*sys.argv[2:])
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+import support  # noqa: E402
+
+pytest_plugins = ["pytester"]
+
+# This machine's own CUDA must not decide a test.
+for name in list(os.environ):
+    if name.startswith(("SAFELOAD_", "CUDA_", "CUDNN_", "NCCL_", "CONDA_")):
+        del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="also run the tests that need gigabytes")
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = {"linux" if support.WINDOWS else "windows"}
+    unwanted |= set() if config.getoption("large") else {"large"}
+    left_out = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture
+def copies(tmp_path):
+    return support.Copies(tmp_path)
+
+
+@pytest.fixture
+def on_path(monkeypatch):
+    """Put sets of real packages, or folders, at the front of sys.path, in the order given."""
+
+    def put(*sets):
+        for each in reversed(sets):
+            monkeypatch.syspath_prepend(support.package(each) if isinstance(each, str) else each)
+
+    return put
