@@ -155,6 +155,7 @@ if __name__ == "__main__":
         sys.exit("safeload needs Python 3.10 or later; name one in the variable PYTHON")
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # every child would compile its imports anew
     try:
         tasks[sys.argv[1]](*sys.argv[2:])
     except KeyboardInterrupt:

@@ -10,6 +10,7 @@ assert sys.platform != "win32"
 from .. import paths
 
 _DELETED = b" (deleted)"
+_MAX_NEWLINES = 8
 
 
 class MappedFile:
@@ -37,7 +38,10 @@ class MappedFile:
         from the one that `stat` gives.
         """
         bare = self.name.removesuffix(_DELETED)
-        names = [os.fsdecode(name) for name in (self.name, self.name.replace(b"\\012", b"\n"))]
+        first, *rest = os.fsdecode(self.name).split("\\012", _MAX_NEWLINES)
+        names = [first]
+        for piece in rest:
+            names = [name + joint + piece for name in names for joint in ("\n", "\\012")]
         for path in dict.fromkeys(prefix + name for prefix in ("", root) for name in names):
             if (found := paths.identity(path)) and found[1] == self.identity[1]:
                 return path, False

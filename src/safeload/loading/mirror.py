@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
+from .. import paths
 from ..errors import ProbeUnavailableError
 from ..isolation import sending
 from ..parent import Child, Failure
@@ -21,13 +22,15 @@ if TYPE_CHECKING:
     from ..parent import Step
     from ..paths import Identity
 
+    File = tuple[str, Identity | None]
+
 # A host library is left out for good if it hangs, so a short timeout must not decide that.
 MIN_REPLAY_SECONDS = 2
 _KILLS = 3  # a child is killed this often before we believe that it does so itself
 _FOOTPRINT = ("footprint",)
 
 # Host libraries that die or hang in a second process, such as those that take a lock.
-_left_out: set[tuple[str, Identity]] = set()
+_left_out: set[File] = set()
 
 
 class Outcome(Record):
@@ -45,8 +48,8 @@ class Mirror:
         self.absent: dict[str, Resident] = {}  # by key: host libraries that the child lacks
         self._child: Child | None = None
         self._setting: object = None
-        self._holds: dict[bytes, bool] = {}  # path: is global
-        self._refused: set[bytes] = set()
+        self._holds: dict[File, bool] = {}  # and whether it is global
+        self._refused: set[File] = set()
         self._is_fresh = False
 
     def close(self) -> None:
@@ -57,7 +60,7 @@ class Mirror:
     def start(self, host: Sequence[Resident], runs_python: bool = False) -> Child:
         """A child with the host's settings. It starts up while the caller goes on working."""
         environment, arguments = loader.child_setting(r.path for r in host if r.preloaded)
-        setting = runs_python, dict(environment), arguments, _directory(), os.getpid()
+        setting = runs_python, dict(environment), arguments, _circumstances()
         if self._child is None or self._setting != setting or self._child.has_ended():
             self.close()
             self._child = Child(environment, arguments, runs_python=runs_python)
@@ -90,24 +93,24 @@ class Mirror:
                 continue
             if victim is None:
                 raise ProbeUnavailableError(f"the child {failure.text} before it loaded anything")
-            _left_out.add((victim.path, victim.identity))
+            _left_out.add(_file(victim))
             _inexact(f"{victim.path} {failure.text} in a second process, so probes leave it out")
 
     def _can_become(self, host: Sequence[Resident], steps: Sequence[Step]) -> bool:
         """Whether loading more, for nothing can be unloaded, gets the child to that state."""
-        wanted = {os.fsencode(r.path): r.is_global for r in host}
+        wanted = {_file(r): r.is_global for r in host}
         # What `steps` open must come after all of the host's, so only then may it be there yet.
-        if all(os.fsencode(r.path) in self._holds for r in _replayable(host)[0]):
-            for path, is_global in _opened_by(steps).items():
-                wanted[path] = is_global or wanted.get(path, False)
-        return all(path in wanted and held <= wanted[path] for path, held in self._holds.items())
+        if all(_file(r) in self._holds for r in _replayable(host)[0]):
+            for file, is_global in _opened_by(steps).items():
+                wanted[file] = is_global or wanted.get(file, False)
+        return all(file in wanted and held <= wanted[file] for file, held in self._holds.items())
 
     def _replay(
         self, child: Child, host: Sequence[Resident], timeout: float, runs_python: bool
     ) -> tuple[Resident | None, Failure] | None:
         """Bring the child up to date. If it dies, say how, and of which library."""
         replayed, gaps = _replayable(host)
-        todo = [r for r in replayed if self._holds.get(os.fsencode(r.path), -1) < r.is_global]
+        todo = [r for r in replayed if self._holds.get(_file(r), -1) < r.is_global]
         steps = [("replay", os.fsencode(r.path), r.is_global) for r in todo]
         first = sending.adoption() if runs_python else _FOOTPRINT  # which also shows that it lives
         if failure := child.send([first, *steps], timeout):
@@ -117,12 +120,12 @@ class Mirror:
             if isinstance(answer, Failure) and (answer.status or not resident):
                 return resident, answer
             if resident:
-                self._holds[os.fsencode(resident.path)] = resident.is_global
+                self._holds[_file(resident)] = resident.is_global
                 if isinstance(answer, Failure):
                     refusal = refusals.explain(answer.text, resident.path, (), ())
-                    self._refused.add(os.fsencode(resident.path))
+                    self._refused.add(_file(resident))
                     _inexact(f"{resident.path} cannot be loaded again: {refusal.message}")
-        refused = [r for r in replayed if os.fsencode(r.path) in self._refused]
+        refused = [r for r in replayed if _file(r) in self._refused]
         self.absent = {resident.key: resident for resident in (*gaps, *refused)}
         child.take_output()
         return None
@@ -134,8 +137,8 @@ class Mirror:
             child = self.follow(host, timeout, steps)
             values, failure, is_clean = self._run_watched(child, steps, timeout)
             outcome = Outcome(values, failure, child.take_output())
-            for path, is_global in _opened_by(steps).items():
-                self._holds[path] = is_global or self._holds.get(path, False)
+            for file, is_global in _opened_by(steps).items():
+                self._holds[file] = is_global or self._holds.get(file, False)
             if failure or not is_clean:
                 self.close()
             if not (failure and failure.killed and remaining):
@@ -169,11 +172,16 @@ class Mirror:
         return values[1::2], failure, is_clean
 
 
-def _opened_by(steps: Sequence[Step]) -> dict[bytes, bool]:
-    opened: dict[bytes, bool] = {}
+def _file(resident: Resident) -> File:
+    return resident.path, resident.binary and resident.binary.identity
+
+
+def _opened_by(steps: Sequence[Step]) -> dict[File, bool]:
+    opened: dict[File, bool] = {}
     for verb, *arguments in steps:
         if verb == "open":
-            opened[arguments[0]] = arguments[1] or opened.get(arguments[0], False)
+            file = (path := os.fsdecode(arguments[0])), paths.identity(path)
+            opened[file] = arguments[1] or opened.get(file, False)
     return opened
 
 
@@ -183,7 +191,7 @@ def _replayable(host: Sequence[Resident]) -> tuple[list[Resident], list[Resident
         if resident.deleted or not resident.binary:
             fate = "use the new file" if resident.binary else "leave it out"
             _inexact(f"{resident.path} has changed on disk since it was loaded, so probes {fate}")
-    gaps = {r.path: r for r in host if not r.binary or (r.path, r.identity) in _left_out}
+    gaps = {r.path: r for r in host if not r.binary or _file(r) in _left_out}
     while gaps:  # what needs one of those would bring it back, or find another copy
         keys = {r.key for r in gaps.values()} - {r.key for r in host if r.path not in gaps}
         more = {r.path: r for r in host if r.path not in gaps and not keys.isdisjoint(r.needs)}
@@ -202,8 +210,7 @@ def _raise_if_out_of_memory(failure: Failure, kills_before: int | None) -> None:
         raise OSError(errno.ENOMEM, "the system killed the child for want of memory")
 
 
-def _directory() -> str | None:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
+def _circumstances() -> object:
+    """What a child inherits that decides which files it can open."""
+    user = [getattr(os, name, int)() for name in ("geteuid", "getegid")]  # Windows has neither
+    return paths.identity(os.curdir), user

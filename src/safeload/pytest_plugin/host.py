@@ -14,7 +14,7 @@ import pytest
 from _pytest import skipping
 
 from .. import request
-from ..errors import ChildDiedError, NotFoundError, SafeloadError
+from ..errors import ChildDiedError, NotFoundError
 from ..isolation import functions, sending
 from ..loading import session
 from . import child
@@ -72,7 +72,7 @@ class _Run:
                 trouble = f"{headline}\n\n{stack.partition('Extension modules')[0]}"
                 if "+ Timeout +" in (said := _text_of(job.folder / "terminal")):
                     trouble += said[said.index("+ Timeout +") :]  # pytest-timeout's thread method
-            except (SafeloadError, TypeError, ValueError) as error:
+            except Exception as error:  # whatever it is, it concerns this one test
                 trouble = f"{type(error).__name__}: {error}"
             reports = list(self._read(job.journal))
             if reports and reports[-1].when == "teardown":

@@ -108,24 +108,20 @@ class Process:
         return (None, result.si_status) if exited else (result.si_status, None)
 
     def close(self) -> None:
-        if self.pid:
-            # Once another has reaped it, its id may be a stranger's. The lifeline kills the rest.
-            if self.ending() != (None, None):
-                try:
-                    os.killpg(self.pid, SIGKILL)
-                except (ProcessLookupError, PermissionError):
-                    pass
-                self._reap()
-            self.pid = 0
+        # Once another has reaped it, its id may be a stranger's.
+        pid = self.pid if self.ending() != (None, None) else 0
+        if pid:
+            try:
+                os.killpg(pid, SIGKILL)
+            except (ProcessLookupError, PermissionError):  # the latter if we have changed user
+                pass
         with _pipes_lock:
-            self._disown()
-
-    def _reap(self) -> None:
+            self._disown()  # which cuts the lifeline, and so kills whatever we could not
         deadline, pause = time.monotonic() + _REAP_SECONDS, 0.0001
         try:
             # The whole group: when the host is process 1, orphans become its children.
-            while time.monotonic() < deadline:
-                if not os.waitpid(-self.pid, os.WNOHANG)[0]:
+            while pid and time.monotonic() < deadline:
+                if not os.waitpid(-pid, os.WNOHANG)[0]:
                     time.sleep(pause)
                     pause = min(pause * 1.2, 0.05)
         except ChildProcessError:

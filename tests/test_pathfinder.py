@@ -1,0 +1,128 @@
+"""`safeload.pathfinder`, against the real cuda-pathfinder."""
+
+import dataclasses
+import json
+import os
+
+import pytest
+
+import safeload
+from safeload import pathfinder
+from support import WINDOWS, package, python
+
+pytestmark = pytest.mark.safeload
+
+
+@pytest.fixture
+def peer(on_path):
+    on_path("peer")
+    import cuda.pathfinder
+
+    return cuda.pathfinder
+
+
+def test_same_names_fields_errors_and_tables(peer):
+    for name in (name for name in dir(peer) if not name.startswith("_")):
+        theirs, ours = getattr(peer, name), getattr(pathfinder, name)
+        if name.startswith("SUPPORTED_"):
+            # The peer knows that cudla is for Arm64 alone on Windows.
+            assert (type(ours), set(ours) - {"cudla"}) == (type(theirs), set(theirs) - {"cudla"})
+        elif dataclasses.is_dataclass(theirs):
+            assert list(ours.__dataclass_fields__) == list(theirs.__dataclass_fields__)
+        elif isinstance(theirs, type):
+            assert {c.__name__ for c in theirs.__mro__} <= {c.__name__ for c in ours.__mro__}
+    assert pathfinder.SUPPORTED_HEADERS_CTK == peer.SUPPORTED_HEADERS_CTK
+
+
+def test_works_without_the_peer(on_path):
+    on_path("cuda13")
+    loaded = pathfinder.load_nvidia_dynamic_lib("cudart")
+    assert (loaded.found_via, loaded.was_already_loaded_from_elsewhere) == ("site-packages", False)
+    assert loaded._handle_uint == safeload.load("cudart").handle
+    loaded.found_via = "assigned"
+    assert pathfinder.locate_nvidia_header_directory("nvrtc").found_via == "site-packages"
+    assert pathfinder.find_nvidia_header_directory("cupauliprop") is None
+    with pytest.raises(pathfinder.DynamicLibUnknownError):
+        pathfinder.load_nvidia_dynamic_lib("sqlite3")
+    with pytest.raises(ImportError, match="cuda-pathfinder is not installed"):
+        pathfinder.install()
+
+
+def test_install_keeps_the_peers_classes_and_reaches_earlier_imports(peer, on_path):
+    on_path("cuda13")  # which the peer itself would not find
+    imported_earlier = peer.load_nvidia_dynamic_lib
+    pathfinder.install()
+    patched = peer.load_nvidia_dynamic_lib
+    pathfinder.install()
+    assert peer.load_nvidia_dynamic_lib is patched
+    for load in (imported_earlier, patched):
+        assert (type(load("nvrtc")), load("nvrtc").found_via) == (peer.LoadedDL, "site-packages")
+    with pytest.raises(peer.DynamicLibNotFoundError, match="cannot find cutensorMg"):
+        patched("cutensorMg")
+
+
+@pytest.mark.linux
+def test_cuda_bindings_compiles_past_a_truncated_nvrtc(tmp_path):
+    broken = tmp_path / "nvidia/cu13/lib/libnvrtc.so.13"
+    broken.parent.mkdir(parents=True)
+    with (package("cuda13") / broken.relative_to(tmp_path)).open("rb") as sound:
+        broken.write_bytes(sound.read(1 << 20))
+    code = """
+        safeload.pathfinder.install()
+        from cuda.bindings import nvrtc
+        _, program = nvrtc.nvrtcCreateProgram(b"__global__ void k() {}", b"k.cu", 0, [], [])
+        print(nvrtc.nvrtcCompileProgram(program, 0, [])[0].name, nvrtc.nvrtcGetPTXSize(program)[1] > 0)
+    """
+    path = os.pathsep.join(map(str, [tmp_path, package("bindings"), package("cuda13")]))
+    assert python(code, env={"PYTHONPATH": path}) == "NVRTC_SUCCESS True"
+
+
+_ASK = """
+    import importlib, json, site
+    site.getsitepackages = lambda *_: sys.argv[2:]  # the peer looks nowhere else
+    sys.path += sys.argv[2:]
+    face = importlib.import_module(sys.argv[1])
+    from cuda.pathfinder._dynamic_libs.descriptor_catalog import DESCRIPTOR_CATALOG as libraries
+    from cuda.pathfinder._headers.header_descriptor_catalog import HEADER_DESCRIPTOR_CATALOG as headers
+    questions = [
+        *[(face.find_nvidia_header_directory, each.name) for each in headers],
+        *[(face.find_nvidia_binary_utility, name) for name in face.SUPPORTED_BINARY_UTILITIES],
+        *[(face.find_static_lib, name) for name in face.SUPPORTED_STATIC_LIBS],
+        *[(face.find_bitcode_lib, name) for name in face.SUPPORTED_BITCODE_LIBS],
+        *[(face.load_nvidia_dynamic_lib, each.name) for each in libraries],
+    ]
+    answers = {}
+    for function, name in questions:
+        try:
+            answer = function(name)
+        except (RuntimeError, OSError):
+            continue
+        if answer:
+            answers[f"{function.__name__} {name}"] = getattr(answer, "abs_path", answer)
+    print(json.dumps(answers))
+"""
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cuda12",
+        "cuda13",
+        *[
+            pytest.param(n, marks=[pytest.mark.large, pytest.mark.linux])
+            for n in ("all12", "all13", "conda")
+        ],
+    ],
+)
+def test_finds_all_that_the_peer_finds(name):
+    folder = package(name)
+    env = {"PYTHONPATH": package("peer")} | ({"CONDA_PREFIX": folder} if name == "conda" else {})
+    theirs, ours = (
+        json.loads(python(_ASK, face, folder, env=env).splitlines()[-1])
+        for face in ("cuda.pathfinder", "safeload.pathfinder")
+    )
+    theirs = {
+        key: path for key, path in theirs.items() if path.lower().startswith(str(folder).lower())
+    }
+    assert len(theirs) >= (6 if WINDOWS else 8)
+    assert {key: ours.get(key) for key in theirs} == theirs
