@@ -23,9 +23,14 @@ PACKAGES = (
 ANSWER = "int answer(void) { return 42; }\n"
 SEGFAULT = "*(volatile int *)0 = 1;"
 HANG = "for (;;) nap(100);"
-_HEADERS = "signal stdio stdlib string fcntl unistd " + ("windows" if WINDOWS else "sys/file")
-_PRELUDE = "".join(f"#include <{name}.h>\n" for name in _HEADERS.split())
-_PRELUDE += f"#define nap(ms) {'Sleep(ms)' if WINDOWS else 'usleep(1000 * (ms))'}\n"
+_PRELUDE = "".join(
+    f"#include <{name}.h>\n" for name in ("signal", "stdio", "stdlib", "string", "unistd")
+)
+if WINDOWS:  # windows.h would take a second each time
+    _PRELUDE += "void Sleep(int), ExitProcess(int), *LoadLibraryExA(char *, void *, int);\n"
+    _PRELUDE += "#define nap(ms) Sleep(ms)\n"
+else:
+    _PRELUDE += "#include <fcntl.h>\n#include <sys/file.h>\n#define nap(ms) usleep(1000 * (ms))\n"
 
 
 def need(condition, what):
@@ -119,11 +124,11 @@ def failure(*arguments, **keywords):
     return caught.value
 
 
+_CONSOLE_HOSTS = psutil.Process().children() if WINDOWS else []
+
+
 def children():
-    found = psutil.Process().children(recursive=True)
-    if WINDOWS:  # each has a hidden console, whose host ends a moment after it
-        return [child for child in found if child.ppid() == os.getpid() and child.is_running()]
-    return found
+    return [child for child in psutil.Process().children() if child not in _CONSOLE_HOSTS]
 
 
 def forbid_children(monkeypatch):

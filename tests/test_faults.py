@@ -175,7 +175,7 @@ def test_static_tls_is_a_load_error(copies):
 
 @windows
 def test_dllmain_refuses(copies):
-    copies.build("BOOL WINAPI DllMain(HINSTANCE h, DWORD why, void *r) { return FALSE; }")
+    copies.build("int DllMain(void *module, int why, void *reserved) { return 0; }")
     assert "1114" in copies.falls_through("load-error").message
 
 

@@ -251,7 +251,7 @@ def test_origin_follows_the_spelling(copies, tmp_path):
 @pytest.mark.windows
 def test_dll_directories_are_mirrored(copies):
     part = copies.other("added", "part", PART)
-    late = f'if (!LoadLibraryExA("{part.name}", 0, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS)) {SEGFAULT}'
+    late = f'if (!LoadLibraryExA("{part.name}", 0, 0x1000 /* the default folders */)) {SEGFAULT}'
     copies.build(on_load(late))
     assert not safeload.probe(copies.first).ok
     with os.add_dll_directory(part.parent):

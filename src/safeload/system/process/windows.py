@@ -97,6 +97,7 @@ class Process:
         """An anonymous pipe cannot be written with a deadline, so a thread does it."""
         if self._sender:
             self._sender.join()  # at once: the child has replied to that message
+        self._last_heard = time.monotonic()
         self._sender = threading.Thread(target=self._write, args=(data,), daemon=True)
         try:
             self._sender.start()
@@ -116,9 +117,12 @@ class Process:
         while True:
             sizes = [_winapi.PeekNamedPipe(msvcrt.get_osfhandle(end))[-2] for end in self._streams]
             if any(sizes) or time.monotonic() >= deadline or self.ending():
+                self._last_heard = time.monotonic() if any(sizes) else self._last_heard
                 pairs = zip(self._streams, sizes, strict=True)
                 return [os.read(end, int(size)) if size else b"" for end, size in pairs]
-            _winapi.WaitForSingleObject(self._handle, 1)
+            # Pipes cannot be waited for. Looking less often as the silence grows costs little.
+            silence = time.monotonic() - self._last_heard
+            _winapi.WaitForSingleObject(self._handle, min(1 + int(silence * 50), 50))
 
     def ending(self) -> Ending | None:
         if self._process is None:

@@ -1,0 +1,119 @@
+"""safeload, cuda-pathfinder and plain ctypes, in turns and in fresh processes.
+
+    benchmark.py FOLDER_WITH_TORCH [ROUNDS]
+
+Run it through scripts/benchmark, which installs what it needs. Linux only.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import safeload
+
+WHOLE_PROCESS = {"cudart": 0.9, "nvrtc": 1.0, "cublas": 1.4}  # the most, relative to the peer
+LOADERS = {
+    "safeload": "import safeload; safeload.load({name!r})",
+    "peer": "import cuda.pathfinder as p; p.load_nvidia_dynamic_lib({name!r})",
+    "ctypes": "import ctypes; ctypes.CDLL({path!r})",
+}
+
+SECOND_LOAD = """
+import ctypes, os, safeload, timeit
+path = safeload.load("cudart").path
+os.environ["SAFELOAD_PYTHON"] = "/none"  # so that starting a child would fail
+for call in (lambda: safeload.load("cudart"), lambda: ctypes.CDLL(path)):
+    print(min(timeit.repeat(call, number=1000, repeat=5)) / 1000)
+"""
+TEN_LOADS = """
+import sys, time, torch, safeload
+with safeload.Loader() as loader:
+    start = time.perf_counter()
+    for path in sys.argv[1:]:
+        assert not loader.load(path).reused
+        print(time.perf_counter() - start)
+"""
+CROWDED_HOST = """
+import ctypes, sys, time, safeload
+for path in sys.argv[2:]: ctypes.CDLL(path)
+start = time.perf_counter()
+safeload.load(sys.argv[1])
+print(time.perf_counter() - start)
+"""
+RESIDENT = "; print(int(open('/proc/self/statm').read().split()[1]) * 4096)"
+
+
+def run(code, *arguments, env=None):
+    """The process's duration, and the numbers that it printed."""
+    start = time.perf_counter()
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    printed = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout
+    return [time.perf_counter() - start, *map(float, printed.split())]
+
+
+def medians(rounds, *cases):
+    """Each case's median results. They run in turns, after one round that warms the caches."""
+    results = [[case() for case in cases] for _ in range(rounds + 1)][1:]
+    by_case = zip(*results, strict=True)
+    return [[statistics.median(column) for column in zip(*case, strict=True)] for case in by_case]
+
+
+def small_libraries(folder, count):
+    """Distinct libraries, made by renaming the soname and the symbol in one."""
+    source = "int function0000(void) { return 1; }"
+    command = ["cc", "-xc", "-", "-shared", "-fPIC", "-Wl,-soname,libsmall0000.so", "-o"]
+    subprocess.run([*command, folder / "model"], input=source, text=True, check=True)
+    model = (folder / "model").read_bytes()
+    files = [folder / f"libsmall{number:04}.so" for number in range(count)]
+    for number, file in enumerate(files):
+        file.write_bytes(model.replace(b"small0000", b"small%04d" % number))
+    return files
+
+
+def show(case, measured, ratio, target, unit=""):
+    verdict = "met" if ratio <= target else "MISSED"
+    print(f"| {case} | {measured} | {ratio:.2f}{unit} | {target}{unit} | {verdict} |", flush=True)
+
+
+def main(torch_folder, rounds="21"):
+    rounds = int(rounds)
+    print("| Case | Medians | Result | Target | |\n|---|---|---|---|---|")
+    for name, target in WHOLE_PROCESS.items():
+        path = safeload.find(name)[0].path
+        codes = [code.format(name=name, path=path) for code in LOADERS.values()]
+        times = [t for (t,) in medians(rounds, *[lambda code=code: run(code) for code in codes])]
+        measured = ", ".join(f"{k} {t * 1000:.0f} ms" for k, t in zip(LOADERS, times, strict=True))
+        show(f"Whole process, {name}", measured, times[0] / times[1], target)
+
+    ((_, ours, plain),) = medians(5, lambda: run(SECOND_LOAD))
+    show("Second load", f"{ours * 1e6:.1f} µs, ctypes {plain * 1e6:.1f} µs", ours / plain, 3)
+
+    with tempfile.TemporaryDirectory() as folder:
+        files = small_libraries(Path(folder), 1001)
+        env = os.environ | {"PYTHONPATH": torch_folder}
+        ((_, first, *_, ten),) = medians(5, lambda: run(TEN_LOADS, *files[:10], env=env))
+        measured = f"ten {ten * 1000:.0f} ms, the first {first * 1000:.0f} ms"
+        show("Ten loads through a Loader, beside torch", measured, ten / first, 2)
+
+        crowds = [lambda n=n: run(CROWDED_HOST, *files[: n + 1]) for n in (1000, 100)]
+        (_, many), (_, few) = medians(7, *crowds)
+        show(
+            "1,000 libraries against 100",
+            f"{many * 1000:.0f} ms, {few * 1000:.0f} ms",
+            many / few,
+            12,
+        )
+
+    path = safeload.find("cudart")[0].path
+    codes = [LOADERS[k].format(name="cudart", path=path) + RESIDENT for k in ("safeload", "ctypes")]
+    (_, ours), (_, plain) = medians(5, *[lambda code=code: run(code) for code in codes])
+    measured = f"{ours / 1e6:.1f} MB, ctypes {plain / 1e6:.1f} MB"
+    show("Memory added to the host", measured, (ours - plain) / 1e6, 5, " MB")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
