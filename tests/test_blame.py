@@ -1,8 +1,10 @@
 """Culprits, conflict reports and guarded imports."""
 
+import importlib.machinery
 import os
 import sys
 import sysconfig
+import types
 
 import pytest
 
@@ -321,6 +323,16 @@ def test_child_imports_through_an_editable_installs_finder(tmp_path):
         except safeload.UnsafeImportError as error: print(error.attempts[0].exit_code)
     """
     assert python(code, env={"PYTHONPATH": tmp_path}) == "5"
+
+
+def test_child_imports_what_a_finder_added_later_finds(tmp_path):
+    (tmp_path / "victim.py").write_text("import os; os._exit(5)")
+    find = importlib.machinery.PathFinder.find_spec
+    sys.meta_path.append(
+        types.SimpleNamespace(find_spec=lambda name, *_: find(name, [str(tmp_path)]))
+    )
+    with pytest.raises(safeload.UnsafeImportError, match="status 5"):
+        safeload.import_module("victim")
 
 
 @linux

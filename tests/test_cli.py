@@ -43,7 +43,7 @@ def test_probe_a_folder_gives_each_file_its_own_child(tmp_path):
         (file_name("b"), True),
         (file_name("c"), False),
     ]
-    assert list(results[0]) == ["target", "ok", "path", "version", "attempts"]
+    assert list(results[0]) == ["target", "ok", "path", "version", "attempts", "error"]
 
 
 def test_find(copies):
@@ -147,3 +147,21 @@ def test_colour_on_a_terminal_only(no_colour):
     )
     assert (b"\x1b[32mok" in os.read(ours, 9999)) != bool(no_colour)
     os.close(ours), os.close(theirs)
+
+
+def test_no_verdict_on_one_target_loses_no_other(copies):
+    copies.build().write_text("text")
+    results = as_json(
+        "probe",
+        copies.first,
+        copies.second,
+        status=1,
+        env={"SAFELOAD_PYTHON": copies.root / "absent"},
+    )
+    assert results[0]["attempts"][0]["status"] == "bad-file"
+    assert "cannot start a child" in results[1]["error"]
+
+
+def test_doctor_shows_what_the_chosen_major_rules_out():
+    done = cli("doctor", env={"PYTHONPATH": package("cuda13"), "SAFELOAD_CUDA": 9})
+    assert (done.returncode, "CUDA 9 was asked for" in done.stdout) == (1, True)

@@ -203,3 +203,27 @@ def test_crash_in_a_fixture(run):
     result = run(source)
     result.assert_outcomes(passed=1, failed=2, errors=1)
     result.stdout.fnmatch_lines(["*give them fixed ids*"])
+
+
+def test_among_warnings_as_errors_checks_and_common_hooks(run, pytester, copies):
+    pytester.makeconftest(
+        """
+        import pytest
+        def pytest_collection_modifyitems(items):
+            for item in items: item.name += "!"
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport(item):
+            report = yield
+            if report.failed: item.funcargs["tmp_path"]
+            return report
+        """
+    )
+    source = f"""
+        EARLY = any("widget" in module.path for module in safeload.loaded())
+        def healthy(library): return library.answer() == 42
+        @pytest.mark.safeload({{{str(copies.second)!r}: {{"check": healthy}}}})
+        def test_checked(): assert EARLY
+        @pytest.mark.safeload
+        def test_dies(tmp_path): os._exit(1)
+    """
+    run(source, "-Werror").assert_outcomes(passed=1, failed=1)

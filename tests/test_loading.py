@@ -304,3 +304,29 @@ def test_load_all_takes_back_an_earlier_choice(copies, old):
     loaded = safeload.load_all(["part", "widget"], search=copies.search)
     assert (loaded["part"].path, statuses(loaded["part"])) == (str(part), ["rejected", "ok"])
     assert not is_loaded(unfit)
+
+
+def test_a_crashing_dependency_does_not_hide_a_sound_copy(copies, caplog):
+    bad = copies.other("bad", "part", PART + on_load(SEGFAULT))
+    good = copies.other("good", "part", PART)
+    safeload.load(copies.build(USES_PART, good), search=[bad.parent, good.parent])
+    assert (is_loaded(bad), is_loaded(good), str(bad) in caplog.text) == (False, True, True)
+
+
+@linux
+def test_dependency_that_needs_its_sibling_without_saying_so(copies):
+    underlinked = copies.other("deps", "underlinked", USES_PART)
+    copies.build(
+        "", underlinked, copies.other("deps", "part", PART), flags=runpath(underlinked.parent)
+    )
+    copies.takes_first()
+
+
+@linux
+def test_a_replaced_library_is_judged_as_it_was_loaded(copies):
+    preload(copies.build("int old;"))
+    copies.other("new", "widget", "int new;").replace(copies.first)
+    assert copies.load(symbols="old").reused
+    assert statuses(failure("widget", symbols="new")) == ["conflict"]
+    with pytest.raises(safeload.ProbeUnavailableError):
+        copies.load(check=lambda lib: lib.new)

@@ -145,7 +145,7 @@ def test_host_library_that_loads_once_is_left_out_visibly(copies, caplog, otherw
     assert safeload.probe(copies.first, timeout=1).ok
     assert str(single) in caplog.text
     deaths = marks(count)
-    copies.takes_first()
+    copies.takes_first(timeout=1)
     assert marks(count) == deaths > 0
 
 
@@ -270,4 +270,40 @@ def test_host_may_load_and_unload_meanwhile(copies):
     for _ in range(200):
         assert any("churner" in module.path for module in safeload.loaded())
     copies.build()
+    copies.takes_first()
+
+
+@linux
+def test_global_scope_is_in_the_order_of_promotion(copies):
+    early = copies.other("host", "early", "static int y; int *slot(void) { return &y; }")
+    preload(early)
+    preload(copies.other("host", "later", NULL_SLOT), "global")
+    preload(early, "global")
+    copies.build(USES_SLOT)
+    copies.falls_through("crashed")
+
+
+@linux
+def test_a_slow_host_library_is_left_out_only_for_the_impatient(copies):
+    preload(copies.other("host", "slow", NULL_SLOT + on_load("nap(2500);")), "global")
+    assert safeload.probe(copies.second, timeout=1).ok
+    copies.build(USES_SLOT)
+    copies.falls_through("crashed")
+
+
+@linux
+def test_folder_that_the_hosts_loader_has_given_up_on(copies, tmp_path):
+    bad = copies.other("old", "part", on_load("abort();"))
+    copies.build("", copies.other("staged", "part"))
+    code = "os.rename('staged', 'new'); print(safeload.load(sys.argv[1]).cdll.answer())"
+    env = {"LD_LIBRARY_PATH": f"{tmp_path / 'new'}:{bad.parent}"}
+    assert python(code, copies.first, env=env, cwd=tmp_path) == "42"
+
+
+@linux
+def test_dependency_installed_since_the_loader_last_looked(copies):
+    preload(
+        copies.other("host", "early", "", flags=["-lBrokenLocale", *runpath(copies.root / "new")])
+    )
+    copies.build(USES_PART, part := copies.other("new", "part", PART), flags=runpath(part.parent))
     copies.takes_first()

@@ -309,3 +309,13 @@ def test_locate_refusals():
         safeload.locate("headers", "cudrat")
     with pytest.raises(safeload.NotFoundError, match=r"cupauliprop\.h"):
         safeload.locate("headers", "cupauliprop")
+
+
+def test_a_pin_holds_for_a_dependency_too(site, tmp_path, monkeypatch):
+    linker = install(site, "nvJitLink", 12, "12.9")
+    install(site, "cusparse", 12, "12.5", 12, uses("nvJitLink"), linker)
+    monkeypatch.setenv("SAFELOAD_LIB_NVJITLINK", str(tmp_path / "pinned" / linker.name))
+    assert "SAFELOAD_LIB_NVJITLINK" in failure("cusparse").attempts[0].message
+    pinned = stand_in(tmp_path / "pinned", "nvJitLink", 12)
+    safeload.load("cusparse")
+    assert (is_loaded(pinned), is_loaded(linker)) == (True, False)

@@ -76,16 +76,13 @@ def test_version_call(tmp_path, name):
 
 @pytest.mark.parametrize("damage", ["truncated", "zeroed"])
 def test_damaged_copy_is_passed_over(on_path, tmp_path, caplog, damage):
-    shutil.copytree(
-        package("cuda13"),
-        tmp_path / "site",
-        ignore=shutil.ignore_patterns("*nv[rJp]*.*", "include"),
-    )
-    broken = tmp_path / "site" / small("cuda13", "cudart").relative_to(package("cuda13"))
-    image = broken.read_bytes()
+    sound = small("cuda13", "cudart")
+    broken = tmp_path / "site" / sound.relative_to(package("cuda13"))
+    broken.parent.mkdir(parents=True)
+    image = sound.read_bytes()
     broken.write_bytes(image[:5000] + (bytes(len(image) - 5000) if damage == "zeroed" else b""))
     on_path(tmp_path / "site", "cuda13")
-    assert safeload.load("cudart").path == str(small("cuda13", "cudart"))
+    assert safeload.load("cudart").path == str(sound)
     assert str(broken) in caplog.text
 
 

@@ -358,3 +358,17 @@ def test_another_system_fails_on_use_and_not_on_import():
         except safeload.SafeloadError as error: print(error)
     """
     assert python(code).startswith("darwin is not supported")
+
+
+def test_late_cancellation_leaves_no_child(copies):
+    async def main(loader):
+        task = asyncio.create_task(loader.aload(copies.second))
+        await asyncio.sleep(0)
+        wait_until(lambda: threading.active_count() == threads)  # while the loop is blocked
+        task.cancel()
+        await asyncio.wait([task])
+
+    threads = threading.active_count()
+    with safeload.Loader() as loader:
+        asyncio.run(main(loader))
+    assert not children()

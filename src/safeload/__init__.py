@@ -2,6 +2,8 @@
 
 A library is loaded here only after the same file, with the same dependencies, has loaded in a
 spawned child that looks like this process.
+
+PYTEST_DONT_REWRITE: a marked test's process imports this before it starts pytest.
 """
 
 from .api import (

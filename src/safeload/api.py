@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import already_loaded, request
+from . import already_loaded, request, sending
 from .errors import SafeloadError
 from .loading import session
 from .loading.mirror import Mirror
@@ -166,17 +166,15 @@ def run_isolated(
     """
     from functools import partial
 
-    from .isolation import functions, sending
+    from .isolation import functions
 
     if not callable(func):
         raise TypeError(f"func must be a function, not {func!r}")
     seconds = None if timeout is None else request.seconds(timeout, "timeout")
-    wanted = list(request.parse_many(load).values())
+    wanted = request.parse_many(load).values()
     name = getattr(func, "__qualname__", None) or repr(func)
-    loading = sending.pickled(partial(session.preload, wanted), "the targets")
     call = sending.pickled(partial(func, *args), f"{name} and its arguments")
     with functions.FreshProcess(functions.echo_to_our_streams()) as process:
-        if wanted:
-            process.call(loading, "loading the targets")
+        process.load(wanted)
         result: T = process.call(call, name, seconds)
         return result

@@ -48,7 +48,7 @@ def perform(handles: dict[bytes, int], verb: str, *arguments: Any) -> object:
 
         return health.examine(opened(arguments[0]), *arguments[1:])
     else:
-        from .isolation import child_python
+        from . import child_python
 
         given = [opened(arguments[0])] if verb == "check" else arguments
         return child_python.VERBS[verb](*given)

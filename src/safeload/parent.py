@@ -110,9 +110,6 @@ class Child:
     def close(self) -> None:
         self._process.close()
 
-    def has_ended(self) -> bool:
-        return self._process.ending() is not None
-
     def take_output(self) -> str:
         """The last few KiB that it printed since this was last called."""
         output, self._output = self._output, b""

@@ -132,7 +132,7 @@ def seconds(value: object, name: str) -> float:
         raise TypeError(f"{name} must be a number of seconds, not {value!r}")
     if not value > 0:  # which NaN fails too
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
-    return float(value)
+    return float(min(value, 1e300))
 
 
 def _parse_scope(scope: str) -> bool:

@@ -37,12 +37,17 @@ def residents() -> list[Resident]:
             span = next(spans, None)
         if span and span[0] <= address:  # else it is the vDSO, or was unloaded just now
             homes[address] = span[2]
-    found = [_resident(link, homes[link.dynamic]) for link in links if link.dynamic in homes]
+    ranks = linux_link_map.global_ranks()
+    found = [
+        _resident(link, homes[link.dynamic], ranks.get(link.address, Resident.rank))
+        for link in links
+        if link.dynamic in homes
+    ]
     count = _count_preloaded(found)
     return [resident._replace(preloaded=True) for resident in found[:count]] + found[count:]
 
 
-def _resident(link: linux_link_map.Link, mapped: MappedFile) -> Resident:
+def _resident(link: linux_link_map.Link, mapped: MappedFile, rank: int) -> Resident:
     # The loader's name keeps $ORIGIN as it was. But it may be relative, or mean another file
     # by now, or mean one only to this process.
     portable = link.name.startswith("/") and not link.name.startswith(("/proc/", "/dev/fd/"))
@@ -55,9 +60,8 @@ def _resident(link: linux_link_map.Link, mapped: MappedFile) -> Resident:
         identity, soname = binary.identity, binary.soname
     else:
         identity, soname = mapped.identity, linux_link_map.soname_of(link)
-    return Resident(
-        path, file, link.name, identity, soname, binary, deleted, _is_global(binary, mapped)
-    )
+    is_global = _is_global(binary, mapped)
+    return Resident(path, file, link.name, identity, soname, binary, deleted, is_global, rank)
 
 
 def _is_global(binary: Binary | None, mapped: MappedFile) -> bool:

@@ -22,6 +22,7 @@ class Resident(Record):
     binary: Binary | None  # what `path` holds now
     deleted: bool = False  # and so `binary`, if any, is another file
     is_global: bool = False
+    rank: int = 1 << 30  # its place in the global scope, where that is known
     preloaded: bool = False  # by LD_PRELOAD
 
     @property

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from .. import api, paths, request
+from ..diagnosis.doctor import try_probe
 from ..errors import NotFoundError
 from ..loading import report
 from ..results import Conflict, ProbeResult
@@ -21,23 +22,25 @@ def probe(options: Namespace, terminal: Terminal) -> bool:
     keywords = {"search": options.search, "cuda": options.cuda, "timeout": options.timeout}
     targets = [each for target in options.targets for each in _expand(target)]
     requests = [request.parse(target, **keywords) for target in targets]
-    results = run_all(lambda target: api.probe(target, **keywords), targets, terminal)
+    outcomes = run_all(lambda target: try_probe(target, **keywords), targets, terminal)
+    passed = sum(result.ok for result, _ in outcomes)
     if terminal.is_json:
-        pairs = zip(targets, results, strict=True)
-        terminal.json([{"target": target, **result.to_dict()} for target, result in pairs])
-        return all(result.ok for result in results)
+        pairs = zip(targets, outcomes, strict=True)
+        terminal.json([{"target": t, **result.to_dict(), "error": e} for t, (result, e) in pairs])
+        return passed == len(targets)
 
-    rows = [_row(r.target.name, result) for r, result in zip(requests, results, strict=True)]
+    cases = list(zip(requests, outcomes, strict=True))
+    rows = [_row(wanted.target.name, *outcome) for wanted, outcome in cases]
     terminal.table(("TARGET", "VERDICT", "VERSION", "FROM", "PATH"), rows)
-    for wanted, result in zip(requests, results, strict=True):
+    for wanted, (result, error) in cases:
         if not result.ok or len(result.attempts) > 1:
             terminal.line()
-            trail = f"{wanted.target.name}:\n{report.trail(result.attempts)}"
-            terminal.lines(trail if result.attempts else report.not_found(wanted))
-    if len(results) > 1:
+            trail = f"{wanted.target.name}:\n{error or report.trail(result.attempts)}"
+            terminal.lines(trail if error or result.attempts else report.not_found(wanted))
+    if len(targets) > 1:
         terminal.line()
-        terminal.line(f"{sum(result.ok for result in results)} of {len(results)} would load")
-    return all(result.ok for result in results)
+        terminal.line(f"{passed} of {len(targets)} would load")
+    return passed == len(targets)
 
 
 def _expand(target: str) -> list[str]:
@@ -59,15 +62,17 @@ def _is_library_name(name: str) -> bool:
     return not name.partition(".so.")[2].strip(".0123456789")  # not libfoo.so.1-gdb.py
 
 
-def _row(name: str, result: ProbeResult) -> list[str]:
+def _row(name: str, result: ProbeResult, error: str | None) -> list[str]:
     if not result.attempts:
-        return [name, verdict("not-found"), "-", "-", "-"]
+        return [name, verdict("no-verdict" if error else "not-found"), "-", "-", "-"]
     shown = result.attempts[-1 if result.ok else 0]
     return [name, verdict(shown.status), result.version or "-", shown.found_via, shown.path]
 
 
 def find(options: Namespace, terminal: Terminal) -> bool:
     if options.kind != "library":
+        if options.search:
+            raise ValueError("--search is for libraries; name a toolkit in CUDA_PATH instead")
         found = extras.locate(options.kind, options.target, request.parse_cuda(options.cuda))
     elif not (found := api.find(options.target, search=options.search, cuda=options.cuda)):
         wanted = request.parse(options.target, options.search, cuda=options.cuda)

@@ -43,7 +43,7 @@ def _show_libraries(report: Report, terminal: Terminal) -> None:
         return
     rows, reasons = [], []
     for each in report["libraries"]:
-        first = each["attempts"][0] if each["attempts"] else {"status": "not-found"}
+        first = each["attempts"][0] if each["attempts"] else _untried(each)
         shown = each if each["ok"] else first
         word = verdict("ok" if each["ok"] else first["status"])
         if not each["ok"] and is_excused(each):
@@ -54,6 +54,10 @@ def _show_libraries(report: Report, terminal: Terminal) -> None:
     terminal.table(("LIBRARY", "VERDICT", "VERSION", "CUDA", "FROM", "PATH"), rows)
     for reason in reasons:
         terminal.line(reason.replace("\nFix:", ". To use it:"))
+
+
+def _untried(library: Report) -> Report:
+    return {"status": "no-verdict" if library["error"] else "not-found"}
 
 
 def _show_shadowed(libraries: list[Report], terminal: Terminal) -> None:
@@ -78,7 +82,7 @@ def _show_problems(report: Report, terminal: Terminal) -> None:
     is_quiet = not troubled and not report["problems"]
     terminal.line(styled("Problems: ", "heading"), "none" if is_quiet else "")
     for name, each in troubled:
-        summary = "a copy was passed over" if each["ok"] else each.get("error") or "no usable copy"
+        summary = "a copy was passed over" if each["ok"] else each["error"] or "no usable copy"
         terminal.line(verdict("warning" if each["ok"] else "error"), f" {name}: {summary}")
         if each["attempts"]:
             terminal.lines(trail([Attempt(**attempt) for attempt in each["attempts"]]))

@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from .. import already_loaded, api, paths
+from .. import already_loaded, api, child_python, paths, sending
 from ..already_loaded import Resident
-from ..errors import ChildDiedError
-from ..isolation import child_python, functions, imports, sending
+from ..errors import ChildDiedError, ProbeUnavailableError
+from ..isolation import functions, imports
 from ..loading import remedies
 from ..nvidia import catalog, driver, release
 from ..owners import owner_of
 from ..parent import Failure
-from ..results import Conflict, Module
+from ..results import Conflict, Module, ProbeResult
+from ..search import candidates
 from ..search.target import Target
 from ..system import loader
 from . import driver_state
@@ -39,17 +40,27 @@ def examine_machine(run_all: Mapper) -> Report:
 
 
 def _is_here(name: str) -> bool:
-    return bool(Target.for_name(name).file or api.find(name))
+    target = Target.for_name(name)
+    return bool(target.file or any(candidates.in_search_order(target, ())))
+
+
+def try_probe(target: str, **keywords: Any) -> tuple[ProbeResult, str | None]:
+    """For a report on many, where having no verdict on one must not lose the others."""
+    try:
+        return api.probe(target, **keywords), None
+    except ProbeUnavailableError as error:
+        return ProbeResult(False, None, None, ()), str(error)
 
 
 def _examine_library(name: str) -> Report:
-    result = api.probe(name)
+    result, error = try_probe(name)
     attempts = result.attempts
     tried = {paths.identity(attempt.path) for attempt in attempts}
     shadowed = [c for c in api.find(name) if paths.identity(c.path) not in tried]
     return {
         "name": name,
         **result.to_dict(),
+        "error": error,
         **_facts(result.path or "", attempts[-1].found_via if result.ok else None),
         "version": result.version,
         "shadowed": [c.to_dict() | _facts(c.path, c.found_via) for c in shadowed],
@@ -118,7 +129,7 @@ def _loaded_library(resident: Resident, entry: catalog.Entry) -> Report | None:
     if entry.kind == "part":
         return None
     found = {"name": entry.name, "ok": True, "path": resident.file, "attempts": [], "shadowed": []}
-    return found | _facts(resident.file, "loaded")
+    return found | {"error": None} | _facts(resident.file, "loaded")
 
 
 def _report(libraries: list[Report], problems: list[Conflict], imported: list[Report]) -> Report:

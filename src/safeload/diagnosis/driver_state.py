@@ -23,7 +23,7 @@ def findings(binaries: Sequence[Binary], always_start: bool = False) -> Iterator
         version = driver.version_of(library.path)
         # A real driver's file is named for its version. Any other has to be asked, in a child.
         status = _STUB if catalog.is_stub(library.path) else None
-        if status is None and (always_start or not version):
+        if status is None and (always_start or not version) and _is_trusted(library.path):
             status = _start(library.path)
         if status == _STUB:
             yield _error(
@@ -55,6 +55,11 @@ def findings(binaries: Sequence[Binary], always_start: bool = False) -> Iterator
 
 def _error(binaries: Sequence[Binary], message: str, remedy: str) -> Conflict:
     return Conflict("driver", "error", tuple(binary.path for binary in binaries), message, remedy)
+
+
+def _is_trusted(path: str) -> bool:
+    """Looking into another user's process must not run that user's code as us."""
+    return os.stat(path).st_uid in (0, getattr(os, "geteuid", int)())
 
 
 def _start(path: str) -> int | None:

@@ -6,13 +6,17 @@ import codecs
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
+from .. import sending
 from ..errors import ChildDiedError, SafeloadError
+from ..loading import session
+from ..loading.mirror import Mirror
 from ..parent import Child, Failure
+from ..request import Request
 from ..text import printable
-from . import sending
 
 MAX_RESULT = 1 << 30
 _STARTUP_SECONDS = 30
@@ -36,6 +40,12 @@ class FreshProcess:
 
     def __exit__(self, *_: object) -> None:
         self._child.close()
+
+    def load(self, requests: Iterable[Request]) -> None:
+        """Load libraries there, before it has imported anything of the user's."""
+        wanted = [r._replace(check=r.check and sending.sealed(r.check)) for r in requests]
+        if wanted:
+            self.call(sending.pickled(partial(_load, wanted), "the targets"), "loading the targets")
 
     def call(self, pickled: bytes, what: str, timeout: float | None = None) -> Any:
         """Call a function from `sending.pickled`, and return or raise what it does."""
@@ -71,6 +81,10 @@ class FreshProcess:
         text = "".join(f"\n  | {printable(line)}" for line in lines if line.strip())
         message = f"the process for {what} {failure.text}{text}"
         return ChildDiedError(message, failure.signal, failure.exit_code, output)
+
+
+def _load(requests: list[Request]) -> None:
+    session.load(requests, Mirror())
 
 
 def echo_to_our_streams() -> Callable[[bytes, bytes], None]:

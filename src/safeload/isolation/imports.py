@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from .. import already_loaded
@@ -42,14 +43,18 @@ def check_name(name: str) -> None:
 def _try(name: str, timeout: float) -> Attempt | None:
     host, mirror = already_loaded.residents(), Mirror()
     try:
-        outcome = mirror.run(host, [("import", name)], timeout)
+        outcome = mirror.run(host, [_step(name)], timeout)
     finally:
         mirror.close()
     if outcome.failure is None:
+        if outcome.values == [False] and _specs(name):
+            raise ProbeUnavailableError(
+                f"no verdict on importing {name}: only this process can find it, and it has no file"
+            )
         return None
     attempt = explain(name, outcome.failure, outcome.output, host, timeout)
-    for key, resident in mirror.absent.items():
-        if not attempt.culprit and key in attempt.message:
+    for resident in mirror.absent:
+        if not attempt.culprit and resident.key in attempt.message:
             raise ProbeUnavailableError(
                 f"no verdict on importing {name}: it needs {printable(resident.path)}, "
                 "which a child cannot load"
@@ -61,7 +66,7 @@ def explain(
     name: str, failure: Failure, output: str, host: Sequence[Resident], timeout: float
 ) -> Attempt:
     """The attempt for an import that failed among the libraries of `host`, with its culprit."""
-    path = _origin(name)
+    path = next(filter(None, map(_file_of, reversed(_specs(name)))), name)
     if failure.status:
         status, message = failure.status, f"the child {failure.text} while importing it"
     else:
@@ -70,24 +75,33 @@ def explain(
     attempt = Attempt(path, "path", status, message, failure.signal, failure.exit_code, output)
 
     def imports(mirror: Mirror, some: Sequence[Resident], seconds: float) -> list[Step] | None:
-        steps: list[Step] = [("import", name)]
+        steps = [_step(name)]
         return None if mirror.run(some, steps, seconds).failure else steps
 
     return Inquiry(Scene(host), timeout, lambda: False).explain(attempt, imports, f"import {name}")
 
 
-def _origin(name: str) -> str:
-    """The module's file, found without importing its parents."""
-    parts, where, origin = name.split("."), None, name
+def _step(name: str) -> Step:
+    origin = next(map(_file_of, _specs(name)), None)
+    return "import", name, os.fsencode(origin) if origin else None
+
+
+def _file_of(spec: ModuleSpec) -> str | None:
+    return os.path.abspath(spec.origin) if spec.origin and spec.has_location else None
+
+
+def _specs(name: str) -> list[ModuleSpec]:
+    """Of the module's parents and of itself, as far as they are found without importing any."""
+    parts = name.split(".")
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+    specs: list[ModuleSpec] = []
     for count in range(1, len(parts) + 1):
-        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+        dotted = ".".join(parts[:count])
         try:
-            specs = (finder.find_spec(".".join(parts[:count]), where) for finder in finders)
-            spec = next(filter(None, specs), None)
-        except (ImportError, KeyError, AttributeError):  # a finder that wants the parent imported
+            where = list(specs[-1].submodule_search_locations or ()) if specs else None
+            found = (finder.find_spec(dotted, where) for finder in finders)
+            spec = getattr(sys.modules.get(dotted), "__spec__", None) or next(filter(None, found))
+        except (StopIteration, ImportError, KeyError, AttributeError):  # some want the parent
             break
-        if spec is None:
-            break
-        origin = os.path.abspath(spec.origin) if spec.origin and spec.has_location else origin
-        where = list(spec.submodule_search_locations or ())
-    return origin
+        specs.append(spec)
+    return specs

@@ -33,6 +33,7 @@ async def load_in_thread(request: Request, mirror: Mirror) -> Library:
         outcome = await asyncio.wrap_future(done)
     except asyncio.CancelledError:
         cancelled.set()
+        done.add_done_callback(lambda _: mirror.close())  # even if it had just succeeded
         await asyncio.wrap_future(done)  # a moment, after which the child is gone
         raise
     if isinstance(outcome, BaseException):

@@ -10,6 +10,7 @@ from ..parent import Cancelled
 from ..results import Candidate
 from . import remedies
 from .mirror import Mirror
+from .order import replay_order
 from .scene import Scene
 from .trial import Trial
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from ..parent import Step
     from ..request import Request
     from ..results import Attempt
+    from .verdict import Verdict
 
     # Given libraries to replay and a timeout: the steps that then pass, or None if they fail.
     Experiment = Callable[[Mirror, Sequence[Resident], float], Sequence[Step] | None]
@@ -36,17 +38,19 @@ class Inquiry:
         self._deadline = time.monotonic() + timeout
         self._cancelled = cancelled
 
-    def of_load(self, request: Request, attempt: Attempt) -> Attempt:
+    def of_load(self, request: Request, verdict: Verdict) -> Verdict:
+        attempt = verdict.attempt
         candidate = Candidate(attempt.path, attempt.found_via)
-        bare = request._replace(version=None, cuda=None, symbols=(), check=None)
-        if attempt.message.partition("\n")[0].endswith("in its check"):
-            bare = bare._replace(check=request.check)
+        check = request.check if verdict.needs_check else None
+        bare = request._replace(version=None, cuda=None, symbols=(), check=check)
 
         def load(mirror: Mirror, host: Sequence[Resident], seconds: float) -> list[Step] | None:
-            plan = Trial(bare._replace(timeout=seconds), candidate, Scene(host), mirror).run().plan
+            plan = Trial(bare._replace(timeout=seconds), Scene(host), mirror).run(candidate).plan
             return [("open", *each) for each in plan.opens] if plan else None
 
-        return attempt if attempt.found_via == "loaded" else self.explain(attempt, load, "load it")
+        if attempt.found_via == "loaded":
+            return verdict
+        return verdict._replace(attempt=self.explain(attempt, load, "load it"))
 
     def explain(self, attempt: Attempt, experiment: Experiment, action: str) -> Attempt:
         """`attempt`, with its culprit and a remedy if a library of the host's is to blame."""
@@ -86,8 +90,8 @@ class Inquiry:
 
     def _going_first_helps(self, mirror: Mirror, steps: Sequence[Step], seconds: float) -> bool:
         mirror.follow(self._scene.residents, seconds)
-        host = [r for r in self._scene.residents if mirror.absent.get(r.key) != r]
-        replay = [("replay", os.fsencode(r.path), r.is_global) for r in host]
+        host = [r for r in self._scene.residents if r not in mirror.absent]
+        replay = [("replay", os.fsencode(r.path), scope) for r, scope in replay_order(host)]
         return mirror.run([], [*steps, *replay], seconds).failure is None
 
 

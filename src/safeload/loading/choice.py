@@ -10,8 +10,9 @@ from ..record import Record
 from ..results import Attempt, Candidate
 from ..search import candidates
 from ..system import loader
-from . import remedies, requirements
-from .trial import Trial, Verdict
+from . import requirements
+from .trial import Trial
+from .verdict import Verdict, failed, unproven
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,7 +47,10 @@ class Chooser:
     def __init__(
         self, request: Request, scene: Scene, mirror: Mirror, banned: Mapping[str, Verdict]
     ) -> None:
-        self._request, self._scene, self._mirror, self._banned = request, scene, mirror, banned
+        self._request = request
+        self._scene = scene
+        self._banned = banned
+        self._trial = Trial(request, scene, mirror, banned)
 
     def choose(self, majors: Collection[int] = ()) -> Choice:
         verdicts = []
@@ -60,7 +64,7 @@ class Chooser:
     def _verdicts(self, majors: Collection[int]) -> Iterator[tuple[Verdict, Resident | None]]:
         request, target = self._request, self._request.target
         if target.file:
-            copies = [r] if (r := self._scene.holding(target.file.path, None)) else []
+            copies = [r] if (r := self._scene.holding(target.file.path)) else []
         else:
             copies = sorted(self._scene.copies_of(target), key=_is_private)
         for copy in copies:
@@ -88,7 +92,7 @@ class Chooser:
                     namesake,
                     f"another {binary.soname} is already in this process: {_describe(namesake)}",
                 )
-        return Trial(self._request, candidate, self._scene, self._mirror, self._banned).run()
+        return self._trial.run(candidate)
 
     def _reuse(self, resident: Resident) -> Verdict:
         request, binary = self._request, resident.intact
@@ -103,23 +107,24 @@ class Chooser:
         can_tell = binary and entry and entry.call and resident.identity not in reported
         must_ask = (request.version and not version) or (request.cuda and not cuda)
         widens = request.is_global and not resident.is_global
-        if is_planned or request.check or widens or (can_tell and must_ask):
-            if resident.binary is None:
-                reason = "cannot be probed, as its file is gone"
-                return _conflict(candidate, resident, reason)._replace(is_unproven=True)
-            verdict = Trial(request, candidate, self._scene, self._mirror, (), resident).run()
-            if verdict.attempt.status == "rejected":
-                return _conflict(candidate, resident, verdict.attempt.message, verdict.attempt)
-            return verdict._replace(version=version) if resident.deleted else verdict
+        needs_child = is_planned or request.check or widens or (can_tell and must_ask)
+        if request.check and not binary:
+            return unproven(candidate, "the file that was loaded is gone", resident)
 
-        unmet = requirements.unmet(request, version, cuda, is_final=True)
-        if not unmet and resident.binary:
-            unmet = requirements.lacking(request, resident.binary, entry)
-        elif not unmet and request.symbols:
-            unmet = requirements.lacking_in_memory(request, resident)
+        # Widening the scope runs no code, so it need not wait for a file that is gone.
+        if needs_child and binary:
+            verdict = self._trial.run(candidate, resident)
+            unmet = verdict.attempt.message if verdict.attempt.status == "rejected" else None
+        else:
+            unmet = requirements.unmet(request, version, cuda, is_final=True) or (
+                requirements.lacking(request, binary, entry)
+                if binary
+                else requirements.lacking_in_memory(request, resident)
+            )
+            verdict = Verdict(Attempt(candidate.path, "loaded", "ok"), None, version, cuda)
         if unmet:
             return _conflict(candidate, resident, f"is already in this process, but {unmet}")
-        return Verdict(Attempt(candidate.path, "loaded", "ok"), None, version, cuda)
+        return verdict
 
     def _origin(self, resident: Resident) -> Candidate:
         """How the search would have come upon a file that an earlier target's plan brings in."""
@@ -138,10 +143,6 @@ def _describe(resident: Resident) -> str:
     return release.describe(resident.intact) if resident.intact else resident.path
 
 
-def _conflict(
-    candidate: Candidate, culprit: Resident, reason: str, attempt: Attempt | None = None
-) -> Verdict:
+def _conflict(candidate: Candidate, culprit: Resident, reason: str) -> Verdict:
     fix = f"make this call before whatever loads {culprit.path}, or remove that copy"
-    attempt = attempt or Attempt(candidate.path, candidate.found_via, "conflict")
-    message = remedies.with_fix(reason, fix)
-    return Verdict(attempt._replace(status="conflict", message=message, culprit=culprit.path))
+    return failed(candidate, "conflict", reason, fix, culprit)

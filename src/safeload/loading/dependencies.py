@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
     from ..binary import Binary
 
+_HAVE_PARTS = {part.family for part in catalog.PARTS}
+
 
 class Dependencies:
     def __init__(self, search: Sequence[str], banned: Iterable[str] = ()) -> None:
@@ -29,6 +31,9 @@ class Dependencies:
         Raises BadBinary if that one is damaged and no other will do.
         """
         target, key = Target.for_file_name(name), loader.name_key(name)
+        pinned = _pinned(target.entry.name) if target.entry else None
+        if pinned and loader.name_key(pinned.soname or "") == key:  # else it is another major
+            return pinned
         other_major = None
         for path in self._options(target, user, natural):
             binary = loader.try_read(path)
@@ -48,8 +53,6 @@ class Dependencies:
     def _options(self, target: Target, user: Binary, natural: str | None) -> Iterator[str]:
         """The user's own installation comes first, and the search for any copy last."""
         entry = target.entry
-        if entry and (pin := Target.for_name(entry.name).file):
-            yield pin.path
         folder = os.path.dirname(natural or "")
         if natural and paths.identity(folder) in map(paths.identity, loader.own_folders(user)):
             yield natural
@@ -73,7 +76,7 @@ class Dependencies:
         """The files that `user` will ask for by name while it runs, given the `loaded` names."""
         entry = catalog.entry_of(user)
         names = [name for name in user.delayed if _is_installable(name)]
-        if entry and entry.family and entry.kind != "part":
+        if entry and entry.kind != "part" and entry.family in _HAVE_PARTS:
             beside = [name for home in _homes(user) for name in sorted(paths.listing(home))]
             for name in filter(lambda name: rules.is_part_of(name, user), beside):
                 part = loader.try_read(os.path.join(_homes(user)[-1], name))
@@ -97,6 +100,15 @@ class Dependencies:
         yield from self._in_installation(target, user)
         if release.cuda_of(user):  # else a copy from elsewhere might be of any major
             yield from (found.path for found in candidates.in_search_order(target, self._search))
+
+
+def _pinned(name: str) -> Binary | None:
+    target = Target.for_name(name)
+    try:
+        return loader.read(target.file.path) if target.file else None
+    except BadBinary as error:
+        reason = f"needs {name}, and the file that {target.pin_variable} names {error}"
+        raise BadBinary(reason, error.status) from None
 
 
 def _homes(user: Binary) -> list[str]:

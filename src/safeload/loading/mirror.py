@@ -5,13 +5,14 @@ from __future__ import annotations
 import errno
 import os
 
-from .. import paths
+from .. import paths, sending
 from ..errors import ProbeUnavailableError
-from ..isolation import sending
 from ..parent import Child, Failure
 from ..record import Record
 from ..system import loader, process, refusals
-from ..text import warn_once
+from . import gaps
+from .gaps import file_of
+from .order import replay_order
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,17 +21,12 @@ if TYPE_CHECKING:
 
     from ..already_loaded import Resident
     from ..parent import Step
-    from ..paths import Identity
+    from .gaps import File
 
-    File = tuple[str, Identity | None]
-
-# A host library is left out for good if it hangs, so a short timeout must not decide that.
+# A host library that hangs is left out, and a very short timeout must not decide that.
 MIN_REPLAY_SECONDS = 2
 _KILLS = 3  # a child is killed this often before we believe that it does so itself
 _FOOTPRINT = ("footprint",)
-
-# Host libraries that die or hang in a second process, such as those that take a lock.
-_left_out: set[File] = set()
 
 
 class Outcome(Record):
@@ -45,7 +41,7 @@ class Mirror:
     def __init__(self) -> None:
         self.cancelled: Callable[[], bool] = lambda: False
         self.is_warm = False  # the child is meant to outlive the call
-        self.absent: dict[str, Resident] = {}  # by key: host libraries that the child lacks
+        self.absent: list[Resident] = []  # the host's libraries that the child lacks
         self._child: Child | None = None
         self._setting: object = None
         self._holds: dict[File, bool] = {}  # and whether it is global
@@ -61,7 +57,7 @@ class Mirror:
         """A child with the host's settings. It starts up while the caller goes on working."""
         environment, arguments = loader.child_setting(r.path for r in host if r.preloaded)
         setting = runs_python, dict(environment), arguments, _circumstances()
-        if self._child is None or self._setting != setting or self._child.has_ended():
+        if self._child is None or self._setting != setting:
             self.close()
             self._child = Child(environment, arguments, runs_python=runs_python)
             self._setting, self._holds, self._refused, self._is_fresh = setting, {}, set(), True
@@ -71,7 +67,8 @@ class Mirror:
     def follow(self, host: Sequence[Resident], timeout: float, steps: Sequence[Step] = ()) -> Child:
         """A child that has replayed `host`, and holds nothing else but what `steps` will open."""
         runs_python = any(step[0] in sending.PYTHON_VERBS for step in steps)
-        if not self._can_become(host, steps):
+        patience = max(timeout, MIN_REPLAY_SECONDS)
+        if not self._can_become(host, steps, patience):
             self.close()
 
         suspect, deaths = None, 0
@@ -79,7 +76,7 @@ class Mirror:
             child = self.start(host, runs_python)
             was_fresh, self._is_fresh = self._is_fresh, False
             kills = process.memory_kills() if deaths else None
-            death = self._replay(child, host, max(timeout, MIN_REPLAY_SECONDS), runs_python)
+            death = self._replay(child, host, patience, runs_python)
             if death is None:
                 return child
             self.close()
@@ -93,14 +90,13 @@ class Mirror:
                 continue
             if victim is None:
                 raise ProbeUnavailableError(f"the child {failure.text} before it loaded anything")
-            _left_out.add(_file(victim))
-            _inexact(f"{victim.path} {failure.text} in a second process, so probes leave it out")
+            gaps.leave_out(victim, failure.text, patience if failure.status == "timeout" else None)
 
-    def _can_become(self, host: Sequence[Resident], steps: Sequence[Step]) -> bool:
+    def _can_become(self, host: Sequence[Resident], steps: Sequence[Step], patience: float) -> bool:
         """Whether loading more, for nothing can be unloaded, gets the child to that state."""
-        wanted = {_file(r): r.is_global for r in host}
+        wanted = {file_of(r): r.is_global for r in host}
         # What `steps` open must come after all of the host's, so only then may it be there yet.
-        if all(_file(r) in self._holds for r in _replayable(host)[0]):
+        if all(file_of(r) in self._holds for r in gaps.split(host, patience)[0]):
             for file, is_global in _opened_by(steps).items():
                 wanted[file] = is_global or wanted.get(file, False)
         return all(file in wanted and held <= wanted[file] for file, held in self._holds.items())
@@ -109,24 +105,27 @@ class Mirror:
         self, child: Child, host: Sequence[Resident], timeout: float, runs_python: bool
     ) -> tuple[Resident | None, Failure] | None:
         """Bring the child up to date. If it dies, say how, and of which library."""
-        replayed, gaps = _replayable(host)
-        todo = [r for r in replayed if self._holds.get(_file(r), -1) < r.is_global]
-        steps = [("replay", os.fsencode(r.path), r.is_global) for r in todo]
+        replayed, left_out = gaps.split(host, timeout)
+        todo = [
+            (resident, is_global)
+            for resident, is_global in replay_order(replayed)
+            if self._holds.get(file_of(resident), -1) < is_global
+        ]
+        steps = [("replay", os.fsencode(resident.path), is_global) for resident, is_global in todo]
         first = sending.adoption() if runs_python else _FOOTPRINT  # which also shows that it lives
         if failure := child.send([first, *steps], timeout):
             return None, failure
-        for resident in (None, *todo):
+        for resident, is_global in ((None, False), *todo):
             answer = child.receive(timeout)
             if isinstance(answer, Failure) and (answer.status or not resident):
                 return resident, answer
             if resident:
-                self._holds[_file(resident)] = resident.is_global
+                self._holds[file_of(resident)] = is_global
                 if isinstance(answer, Failure):
                     refusal = refusals.explain(answer.text, resident.path, (), ())
-                    self._refused.add(_file(resident))
-                    _inexact(f"{resident.path} cannot be loaded again: {refusal.message}")
-        refused = [r for r in replayed if _file(r) in self._refused]
-        self.absent = {resident.key: resident for resident in (*gaps, *refused)}
+                    self._refused.add(file_of(resident))
+                    gaps.warn(f"{resident.path} cannot be loaded again: {refusal.message}")
+        self.absent = left_out + [r for r in replayed if file_of(r) in self._refused]
         child.take_output()
         return None
 
@@ -164,16 +163,12 @@ class Mirror:
         values, failure = child.run(watched, timeout)
         if failure and len(values) % 2 == 0 and values:
             values.pop()  # it died just after a step, so that step did not really pass
-        marks = values[::2]
+        marks = [mark if isinstance(mark, list) else [] for mark in values[::2]]
         is_clean = all(
             after == before or (step[0] == "open" and after[1:] == before[1:])
             for step, before, after in zip(steps, marks, marks[1:], strict=False)
         )
         return values[1::2], failure, is_clean
-
-
-def _file(resident: Resident) -> File:
-    return resident.path, resident.binary and resident.binary.identity
 
 
 def _opened_by(steps: Sequence[Step]) -> dict[File, bool]:
@@ -183,26 +178,6 @@ def _opened_by(steps: Sequence[Step]) -> dict[File, bool]:
             file = (path := os.fsdecode(arguments[0])), paths.identity(path)
             opened[file] = arguments[1] or opened.get(file, False)
     return opened
-
-
-def _replayable(host: Sequence[Resident]) -> tuple[list[Resident], list[Resident]]:
-    """The host's libraries that a child can load, and those that it cannot."""
-    for resident in host:
-        if resident.deleted or not resident.binary:
-            fate = "use the new file" if resident.binary else "leave it out"
-            _inexact(f"{resident.path} has changed on disk since it was loaded, so probes {fate}")
-    gaps = {r.path: r for r in host if not r.binary or _file(r) in _left_out}
-    while gaps:  # what needs one of those would bring it back, or find another copy
-        keys = {r.key for r in gaps.values()} - {r.key for r in host if r.path not in gaps}
-        more = {r.path: r for r in host if r.path not in gaps and not keys.isdisjoint(r.needs)}
-        if not more:
-            break
-        gaps |= more
-    return [r for r in host if r.path not in gaps], list(gaps.values())
-
-
-def _inexact(reason: str) -> None:
-    warn_once(f"{reason}; the child no longer mirrors this process exactly")
 
 
 def _raise_if_out_of_memory(failure: Failure, kills_before: int | None) -> None:

@@ -124,11 +124,24 @@ class _Graph:
             return None
         if natural and provider.identity == paths.identity(natural):
             provider = loader.read(natural)  # as the loader will spell it
+            if natural not in self._dependencies.banned and self._is_in_doubt(natural, users[0]):
+                self.by_hand.add(provider)
         else:
             self.by_hand.add(provider)
         self._queue.append((provider, *users))
         self._chosen[loader.name_key(name)] = provider
         return provider
+
+    def _is_in_doubt(self, path: str, user: Binary) -> bool:
+        """Whether the host's loader might pass over a file that the child's would take."""
+        folder = os.path.dirname(path)
+        if not loader.may_be_overlooked(folder):
+            return False
+        if folder != os.path.dirname(user.path):
+            return True
+        # The loader can have met a new library's own folder only through another's search path.
+        named = [f for r in self._scene.host if r.binary for f in loader.own_folders(r.binary)]
+        return folder in map(paths.absolute, filter(None, [*named, *loader.library_path()]))
 
     def _cut_loose(self) -> None:
         """A file opened by hand has no dependent's RPATH or earlier siblings to lean on."""

@@ -42,6 +42,8 @@ def lacking(request: Request, binary: Binary, entry: catalog.Entry | None) -> st
 
 def lacking_in_memory(request: Request, resident: Resident) -> str | None:
     """For a loaded library whose file is gone."""
+    if not request.symbols:
+        return None
     handle = native.pin(resident.loaded_as, False)
     library = ctypes.CDLL(resident.loaded_as, handle=handle) if handle else None
     return _not_exported([name for name in request.symbols if not hasattr(library, name)])

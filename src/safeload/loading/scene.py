@@ -36,7 +36,7 @@ class Scene:
     def then(self, plan: Plan) -> Scene:
         return Scene(self.host, (*self.plans, plan))
 
-    def holding(self, path: str, identity: Identity | None) -> Resident | None:
+    def holding(self, path: str, identity: Identity | None = None) -> Resident | None:
         """What opening `path` would give back. The loader goes by the name, then by the file."""
         by_name = (r for r in self.residents if path in (r.loaded_as, r.path))
         return next(by_name, None) or (self._by_identity.get(identity) if identity else None)

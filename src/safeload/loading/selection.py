@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..results import Attempt
 from .blame import Inquiry
 from .choice import Choice, Chooser
-from .trial import Verdict
+from .verdict import Verdict
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -77,9 +77,7 @@ def _in_order(
         choice = Chooser(request, scene, mirror, banned).choose(majors)
         if not choice.passed:
             inquiry = Inquiry(scene, request.timeout, mirror.cancelled)
-            verdicts = [
-                v._replace(attempt=inquiry.of_load(request, v.attempt)) for v in choice.verdicts
-            ]
+            verdicts = [inquiry.of_load(request, verdict) for verdict in choice.verdicts]
             return [*choices, choice._replace(verdicts=tuple(verdicts))]
         choices.append(choice)
         if choice.passed.plan:

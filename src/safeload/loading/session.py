@@ -13,10 +13,11 @@ from ..parent import Cancelled
 from ..results import Attempt, Candidate, ProbeResult
 from ..text import inform, warn, warn_once
 from . import commit, flights, report
+from .dependencies import Dependencies
 from .mirror import Mirror
 from .scene import Scene
 from .selection import select
-from .trial import Trial, Verdict
+from .verdict import Judge, Verdict
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -88,11 +89,6 @@ def load(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
         raise
 
 
-def preload(requests: Sequence[Request]) -> None:
-    """`load` in a fresh process, from where a Library cannot be sent back."""
-    load(requests, Mirror())
-
-
 def _load(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
     global _commits
     started, rounds = time.monotonic(), 0
@@ -111,7 +107,7 @@ def _load(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
                 holds = commit.still_holds(choices, scene, already_loaded.residents())
                 libraries = commit.commit(choices) if holds else None
             except commit.HostRefused as refused:
-                verdict = _verdict_of_host(refused, scene, mirror)
+                verdict = _verdict_of_host(refused, scene)
                 banned[verdict.attempt.path] = verdict
                 mirror.close()
                 continue
@@ -129,12 +125,12 @@ def _load(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
     )
 
 
-def _verdict_of_host(refused: commit.HostRefused, scene: Scene, mirror: Mirror) -> Verdict:
+def _verdict_of_host(refused: commit.HostRefused, scene: Scene) -> Verdict:
     passed = refused.choice.passed
     assert passed and passed.plan
     candidate = Candidate(passed.attempt.path, passed.attempt.found_via)
-    trial = Trial(refused.choice.request, candidate, scene, mirror)
-    return trial.refused(passed.plan, str(refused.error), refused.path)
+    judge = Judge(candidate, passed.plan, scene, Dependencies(refused.choice.request.search))
+    return judge.refused(str(refused.error), refused.path)
 
 
 def _log(choices: Sequence[Choice], scene: Scene, seconds: float) -> None:
@@ -148,6 +144,8 @@ def _log(choices: Sequence[Choice], scene: Scene, seconds: float) -> None:
             reason = attempt.message.partition("\n")[0]
             log = inform if is_filtered else warn
             log(f"{name}: passed over {attempt.path} ({attempt.status}): {reason}")
+        if chosen.message:
+            warn(f"{name}: {chosen.message}")
         if choice.resident and choice.resident.deleted:
             warn_once(f"{name}: reusing {chosen.path} as it was before it changed on disk")
         if cuda and not choice.resident and not request.cuda:

@@ -109,10 +109,9 @@ def _name(binary: Binary) -> str:
 
 def is_part_of(file_name: str, binary: Binary) -> bool:
     """Whether a library opens a file of this name, by this name, while it runs."""
-    entry, part = catalog.entry_of(binary), catalog.by_file_name(file_name)
-    if not (entry and part) or entry.kind == "part" or part.kind != "part":
-        return False
-    if part.family != entry.family:
+    part = catalog.by_file_name(file_name)
+    entry = catalog.entry_of(binary) if part and part.kind == "part" else None
+    if not (entry and part) or entry.kind == "part" or part.family != entry.family:
         return False
     # nvrtc 12.9 asks for builtins 12.9 by name, so those of 12.1 do not concern it.
     ours = paths.numbers_in(version_of(binary) or "")[:2]

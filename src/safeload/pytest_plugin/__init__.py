@@ -5,7 +5,11 @@ This is all that a run without the marker pays for. `host` and `child` are the t
 
 from __future__ import annotations
 
+from typing import Any
+
 import pytest
+
+TIMEOUT = pytest.StashKey[float]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,6 +44,9 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 @pytest.hookimpl(tryfirst=True, optionalhook=True)
-def pytest_timeout_set_timer(item: pytest.Item) -> bool | None:
+def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> bool | None:
     """The child keeps the test's time. A timer here would count start-up, or end the whole run."""
-    return True if _is_ours(item) else None
+    if not _is_ours(item):
+        return None
+    item.stash[TIMEOUT] = settings.timeout
+    return True

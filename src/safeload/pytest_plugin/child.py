@@ -18,6 +18,7 @@ from typing import Any
 import pytest
 
 _GRACE_SECONDS = 2  # for pytest-timeout to end the test in its own way first
+_COLLECTION_SECONDS = 30
 # What the host does for the whole run, and a child must not do again.
 _OPTIONS: dict[str, object] = {
     **dict.fromkeys(("xmlpath", "pastebin", "debug", "numprocesses"), None),
@@ -41,6 +42,7 @@ class Job:
     folder: Path  # for the reports and the captured output
     basetemp: Path | None
     workerinput: object  # pytest-xdist's, if the host is one of its workers
+    timeout: float | None  # pytest-timeout's, for the test
 
     @property
     def journal(self) -> Path:
@@ -64,6 +66,12 @@ class _OneTest:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._stderr = os.dup(2)
+        if job.timeout:  # until the test's own timer starts
+            self._arm_watchdog(job.timeout + _COLLECTION_SECONDS)
+
+    def _arm_watchdog(self, seconds: float) -> None:
+        """A native call that holds the GIL shuts out pytest-timeout, but not this."""
+        faulthandler.dump_traceback_later(seconds, file=self._stderr, exit=True)
 
     def _record(self, kind: str, value: object) -> None:
         data = pickle.dumps((kind, value))
@@ -90,9 +98,10 @@ class _OneTest:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
-        ours = [item for item in items if names_of(item) == self._job.names][:1]
+        collected = list(items)
         result = yield
-        items[:] = ours  # the host has selected it, whatever a second selection would say
+        # The host has selected it, whatever a second selection says; and hooks may have named it.
+        items[:] = [item for item in (*items, *collected) if names_of(item) == self._job.names][:1]
         return result
 
     @pytest.hookimpl(tryfirst=True)
@@ -106,9 +115,7 @@ class _OneTest:
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_timeout_set_timer(self, settings: Any) -> Generator[None, Any, Any]:
-        """A native call that holds the GIL shuts out pytest-timeout, but not this watchdog."""
-        seconds = settings.timeout + _GRACE_SECONDS
-        faulthandler.dump_traceback_later(seconds, file=self._stderr, exit=True)
+        self._arm_watchdog(settings.timeout + _GRACE_SECONDS)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
@@ -134,3 +141,5 @@ class _OneTest:
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception):
             self._record("exit", (excinfo.value.msg, excinfo.value.returncode))
+        elif excinfo.type is KeyboardInterrupt:
+            self._record("interrupt", None)

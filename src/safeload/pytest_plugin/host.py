@@ -13,11 +13,10 @@ from typing import Any, Literal
 import pytest
 from _pytest import skipping
 
-from .. import request
+from .. import request, sending
 from ..errors import ChildDiedError, NotFoundError
-from ..isolation import functions, sending
-from ..loading import session
-from . import child
+from ..isolation import functions
+from . import TIMEOUT, child
 
 Phase = Literal["setup", "call", "teardown"]
 _MAX_OUTPUT = 1 << 20
@@ -44,9 +43,12 @@ def _apply_skip_marks(item: pytest.Item) -> None:
     skipping.pytest_runtest_setup(item)
 
 
-def _report(item: pytest.Item, when: Phase, action: Callable[[], object]) -> pytest.TestReport:
+def _report(item: pytest.Item, when: Phase, action: Callable[[], None]) -> pytest.TestReport:
     call = pytest.CallInfo.from_call(action, when, (pytest.exit.Exception, KeyboardInterrupt))
-    report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
+    try:
+        report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
+    except Exception:  # a hook that counts on fixtures, which were set up only in the child
+        return pytest.TestReport.from_item_and_call(item, call)
     return report
 
 
@@ -94,6 +96,7 @@ class _Run:
             folder,
             factory.mktemp("safeload") if factory else None,
             getattr(config, "workerinput", None),
+            item.stash.get(TIMEOUT, None),
         )
 
     def _spawn(self, job: child.Job) -> None:
@@ -102,9 +105,7 @@ class _Run:
             for targets in mark.args or [()]:
                 wanted += request.parse_many(targets, **mark.kwargs).values()
         with functions.FreshProcess(self._hear) as process:
-            if wanted:
-                loading = sending.pickled(partial(session.preload, wanted), "the targets")
-                process.call(loading, "loading the targets")
+            process.load(wanted)
             process.call(sending.pickled(partial(child.run, job), "the test"), self._item.name)
 
     def _hear(self, stdout: bytes, stderr: bytes) -> None:
@@ -116,6 +117,8 @@ class _Run:
         for kind, value in _entries(journal):
             if kind == "exit":
                 pytest.exit(*value)
+            elif kind == "interrupt":
+                raise KeyboardInterrupt
             elif kind == "warning":
                 text, name, file, line = value
                 category: Any = type(name, (Warning,), {"__module__": "builtins"})

@@ -9,6 +9,7 @@ Folders: `library_path()` is the user's list, `system_folders(wanted)` the syste
 `own_folders(binary)` those that a library names for itself. `is_system(folder)` recognises the
 second kind. `resolve(name, users, late)` is the file that the loader would open for `users[0]`,
 which the other users brought in; `late` means that the library asks for it while running.
+`may_be_overlooked(folder)` says that this process's loader might skip it all the same.
 
 `child_setting(preloaded)` is the environment, and the arguments for `native.become_child`, that
 give a child's loader the same rules as ours.
@@ -37,6 +38,7 @@ library_path = _system.library_path
 system_folders = _system.system_folders
 own_folders = _system.own_folders
 is_system = _system.is_system
+may_be_overlooked = _system.may_be_overlooked
 resolve = _system.resolve
 child_setting = _system.child_setting
 

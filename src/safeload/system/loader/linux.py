@@ -71,6 +71,11 @@ def is_system(folder: str) -> bool:
     return paths.identity(folder) in linux_folders.system_identities()
 
 
+def may_be_overlooked(folder: str) -> bool:
+    """glibc never looks again in a folder that it once found absent, though a child's would."""
+    return os.stat(folder).st_ctime > linux_folders.startup().time and not is_system(folder)
+
+
 def resolve(name: str, users: Sequence[Binary] = (), late: bool = False) -> str | None:
     if "/" in name:
         return first_acceptable([paths.absolute(name)])

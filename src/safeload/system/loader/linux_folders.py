@@ -6,6 +6,7 @@ import ctypes
 import os
 import struct
 import sys
+import time
 
 assert sys.platform != "win32"
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
 _RTLD_DI_SERINFO, _RTLD_DI_SERINFOSIZE = 4, 5
+_IMPORTED = time.time()
 _CACHE = "/etc/ld.so.cache"
 _CACHE_MAGIC = b"glibc-ld.so.cache1.1"
 
@@ -29,6 +31,7 @@ class Startup(Record):
     library_path: tuple[str, ...]
     defaults: tuple[str, ...]
     program_needs: tuple[str, ...]
+    time: float
 
 
 _startup: Startup | None = None
@@ -55,7 +58,7 @@ def _read_startup() -> Startup:
     loader = library_of("_r_debug")[0] or library_of("getpid")[0]
     folders = _search_path(loader)
     if folders is None:
-        return Startup(tuple(rpath), *_musl_folders(), needs)
+        return Startup(tuple(rpath), *_musl_folders(), needs, _start_time())
 
     # The list runs three together, unlabelled: the program's RPATH, LD_LIBRARY_PATH and the
     # defaults. The defaults are compiled into ld.so, as one run of "folder/\0".
@@ -64,7 +67,16 @@ def _read_startup() -> Startup:
     end = next(i for i in range(len(folders) + 1) if b"".join(spelled[i:]) in image)
     rpath = list(dict.fromkeys(rpath))
     start = len(rpath) if folders[: len(rpath)] == rpath else 0
-    return Startup(tuple(rpath), tuple(folders[start:end]), tuple(folders[end:]), needs)
+    return Startup(
+        tuple(rpath), tuple(folders[start:end]), tuple(folders[end:]), needs, _start_time()
+    )
+
+
+def _start_time() -> float:
+    """When the loader began. A fork has its parent's, which the time of our import may show."""
+    ticks = int(paths.contents("/proc/self/stat").rpartition(b")")[2].split()[19])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return min(time.time() - age, _IMPORTED)
 
 
 def _search_path(library: bytes) -> list[str] | None:
@@ -111,8 +123,10 @@ def _parse_cache(data: bytes) -> dict[str, str]:
         return {}
     count = min(int.from_bytes(data[20:24], sys.byteorder), max(len(data) - 48, 0) // 24)
 
+    letters = data.decode("latin-1")  # at once, and with every offset kept
+
     def text(offset: int) -> str:
-        return os.fsdecode(data[offset : data.find(b"\0", offset)])
+        return letters[offset : letters.find("\0", offset)]
 
     rows = struct.iter_unpack("=iII4xQ", data[48 : 48 + 24 * count])
     entries = [(flags, text(name), path) for flags, name, path, hwcap in rows if not hwcap]
@@ -121,7 +135,13 @@ def _parse_cache(data: bytes) -> dict[str, str]:
     for flags, name, path in entries:
         if flags in ours and name not in found:
             found[name] = text(path)
-    return found
+    if "".join(found.values()).isascii():
+        return found
+    return {_spelled(name): _spelled(path) for name, path in found.items()}
+
+
+def _spelled(letters: str) -> str:
+    return os.fsdecode(letters.encode("latin-1"))
 
 
 def system_identities() -> set[paths.Identity | None]:

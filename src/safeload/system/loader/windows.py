@@ -76,6 +76,10 @@ def is_system(folder: str) -> bool:
     return folder.lower() == _system_directory().lower()
 
 
+def may_be_overlooked(folder: str) -> bool:
+    return False
+
+
 def resolve(name: str, users: Sequence[Binary] = (), late: bool = False) -> str | None:
     if late:  # a plain LoadLibrary, which does not look beside its caller
         folders = [*_dll_directories(_SEARCH_APPLICATION_DIR), _system_directory()]

@@ -74,7 +74,8 @@ class Process:
         return self._ours[-2:]
 
     def send(self, data: bytes) -> None:
-        self._unsent = memoryview(bytes(self._unsent) + data)
+        if self.pid:  # else its descriptors are closed, and their numbers may be another's
+            self._unsent = memoryview(bytes(self._unsent) + data)
 
     def receive(self, seconds: float) -> list[bytes]:
         poller = select.poll()  # select.select fails past descriptor 1023

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
+import sys
+
+assert sys.platform == "win32"
 
 from .. import loader
 from .refusal import Refusal, missing_dependency, undefined_symbol
@@ -28,8 +32,7 @@ def foresee(bindings: Bindings) -> Refusal | None:
 
 
 def explain(error: str, path: str, bindings: Bindings, missing: Missing) -> Refusal:
-    number = error.removeprefix("error ").partition(":")[0]
-    code = int(number) if number.isdecimal() else 0
+    code = _code(error)
     if code in _SHORTAGES:
         raise OSError(errno.ENOMEM, error)
     if code == _MODULE_NOT_FOUND:
@@ -42,6 +45,17 @@ def explain(error: str, path: str, bindings: Bindings, missing: Missing) -> Refu
         what = "an access violation" if code == _ACCESS_VIOLATION else f"exception {code:#010x}"
         return Refusal("crashed", f"its start-up code raised {what}")
     return Refusal("bad-file" if code in (_BAD_FORMAT, _ACCESS_DENIED) else "load-error", error)
+
+
+def _code(error: str) -> int:
+    """Our own text starts with it. That of `import` or ctypes has only the system's sentence."""
+    number = error.removeprefix("error ").partition(":")[0]
+    if number.isdecimal():
+        return int(number)
+    if error.startswith("Could not find module"):
+        return _MODULE_NOT_FOUND
+    known = (_MODULE_NOT_FOUND, *_SYMBOL_NOT_FOUND, _BAD_FORMAT, _ACCESS_VIOLATION)
+    return next((code for code in known if ctypes.FormatError(code).strip(". \r\n") in error), 0)
 
 
 def _missing_import(bindings: Bindings) -> Refusal | None:

@@ -6,6 +6,7 @@ import ctypes
 import faulthandler
 import importlib
 import importlib.machinery
+import importlib.util
 import os
 import pickle
 import sys
@@ -37,8 +38,17 @@ def check(library: ctypes.CDLL) -> None:
         raise OSError("it returned False")
 
 
-def import_module(name: str) -> None:
-    """Fail only for what the host cannot safely find out by itself."""
+def import_module(name: str, origin: bytes | None) -> bool:
+    """Fail only for what the host cannot safely find out by itself. False if it is not found.
+
+    `origin` is the host's file for the top-level module, perhaps from a finder that we lack.
+    """
+    top = name.partition(".")[0]
+    if origin and top not in sys.modules:
+        ours = importlib.util.find_spec(top)
+        theirs = importlib.util.spec_from_file_location(top, os.fsdecode(origin))
+        if theirs and not (ours and ours.origin == theirs.origin):
+            sys.meta_path.insert(0, _OneModule(theirs))
     try:
         importlib.import_module(name)
     except SystemExit as error:
@@ -48,6 +58,16 @@ def import_module(name: str) -> None:
     except BaseException as error:
         if refusal := loader_refusal(error):
             raise OSError(refusal) from None
+        return not (isinstance(error, ModuleNotFoundError) and error.name == top)
+    return True
+
+
+class _OneModule:
+    def __init__(self, spec: importlib.machinery.ModuleSpec) -> None:
+        self._spec = spec
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        return self._spec if name == self._spec.name else None
 
 
 def loader_refusal(error: BaseException | None) -> str | None:

@@ -7,7 +7,8 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..parent import Step
+    from .parent import Step
+    from .request import Check
 
 PYTHON_VERBS = ("unpickle", "check", "import", "call")
 
@@ -35,6 +36,19 @@ def pickled(function: object, what: str) -> bytes:
     finally:
         if by_value and name in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.unregister_pickle_by_value(sys.modules[name])
+
+
+def sealed(check: Check) -> Check:
+    """`check`, such that a process can pass it on without importing the module that defines it."""
+    from functools import partial
+
+    return partial(_call_pickled, pickled(check, "check"))
+
+
+def _call_pickled(data: bytes, library: object) -> object:
+    import pickle
+
+    return pickle.loads(data)(library)
 
 
 def _can_import(name: str) -> bool:
