@@ -20,6 +20,8 @@ PACKAGES = (
     ROOT / ".work" / ("packages-windows" if WINDOWS and "WINEPREFIX" in os.environ else "packages")
 )
 
+LIB = "bin" if WINDOWS else "lib"
+
 ANSWER = "int answer(void) { return 42; }\n"
 SEGFAULT = "*(volatile int *)0 = 1;"
 HANG = "for (;;) nap(100);"
@@ -51,6 +53,16 @@ def file_name(stem, number=1):
 
 def on_load(statements):
     return f"__attribute__((constructor)) static void on_load(void) {{ {statements} }}\n"
+
+
+PART, USES_PART = "int part(void) { return 1; }", "int part(void);" + on_load("part();")
+
+
+def touch(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(path.name)
+    path.chmod(0o755)
+    return path
 
 
 def c_string(path):

@@ -12,7 +12,9 @@ import pytest
 
 import safeload
 from support import (
+    PART,
     SEGFAULT,
+    USES_PART,
     WINDOWS,
     build,
     c_string,
@@ -33,7 +35,6 @@ from support import (
 
 pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
-PART, USES_PART = "int part(void) { return 1; }", "int part(void);" + on_load("part();")
 
 
 def test_result(copies, caplog):

@@ -10,7 +10,9 @@ import pytest
 import safeload
 from support import (
     HANG,
+    PART,
     SEGFAULT,
+    USES_PART,
     build,
     c_string,
     failure,
@@ -29,7 +31,6 @@ linux = pytest.mark.linux
 
 NULL_SLOT = "int *slot(void) { return 0; }"
 USES_SLOT = "static int x; int *slot(void) { return &x; }" + on_load("*slot() = 1;")
-PART, USES_PART = "int part(void) { return 1; }", "int part(void);" + on_load("part();")
 
 
 def takes_lock(copies, otherwise):

@@ -9,6 +9,7 @@ import pytest
 import safeload
 from safeload.nvidia import catalog
 from support import (
+    LIB,
     WINDOWS,
     build,
     failure,
@@ -22,19 +23,12 @@ from support import (
     runpath,
     stand_in,
     statuses,
+    touch,
     wheel,
 )
 
 pytestmark = pytest.mark.safeload
 linux, windows = pytest.mark.linux, pytest.mark.windows
-LIB = "bin" if WINDOWS else "lib"
-
-
-def touch(path):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(path.name)
-    path.chmod(0o755)
-    return path
 
 
 @pytest.fixture

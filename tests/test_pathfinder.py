@@ -98,7 +98,7 @@ _ASK = """
         except (RuntimeError, OSError):
             continue
         if answer:
-            answers[f"{function.__name__} {name}"] = getattr(answer, "abs_path", answer)
+            answers[f"{function.__name__} {name}"] = os.path.realpath(getattr(answer, "abs_path", answer))
     print(json.dumps(answers))
 """
 

@@ -83,12 +83,26 @@ def test_elf_without_section_headers(tmp_path, style):
     assert by_us(path) == expected
 
 
+def with_a_delay_import(path):
+    """GNU ld does not fill in that directory, so the test does."""
+    source = 'char name[] = "other.dll", symbol[] = "\\0\\0f"; long long thunks[2] = {1}; int table[16] = {1};'
+    image = pefile.PE(data=build(path, source).read_bytes())
+    at = {each.name.decode(): each.address for each in image.DIRECTORY_ENTRY_EXPORT.symbols}
+    image.set_qword_at_rva(at["thunks"], at["symbol"])
+    for field, value in ((1, at["name"]), (3, at["thunks"]), (4, at["thunks"])):
+        image.set_dword_at_rva(at["table"] + 4 * field, value)
+    directory = image.OPTIONAL_HEADER.DATA_DIRECTORY[13]
+    directory.VirtualAddress, directory.Size = at["table"], 64
+    path.write_bytes(image.write())
+    return path
+
+
 @windows
-def test_pe_agrees_with_pefile():
+def test_pe_agrees_with_pefile(tmp_path):
     system = Path(os.environ["SYSTEMROOT"], "system32")
     files = [*Path(sys.base_prefix).glob("*.dll"), *Path(sys.base_prefix).glob("DLLs/*.pyd")]
     files += [*package("cuda13").rglob("cu*.dll"), system / "shell32.dll", system / "user32.dll"]
-    delayed = 0
+    files.append(with_a_delay_import(tmp_path / "late.dll"))
     for path in files:
         ours, theirs = Pe(str(path)), pefile.PE(path, fast_load=True)
         theirs.parse_data_directories([0, 1, 13])
@@ -104,8 +118,7 @@ def test_pe_agrees_with_pefile():
         assert list(ours.delayed) == late, path
         names = {symbol.name.decode() for symbol in exported if symbol.name}
         assert {name for name in ours.exports() if name[0] != "#"} == names, path
-        delayed += len(late)
-    assert delayed
+    assert late == ["other.dll"]
 
 
 def mutations(data, count, interesting=None):

@@ -9,16 +9,9 @@ from pathlib import Path
 import pytest
 
 import safeload
-from support import WINDOWS, build, cli, failure, file_name, python, statuses
+from support import LIB, WINDOWS, build, cli, failure, file_name, python, statuses, touch
 
 linux = pytest.mark.linux
-LIB = "bin" if WINDOWS else "lib"
-
-
-def touch(path):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(path.name)
-    return path
 
 
 def found(target, **keywords):

@@ -41,7 +41,7 @@ def owner_of(binary: Binary) -> Owner | None:
 
 def owner_of_path(path: str) -> Owner | None:
     # Both spellings: a link may lead into a package, or from one into an installer's cache.
-    for file in dict.fromkeys([os.path.realpath(path), path]):
+    for file in dict.fromkeys([paths.real(path), path]):
         for root, relative in _ancestors(file):
             names = paths.listing(root)
             if "conda-meta" in names:

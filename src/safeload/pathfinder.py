@@ -144,7 +144,7 @@ def _load(libname: str, face: Any) -> Any:
     except SafeloadError as error:
         raise face.DynamicLibNotFoundError(str(error)) from error
     label = _label(Candidate(library.path, library.found_via), entry.name)
-    return face.LoadedDL(os.path.realpath(library.path), library.reused, library.handle, label)
+    return face.LoadedDL(library.path, library.reused, library.handle, label)
 
 
 @functools.cache
@@ -161,7 +161,7 @@ def locate_nvidia_header_directory(libname: str) -> LocatedHeaderDir | None:
     except NotFoundError:
         return None
     label = "supported_install_dir" if found.found_via == "system" else _label(found, libname)
-    return LocatedHeaderDir(os.path.realpath(found.path), label)
+    return LocatedHeaderDir(paths.real(found.path), label)
 
 
 def find_nvidia_header_directory(libname: str) -> str | None:
@@ -174,7 +174,7 @@ def find_nvidia_binary_utility(utility_name: str) -> str | None:
         known = ", ".join(SUPPORTED_BINARY_UTILITIES)
         raise UnsupportedBinaryError(f"{utility_name!r} is not a known tool. These are: {known}")
     try:
-        return os.path.realpath(api.locate("binary", utility_name).path)
+        return paths.real(api.locate("binary", utility_name).path)
     except NotFoundError:
         return None
 
@@ -189,7 +189,7 @@ def _locate(
         found = api.locate(kind, name)
     except NotFoundError as error:
         raise absent(str(error)) from error
-    return name, os.path.realpath(found.path), os.path.basename(found.path), _label(found, name)
+    return name, paths.real(found.path), os.path.basename(found.path), _label(found, name)
 
 
 def locate_static_lib(name: str) -> LocatedStaticLib:
@@ -210,7 +210,7 @@ def find_bitcode_lib(name: str) -> str:
 
 def get_cuda_path_or_home() -> str | None:
     roots = [root for name in layouts.TOOLKIT_VARIABLES if (root := os.environ.get(name))]
-    if len({os.path.normcase(os.path.realpath(root)) for root in roots}) > 1:
+    if len({os.path.normcase(paths.real(root)) for root in roots}) > 1:
         warnings.warn("CUDA_PATH and CUDA_HOME differ, so CUDA_PATH is used", stacklevel=2)
     return roots[0] if roots else None
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     Identity = tuple[int, int]
 
+_WINDOWS_MAX_PATH = 248  # for a folder; a file may have 12 more
 _WRAPPING = " \t\r\n\"'"
 
 
@@ -25,8 +26,23 @@ def absolute(path: str) -> str:
     """`path` made absolute. Links stay as spelled, because $ORIGIN follows the spelling."""
     if ".." in path:  # abspath would cancel a link against "..", and so name another file
         folder, name = os.path.split(path.rstrip("/"))
-        path = os.path.join(os.path.realpath(folder), name)
+        path = os.path.join(real(folder), name)
     return os.path.abspath(path)
+
+
+def real(path: str) -> str:
+    """`path` with its links resolved. Some of Windows' file systems cannot say."""
+    try:
+        return os.path.realpath(path)
+    except OSError:
+        return path
+
+
+def long(path: str) -> str:
+    """An absolute path as Windows takes it whatever its length."""
+    if os.name != "nt" or len(path) < _WINDOWS_MAX_PATH or path.startswith("\\\\?\\"):
+        return path
+    return "\\\\?\\UNC" + path[1:] if path.startswith("\\\\") else "\\\\?\\" + path
 
 
 def split_list(value: str) -> list[str]:
@@ -42,7 +58,7 @@ def from_variable(name: str) -> list[str]:
 def identity(path: str) -> Identity | None:
     """What is the same for every link to a file; None if there is no such file."""
     try:
-        status = os.stat(path)
+        status = os.stat(long(path))
     except OSError:
         return None
     return status.st_dev, status.st_ino
@@ -51,7 +67,7 @@ def identity(path: str) -> Identity | None:
 def listing(folder: str) -> list[str]:
     """The names in `folder`; none if it is absent or closed to us."""
     try:
-        return os.listdir(folder)
+        return os.listdir(long(folder))
     except OSError as error:
         if error.errno in SHORTAGES:
             raise

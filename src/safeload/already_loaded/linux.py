@@ -94,6 +94,7 @@ def _count_preloaded(found: list[Resident]) -> int:
     """Preloaded libraries come between the program and the libraries that it needs."""
     needs = linux_folders.startup().program_needs
     keys = [resident.key for resident in found]
+    needs += tuple([key for key in keys if key.startswith("ld-musl-")])  # which is also its libc
     count = max((keys.index(name) for name in needs if name in keys), default=0)
     while count and keys[count - 1] in needs:
         count -= 1

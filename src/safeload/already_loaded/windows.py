@@ -8,6 +8,7 @@ import sys
 
 assert sys.platform == "win32"
 
+from .. import paths
 from ..errors import ProbeUnavailableError
 from ..results import Module
 from ..system import loader
@@ -27,7 +28,7 @@ def residents() -> list[Resident]:
         path = _plain(name)
         binary = loader.try_read(path)
         identity = binary.identity if binary else (0, hash(path))
-        gone = not binary and not os.path.exists(path)  # a loaded DLL can be renamed
+        gone = not binary and not paths.identity(path)  # a loaded DLL can be renamed
         found.append(Resident(path, path, name, identity, os.path.basename(path), binary, gone))
     return found
 
@@ -43,7 +44,7 @@ def modules(pid: int) -> list[Module]:
         if code.value != _STILL_ACTIVE:
             raise ProcessLookupError(pid)
         files = map(_plain, _names(THIS_PROCESS if pid == os.getpid() else process))
-        return [Module(path, os.path.basename(path), not os.path.exists(path)) for path in files]
+        return [Module(path, os.path.basename(path), not paths.identity(path)) for path in files]
     finally:
         kernel32.CloseHandle(process)
 

@@ -7,6 +7,7 @@ import stat
 import struct
 
 from ..errors import SHORTAGES
+from ..paths import long
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class BadBinary(Exception):
 def stamp_of(path: str) -> Stamp:
     """What changes when a regular file is replaced or rewritten."""
     try:
-        status = os.stat(path)
+        status = os.stat(long(path))
     except OSError as error:
         if isinstance(error, FileNotFoundError) and os.path.islink(path):
             raise BadBinary(f"is a dangling link to {os.readlink(path)}") from None
@@ -56,7 +57,7 @@ class Source:
     def __init__(self, path: str) -> None:
         flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
         try:
-            self._descriptor = os.open(path, flags)
+            self._descriptor = os.open(long(path), flags)
         except OSError as error:
             raise _unreadable(error) from None
         self.size = os.fstat(self._descriptor).st_size

@@ -54,6 +54,7 @@ class FreshProcess:
             self._is_new = False
             _, failure = self._child.run([sending.adoption()], _STARTUP_SECONDS)
         if not failure:
+            self._child.take_output()  # which was an earlier call's
             values, failure = self._child.run([("call", pickled)], timeout or float("inf"))
         self.failure = failure
         if failure:

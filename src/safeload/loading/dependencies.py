@@ -112,7 +112,7 @@ def _pinned(name: str) -> Binary | None:
 
 
 def _homes(user: Binary) -> list[str]:
-    return list(dict.fromkeys(map(os.path.dirname, (user.path, os.path.realpath(user.path)))))
+    return list(dict.fromkeys(map(os.path.dirname, (user.path, paths.real(user.path)))))
 
 
 def _is_installable(name: str) -> bool:

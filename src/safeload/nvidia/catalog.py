@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 
+from .. import paths
 from ..record import Record
 from ..system import loader
 
@@ -162,7 +163,7 @@ def release_order(file_name: str) -> tuple[int, ...]:
 
 def is_stub(path: str) -> bool:
     """A stub has the real library's name and exports, and is only for linking against."""
-    return os.path.basename(os.path.dirname(os.path.realpath(path))) == "stubs"
+    return os.path.basename(os.path.dirname(paths.real(path))) == "stubs"
 
 
 def impostor(binary: Binary, entry: Entry) -> str | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from .. import paths
 from ..system import loader
 
@@ -13,7 +11,7 @@ BRANCHES = {11: 450, 12: 525, 13: 580}
 
 def version_of(path: str | None) -> str | None:
     """What the name of a driver library says: libcuda.so.580.65.06."""
-    version = os.path.realpath(path).rpartition(".so.")[2] if path else ""
+    version = paths.real(path).rpartition(".so.")[2] if path else ""
     return version if _is_version(version) else None
 
 

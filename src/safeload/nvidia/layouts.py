@@ -111,7 +111,7 @@ def site_of(root: str) -> str | None:
 
 def roots_around(library: str) -> list[str]:
     """The roots of a library's installation: its own, then the other wheels beside it."""
-    root = root_of(library) or root_of(os.path.realpath(library))
+    root = root_of(library) or root_of(paths.real(library))
     if root is None:
         return []
     site = site_of(root)

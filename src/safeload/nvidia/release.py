@@ -22,7 +22,7 @@ def packaged_version(binary: Binary, entry: Entry | None = None) -> str | None:
         return owner.version if owner.intact and (not entry or _ships(owner, entry)) else None
     if not entry or entry.kind not in ("toolkit", "part"):
         return None
-    root = layouts.root_of(os.path.realpath(binary.path))
+    root = layouts.root_of(paths.real(binary.path))
     manifest = paths.contents(os.path.join(root, "version.json")) if root else None
     return _from_manifest(manifest, entry) if manifest else None
 
@@ -50,11 +50,11 @@ def version_of(binary: Binary, entry: Entry | None = None) -> str | None:
     version = packaged_version(binary, entry)
     if version or not entry:
         return version
-    numbers = _numbers(os.path.realpath(binary.path))
+    numbers = _numbers(paths.real(binary.path))
     if entry.family == "cupti" or entry.name == "nvvm":  # their numbers are not versions
         return None
     if len(numbers) >= 3 and os.name == "posix":
-        return os.path.realpath(binary.path).rpartition(".so.")[2]
+        return paths.real(binary.path).rpartition(".so.")[2]
     if entry.name == "nvJitLink":  # each release adds an entry point named for itself
         levels = [paths.numbers_in(s) for s in binary.exports() if "_nvJitLinkCreate_" in s]
         return ".".join(map(str, max(levels))) if levels else None
@@ -104,7 +104,7 @@ def cuda_of_place(path: str, owner: Owner | None) -> int | None:
 
 def _cuda_of_toolkit(path: str) -> int | None:
     """The major of the cudart in the same installation, if there is just one."""
-    root = layouts.root_of(os.path.realpath(path))
+    root = layouts.root_of(paths.real(path))
     folders = layouts.folders(root) if root else [os.path.dirname(path)]
     names = [name for folder in folders for name in paths.listing(folder) if "cudart" in name]
     majors = set(map(_cuda_by_name, names)) - {None}

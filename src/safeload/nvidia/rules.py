@@ -97,7 +97,7 @@ def _too_old(user: Binary, provider: Binary, others: list[Binary]) -> tuple[str,
         return None
     return (
         "too-old",
-        f"{describe(user)} needs {lacking[-1]}, which {describe(provider)} lacks",
+        f"{describe(user)} needs {lacking[0]}, which {describe(provider)} lacks",
         f"upgrade {_name(provider)}, or load a newer copy before whatever loads {provider.path}",
     )
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def in_search_order(target: Target, search: Iterable[str]) -> Iterator[Candidate]:
     if target.file:
-        return iter([target.file] if os.path.lexists(target.file.path) else [])
+        return iter([target.file] if os.path.lexists(paths.long(target.file.path)) else [])
     return in_folders(target, places.library_folders(target, search))
 
 

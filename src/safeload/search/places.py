@@ -57,7 +57,7 @@ def discovered_roots() -> Iterator[Place]:
     cudart = Target("cudart", None, ("cudart",))
     for folder in [*loader.library_path(), *loader.system_folders(cudart.matches)]:
         if files := files_in(folder, cudart):
-            root = layouts.root_of(os.path.realpath(files[0])) or layouts.root_of(files[0])
+            root = layouts.root_of(paths.real(files[0])) or layouts.root_of(files[0])
             if root and not catalog.is_stub(files[0]):
                 yield root, "toolkit"
                 break

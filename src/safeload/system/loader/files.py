@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from ... import paths
 from ...binary import BadBinary, Binary
 from ...binary.source import stamp_of
 from ...record import Record
@@ -62,7 +63,7 @@ def try_read(path: str) -> Binary | None:
 def first_acceptable(files: list[str]) -> str | None:
     """A loader passes over what is absent or foreign, and stops at anything else, even junk."""
     for path in files:
-        if os.path.exists(path):
+        if paths.identity(path):
             try:
                 read(path)
             except BadBinary as error:

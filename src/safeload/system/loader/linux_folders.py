@@ -54,7 +54,7 @@ def _read_startup() -> Startup:
     program = try_read("/proc/self/exe")
     needs = program.needed if program else ()
     entries = program.rpath if program and not program.runpath else ()
-    rpath = [f.rstrip("/") for f in expand(entries, os.path.realpath("/proc/self/exe"))]
+    rpath = [f.rstrip("/") for f in expand(entries, paths.real("/proc/self/exe"))]
     loader = library_of("_r_debug")[0] or library_of("getpid")[0]
     folders = _search_path(loader)
     if folders is None:

@@ -8,6 +8,8 @@ assert sys.platform == "win32"
 
 import msvcrt
 
+from ...paths import long
+
 _pointer, _text, _dword, _bool = ctypes.c_void_p, ctypes.c_wchar_p, ctypes.c_uint32, ctypes.c_int
 _SIGNATURES = {
     "LoadLibraryExW": (_pointer, _text, _pointer, _dword),
@@ -42,23 +44,15 @@ _SAFE_SEARCH = 0x1000 | 0x100
 _PIN = 1
 _NO_DIALOGS = 0x8003
 _PROCESS_DUP_HANDLE, _SAME_ACCESS = 0x40, 2
-_MAX_PATH = 260
 
 
 def last_error() -> OSError:
     return ctypes.WinError(ctypes.get_last_error())
 
 
-def _long(path: str) -> str:
-    """`path` as Windows takes it whatever its length."""
-    if len(path) < _MAX_PATH or path.startswith("\\\\?\\"):
-        return path
-    return "\\\\?\\UNC" + path[1:] if path.startswith("\\\\") else "\\\\?\\" + path
-
-
 def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
     """Windows has no scopes and no lazy binding. The error's text starts with its code."""
-    handle: int | None = kernel32.LoadLibraryExW(_long(os.fsdecode(path)), None, _SAFE_SEARCH)
+    handle: int | None = kernel32.LoadLibraryExW(long(os.fsdecode(path)), None, _SAFE_SEARCH)
     if not handle:
         code = ctypes.get_last_error()
         raise OSError(f"error {code & 0xFFFFFFFF}: {ctypes.FormatError(code).strip()}")
@@ -71,7 +65,7 @@ def close_library(handle: int) -> None:
 
 def pin(name: str, is_global: bool) -> int | None:
     handle = _pointer()
-    kernel32.GetModuleHandleExW(_PIN, _long(name), ctypes.byref(handle))
+    kernel32.GetModuleHandleExW(_PIN, long(name), ctypes.byref(handle))
     return handle.value
 
 

@@ -43,17 +43,20 @@ class Process:
         theirs = {1: out[1], 2: err[1], REPLIES: replies[1], LIFELINE: lifeline[0]}
         # We keep the reading end of the requests too, so that sending never raises SIGPIPE.
         copies = theirs | {REQUESTS: requests[0]}
+        actions: list[tuple[int | str, ...]] = [
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
+        ]
+        actions += [(os.POSIX_SPAWN_DUP2, old, new) for new, old in copies.items()]
         # Not `subprocess`: importing it takes a third as long as the child's whole start.
-        self.pid = os.posix_spawn(
-            command[0],
-            command,
-            environment,
-            file_actions=[
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                *[(os.POSIX_SPAWN_DUP2, old, new) for new, old in copies.items()],
-            ],
-            setsid=True,
-        )
+        program = command[0]
+        try:
+            self.pid = os.posix_spawn(
+                program, command, environment, file_actions=actions, setsid=True
+            )
+        except NotImplementedError:  # in a Python that was built for glibc before 2.26, as conda's
+            self.pid = os.posix_spawn(
+                program, command, environment, file_actions=actions, setpgroup=0
+            )
         for descriptor in theirs.values():
             self._ours.remove(descriptor)
             os.close(descriptor)

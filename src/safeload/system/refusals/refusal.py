@@ -27,7 +27,7 @@ def missing_dependency(user: str, name: str) -> Refusal:
 
 
 def undefined_symbol(user: str, symbol: str, provider: str | None) -> Refusal:
-    lack = f"{provider} lacks" if provider else "no library defines"
+    lack = f"{provider} lacks" if provider else "is not defined"
     return Refusal(
         "undefined-symbol", f"{user} needs {symbol}, which {lack}", user, symbol, provider
     )
