@@ -95,7 +95,8 @@ def compile_c(arguments, compiler="gcc"):
     if WINDOWS and "WINEPREFIX" in os.environ:
         assert _run_outside_wine([f"x86_64-w64-mingw32-{compiler}", *arguments]) == 0
     else:
-        compiler = os.environ.get("CC", "cc") if compiler == "gcc" and not WINDOWS else compiler
+        compiler = os.environ.get("CC" if compiler == "gcc" else "CXX", compiler)
+        compiler = "cc" if compiler == "gcc" and not shutil.which(compiler) else compiler
         need(shutil.which(compiler), compiler)
         subprocess.run([compiler, *arguments], check=True)
 

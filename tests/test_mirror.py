@@ -64,12 +64,24 @@ def test_global_symbol_shadows(copies, how):
 
 
 @linux
-def test_scope_is_told_when_the_first_symbols_are_shadowed(copies):
+def test_scope_told_by_symbols_agrees_with_the_loaders_own(copies, monkeypatch):
+    from safeload.already_loaded import linux_scope, residents
+
+    def scopes():
+        telling = [each for each in residents() if any(each.binary.plain_exports())]
+        return {os.path.basename(each.path): each.is_global for each in telling}
+
     shared = "".join(f"int same{n};" for n in range(300))
-    preload(copies.other("host", "earlier", shared), "global")
-    preload(copies.other("host", "other", shared + NULL_SLOT), "global")
-    copies.build(USES_SLOT)
-    copies.falls_through("crashed")
+    for stem, scope in (("earlier", "global"), ("shadowed", "global"), ("private", "local")):
+        preload(copies.other("host", stem, f"{shared} int {stem};"), scope)
+    own = scopes()
+    assert [own[file_name(stem)] for stem in ("earlier", "shadowed", "private")] == [
+        True,
+        True,
+        False,
+    ]
+    monkeypatch.setattr(linux_scope, "global_ranks", dict)  # as on a loader that has none
+    assert scopes() == own
 
 
 @linux

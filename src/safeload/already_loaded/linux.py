@@ -1,4 +1,4 @@
-"""The files come from /proc, their order from the loader's chain, and their scope from `dlsym`."""
+"""The files come from /proc, and their order and scope from the system loader."""
 
 from __future__ import annotations
 
@@ -8,20 +8,12 @@ import sys
 assert sys.platform != "win32"
 
 from .. import paths
-from ..binary import BadBinary, Binary
-from ..binary.elf import Elf
 from ..results import Module
 from ..system import loader
 from ..system.loader import linux_folders
-from ..system.native.linux import global_address
-from . import linux_link_map, linux_maps
+from . import linux_link_map, linux_maps, linux_scope
 from .linux_maps import MappedFile
 from .resident import Resident
-
-_MAX_SHADOWED = 10_000  # past this, nothing would bind to the library whatever its scope
-
-# For each file, a symbol that has settled its scope before.
-_witnesses: dict[Binary, str] = {}
 
 
 def residents() -> list[Resident]:
@@ -37,17 +29,13 @@ def residents() -> list[Resident]:
             span = next(spans, None)
         if span and span[0] <= address:  # else it is the vDSO, or was unloaded just now
             homes[address] = span[2]
-    ranks = linux_link_map.global_ranks()
-    found = [
-        _resident(link, homes[link.dynamic], ranks.get(link.address, Resident.rank))
-        for link in links
-        if link.dynamic in homes
-    ]
+    ranks = linux_scope.global_ranks()
+    found = [_resident(link, homes[link.dynamic], ranks) for link in links if link.dynamic in homes]
     count = _count_preloaded(found)
     return [resident._replace(preloaded=True) for resident in found[:count]] + found[count:]
 
 
-def _resident(link: linux_link_map.Link, mapped: MappedFile, rank: int) -> Resident:
+def _resident(link: linux_link_map.Link, mapped: MappedFile, ranks: dict[int, int]) -> Resident:
     # The loader's name keeps $ORIGIN as it was. But it may be relative, or mean another file
     # by now, or mean one only to this process.
     portable = link.name.startswith("/") and not link.name.startswith(("/proc/", "/dev/fd/"))
@@ -60,34 +48,9 @@ def _resident(link: linux_link_map.Link, mapped: MappedFile, rank: int) -> Resid
         identity, soname = binary.identity, binary.soname
     else:
         identity, soname = mapped.identity, linux_link_map.soname_of(link)
-    is_global = _is_global(binary, mapped)
+    is_global = link.address in ranks if ranks else linux_scope.is_global(binary, mapped)
+    rank = ranks.get(link.address, Resident.rank)
     return Resident(path, file, link.name, identity, soname, binary, deleted, is_global, rank)
-
-
-def _is_global(binary: Binary | None, mapped: MappedFile) -> bool:
-    """Scope has no query, so look up one of its symbols in the global scope.
-
-    Found inside it, the library is global; absent, it is local. Found elsewhere, that symbol is
-    shadowed and says nothing.
-    """
-
-    def verdict(symbol: str) -> bool | None:
-        address = global_address(symbol)
-        return False if address is None else mapped.holds(address) or None
-
-    if not isinstance(binary, Elf):
-        return False
-    witness = _witnesses.get(binary)
-    if witness and (known := verdict(witness)) is not None:
-        return known
-    try:
-        for _, symbol in zip(range(_MAX_SHADOWED), binary.plain_exports(), strict=False):
-            if (known := verdict(symbol)) is not None:
-                _witnesses[binary] = symbol
-                return known
-    except BadBinary:
-        pass
-    return False
 
 
 def _count_preloaded(found: list[Resident]) -> int:

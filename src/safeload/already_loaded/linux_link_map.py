@@ -16,7 +16,7 @@ assert sys.platform != "win32"
 
 from ..errors import ProbeUnavailableError
 from ..record import Record
-from ..system.native.linux import LinkMap, first_link, global_address, libc
+from ..system.native.linux import LinkMap, first_link, libc
 
 _WALKS = 100
 _PAGE = 4096
@@ -78,29 +78,6 @@ def _walk(memory: Memory) -> list[Link]:
         links.append(Link(address, name, node.base, node.dynamic))
         address, previous = node.next, address
     return links
-
-
-def global_ranks() -> dict[int, int]:
-    """The place of each link in the global scope, by address. Empty if that cannot be read.
-
-    A library joins the scope when it is made global, which may be long after it was loaded. Only
-    glibc's private state has that order: `_rtld_global` starts with the chain, its length and
-    the scope. We believe it only if both start with the program itself.
-    """
-    state, program = global_address("_rtld_global"), first_link()
-    with Memory() as memory:
-
-        def unpack(layout: str, address: int) -> tuple[int, ...]:
-            return struct.unpack(layout, memory.read(address, struct.calcsize(layout)))
-
-        try:
-            first, _, scope = unpack("NIN", state or 0)
-            start, count = unpack("NI", scope) if first == program else (0, 0)
-            size = struct.calcsize("N")
-            links = [unpack("N", start + index * size)[0] for index in range(min(count, 1 << 16))]
-        except LookupError:
-            return {}
-    return {link: rank for rank, link in enumerate(links)} if links[:1] == [program] else {}
 
 
 def soname_of(link: Link) -> str | None:
