@@ -23,11 +23,11 @@ _SMALL = ("cuda-runtime", "cuda-nvrtc", "nvjitlink")
 SMALL = {
     "cuda13": [f"nvidia-{name}==13.5.*" for name in (*_SMALL, "cuda-cupti")],
     "cuda12": [f"nvidia-{name}-cu12==12.9.*" for name in (*_SMALL, "cuda-cupti")],
-    "peer": ["cuda-pathfinder==1.10.2"],
+    "peer": ["--ignore-requires-python", "cuda-pathfinder==1.10.2"],  # it asks for 3.11
 }
 SMALL_LINUX = {
     "nvrtc13.0": ["nvidia-cuda-nvrtc==13.0.88"],
-    "bindings": ["cuda-bindings==13.5.*", "cuda-pathfinder==1.10.2"],
+    "bindings": ["--no-deps", "cuda-bindings==13.*"],
 }
 LARGE = {
     "all13": ["cuda-toolkit[all]==13.5.*", "nvidia-cudnn-cu13==9.29.*", "cutensor-cu13"],

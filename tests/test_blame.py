@@ -52,8 +52,8 @@ def rivals(copies, fate=SEGFAULT):
 @pytest.mark.parametrize("fate", [SEGFAULT, "_exit(0);", HANG], ids=["crash", "exit", "hang"])
 def test_culprit_by_bisection(copies, fate):
     rival, candidate = rivals(copies, fate)
-    search = rival.parent
-    (attempt,) = failure(candidate, search=search, timeout=12 if fate == HANG else None).attempts
+    timeout = 30 if WINDOWS else 12  # a hang is bisected in shares of it
+    (attempt,) = failure(candidate, search=rival.parent, timeout=timeout).attempts
     assert attempt.culprit == str(rival)
     assert "process of its own" in attempt.message
 

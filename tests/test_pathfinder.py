@@ -73,7 +73,7 @@ def test_cuda_bindings_compiles_past_a_truncated_nvrtc(tmp_path):
         _, program = nvrtc.nvrtcCreateProgram(b"__global__ void k() {}", b"k.cu", 0, [], [])
         print(nvrtc.nvrtcCompileProgram(program, 0, [])[0].name, nvrtc.nvrtcGetPTXSize(program)[1] > 0)
     """
-    path = os.pathsep.join(map(str, [tmp_path, package("bindings"), package("cuda13")]))
+    path = os.pathsep.join(map(str, [tmp_path, *map(package, ["bindings", "peer", "cuda13"])]))
     assert python(code, env={"PYTHONPATH": path}) == "NVRTC_SUCCESS True"
 
 

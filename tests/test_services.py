@@ -1,6 +1,7 @@
 """Long-lived hosts: the warm child, asyncio, threads, forks and shortages."""
 
 import asyncio
+import errno
 import gc
 import os
 import signal
@@ -312,7 +313,8 @@ def test_out_of_processes_is_no_verdict():
         try: safeload.probe("libBrokenLocale.so.1")
         except safeload.ProbeUnavailableError as error: print(error)
     """
-    assert python(code).startswith("cannot start a child")
+    said = python(code, env={"SAFELOAD_PYTHON": "/bin/sh"})  # which any user may run
+    assert said.startswith(f"cannot start a child with /bin/sh: {os.strerror(errno.EAGAIN)}")
 
 
 @linux
