@@ -140,6 +140,11 @@ def test_marked_tests_behave_as_usual(run, pytester, arguments):
     assert (len(report.findall(".//testcase")), len(report.findall(".//property"))) == (10, 2)
 
 
+def test_a_run_without_the_marker_does_not_import_safeload(pytester):
+    pytester.makepyfile("import sys\ndef test_it(): assert 'safeload' not in sys.modules")
+    pytester.runpytest_subprocess("--safeload-strict").assert_outcomes(passed=1)
+
+
 def test_last_failed_and_basetemp_are_left_to_the_host(run, pytester):
     source = """
         def test_keeps(tmp_path): (tmp_path / "kept").touch()

@@ -320,3 +320,13 @@ def test_dependency_installed_since_the_loader_last_looked(copies):
     )
     copies.build(USES_PART, part := copies.other("new", "part", PART), flags=runpath(part.parent))
     copies.takes_first()
+
+
+@linux
+def test_host_library_that_lives_in_memory(copies, caplog):
+    part, descriptor = copies.other("host", "part", PART), os.memfd_create("part")
+    os.write(descriptor, part.read_bytes())
+    preload(f"/proc/self/fd/{descriptor}")
+    copies.build(USES_PART, part)
+    copies.takes_first()
+    assert (caplog.text, safeload.conflicts()) == ("", [])

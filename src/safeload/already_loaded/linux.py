@@ -41,6 +41,10 @@ def _resident(link: linux_link_map.Link, mapped: MappedFile, ranks: dict[int, in
     portable = link.name.startswith("/") and not link.name.startswith(("/proc/", "/dev/fd/"))
     binary = loader.try_read(paths.absolute(link.name)) if portable else None
     file, deleted = mapped.locate()
+    if deleted and not portable:  # as from memfd_create: a child can borrow our descriptor
+        shared = f"/proc/{os.getpid()}/fd/{os.path.basename(link.name)}"
+        if paths.identity(shared) == mapped.identity:
+            file, deleted = shared, False
     if not binary or not (deleted or binary.identity == paths.identity(file)):
         binary = loader.try_read(file)
     path = binary.path if binary else file

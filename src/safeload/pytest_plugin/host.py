@@ -16,16 +16,16 @@ from _pytest import skipping
 from .. import request, sending
 from ..errors import ChildDiedError, NotFoundError
 from ..isolation import functions
-from . import TIMEOUT, child
+from . import child
 
 Phase = Literal["setup", "call", "teardown"]
 _MAX_OUTPUT = 1 << 20
 
 
-def run_in_child(item: pytest.Item, nextitem: pytest.Item | None) -> None:
+def run_in_child(item: pytest.Item, nextitem: pytest.Item | None, timeout: float | None) -> None:
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     marks = _report(item, "setup", partial(_apply_skip_marks, item))
-    reports = _Run(item).reports() if marks.passed else [marks]
+    reports = _Run(item, timeout).reports() if marks.passed else [marks]
 
     # The previous test left up the fixtures that it shares with this one.
     ours = _report(item, "teardown", partial(item.session._setupstate.teardown_exact, nextitem))
@@ -53,7 +53,8 @@ def _report(item: pytest.Item, when: Phase, action: Callable[[], None]) -> pytes
 
 
 class _Run:
-    def __init__(self, item: pytest.Item) -> None:
+    def __init__(self, item: pytest.Item, timeout: float | None) -> None:
+        self._timeout = timeout
         self._item, self._config = item, item.config
         self._stderr = b""
         self._echo = functions.echo_to_our_streams()
@@ -96,7 +97,7 @@ class _Run:
             folder,
             factory.mktemp("safeload") if factory else None,
             getattr(config, "workerinput", None),
-            item.stash.get(TIMEOUT, None),
+            self._timeout,
         )
 
     def _spawn(self, job: child.Job) -> None:

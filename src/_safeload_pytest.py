@@ -1,0 +1,53 @@
+"""`@pytest.mark.safeload(*targets)`: run a test in a fresh process, with those loaded first.
+
+This is all that a run without the marker pays for. It stands outside the package because pytest
+rewrites the assertions in every module of a plugin that gets imported.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pytest
+
+_TIMEOUT = pytest.StashKey[float]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("safeload").addoption(
+        "--safeload-strict",
+        action="store_true",
+        help="fail a test whose safeload target is absent, instead of skipping it",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "safeload(*targets, search=(), cuda=None, scope='local', timeout=None): "
+        "run the test in a fresh process, in which safeload has loaded the targets",
+    )
+
+
+def _is_ours(item: pytest.Item) -> bool:
+    is_child = item.config.pluginmanager.has_plugin("safeload-child")
+    return not is_child and item.get_closest_marker("safeload") is not None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    if not _is_ours(item):
+        return None
+    from safeload.pytest_plugin.host import run_in_child
+
+    run_in_child(item, nextitem, item.stash.get(_TIMEOUT, None))
+    return True
+
+
+@pytest.hookimpl(tryfirst=True, optionalhook=True)
+def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> bool | None:
+    """The child keeps the test's time. A timer here would count start-up, or end the whole run."""
+    if not _is_ours(item):
+        return None
+    item.stash[_TIMEOUT] = settings.timeout
+    return True
