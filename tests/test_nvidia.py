@@ -313,3 +313,19 @@ def test_a_pin_holds_for_a_dependency_too(site, tmp_path, monkeypatch):
     pinned = stand_in(tmp_path / "pinned", "nvJitLink", 12)
     safeload.load("cusparse")
     assert (is_loaded(pinned), is_loaded(linker)) == (True, False)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "crashing"])
+def test_a_library_with_a_broken_part_is_turned_down(tmp_path, damage):
+    part = stand_in(tmp_path, "nvrtc-builtins", 77, on_load("_exit(1);"))
+    if damage == "truncated":
+        os.truncate(part, 2000)
+    (attempt,) = failure(stand_in(tmp_path, "nvrtc", 77)).attempts
+    assert attempt.status == ("bad-file" if damage == "truncated" else "exited")
+    assert str(part) in attempt.message
+
+
+def test_a_part_may_need_the_library_that_opens_it(tmp_path):
+    cudnn = stand_in(tmp_path, "cudnn", 9)
+    part = stand_in(tmp_path, "cudnn_ops", 9, uses("cudnn"), cudnn, flags=runpath("$ORIGIN"))
+    assert (safeload.load(cudnn).path, is_loaded(part)) == (str(cudnn), True)

@@ -44,7 +44,7 @@ def still_holds(choices: Sequence[Choice], then: Scene, host: Sequence[Resident]
             # Planning again notices a changed file, and a dependency that came or went.
             dependencies = Dependencies(choice.request.search, plan.avoided)
             try:
-                library = loader.read(plan.files[-1].path)
+                library = loader.read(os.fsdecode(plan.opens[-1][0]))
                 if plan != make_plan(library, plan.is_global, scene, dependencies):
                     return False
             except BadBinary:

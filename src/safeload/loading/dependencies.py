@@ -28,7 +28,7 @@ class Dependencies:
     def choose(self, name: str, user: Binary, natural: str | None) -> Binary | None:
         """The file for `name`, given the one that the system loader would take.
 
-        Raises BadBinary if that one is damaged and no other will do.
+        Raises BadBinary if that one, or the one beside `user`, is damaged and no other will do.
         """
         target, key = Target.for_file_name(name), loader.name_key(name)
         pinned = _pinned(target.entry.name) if target.entry else None
@@ -45,10 +45,19 @@ class Dependencies:
             if not target.entry or (not catalog.is_stub(path) and _same_major(user, binary)):
                 return binary
             other_major = other_major or (None if catalog.is_stub(path) else binary)
+        return other_major or self._last_resort(name, user, natural)
+
+    def _last_resort(self, name: str, user: Binary, natural: str | None) -> Binary | None:
+        """The loader's choice. If it has none, a bad sibling is a fault and not an absence."""
+        siblings = [os.path.join(home, name) for home in _homes(user)]
+        path = natural or next(filter(os.path.lexists, siblings), None)
         try:
-            return other_major or (loader.read(natural) if natural else None)
+            binary = loader.read(path) if path else None
+            if not natural and path in self.banned:
+                raise BadBinary("does not load")
         except BadBinary as error:
-            raise BadBinary(f"needs {natural}, which {error}", error.status) from None
+            raise BadBinary(f"needs {path}, which {error}", error.status) from None
+        return binary if natural else None
 
     def _options(self, target: Target, user: Binary, natural: str | None) -> Iterator[str]:
         """The user's own installation comes first, and the search for any copy last."""

@@ -44,31 +44,33 @@ class Trial:
 
     def run(self, candidate: Candidate, resident: Resident | None = None) -> Verdict:
         """If the candidate is the loaded `resident`, only its scope and the checks are new."""
-        try:
-            return self._with_other_dependencies(candidate, loader.read(candidate.path), resident)
-        except BadBinary as error:
-            fix = remedies.for_bad_file(candidate.path, error)
-            return failed(candidate, error.status, str(error), fix)
-
-    def _with_other_dependencies(
-        self, candidate: Candidate, binary: Binary, resident: Resident | None
-    ) -> Verdict:
-        """A dependency that we chose must not hide a better copy, nor the loader's own choice."""
-        first = verdict = self._run(candidate, binary, resident, self._banned)
+        first = verdict = self._without([], candidate, resident)
+        # A dependency that we chose must not hide a better copy, nor the loader's own choice.
         avoided: list[str] = []
-        while verdict.failed_at not in (None, binary.path, *avoided) and len(avoided) < _DETOURS:
-            assert verdict.failed_at
-            avoided.append(verdict.failed_at)
-            verdict = self._run(candidate, binary, resident, self._banned.union(avoided))
+        while (at := verdict.failed_at) and at not in (candidate.path, *avoided):
+            if len(avoided) == _DETOURS:
+                break
+            avoided.append(at)
+            verdict = self._without(avoided, candidate, resident)
         if avoided and verdict.attempt.status == "ok":
             return verdict.with_attempt(message=f"could not open {printable(avoided[0])} by itself")
         return first
 
+    def _without(
+        self, avoided: list[str], candidate: Candidate, resident: Resident | None
+    ) -> Verdict:
+        dependencies = Dependencies(self._request.search, self._banned.union(avoided))
+        try:
+            return self._run(candidate, resident, dependencies)
+        except BadBinary as error:
+            fix = remedies.for_bad_file(candidate.path, error)
+            return failed(candidate, error.status, str(error), fix)
+
     def _run(
-        self, candidate: Candidate, binary: Binary, resident: Resident | None, banned: Iterable[str]
+        self, candidate: Candidate, resident: Resident | None, dependencies: Dependencies
     ) -> Verdict:
         request, scene = self._request, self._scene
-        dependencies = Dependencies(request.search, banned)
+        binary = loader.read(candidate.path)
         if not binary.is_library:
             raise BadBinary("is a program, not a library")
         self._mirror.start(scene.host, runs_python=request.check is not None)
