@@ -22,7 +22,7 @@ def probe(options: Namespace, terminal: Terminal) -> bool:
     keywords = {"search": options.search, "cuda": options.cuda, "timeout": options.timeout}
     targets = [each for target in options.targets for each in _expand(target)]
     requests = [request.parse(target, **keywords) for target in targets]
-    outcomes = run_all(lambda target: try_probe(target, **keywords), targets, terminal)
+    outcomes = run_all(try_probe, requests, terminal)
     passed = sum(result.ok for result, _ in outcomes)
     if terminal.is_json:
         pairs = zip(targets, outcomes, strict=True)

@@ -10,10 +10,11 @@ from typing import TypeVar
 
 from .terminal import Terminal
 
+Item = TypeVar("Item")
 T = TypeVar("T")
 
 
-def run_all(work: Callable[[str], T], items: Sequence[str], terminal: Terminal) -> list[T]:
+def run_all(work: Callable[[Item], T], items: Sequence[Item], terminal: Terminal) -> list[T]:
     """`map`, with progress. Daemon threads, unlike a pool's, let Ctrl-C end the command at once."""
     waiting = list(reversed(list(enumerate(items))))
     finished: queue.SimpleQueue[tuple[int, T | BaseException]] = queue.SimpleQueue()

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from .. import already_loaded, api, child_python, paths, sending
+from .. import already_loaded, child_python, paths, request, sending
 from ..already_loaded import Resident
 from ..errors import ChildDiedError, ProbeUnavailableError
 from ..isolation import functions, imports
-from ..loading import remedies
+from ..loading import remedies, session
+from ..loading.mirror import Mirror
 from ..nvidia import catalog, driver, release
 from ..owners import owner_of
 from ..parent import Failure
@@ -44,19 +45,21 @@ def _is_here(name: str) -> bool:
     return bool(target.file or any(candidates.in_search_order(target, ())))
 
 
-def try_probe(target: str, **keywords: Any) -> tuple[ProbeResult, str | None]:
+def try_probe(wanted: request.Request) -> tuple[ProbeResult, str | None]:
     """For a report on many, where having no verdict on one must not lose the others."""
     try:
-        return api.probe(target, **keywords), None
+        return session.probe(wanted, Mirror()), None
     except ProbeUnavailableError as error:
         return ProbeResult(False, None, None, ()), str(error)
 
 
 def _examine_library(name: str) -> Report:
-    result, error = try_probe(name)
+    wanted = request.parse(name)
+    result, error = try_probe(wanted)
     attempts = result.attempts
     tried = {paths.identity(attempt.path) for attempt in attempts}
-    shadowed = [c for c in api.find(name) if paths.identity(c.path) not in tried]
+    found = candidates.in_search_order(wanted.target, ())
+    shadowed = [c for c in found if paths.identity(c.path) not in tried]
     return {
         "name": name,
         **result.to_dict(),

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from ..already_loaded import Resident
-    from ..binary import Binary
     from ..parent import Failure, Step
     from ..request import Request
     from ..results import Candidate
