@@ -324,7 +324,10 @@ def test_dependency_installed_since_the_loader_last_looked(copies):
 
 @linux
 def test_host_library_that_lives_in_memory(copies, caplog):
-    part, descriptor = copies.other("host", "part", PART), os.memfd_create("part")
+    part, descriptor = (
+        copies.other("host", "part", PART),
+        ctypes.CDLL(None).memfd_create(b"part", 0),
+    )
     os.write(descriptor, part.read_bytes())
     preload(f"/proc/self/fd/{descriptor}")
     copies.build(USES_PART, part)

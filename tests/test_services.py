@@ -269,7 +269,7 @@ def test_a_crash_writes_no_core_file(copies, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     copies.build(on_load(SEGFAULT))
     copies.falls_through("crashed")
-    assert not list(tmp_path.glob("core*"))
+    assert not list(tmp_path.glob("*core*"))
     assert safeload.probe(
         copies.second, check=lambda _: resource.getrlimit(resource.RLIMIT_CORE)[0] <= 1
     ).ok

@@ -118,11 +118,19 @@ def become_child(arguments: list[str]) -> tuple[int, int]:
     for descriptor in (REQUESTS, REPLIES, LIFELINE):
         os.set_inheritable(descriptor, False)
 
-    # A limit of 0 is ignored when core_pattern is a pipe; a limit of 1 stops both kinds of dump.
+    # The kernel ignores a limit of 0 when it pipes cores to a program, and honours 1 instead.
     _, hard = resource.getrlimit(resource.RLIMIT_CORE)
-    resource.setrlimit(resource.RLIMIT_CORE, (1 if hard else 0, hard))
+    resource.setrlimit(resource.RLIMIT_CORE, (1 if hard and _cores_are_piped() else 0, hard))
     libc().setvbuf(_pointer.in_dll(libc(), "stdout"), None, _IONBF, 0)  # keep its last words
     return REQUESTS, REPLIES
+
+
+def _cores_are_piped() -> bool:
+    try:
+        with open("/proc/sys/kernel/core_pattern", "rb") as pattern:
+            return pattern.read(1) == b"|"
+    except OSError:
+        return False
 
 
 def _descriptors() -> list[int]:
