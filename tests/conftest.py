@@ -1,4 +1,5 @@
 import os
+import tracemalloc
 
 import pytest
 
@@ -40,3 +41,31 @@ def on_path(monkeypatch):
             monkeypatch.syspath_prepend(support.package(each) if isinstance(each, str) else each)
 
     return put
+
+
+@pytest.fixture
+def site(tmp_path, on_path):
+    (tmp_path / "site").mkdir()
+    on_path(tmp_path / "site")
+    return tmp_path / "site"
+
+
+@pytest.fixture
+def runs(tmp_path):
+    return tmp_path / "runs"
+
+
+@pytest.fixture
+def hanging(copies, runs):
+    return copies.other(
+        "first", "hanging", support.on_load(support.leave_mark(runs) + support.HANG)
+    )
+
+
+@pytest.fixture
+def no_huge_allocation():
+    tracemalloc.start()
+    yield
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 32 << 20

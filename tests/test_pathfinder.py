@@ -8,7 +8,7 @@ import pytest
 
 import safeload
 from safeload import pathfinder
-from support import WINDOWS, package, python
+from support import WINDOWS, package, python, script
 
 pytestmark = pytest.mark.safeload
 
@@ -21,7 +21,7 @@ def peer(on_path):
     return cuda.pathfinder
 
 
-def test_same_names_fields_errors_and_tables(peer):
+def test_names_fields_errors_and_tables_equal_the_peers(peer):
     for name in (name for name in dir(peer) if not name.startswith("_")):
         theirs, ours = getattr(peer, name), getattr(pathfinder, name)
         if name.startswith("SUPPORTED_"):
@@ -34,7 +34,7 @@ def test_same_names_fields_errors_and_tables(peer):
     assert pathfinder.SUPPORTED_HEADERS_CTK == peer.SUPPORTED_HEADERS_CTK
 
 
-def test_works_without_the_peer(on_path):
+def test_it_works_without_the_peer(on_path):
     on_path("cuda13")
     loaded = pathfinder.load_nvidia_dynamic_lib("cudart")
     assert (loaded.found_via, loaded.was_already_loaded_from_elsewhere) == ("site-packages", False)
@@ -67,40 +67,9 @@ def test_cuda_bindings_compiles_past_a_truncated_nvrtc(tmp_path):
     broken.parent.mkdir(parents=True)
     with (package("cuda13") / broken.relative_to(tmp_path)).open("rb") as sound:
         broken.write_bytes(sound.read(1 << 20))
-    code = """
-        safeload.pathfinder.install()
-        from cuda.bindings import nvrtc
-        _, program = nvrtc.nvrtcCreateProgram(b"__global__ void k() {}", b"k.cu", 0, [], [])
-        print(nvrtc.nvrtcCompileProgram(program, 0, [])[0].name, nvrtc.nvrtcGetPTXSize(program)[1] > 0)
-    """
+    code = script("compile_with_cuda_bindings")
     path = os.pathsep.join(map(str, [tmp_path, *map(package, ["bindings", "peer", "cuda13"])]))
     assert python(code, env={"PYTHONPATH": path}) == "NVRTC_SUCCESS True"
-
-
-_ASK = """
-    import importlib, json, site
-    site.getsitepackages = lambda *_: sys.argv[2:]  # the peer looks nowhere else
-    sys.path += sys.argv[2:]
-    face = importlib.import_module(sys.argv[1])
-    from cuda.pathfinder._dynamic_libs.descriptor_catalog import DESCRIPTOR_CATALOG as libraries
-    from cuda.pathfinder._headers.header_descriptor_catalog import HEADER_DESCRIPTOR_CATALOG as headers
-    questions = [
-        *[(face.find_nvidia_header_directory, each.name) for each in headers],
-        *[(face.find_nvidia_binary_utility, name) for name in face.SUPPORTED_BINARY_UTILITIES],
-        *[(face.find_static_lib, name) for name in face.SUPPORTED_STATIC_LIBS],
-        *[(face.find_bitcode_lib, name) for name in face.SUPPORTED_BITCODE_LIBS],
-        *[(face.load_nvidia_dynamic_lib, each.name) for each in libraries],
-    ]
-    answers = {}
-    for function, name in questions:
-        try:
-            answer = function(name)
-        except (RuntimeError, OSError):
-            continue
-        if answer:
-            answers[f"{function.__name__} {name}"] = os.path.realpath(getattr(answer, "abs_path", answer))
-    print(json.dumps(answers))
-"""
 
 
 @pytest.mark.parametrize(
@@ -118,7 +87,7 @@ def test_finds_all_that_the_peer_finds(name):
     folder = package(name)
     env = {"PYTHONPATH": package("peer")} | ({"CONDA_PREFIX": folder} if name == "conda" else {})
     theirs, ours = (
-        json.loads(python(_ASK, face, folder, env=env).splitlines()[-1])
+        json.loads(python(script("ask_pathfinder"), face, folder, env=env).splitlines()[-1])
         for face in ("cuda.pathfinder", "safeload.pathfinder")
     )
     theirs = {

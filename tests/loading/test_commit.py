@@ -1,0 +1,95 @@
+"""The host loads only what passed, even if things change between the probe and the load."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import safeload
+from support import (
+    PART,
+    SEGFAULT,
+    USES_PART,
+    build,
+    c_string,
+    is_loaded,
+    leave_mark,
+    marks,
+    on_load,
+    preload,
+    runpath,
+    statuses,
+    takes_lock,
+    wait_until,
+)
+
+pytestmark = pytest.mark.safeload
+linux = pytest.mark.linux
+
+
+def pauses(tmp_path):
+    """C that says it has begun, and then waits for the test's word."""
+    return leave_mark(tmp_path / "runs") + f"while (access({c_string(tmp_path / 'go')}, 0)) nap(5);"
+
+
+def during_the_probe(tmp_path, load, action):
+    with ThreadPoolExecutor() as pool:
+        future = pool.submit(load)
+        wait_until(lambda: marks(tmp_path / "runs"))
+        action()
+        (tmp_path / "go").touch()
+        return future.result()
+
+
+@linux
+@pytest.mark.parametrize("swapped", ["widget", "part"])
+def test_file_swapped_after_its_probe_is_probed_again(copies, tmp_path, swapped):
+    part = copies.other("first", "part")
+    copies.build(on_load(pauses(tmp_path)), part, flags=runpath("$ORIGIN"))
+    bad = copies.other("new", swapped, on_load(SEGFAULT))
+    library = during_the_probe(
+        tmp_path, copies.load, lambda: bad.replace(copies.first.with_name(bad.name))
+    )
+    assert statuses(library) == ["crashed", "ok"]
+
+
+@linux
+def test_global_library_gained_meanwhile_is_probed_with(copies, tmp_path):
+    copies.build(
+        "static int x; int *slot(void) { return &x; }" + on_load(pauses(tmp_path) + "*slot() = 1;")
+    )
+    other = copies.other("host", "other", "int *slot(void) { return 0; }")
+    library = during_the_probe(tmp_path, copies.load, lambda: preload(other, "global"))
+    assert statuses(library) == ["crashed", "ok"]
+
+
+def test_namesake_of_a_dependency_gained_meanwhile_is_probed_with(copies, tmp_path):
+    part = copies.other("first", "part", PART)
+    copies.build("int part(void);" + on_load(pauses(tmp_path) + "part();"), part)
+    old = copies.other("host", "part", f"int part(void) {{ {SEGFAULT} }}")
+    library = during_the_probe(tmp_path, copies.load, lambda: preload(old))
+    assert statuses(library) == ["crashed", "ok"]
+
+
+@linux
+def test_a_file_that_always_changes_gets_no_verdict(copies):
+    copies.build(on_load(leave_mark(copies.first)))
+    with pytest.raises(safeload.ProbeUnavailableError, match="changed during each of"):
+        copies.load()
+    assert not is_loaded(copies.first)
+
+
+@linux
+def test_a_file_that_only_the_host_refuses_is_passed_over(copies):
+    part = copies.other("host", "part")
+    preload(part)
+    os.replace(build(copies.root / "new" / part.name, PART), part)
+    copies.build(USES_PART, part)
+    copies.falls_through("undefined-symbol")
+
+
+@linux
+def test_library_that_takes_a_lock_is_free_for_the_host(copies):
+    copies.build(takes_lock(copies, "abort();"))
+    with safeload.Loader(search=copies.search) as loader:
+        assert loader.load("widget").path == str(copies.first)

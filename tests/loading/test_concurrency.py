@@ -1,0 +1,92 @@
+"""Loads under asyncio, threads and forks."""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import safeload
+from support import c_string, children, is_loaded, leave_mark, marks, on_load, statuses, wait_until
+
+pytestmark = pytest.mark.safeload
+linux = pytest.mark.linux
+
+
+def test_aload_leaves_the_loop_running_and_can_be_cancelled(copies, hanging, runs):
+    async def main():
+        assert (await safeload.aload(copies.second)).cdll.answer() == 42
+        with pytest.raises(safeload.NotFoundError):
+            await safeload.aload("nosuchthing")
+        task = asyncio.create_task(safeload.aload(hanging, timeout=999))
+        while not marks(runs):
+            await asyncio.sleep(0.01)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert not children()
+
+    asyncio.run(main())
+    assert not is_loaded(hanging)
+
+
+def test_late_cancellation_leaves_no_child(copies):
+    async def main(loader):
+        task = asyncio.create_task(loader.aload(copies.second))
+        await asyncio.sleep(0)
+        wait_until(lambda: threading.active_count() == threads)  # while the loop is blocked
+        task.cancel()
+        await asyncio.wait([task])
+
+    threads = threading.active_count()
+    with safeload.Loader() as loader:
+        asyncio.run(main(loader))
+    assert not children()
+
+
+def test_concurrent_loads_share_one_probe(copies, runs):
+    copies.build(on_load(leave_mark(runs) + "nap(300);"))
+    with ThreadPoolExecutor(8) as pool:
+        handles = set(pool.map(lambda _: copies.load().handle, range(8)))
+    assert (len(handles), marks(runs)) == (1, 2)  # once in a child, and once here
+
+
+@linux
+def test_concurrent_global_loads_all_get_a_verdict(copies):
+    files = [copies.other("first", f"global{n}", f"int only{n};") for n in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        assert [
+            lib.path for lib in pool.map(lambda f: safeload.load(f, scope="global"), files)
+        ] == list(map(str, files))
+
+
+def test_a_hanging_probe_holds_up_no_other_library(copies, hanging, runs):
+    async def main():
+        task = asyncio.create_task(safeload.aload(hanging, timeout=999))
+        await asyncio.to_thread(wait_until, lambda: marks(runs))
+        assert [copies.load().reused for _ in range(2)] == [False, True]
+        assert not task.done()
+
+    asyncio.run(main())
+
+
+@linux
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_fork_in_the_middle_of_a_probe_probes_for_itself(copies, runs, tmp_path):
+    copies.build(
+        on_load(leave_mark(runs) + f"while (access({c_string(tmp_path / 'go')}, 0)) nap(5);")
+    )
+    with safeload.Loader(search=copies.search) as loader, ThreadPoolExecutor() as pool:
+        loader.load(copies.other("first", "other"))
+        future = pool.submit(copies.load)
+        wait_until(lambda: marks(runs))
+        if not (pid := os.fork()):
+            path = loader.load("widget").path
+            loader.close()
+            os._exit(path != str(copies.first))
+        wait_until(lambda: marks(runs) == 2)  # it probes for itself
+        (tmp_path / "go").touch()
+        assert os.waitpid(pid, 0)[1] == 0
+        assert statuses(future.result()) == ["ok"]
+        assert len(children()) == 1  # our warm child is still ours

@@ -1,0 +1,36 @@
+"""What the tests share: real libraries, and real processes to load them in."""
+
+from .compiling import (
+    HANG,
+    NULL_SLOT,
+    PART,
+    SEGFAULT,
+    USES_PART,
+    USES_SLOT,
+    build,
+    c_string,
+    compile_c,
+    file_name,
+    leave_mark,
+    marks,
+    on_load,
+    runpath,
+    takes_lock,
+)
+from .files import install, mutations, reports, stand_in, touch, wheel
+from .hosting import Copies, crowd, failure, found, is_loaded, kinds, preload, rivals, statuses
+from .machine import LIB, PACKAGES, ROOT, WINDOWS, need, package
+from .processes import (
+    as_json,
+    children,
+    cli,
+    command,
+    conflicts_of,
+    forbid_children,
+    is_gone,
+    python,
+    script,
+    start_host,
+    system_libraries,
+    wait_until,
+)

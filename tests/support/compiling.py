@@ -1,0 +1,92 @@
+"""Real libraries from a few lines of C."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from .machine import WINDOWS, WINE, need
+
+_PRELUDE = "".join(
+    f"#include <{name}.h>\n" for name in ("signal", "stdio", "stdlib", "string", "unistd")
+)
+if WINDOWS:  # windows.h would take a second each time
+    _PRELUDE += "void Sleep(int), ExitProcess(int), *LoadLibraryExA(char *, void *, int);\n"
+    _PRELUDE += "#define nap(ms) Sleep(ms)\n"
+else:
+    _PRELUDE += "#include <fcntl.h>\n#include <sys/file.h>\n#define nap(ms) usleep(1000 * (ms))\n"
+
+
+def on_load(statements):
+    return f"__attribute__((constructor)) static void on_load(void) {{ {statements} }}\n"
+
+
+ANSWER = "int answer(void) { return 42; }\n"
+SEGFAULT = "*(volatile int *)0 = 1;"
+HANG = "for (;;) nap(100);"
+PART = "int part(void) { return 1; }"
+USES_PART = "int part(void);" + on_load("part();")
+NULL_SLOT = "int *slot(void) { return 0; }"
+USES_SLOT = "static int x; int *slot(void) { return &x; }" + on_load("*slot() = 1;")
+
+
+def file_name(stem, number=1):
+    return f"{stem}64_{number}.dll" if WINDOWS else f"lib{stem}.so.{number}"
+
+
+def c_string(path):
+    return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(path)) + '"'
+
+
+def leave_mark(path):
+    """C that adds a byte to a file, so that a test can count how often it ran."""
+    return f'{{ FILE *f = fopen({c_string(path)}, "ab"); fputc(120, f); fclose(f); }}'
+
+
+def marks(path):
+    return path.stat().st_size if path.exists() else 0
+
+
+def takes_lock(copies, otherwise):
+    file = c_string(copies.root / "lock")
+    return on_load(
+        f"if (flock(open({file}, O_CREAT | O_RDWR, 0600), LOCK_EX | LOCK_NB)) {{ {otherwise} }}"
+    )
+
+
+def build(path, source="", *links, flags=(), soname=None, exports=ANSWER, language="c"):
+    """Compile a library that exports `answer`, linked against the libraries `links`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    code = path.with_name("source.txt")
+    code.write_text(_PRELUDE + source + exports)
+    arguments = ["-shared", "-w", f"-x{language}", code, "-xnone", "-o", path]
+    if not WINDOWS:
+        arguments += ["-fPIC", f"-Wl,-soname,{soname or path.name}", "-Wl,--no-as-needed"]
+    compile_c([*arguments, *links, *flags], "g++" if language == "c++" else "gcc")
+    code.unlink()
+    return path
+
+
+def compile_c(arguments, compiler="gcc"):
+    if WINE:
+        assert _run_outside_wine([f"x86_64-w64-mingw32-{compiler}", *arguments]) == 0
+    else:
+        compiler = os.environ.get("CC" if compiler == "gcc" else "CXX", compiler)
+        compiler = "cc" if compiler == "gcc" and not shutil.which(compiler) else compiler
+        need(shutil.which(compiler), compiler)
+        subprocess.run([compiler, *arguments], check=True)
+
+
+def _run_outside_wine(command):
+    kernel32, ntdll = ctypes.WinDLL("kernel32"), ctypes.WinDLL("ntdll")
+    kernel32.wine_get_unix_file_name.restype = ctypes.c_char_p
+    words = [
+        kernel32.wine_get_unix_file_name(str(word)) if isinstance(word, Path) else word.encode()
+        for word in command
+    ]
+    return ntdll["__wine_unix_spawnvp"]((ctypes.c_char_p * (len(words) + 1))(*words), 1)
+
+
+def runpath(folder):
+    return [] if WINDOWS else [f"-Wl,--enable-new-dtags,-rpath,{folder}"]

@@ -1,0 +1,25 @@
+"""The system that the tests run on, and the real packages that are installed for them."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and "WINEPREFIX" in os.environ
+ROOT = Path(__file__).resolve().parents[2]
+PACKAGES = ROOT / ".work" / ("packages-windows" if WINE else "packages")
+LIB = "bin" if WINDOWS else "lib"
+
+
+def need(condition, what):
+    """Skip for want of something, except in CI."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def package(name):
+    """The folder of one of the sets of real packages that scripts/test installs."""
+    need((PACKAGES / name).is_dir(), f"the packages {name!r}, which scripts/test installs")
+    return PACKAGES / name

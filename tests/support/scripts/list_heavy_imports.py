@@ -1,0 +1,9 @@
+"""Print the slow modules that importing safeload and loading LIBRARY bring in."""
+
+import sys
+
+HEAVY = "asyncio argparse psutil packaging cloudpickle logging dataclasses typing re"
+
+before = set(sys.modules)
+__import__("safeload").load(sys.argv[1])
+print(set(HEAVY.split()) & set(sys.modules) - before)

@@ -1,0 +1,14 @@
+"""Probe in a process that may start no other, and print the error."""
+
+import os
+import resource
+
+import safeload
+
+if os.geteuid() == 0:  # to whom no limit applies
+    os.setuid(65534)
+resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
+try:
+    safeload.probe("libBrokenLocale.so.1")
+except safeload.ProbeUnavailableError as error:
+    print(error)

@@ -1,0 +1,59 @@
+"""The host trusts nothing that a child sends, nor that the child is Python at all."""
+
+import sys
+
+import msgpack
+import pytest
+
+import safeload
+from safeload.parent import MAX_MESSAGE, Replies
+from support import is_loaded, marks, mutations
+
+linux = pytest.mark.linux
+
+
+def test_damaged_replies_give_a_result_or_our_error(no_huge_allocation):
+    sound = [[None, ["12.4", 12]], [b"it failed", None], [None, None], [None, b"x" * 40]]
+    outcomes = set()
+    for mutant in mutations(b"".join(map(msgpack.packb, sound)), 5000):
+        replies = Replies()
+        try:
+            replies.feed(mutant)
+            while reply := replies.next():
+                outcomes.add(type(reply[0]))
+        except ValueError:
+            outcomes.add(ValueError)
+    assert outcomes == {type(None), str, ValueError}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"\xdd\xff\xff\xff\xff", b"\x91" * 5000, msgpack.packb([None, bytes(MAX_MESSAGE)])],
+    ids=["long", "deep", "large"],
+)
+def test_reply_past_the_limit_is_refused(data):
+    replies = Replies()
+    with pytest.raises(ValueError):
+        replies.feed(data)
+        replies.next()
+
+
+@linux
+@pytest.mark.parametrize(
+    "script",
+    [
+        "exit 0",
+        "echo junk >&4; sleep 99",
+        "exec {python} -c 'import safeload; safeload.probe(\"{target}\")'",
+    ],
+    ids=["exits", "babbles", "is-the-host-again"],
+)
+def test_a_program_that_is_not_python_gives_no_verdict(copies, tmp_path, monkeypatch, script):
+    program = tmp_path / "program"
+    body = script.format(python=sys.executable, target=copies.second)
+    program.write_text(f"#!/bin/sh\necho >> {tmp_path}/starts\n{body}")
+    program.chmod(0o755)
+    monkeypatch.setenv("SAFELOAD_PYTHON", str(program))
+    with pytest.raises(safeload.ProbeUnavailableError, match="SAFELOAD_PYTHON"):
+        copies.load()
+    assert (marks(tmp_path / "starts"), is_loaded(copies.second)) == (1, False)
