@@ -3,6 +3,8 @@
 import inspect
 import os
 import re
+import typing
+from importlib import metadata
 
 import pytest
 
@@ -150,3 +152,29 @@ def test_doctor_keeps_its_json_keys(tmp_path):
         assert set(report["libraries"][0]) == copy | {"name", "ok", "attempts", "error", "shadowed"}
     assert set(machine["libraries"][0]["shadowed"][0]) == copy
     assert set(imported["imports"][0]) == {"module", "ok", "error", "attempts"}
+
+
+def test_the_version_is_the_same_everywhere():
+    assert safeload.__version__ == metadata.version("safeload") == "0.2.0"
+    done = cli("--version")
+    assert (done.returncode, done.stdout.strip()) == (0, "safeload 0.2.0")
+
+
+def public_objects():
+    """Every public function and class, and the public methods of those classes."""
+    for module in (safeload, pathfinder):
+        for each in filter(callable, (getattr(module, name) for name in module.__all__)):
+            yield each
+            for name, method in inspect.getmembers(each, inspect.isfunction):
+                if inspect.isclass(each) and (name.startswith("__") or name[0] != "_"):
+                    yield method
+
+
+def test_type_hints_resolve_at_run_time():
+    for each in public_objects():
+        typing.get_type_hints(each)
+    for name in RESULTS:
+        assert list(typing.get_type_hints(getattr(safeload, name))) == keys(name)
+    assert typing.get_type_hints(safeload.load)["return"] is safeload.Library
+    assert typing.get_args(typing.get_type_hints(safeload.load)["scope"]) == ("local", "global")
+    assert "crashed" in typing.get_args(typing.get_type_hints(safeload.Attempt)["status"])

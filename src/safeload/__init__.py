@@ -29,6 +29,8 @@ from .errors import (
 from .results import Attempt, Candidate, Conflict, Library, Module, ProbeResult
 from .warm import Loader
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Attempt",
     "Candidate",

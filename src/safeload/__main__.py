@@ -1,3 +1,5 @@
+"""`python -m safeload`."""
+
 import sys
 
 from .cli import main

@@ -3,38 +3,36 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from types import ModuleType
 
 from . import already_loaded, request, sending
+from ._util.lazy import LazyModule
+from ._util.shortages import os_errors_as_unavailable
 from .errors import SafeloadError
 from .loading import session
 from .loading.mirror import Mirror
 from .loading.scene import Scene
+from .results import Candidate, Conflict, Library, Module, ProbeResult
 from .search import candidates
 from .system import loader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
-    from types import ModuleType
-    from typing import Any, Literal, TypeVar
-
-    from .request import Check, PathArg, Paths, Symbols
-    from .results import Candidate, Conflict, Library, Module, ProbeResult
-
-    T = TypeVar("T")
-    Scope = Literal["local", "global"]
-    Targets = PathArg | Iterable[PathArg] | Mapping[Any, Mapping[str, Any] | None]
+    from . import _hints as hints
+else:
+    hints = LazyModule(f"{__package__}._hints")
 
 
 def load(
-    target: PathArg,
+    target: hints.Path,
     *,
-    search: Paths = (),
+    search: hints.Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: Symbols = (),
-    check: Check | None = None,
-    scope: Scope = "local",
+    symbols: hints.Symbols = (),
+    check: hints.Check | None = None,
+    scope: hints.Scope = "local",
     timeout: float | None = None,
 ) -> Library:
     """Reuse a loaded library, or load the first candidate that passes in a child.
@@ -50,14 +48,14 @@ def load(
 
 
 async def aload(
-    target: PathArg,
+    target: hints.Path,
     *,
-    search: Paths = (),
+    search: hints.Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: Symbols = (),
-    check: Check | None = None,
-    scope: Scope = "local",
+    symbols: hints.Symbols = (),
+    check: hints.Check | None = None,
+    scope: hints.Scope = "local",
     timeout: float | None = None,
 ) -> Library:
     """`load`, without blocking the event loop on a probe. Cancelling it kills the child."""
@@ -68,14 +66,14 @@ async def aload(
 
 
 def probe(
-    target: PathArg,
+    target: hints.Path,
     *,
-    search: Paths = (),
+    search: hints.Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: Symbols = (),
-    check: Check | None = None,
-    scope: Scope = "local",
+    symbols: hints.Symbols = (),
+    check: hints.Check | None = None,
+    scope: hints.Scope = "local",
     timeout: float | None = None,
 ) -> ProbeResult:
     """Say what `load` would do, and load nothing."""
@@ -84,13 +82,13 @@ def probe(
 
 
 def load_all(
-    targets: Targets,
+    targets: hints.Targets,
     *,
-    search: Paths = (),
+    search: hints.Paths = (),
     cuda: int | None = None,
-    scope: Scope = "local",
+    scope: hints.Scope = "local",
     timeout: float | None = None,
-) -> dict[Any, Library]:
+) -> dict[hints.Any, Library]:
     """Load a set of libraries that were verified together, or none of them.
 
     `targets` may map each target to its own `version`, `symbols` and `check`.
@@ -99,18 +97,20 @@ def load_all(
     return dict(zip(wanted, session.load(list(wanted.values()), Mirror()), strict=True))
 
 
-def find(target: PathArg, *, search: Paths = (), cuda: int | None = None) -> list[Candidate]:
+def find(
+    target: hints.Path, *, search: hints.Paths = (), cuda: int | None = None
+) -> list[Candidate]:
     """The files that a load would try, best first. No library's code is run."""
     wanted = request.parse(target, search, cuda=cuda, timeout=request.DEFAULT_TIMEOUT)
-    with session.Shortages():
-        majors = [wanted.cuda] if wanted.cuda else Scene(already_loaded.residents()).cuda_majors()
+    with os_errors_as_unavailable():
+        majors = [wanted.cuda] if wanted.cuda else Scene(already_loaded.libraries()).cuda_majors()
         found = candidates.best_first(wanted.target, wanted.search, majors)
         return [
             c for c in found if not wanted.cuda or candidates.cuda_of(c.path) in (None, *majors)
         ]
 
 
-def locate(kind: Literal["headers", "binary", "static", "bitcode"], name: str) -> Candidate:
+def locate(kind: hints.FileKind, name: str) -> Candidate:
     """Find NVIDIA's headers, a tool, or a static or bitcode library.
 
     The installation of a library that is already loaded is preferred.
@@ -128,7 +128,7 @@ def loaded(pid: int | None = None) -> list[Module]:
         raise TypeError(f"pid must be an integer, not {pid!r}")
     if pid is not None and pid <= 0:
         raise ValueError(f"pid must be positive, not {pid}")
-    with session.Shortages():
+    with os_errors_as_unavailable():
         try:
             return already_loaded.modules(pid or os.getpid())
         except ProcessLookupError:
@@ -158,8 +158,11 @@ def import_module(name: str) -> ModuleType:
 
 
 def run_isolated(
-    func: Callable[..., T], *args: Any, load: Targets = (), timeout: float | None = None
-) -> T:
+    func: Callable[..., hints.T],
+    *args: hints.Any,
+    load: hints.Targets = (),
+    timeout: float | None = None,
+) -> hints.T:
     """Call `func(*args)` in a fresh process, after loading the `load` targets there.
 
     Raises what `func` raises, or ChildDiedError if it crashes or outlasts `timeout`.
@@ -170,11 +173,11 @@ def run_isolated(
 
     if not callable(func):
         raise TypeError(f"func must be a function, not {func!r}")
-    seconds = None if timeout is None else request.seconds(timeout, "timeout")
+    seconds = None if timeout is None else request.parse_seconds(timeout, "timeout")
     wanted = request.parse_many(load).values()
     name = getattr(func, "__qualname__", None) or repr(func)
     call = sending.pickled(partial(func, *args), f"{name} and its arguments")
     with functions.FreshProcess(functions.echo_to_our_streams()) as process:
         process.load(wanted)
-        result: T = process.call(call, name, seconds)
+        result: hints.T = process.call(call, name, seconds)
         return result

@@ -2,14 +2,7 @@
 
 from __future__ import annotations
 
-import errno
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .results import Attempt
-
-# These say that the machine is short of something, and nothing about a file.
-SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+from .results import Attempt
 
 
 class SafeloadError(Exception):

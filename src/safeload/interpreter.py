@@ -7,7 +7,7 @@ import sys
 
 import msgpack
 
-from . import paths
+from ._util import paths
 from .child_probe import DEPTH_VARIABLE
 from .errors import ProbeUnavailableError
 from .system import process

@@ -7,18 +7,18 @@ import time
 import msgpack
 
 from . import interpreter
+from ._util.record import Record
+from ._util.text import printable
 from .child_probe import greeting
 from .errors import ProbeUnavailableError
-from .record import Record
 from .system import process
-from .text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any
 
-    from .results import Status
+    from ._hints import Status
 
 Step = tuple["Any", ...]  # a verb of `child_probe`, and its arguments
 

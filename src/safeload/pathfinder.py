@@ -10,7 +10,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from . import api, paths
+from . import api
+from ._util import paths
 from .errors import NotFoundError, SafeloadError
 from .nvidia import catalog, extras, layouts
 from .results import Candidate

@@ -1,60 +1,61 @@
-"""A caller's arguments and environment variables, checked before anything else happens."""
+"""Checks a caller's arguments and environment variables, before anything else happens."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterable
 
-from . import paths
-from .record import Record
+from ._util import paths
+from ._util.record import Record
 from .search.target import Target
 from .system import loader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import ctypes
-    from collections.abc import Callable, Iterable
     from typing import Any
 
-    PathArg = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-    Paths = PathArg | Iterable[PathArg]
-    Symbols = str | Iterable[str]
-    Check = Callable[[ctypes.CDLL], object]
+    from . import _hints as hints
 
 DEFAULT_TIMEOUT = 90.0 if sys.platform == "win32" else 30.0  # virus scans are slow
+_LONGEST_TIMEOUT = 1e300  # stands for infinity, which arithmetic on deadlines cannot take
+_CUDA_MAJORS = range(1, 100)
 _MEMBER_KEYS = ("version", "symbols", "check")
 
 
 class Request(Record):
+    """One target, and everything that the caller requires of it."""
+
     target: Target
     search: tuple[str, ...] = ()
     version: str | None = None
     cuda: int | None = None
     symbols: tuple[str, ...] = ()
-    check: Check | None = None
+    check: hints.Check | None = None
     is_global: bool = False
     timeout: float = DEFAULT_TIMEOUT
 
 
 def parse(
-    target: PathArg,
-    search: Paths = (),
+    target: hints.Path,
+    search: hints.Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: Symbols = (),
-    check: Check | None = None,
+    symbols: hints.Symbols = (),
+    check: hints.Check | None = None,
     scope: str = "local",
     timeout: float | None = None,
 ) -> Request:
+    """Turn the arguments of `load` into a Request, or raise TypeError or ValueError."""
     loader.require_supported()
     if check is not None and not callable(check):
         raise TypeError(f"check must be a function, not {check!r}")
     return Request(
-        parse_target(target),
+        _parse_target(target),
         parse_search(search),
-        None if version is None else _parse_version(version),
+        _parse_version(version),
         parse_cuda(cuda),
-        tuple([_text(name, "a symbol") for name in _many(symbols, "symbols")]),
+        _parse_symbols(symbols),
         check,
         _parse_scope(scope),
         parse_timeout(timeout),
@@ -63,27 +64,35 @@ def parse(
 
 def parse_many(
     targets: Any,
-    search: Paths = (),
+    search: hints.Paths = (),
     cuda: int | None = None,
     scope: str = "local",
     timeout: float | None = None,
 ) -> dict[Any, Request]:
-    """`load_all`'s targets, which may be a mapping to each one's own requirements."""
+    """Turn the arguments of `load_all` into a Request for each target."""
     shared: dict[str, Any] = {"cuda": cuda, "scope": scope, "timeout": timeout}
-    shared["search"] = parse("any", search, **shared).search  # checked even with no targets
+    # This checks the shared arguments even with no targets, and reads an iterator only once.
+    shared["search"] = parse("any", search, **shared).search
     requests = {}
-    for target in _many(targets, "targets"):
-        own = targets[target] if hasattr(targets, "keys") else None
-        if own is not None and not hasattr(own, "keys"):
-            raise TypeError(f"the requirements of {target!r} must be a mapping, not {own!r}")
-        if unknown := [key for key in own or () if key not in _MEMBER_KEYS]:
-            raise TypeError(f"{target!r} has {unknown[0]!r}; it may have {', '.join(_MEMBER_KEYS)}")
-        requests[target] = parse(target, **shared, **own or {})
+    for target in _as_list(targets, "targets"):
+        requests[target] = parse(target, **shared, **_own_requirements(targets, target))
     return requests
 
 
-def parse_target(target: PathArg) -> Target:
-    text = paths.tidy(_text(target, "the target"))
+def _own_requirements(targets: Any, target: object) -> Any:
+    if not hasattr(targets, "keys") or targets[target] is None:
+        return {}
+    own = targets[target]
+    if not hasattr(own, "keys"):
+        raise TypeError(f"the requirements of {target!r} must be a mapping, not {own!r}")
+    for key in own:
+        if key not in _MEMBER_KEYS:
+            raise TypeError(f"{target!r} has {key!r}; it may have {', '.join(_MEMBER_KEYS)}")
+    return own
+
+
+def _parse_target(target: hints.Path) -> Target:
+    text = paths.tidy(_as_text(target, "the target"))
     if not text.strip():
         raise ValueError("the target is empty: give a library's name or path")
     if isinstance(target, os.PathLike) or os.sep in text or "/" in text:
@@ -94,45 +103,63 @@ def parse_target(target: PathArg) -> Target:
     return Target.for_name(text)
 
 
-def parse_search(search: Paths) -> tuple[str, ...]:
-    entries = [_text(entry, "a search folder", empty=True) for entry in _many(search, "search")]
-    return tuple([folder for entry in entries for folder in paths.split_list(entry)])
+def parse_search(search: hints.Paths | None) -> tuple[str, ...]:
+    """Return the absolute folders that `search=` names."""
+    if search is None:
+        return ()
+    folders = []
+    for entry in _as_list(search, "search"):
+        folders += paths.split_list(_as_text(entry, "a search folder"))
+    return tuple(folders)
+
+
+def _parse_symbols(symbols: hints.Symbols | None) -> tuple[str, ...]:
+    if symbols is None:
+        return ()
+    names = tuple([_as_text(name, "a symbol") for name in _as_list(symbols, "symbols")])
+    if "" in names:
+        raise ValueError("a symbol is empty")
+    return names
 
 
 def parse_cuda(cuda: int | None) -> int | None:
-    name, value = "cuda", cuda
+    """Return the CUDA major that the argument asks for, or else SAFELOAD_CUDA."""
     if cuda is None:
-        name, text = "SAFELOAD_CUDA", os.environ.get("SAFELOAD_CUDA", "").strip()
+        text = os.environ.get("SAFELOAD_CUDA", "").strip()
         if not text:
             return None
-        value = int(text) if text.isdecimal() and len(text) < 3 else 0
-    elif not isinstance(cuda, int) or isinstance(cuda, bool):
+        if not text.isdecimal() or len(text) > 2 or int(text) not in _CUDA_MAJORS:
+            raise ValueError(f"SAFELOAD_CUDA must be a major such as 12, not {text!r}")
+        return int(text)
+    if not isinstance(cuda, int) or isinstance(cuda, bool):
         raise TypeError(f"cuda must be a major such as 12, not {cuda!r}")
-    if not value or not 0 < value < 100:
-        raise ValueError(
-            f"{name} must be a major such as 12, not {text if cuda is None else cuda!r}"
-        )
-    return value
+    if cuda not in _CUDA_MAJORS:
+        raise ValueError(f"cuda must be a major such as 12, not {cuda!r}")
+    return cuda
 
 
 def parse_timeout(timeout: float | None) -> float:
+    """Return the seconds that the argument allows, or else SAFELOAD_TIMEOUT, or the default."""
     if timeout is not None:
-        return seconds(timeout, "timeout")
+        return parse_seconds(timeout, "timeout")
     text = os.environ.get("SAFELOAD_TIMEOUT", "").strip()
+    if not text:
+        return DEFAULT_TIMEOUT
     try:
-        return seconds(float(text), "") if text else DEFAULT_TIMEOUT
+        return parse_seconds(float(text), "SAFELOAD_TIMEOUT")
     except ValueError:
         raise ValueError(
             f"SAFELOAD_TIMEOUT must be a positive number of seconds, not {text!r}"
         ) from None
 
 
-def seconds(value: object, name: str) -> float:
+def parse_seconds(value: object, name: str) -> float:
+    """Check that the argument called `name` is a positive number of seconds."""
     if not isinstance(value, int | float) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number of seconds, not {value!r}")
-    if not value > 0:  # which NaN fails too
+    if not value > 0:  # NaN fails this too
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
-    return float(min(value, 1e300))
+    return float(min(value, _LONGEST_TIMEOUT))
 
 
 def _parse_scope(scope: str) -> bool:
@@ -142,30 +169,34 @@ def _parse_scope(scope: str) -> bool:
     return scope == "global" and loader.HAS_SCOPES
 
 
-def _parse_version(version: str) -> str:
-    from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
+def _parse_version(version: str | None) -> str | None:
+    if version is None:
+        return None
     if not isinstance(version, str):
         raise TypeError(f"version must be a string such as '>=12.4,<13', not {version!r}")
+
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
     try:
-        if SpecifierSet(version):
-            return version
+        is_valid = len(SpecifierSet(version)) > 0
     except InvalidSpecifier:
-        pass
-    raise ValueError(f"version must be a specifier such as '>=12.4,<13', not {version!r}")
+        is_valid = False
+    if not is_valid:
+        raise ValueError(f"version must be a specifier such as '>=12.4,<13', not {version!r}")
+    return version
 
 
-def _many(value: Any, name: str) -> Iterable[Any]:
-    """One string where a list is expected is a list of one."""
+def _as_list(value: Any, name: str) -> Iterable[Any]:
+    """Accept one string or path in place of a list."""
     if isinstance(value, str | bytes) or hasattr(value, "__fspath__"):
-        return (value,)
+        return [value]
     try:
-        return () if value is None and name != "targets" else list(value)
+        return list(value)
     except TypeError:
         raise TypeError(f"{name} must be a string or a list, not {value!r}") from None
 
 
-def _text(value: PathArg, name: str, empty: bool = False) -> str:
+def _as_text(value: hints.Path, name: str) -> str:
     try:
         text = os.fsdecode(value)
         os.fsencode(text)
@@ -175,6 +206,4 @@ def _text(value: PathArg, name: str, empty: bool = False) -> str:
         raise ValueError(f"{name} cannot be a name on this system: {value!r}") from None
     if "\0" in text:
         raise ValueError(f"{name} contains a NUL byte: {text!r}")
-    if not (text or empty):
-        raise ValueError(f"{name} is empty")
     return text

@@ -2,38 +2,30 @@
 
 from __future__ import annotations
 
-from .record import Record
+import ctypes
+
+from ._util.lazy import LazyModule
+from ._util.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import ctypes
-    from typing import Any, Literal, NoReturn
-
-    Status = Literal[
-        "ok",
-        "bad-file",
-        "wrong-architecture",
-        "missing-dependency",
-        "undefined-symbol",
-        "load-error",
-        "crashed",
-        "exited",
-        "timeout",
-        "conflict",
-        "rejected",
-    ]
+    from . import _hints as hints
+else:
+    hints = LazyModule(f"{__package__}._hints")
 
 
 class _Result(Record):
-    def to_dict(self) -> dict[str, Any]:
-        """The fields as plain data: what `--json` prints."""
+    def to_dict(self) -> dict[str, hints.Any]:
+        """Return the fields as plain data, which is what `--json` prints."""
         return {name: _plain(getattr(self, name)) for name in self._fields if name != "cdll"}
 
 
 def _plain(value: object) -> object:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
-    return value.to_dict() if isinstance(value, _Result) else value
+    if isinstance(value, _Result):
+        return value.to_dict()
+    return value
 
 
 class Candidate(_Result):
@@ -48,7 +40,7 @@ class Attempt(_Result):
 
     path: str
     found_via: str
-    status: Status
+    status: hints.Status
     message: str = ""
     signal: int | None = None
     exit_code: int | None = None
@@ -79,9 +71,10 @@ class Library(_Result):
 
     def __repr__(self) -> str:
         shown = ("name", "path", "version", "found_via", "reused")
-        return f"Library({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+        return f"Library({fields})"
 
-    def __reduce__(self) -> NoReturn:
+    def __reduce__(self) -> hints.NoReturn:
         raise TypeError(
             f"cannot pickle the Library {self.name!r}: its handle means nothing in another "
             "process. Call safeload.load there, or send its to_dict()."

@@ -7,8 +7,8 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ._hints import Check
     from .parent import Step
-    from .request import Check
 
 PYTHON_VERBS = ("unpickle", "check", "import", "call")
 

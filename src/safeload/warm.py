@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import os
+import threading
 
 from . import request
+from ._util.lazy import LazyModule
 from .loading import session
 from .loading.mirror import Mirror
+from .request import Request
+from .results import Library, ProbeResult
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import threading
-    from typing import Any
-
-    from .api import Scope, Targets
-    from .request import PathArg, Paths, Request
-    from .results import Library, ProbeResult
+    from . import _hints as hints
+else:
+    hints = LazyModule(f"{__package__}._hints")
 
 
 class Loader:
@@ -27,14 +28,14 @@ class Loader:
 
     def __init__(
         self,
-        search: Paths = (),
+        search: hints.Paths = (),
         cuda: int | None = None,
         timeout: float | None = None,
         idle: float = 60,
     ) -> None:
         self._search = request.parse("any", search, cuda=cuda, timeout=timeout).search
         self._cuda, self._timeout = cuda, timeout
-        self._idle = request.seconds(idle, "idle")
+        self._idle = request.parse_seconds(idle, "idle")
         self._is_closed = False
         # At most one entry, by process id. Whoever pops it owns it, so there is no lock for a
         # fork to leave held.
@@ -51,12 +52,12 @@ class Loader:
         self._is_closed = True
         self._take().close()
 
-    def load(self, target: PathArg, **keywords: Any) -> Library:
+    def load(self, target: hints.Path, **keywords: hints.Any) -> Library:
         """Takes the keywords of `safeload.load`, as do `aload` and `probe`."""
         wanted = self._parse(target, **keywords)
         return session.already_met(wanted) or self._load([wanted])[0]
 
-    async def aload(self, target: PathArg, **keywords: Any) -> Library:
+    async def aload(self, target: hints.Path, **keywords: hints.Any) -> Library:
         from .loading.background import load_in_thread
 
         wanted = self._parse(target, **keywords)
@@ -67,25 +68,25 @@ class Loader:
         self._park(mirror)
         return library
 
-    def probe(self, target: PathArg, **keywords: Any) -> ProbeResult:
+    def probe(self, target: hints.Path, **keywords: hints.Any) -> ProbeResult:
         """The child then holds more than the host, so it ends."""
         return session.probe(self._parse(target, **keywords), self._take())
 
     def load_all(
         self,
-        targets: Targets,
+        targets: hints.Targets,
         *,
-        search: Paths = (),
+        search: hints.Paths = (),
         cuda: int | None = None,
-        scope: Scope = "local",
+        scope: hints.Scope = "local",
         timeout: float | None = None,
-    ) -> dict[Any, Library]:
+    ) -> dict[hints.Any, Library]:
         search, cuda, timeout = self._defaults(search, cuda, timeout)
         wanted = request.parse_many(targets, search, cuda, scope, timeout)
         return dict(zip(wanted, self._load(list(wanted.values())), strict=True))
 
     def _defaults(
-        self, search: Paths, cuda: int | None, timeout: float | None
+        self, search: hints.Paths, cuda: int | None, timeout: float | None
     ) -> tuple[tuple[str, ...], int | None, float | None]:
         return (
             request.parse_search(search) + self._search,
@@ -95,11 +96,11 @@ class Loader:
 
     def _parse(
         self,
-        target: PathArg,
-        search: Paths = (),
+        target: hints.Path,
+        search: hints.Paths = (),
         cuda: int | None = None,
         timeout: float | None = None,
-        **others: Any,
+        **others: hints.Any,
     ) -> Request:
         search, cuda, timeout = self._defaults(search, cuda, timeout)
         return request.parse(target, search, cuda=cuda, timeout=timeout, **others)
@@ -119,8 +120,6 @@ class Loader:
         return mirror
 
     def _park(self, mirror: Mirror) -> None:
-        import threading
-
         timer = threading.Timer(
             min(self._idle, threading.TIMEOUT_MAX), lambda: self._take().close()
         )

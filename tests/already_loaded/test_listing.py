@@ -15,10 +15,10 @@ linux = pytest.mark.linux
 
 @linux
 def test_scope_told_by_symbols_agrees_with_the_loaders_own(copies, monkeypatch):
-    from safeload.already_loaded import linux_scope, residents
+    from safeload.already_loaded import libraries, linux_scope
 
     def scopes():
-        telling = [each for each in residents() if any(each.binary.plain_exports())]
+        telling = [each for each in libraries() if any(each.binary.plain_exports())]
         return {os.path.basename(each.path): each.is_global for each in telling}
 
     shared = "".join(f"int same{n};" for n in range(300))

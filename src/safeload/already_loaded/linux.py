@@ -1,4 +1,4 @@
-"""The files come from /proc, and their order and scope from the system loader."""
+"""On Linux the files come from /proc, and their order and scope from the system loader."""
 
 from __future__ import annotations
 
@@ -7,77 +7,93 @@ import sys
 
 assert sys.platform != "win32"
 
-from .. import paths
+from .._util import files, paths
 from ..results import Module
 from ..system import loader
-from ..system.loader import linux_folders
+from ..system.loader import linux_startup
 from . import linux_link_map, linux_maps, linux_scope
+from .linux_link_map import Link
 from .linux_maps import MappedFile
-from .resident import Resident
+from .loaded_library import UNKNOWN_RANK, LoadedLibrary
 
 
-def residents() -> list[Resident]:
+def libraries() -> list[LoadedLibrary]:
+    """List this process's libraries in load order."""
     links = linux_link_map.chain()
-    files = linux_maps.read("self")
-    # Both lists by address, so that one pass pairs them.
-    unsorted = [(*span, file) for file in files for span in file.ranges]
-    spans = iter(sorted(unsorted, key=lambda span: span[0]))
-    homes: dict[int, MappedFile] = {}
-    span = next(spans, None)
-    for address in sorted(link.dynamic for link in links):
-        while span and span[1] <= address:
-            span = next(spans, None)
-        if span and span[0] <= address:  # else it is the vDSO, or was unloaded just now
-            homes[address] = span[2]
+    mapped_at = _mapped_files_at([link.dynamic for link in links])
     ranks = linux_scope.global_ranks()
-    found = [_resident(link, homes[link.dynamic], ranks) for link in links if link.dynamic in homes]
+    # A link with no file is the vDSO, or was unloaded just now.
+    found = [
+        _describe(link, mapped_at[link.dynamic], ranks)
+        for link in links
+        if link.dynamic in mapped_at
+    ]
     count = _count_preloaded(found)
-    return [resident._replace(preloaded=True) for resident in found[:count]] + found[count:]
+    return [library._replace(preloaded=True) for library in found[:count]] + found[count:]
 
 
-def _resident(link: linux_link_map.Link, mapped: MappedFile, ranks: dict[int, int]) -> Resident:
-    # The loader's name keeps $ORIGIN as it was. But it may be relative, or mean another file
-    # by now, or mean one only to this process.
-    portable = link.name.startswith("/") and not link.name.startswith(("/proc/", "/dev/fd/"))
-    binary = loader.try_read(paths.absolute(link.name)) if portable else None
+def _mapped_files_at(addresses: list[int]) -> dict[int, MappedFile]:
+    """Find the file that is mapped at each address, in one pass over both sorted lists."""
+    spans = [(start, end, file) for file in linux_maps.read("self") for start, end in file.ranges]
+    spans.sort(key=lambda span: span[0])
+    waiting = sorted(addresses, reverse=True)
+    found = {}
+    for start, end, file in spans:
+        while waiting and waiting[-1] < end:
+            address = waiting.pop()
+            if address >= start:
+                found[address] = file
+    return found
+
+
+def _describe(link: Link, mapped: MappedFile, ranks: dict[int, int]) -> LoadedLibrary:
     file, deleted = mapped.locate()
-    if deleted and not portable:  # as from memfd_create: a child can borrow our descriptor
-        shared = f"/proc/{os.getpid()}/fd/{os.path.basename(link.name)}"
-        if paths.identity(shared) == mapped.identity:
-            file, deleted = shared, False
-    if not binary or not (deleted or binary.identity == paths.identity(file)):
+
+    # The loader's name is preferred, because it keeps $ORIGIN as it was. But the name may be
+    # relative, or mean another file by now, or mean something only to this process.
+    binary = None
+    if link.name.startswith("/") and not link.name.startswith(("/proc/", "/dev/fd/")):
+        binary = loader.try_read(paths.absolute(link.name))
+    elif deleted:
+        # A file from memfd_create has no path, but a child can open the host's descriptor.
+        descriptor = f"/proc/{os.getpid()}/fd/{os.path.basename(link.name)}"
+        if files.identity(descriptor) == mapped.identity:
+            file, deleted = descriptor, False
+    if binary is None or (not deleted and binary.identity != files.identity(file)):
         binary = loader.try_read(file)
-    path = binary.path if binary else file
+
     if binary and not deleted:
         identity, soname = binary.identity, binary.soname
     else:
         identity, soname = mapped.identity, linux_link_map.soname_of(link)
     is_global = link.address in ranks if ranks else linux_scope.is_global(binary, mapped)
-    rank = ranks.get(link.address, Resident.rank)
-    return Resident(path, file, link.name, identity, soname, binary, deleted, is_global, rank)
+    rank = ranks.get(link.address, UNKNOWN_RANK)
+    path = binary.path if binary else file
+    return LoadedLibrary(path, file, link.name, identity, soname, binary, deleted, is_global, rank)
 
 
-def _count_preloaded(found: list[Resident]) -> int:
-    """Preloaded libraries come between the program and the libraries that it needs."""
-    needs = linux_folders.startup().program_needs
-    keys = [resident.key for resident in found]
-    needs += tuple([key for key in keys if key.startswith("ld-musl-")])  # which is also its libc
-    count = max((keys.index(name) for name in needs if name in keys), default=0)
-    while count and keys[count - 1] in needs:
+def _count_preloaded(found: list[LoadedLibrary]) -> int:
+    """Count the LD_PRELOAD libraries, which come before those that the program needs."""
+    keys = [library.key for library in found]
+    needed = list(linux_startup.startup().program_needs)
+    needed += [key for key in keys if key.startswith("ld-musl-")]  # musl's loader is its libc
+    count = max((keys.index(name) for name in needed if name in keys), default=0)
+    while count and keys[count - 1] in needed:
         count -= 1
     return count
 
 
 def modules(pid: int) -> list[Module]:
+    """List any process's libraries."""
     if pid == os.getpid():
-        return [Module(r.file, r.soname, r.deleted) for r in residents()]
+        return [library.to_module() for library in libraries()]
     try:
-        files = linux_maps.read(pid)
-        program = os.readlink(f"/proc/{pid}/exe")  # which a zombie lacks
+        mapped_files = linux_maps.read(pid)
+        program = os.readlink(f"/proc/{pid}/exe")  # a zombie has none
     except FileNotFoundError:
         raise ProcessLookupError(pid) from None
     found = []
-    for mapped in reversed(files):  # the kernel hands out addresses from the top down
+    for mapped in reversed(mapped_files):  # the kernel hands out addresses from the top down
         if not mapped.looks_loaded or os.fsdecode(mapped.name) == program:
             continue
         path, deleted = mapped.locate(f"/proc/{pid}/root")

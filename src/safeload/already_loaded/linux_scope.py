@@ -1,68 +1,74 @@
-"""Which libraries are in the global scope. No loader has a public query for it."""
+"""Tells which libraries are in the global scope. No loader has a public query for that."""
 
 from __future__ import annotations
 
 import struct
 import sys
+from contextlib import suppress
+from itertools import islice
 
 assert sys.platform != "win32"
 
 from ..binary import BadBinary, Binary
 from ..binary.elf import Elf
 from ..system.native.linux import first_link, global_address
-from .linux_link_map import Memory
 from .linux_maps import MappedFile
+from .linux_memory import Memory
 
+_MAX_SCOPE = 1 << 16
 _MAX_SHADOWED = 10_000  # past this, nothing would bind to the library whatever its scope
 
-# For each file, a symbol that has settled its scope before.
-_witnesses: dict[Binary, str] = {}
+# For each file, a symbol that has shown the file's scope before.
+_telling_symbols: dict[Binary, str] = {}
 
 
 def global_ranks() -> dict[int, int]:
-    """The place of each link in the global scope, by address. Empty if that cannot be read.
+    """Map each link's address to its position in the global scope. Empty if that cannot be read.
 
     A library joins the scope when it is made global, which may be long after it was loaded. Only
-    glibc's private state has that order: `_rtld_global` starts with the chain, its length and
-    the scope. We believe it only if both start with the program itself.
+    glibc's private state has that order. `_rtld_global` starts with the chain, its length and
+    the scope. The state is believed only if both lists start with the program itself.
     """
     state, program = global_address("_rtld_global"), first_link()
+    if not state:
+        return {}
     with Memory() as memory:
-
-        def unpack(layout: str, address: int) -> tuple[int, ...]:
-            return struct.unpack(layout, memory.read(address, struct.calcsize(layout)))
-
         try:
-            first, _, scope = unpack("NIN", state or 0)
-            start, count = unpack("NI", scope) if first == program else (0, 0)
+            first, _, scope = memory.unpack("NIN", state)
+            if first != program:
+                return {}
+            start, count = memory.unpack("NI", scope)
             size = struct.calcsize("N")
-            links = [unpack("N", start + index * size)[0] for index in range(min(count, 1 << 16))]
+            end = start + min(count, _MAX_SCOPE) * size
+            links = [memory.unpack("N", address)[0] for address in range(start, end, size)]
         except LookupError:
             return {}
-    return {link: rank for rank, link in enumerate(links)} if links[:1] == [program] else {}
+    if links[:1] != [program]:
+        return {}
+    return {link: rank for rank, link in enumerate(links)}
 
 
 def is_global(binary: Binary | None, mapped: MappedFile) -> bool:
-    """Where there are no ranks: look up one of its symbols in the global scope.
-
-    Found inside it, the library is global; absent, it is local. Found elsewhere, that symbol is
-    shadowed and says nothing.
-    """
-
-    def verdict(symbol: str) -> bool | None:
-        address = global_address(symbol)
-        return False if address is None else mapped.holds(address) or None
-
+    """Tell a library's scope by looking up its symbols, for loaders that give no ranks."""
     if not isinstance(binary, Elf):
         return False
-    witness = _witnesses.get(binary)
-    if witness and (known := verdict(witness)) is not None:
-        return known
-    try:
-        for _, symbol in zip(range(_MAX_SHADOWED), binary.plain_exports(), strict=False):
-            if (known := verdict(symbol)) is not None:
-                _witnesses[binary] = symbol
-                return known
-    except BadBinary:
-        pass
+    if binary in _telling_symbols:
+        answer = _is_global_by_symbol(_telling_symbols[binary], mapped)
+        if answer is not None:
+            return answer
+    with suppress(BadBinary):
+        for symbol in islice(binary.plain_exports(), _MAX_SHADOWED):
+            answer = _is_global_by_symbol(symbol, mapped)
+            if answer is not None:
+                _telling_symbols[binary] = symbol
+                return answer
     return False
+
+
+def _is_global_by_symbol(symbol: str, mapped: MappedFile) -> bool | None:
+    address = global_address(symbol)
+    if address is None:
+        return False
+    if mapped.holds(address):
+        return True
+    return None  # another library shadows this symbol, so it shows nothing

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from .source import BadBinary, Source, stamp_of
+from collections.abc import Iterable, Iterator
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+from .source import BadBinary, Source, stamp_of
 
 _OTHER_FORMATS = {
     b"\x7fELF": "a Linux library",
@@ -63,16 +61,19 @@ class Binary:
         raise NotImplementedError
 
     def exports(self) -> Iterator[str]:
+        """Yield the symbols that the library defines for others."""
         raise NotImplementedError
 
     def imports(self) -> Iterator[tuple[str | None, str]]:
-        """(library, symbol) for each symbol that it must have. The library may be unsaid."""
+        """Yield (library, symbol) for each required symbol. The library is None if not named."""
         raise NotImplementedError
 
     def lacking(self, symbols: Iterable[str]) -> list[str]:
-        """Those of `symbols` that it does not export."""
+        """Return those of `symbols` that the library does not export."""
         missing = dict.fromkeys(symbols)
-        for name in self.exports() if missing else ():
+        if not missing:
+            return []
+        for name in self.exports():
             missing.pop(name, None)
             if not missing:
                 break

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable, Iterator
 
 from .base import Binary
 from .source import MAX_ENTRIES, MAX_SYMBOLS, BadBinary, Source
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-# By word size. Padding skips the fields that we do not use, so both sizes unpack alike.
+# By word size. Padding skips the unused fields, so both sizes unpack alike.
 _LAYOUTS = {
     # type, phoff, shoff, phnum, shnum
     "header": {32: "16xH10xII8xH2xH2x", 64: "16xH14xQQ8xH2xH2x"},
@@ -23,7 +20,7 @@ _LAYOUTS = {
 _MACHINES = {3: "x86", 20: "PowerPC", 21: "PowerPC", 22: "s390", 40: "Arm", 62: "x86-64"}
 _MACHINES |= {183: "AArch64", 243: "RISC-V", 258: "LoongArch"}
 
-ET_DYN, PT_LOAD, PT_DYNAMIC, SHT_DYNSYM, SHN_ABS = 3, 1, 2, 11, 0xFFF1
+ET_DYN, PT_LOAD, PT_DYNAMIC, SHT_DYNSYM, SHN_UNDEF, SHN_ABS = 3, 1, 2, 11, 0, 0xFFF1
 DT_NEEDED, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_SONAME, DT_RPATH, DT_RUNPATH = 1, 4, 5, 6, 14, 15, 29
 DT_GNU_HASH, DT_VERSYM, DT_FLAGS_1, DT_VERNEED = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFFB, 0x6FFFFFFE
 STB_LOCAL, STB_GLOBAL, STB_WEAK, STT_OBJECT, STT_FUNC = 0, 1, 2, 1, 2
@@ -31,21 +28,27 @@ DF_1_PIE, VERSYM_HIDDEN = 0x08000000, 0x8000
 
 
 def architecture_of(header: bytes) -> str:
-    """The processor and word size that the first 20 bytes of an ELF file name."""
-    if header[4] not in (1, 2) or header[5] not in (1, 2):
+    """Return the processor and word size that the first 20 bytes of an ELF file name."""
+    word_class, byte_order = header[4], header[5]
+    if word_class not in (1, 2) or byte_order not in (1, 2):
         raise BadBinary("has a damaged ELF header")
-    big = header[5] == 2
-    machine = int.from_bytes(header[18:20], "big" if big else "little")
+    is_big_endian = byte_order == 2
+    machine = int.from_bytes(header[18:20], "big" if is_big_endian else "little")
     name = _MACHINES.get(machine, f"machine {machine}")
-    return f"{header[4] * 32}-bit {'big-endian ' if big else ''}{name}"
+    if is_big_endian:
+        name = f"big-endian {name}"
+    return f"{word_class * 32}-bit {name}"
 
 
 class Elf(Binary):
+    """A Linux library."""
+
     MAGIC = b"\x7fELF"
 
     def _read_architecture(self, source: Source) -> str:
         header = source.read(0, 20)
-        self._bits, self._order = header[4] * 32, "<" if header[5] == 1 else ">"
+        self._bits = header[4] * 32
+        self._order = "<" if header[5] == 1 else ">"
         return architecture_of(header)
 
     def _layout(self, name: str) -> str:
@@ -89,28 +92,36 @@ class Elf(Binary):
         raise BadBinary(f"is damaged: no segment holds the address {address:#x}")
 
     def exports(self) -> Iterator[str]:
-        for name, _ in self._symbols(lambda binding, _, section: section and binding != STB_LOCAL):
-            yield name
+        """Yield the defined symbols that are not local."""
+
+        def is_exported(binding: int, kind: int, section: int) -> bool:
+            return section != SHN_UNDEF and binding != STB_LOCAL
+
+        return (name for name, _ in self._symbols(is_exported))
 
     def plain_exports(self) -> Iterator[str]:
-        """The exports that `dlsym` resolves, running no code, to an address in this library."""
+        """Yield the exports that `dlsym` resolves, running no code, to an address in the file."""
 
         def is_plain(binding: int, kind: int, section: int) -> bool:
             return (
                 binding in (STB_GLOBAL, STB_WEAK)
                 and kind in (STT_FUNC, STT_OBJECT)
-                and section not in (0, SHN_ABS)
+                and section not in (SHN_UNDEF, SHN_ABS)
             )
 
         return (name for name, version in self._symbols(is_plain) if not version & VERSYM_HIDDEN)
 
     def imports(self) -> Iterator[tuple[str | None, str]]:
-        libraries = self._libraries_by_version()
-        strong = self._symbols(lambda binding, _, section: not section and binding == STB_GLOBAL)
-        return ((libraries.get(version), name) for name, version in strong)
+        """Yield the undefined symbols that are not weak. Only a versioned one names its library."""
 
-    def _symbols(self, wanted: Callable[[int, int, int], object]) -> Iterator[tuple[str, int]]:
-        """(name, version index) of each symbol whose (binding, type, section) is `wanted`."""
+        def is_required(binding: int, kind: int, section: int) -> bool:
+            return section == SHN_UNDEF and binding == STB_GLOBAL
+
+        libraries = self._libraries_by_version()
+        return ((libraries.get(version), name) for name, version in self._symbols(is_required))
+
+    def _symbols(self, wanted: Callable[[int, int, int], bool]) -> Iterator[tuple[str, int]]:
+        """Yield (name, version index) for each symbol whose (binding, type, section) is wanted."""
         with Source(self.path) as source:
             count = self._symbol_count(source)
             start = self._offset(self._tags[DT_SYMTAB])
@@ -125,7 +136,8 @@ class Elf(Binary):
                     yield source.name(self._strings + name), version
 
     def _symbol_count(self, source: Source) -> int:
-        """No dynamic tag holds this. Section headers do, but a library may lack them."""
+        """Count the dynamic symbols."""
+        # No dynamic tag holds the count. Section headers do, but a library may lack them.
         offset, count = self._sections
         if offset + count * struct.calcsize(self._layout("section")) <= source.size:
             for kind, size in source.table(self._layout("section"), offset, count, 1 << 16):
@@ -147,7 +159,7 @@ class Elf(Binary):
         return next(index for index, (value,) in enumerate(chain, last + 1) if value & 1)
 
     def _libraries_by_version(self) -> dict[int, str]:
-        """Which library must provide each version index (the LSB's Elf_Verneed, Elf_Vernaux)."""
+        """Map each version index to the library that must provide it (the LSB's Elf_Verneed)."""
         libraries: dict[int, str] = {}
         if DT_VERNEED not in self._tags:
             return libraries

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 from .base import Binary
 from .source import MAX_SYMBOLS, BadBinary, Source
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 MACHINES = {0x14C: "x86", 0x1C4: "Arm", 0x8664: "x64", 0xAA64: "Arm64"}
 # By the optional header's magic: where its directory count is, and the layout of an import.
@@ -20,7 +17,7 @@ _MAX_EXPORTS = 1 << 16  # an ordinal has 16 bits
 
 
 class Pe(Binary):
-    """A symbol that goes by ordinal is spelled "#12"."""
+    """A Windows DLL. A symbol that goes by ordinal is spelled "#12"."""
 
     MAGIC = b"MZ"
 
@@ -71,6 +68,7 @@ class Pe(Binary):
                 yield row
 
     def exports(self) -> Iterator[str]:
+        """Yield the exported names, and then the ordinals."""
         if _EXPORTS not in self._directories:
             return
         with Source(self.path) as source:
@@ -84,6 +82,7 @@ class Pe(Binary):
                 yield from (f"#{n}" for n, (address,) in enumerate(rows, base) if address)
 
     def imports(self) -> Iterator[tuple[str | None, str]]:
+        """Yield each imported symbol with its DLL. Delay imports are left out."""
         by_ordinal = 1 << (31 if self._thunk == "<I" else 63)
         budget = MAX_SYMBOLS
         with Source(self.path) as source:

@@ -1,22 +1,22 @@
-"""Bounded reads from a file that may be anything. It is never mapped, so never SIGBUS."""
+"""Bounded reads from a file that may hold anything. It is never mapped, so there is no SIGBUS."""
 
 from __future__ import annotations
 
 import os
 import stat
 import struct
+from collections.abc import Iterator
 
-from ..errors import SHORTAGES
-from ..paths import long
+from .._util.paths import long
+from .._util.shortages import SHORTAGES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from typing import Any
 
-    from ..results import Status
+    from .._hints import Status
 
-    Stamp = tuple[int, int, int, int, int]
+Stamp = tuple[int, int, int, int, int]  # device, inode, size, and the two times of change
 
 MAX_ENTRIES = 4096  # segments, sections, dynamic tags or needed libraries; real files have dozens
 MAX_SYMBOLS = 2_000_000  # the largest real libraries have a few hundred thousand
@@ -34,7 +34,7 @@ class BadBinary(Exception):
 
 
 def stamp_of(path: str) -> Stamp:
-    """What changes when a regular file is replaced or rewritten."""
+    """Return what changes when a regular file is replaced or rewritten."""
     try:
         status = os.stat(long(path))
     except OSError as error:
@@ -71,10 +71,12 @@ class Source:
         os.close(self._descriptor)
 
     def require(self, end: int) -> None:
+        """Raise BadBinary unless the file has at least `end` bytes."""
         if end > self.size:
             raise BadBinary(f"is truncated: it has {self.size:,} bytes, and needs {end:,}")
 
     def read(self, offset: int, count: int) -> bytes:
+        """Read exactly `count` bytes."""
         self.require(offset + count)
         try:
             os.lseek(self._descriptor, offset, os.SEEK_SET)
@@ -86,12 +88,13 @@ class Source:
         return data
 
     def unpack(self, layout: str, offset: int) -> tuple[Any, ...]:
+        """Read one row of a `struct` layout."""
         return struct.unpack(layout, self.read(offset, struct.calcsize(layout)))
 
     def table(
         self, layout: str, offset: int, count: int, limit: int = MAX_ENTRIES
     ) -> Iterator[tuple[Any, ...]]:
-        """`count` rows, read a block at a time so that stopping early is cheap."""
+        """Yield `count` rows. They are read a block at a time, so stopping early is cheap."""
         if count > limit:
             raise BadBinary(f"has a table of {count:,} entries; the limit is {limit:,}")
         size = struct.calcsize(layout)
@@ -101,13 +104,13 @@ class Source:
             yield from struct.iter_unpack(layout, data)
 
     def run(self, layout: str, offset: int, limit: int = MAX_ENTRIES) -> Iterator[tuple[Any, ...]]:
-        """The rows of a table whose end the caller recognises."""
+        """Yield the rows of a table whose end the caller recognises."""
         count = max(self.size - offset, 0) // struct.calcsize(layout)
         yield from self.table(layout, offset, min(count, limit), limit)
         raise BadBinary(f"has a table that does not end within the file or {limit:,} entries")
 
     def name(self, offset: int) -> str:
-        """The NUL-terminated string at `offset`."""
+        """Read the NUL-terminated string at `offset`."""
         name = b""
         while len(name) <= MAX_NAME and self._name_bytes <= MAX_NAMES:
             position = offset + len(name)

@@ -6,14 +6,16 @@ import os
 from argparse import Namespace
 from collections.abc import Iterable
 
-from .. import api, paths, request
+from .. import api, request
+from .._util import files as files_
+from .._util import paths
+from .._util.wording import plural
 from ..diagnosis.doctor import try_probe
 from ..errors import NotFoundError
 from ..loading import report
 from ..results import Conflict, ProbeResult
 from ..search import extras
 from ..system import loader
-from ..text import plural
 from .parallel import run_all
 from .terminal import Terminal, verdict
 
@@ -50,9 +52,9 @@ def _expand(target: str) -> list[str]:
     # A folder that happens to be called "cudnn" must not hide the library.
     if not os.path.isdir(folder) or (is_name and api.find(target)):
         return [target]
-    names = sorted(filter(loader.is_file_name, paths.listing(folder)))
+    names = sorted(filter(loader.is_file_name, files_.listing(folder)))
     files = [os.path.join(paths.absolute(folder), n) for n in names if _is_library_name(n)]
-    unique = {paths.identity(file) or file: file for file in files if not os.path.isdir(file)}
+    unique = {files_.identity(file) or file: file for file in files if not os.path.isdir(file)}
     if not unique:
         raise NotFoundError(f"there is no library in the folder {folder}")
     return list(unique.values())

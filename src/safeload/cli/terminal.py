@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from ..text import printable
+from .._util.text import printable
 
 _COLOURS = {"ok": 32, "warning": 33, "heading": 1, "bad": 31}
 _QUIET_SECONDS = 2  # between lines of progress, where they cannot overwrite each other

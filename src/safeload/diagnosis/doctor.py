@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from .. import already_loaded, child_python, paths, request, sending
-from ..already_loaded import Resident
+from .. import already_loaded, child_python, request, sending
+from .._util import files
+from ..already_loaded import LoadedLibrary
 from ..errors import ChildDiedError, ProbeUnavailableError
+from ..installed.owners import owner_of
 from ..isolation import functions, imports
 from ..loading import remedies, session
 from ..loading.mirror import Mirror
 from ..nvidia import catalog, driver, release
-from ..owners import owner_of
 from ..parent import Failure
 from ..results import Conflict, Module, ProbeResult
 from ..search import candidates
@@ -57,9 +58,9 @@ def _examine_library(name: str) -> Report:
     wanted = request.parse(name)
     result, error = try_probe(wanted)
     attempts = result.attempts
-    tried = {paths.identity(attempt.path) for attempt in attempts}
+    tried = {files.identity(attempt.path) for attempt in attempts}
     found = candidates.in_search_order(wanted.target, ())
-    shadowed = [c for c in found if paths.identity(c.path) not in tried]
+    shadowed = [c for c in found if files.identity(c.path) not in tried]
     return {
         "name": name,
         **result.to_dict(),
@@ -90,8 +91,8 @@ def examine_imports(
     results: list[Report] = []
     with functions.FreshProcess() as child:
 
-        def residents() -> list[Resident]:
-            return list(child.call(sending.pickled(already_loaded.residents, "a call"), "a look"))
+        def residents() -> list[LoadedLibrary]:
+            return list(child.call(sending.pickled(already_loaded.libraries, "a call"), "a look"))
 
         host = residents()
         for name in names:
@@ -128,7 +129,7 @@ def _import(name: str) -> tuple[str | None, str | None]:
     return None, None
 
 
-def _loaded_library(resident: Resident, entry: catalog.Entry) -> Report | None:
+def _loaded_library(resident: LoadedLibrary, entry: catalog.Entry) -> Report | None:
     if entry.kind == "part":
         return None
     found = {"name": entry.name, "ok": True, "path": resident.file, "attempts": [], "shadowed": []}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
-from .. import paths
+from .._util.versions import numbers_in
 from ..binary import Binary
 from ..loading.mirror import Mirror
 from ..nvidia import catalog, driver
@@ -33,7 +33,7 @@ def findings(binaries: Sequence[Binary], always_start: bool = False) -> Iterator
             )
         # A newer library than the kernel's module is how forward compatibility works.
         elif status == _MISMATCH or (
-            version and kernel and paths.numbers_in(version) < paths.numbers_in(kernel)
+            version and kernel and numbers_in(version) < numbers_in(kernel)
         ):
             yield _error(
                 [library],

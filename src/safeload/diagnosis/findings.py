@@ -7,7 +7,8 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from .. import paths
+from .._util import files as files_
+from .._util.versions import numbers_in
 from ..binary import BadBinary, Binary
 from ..nvidia import catalog, rules
 from ..nvidia.release import cuda_of, describe, version_of
@@ -71,7 +72,7 @@ def _majors_side_by_side(binaries: Sequence[Binary]) -> Iterator[Conflict]:
 
 def _linker_older_than_compiler(binaries: Sequence[Binary]) -> Iterator[Conflict]:
     for pair in itertools.product(_named(binaries, "nvJitLink"), _named(binaries, "nvrtc")):
-        linker, compiler = (paths.numbers_in(version_of(binary) or "")[:2] for binary in pair)
+        linker, compiler = (numbers_in(version_of(binary) or "")[:2] for binary in pair)
         if linker and linker[:1] == compiler[:1] and linker < compiler:
             remedy = "upgrade nvJitLink to {}.{} or later".format(*compiler)
             message = "nvJitLink is older than nvrtc, so it will refuse nvrtc's LTO output"
@@ -79,7 +80,7 @@ def _linker_older_than_compiler(binaries: Sequence[Binary]) -> Iterator[Conflict
 
 
 def _duplicates(binaries: Sequence[Binary]) -> Iterator[Conflict]:
-    copies: dict[str, dict[paths.Identity, Binary]] = defaultdict(dict)
+    copies: dict[str, dict[files_.Identity, Binary]] = defaultdict(dict)
     for binary in binaries:
         if binary.soname and loader.parse_name(binary.soname):  # and so no extension module
             copies[loader.name_key(binary.soname)].setdefault(binary.identity, binary)

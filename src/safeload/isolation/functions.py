@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any
 
 from .. import sending
+from .._util.text import printable
 from ..errors import ChildDiedError, SafeloadError
 from ..loading import session
 from ..loading.mirror import Mirror
 from ..parent import Child, Failure
 from ..request import Request
-from ..text import printable
 
 MAX_RESULT = 1 << 30
 _STARTUP_SECONDS = 30

@@ -10,22 +10,23 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from .. import already_loaded
-from ..already_loaded import Resident
+from .._util.shortages import os_errors_as_unavailable
+from .._util.text import printable
+from ..already_loaded import LoadedLibrary
 from ..errors import ProbeUnavailableError, UnsafeImportError
-from ..loading import report, session
+from ..loading import report
 from ..loading.blame import Inquiry
 from ..loading.mirror import Mirror
 from ..loading.scene import Scene
 from ..parent import Failure, Step
 from ..results import Attempt
 from ..system import refusals
-from ..text import printable
 
 
 def guarded_import(name: str, timeout: float) -> ModuleType:
     check_name(name)
     if name not in sys.modules:
-        with session.Shortages():
+        with os_errors_as_unavailable():
             attempt = _try(name, timeout)
         if attempt:
             text = f"cannot import {name} safely\n{report.trail([attempt])}"
@@ -41,7 +42,7 @@ def check_name(name: str) -> None:
 
 
 def _try(name: str, timeout: float) -> Attempt | None:
-    host, mirror = already_loaded.residents(), Mirror()
+    host, mirror = already_loaded.libraries(), Mirror()
     try:
         outcome = mirror.run(host, [_step(name)], timeout)
     finally:
@@ -63,7 +64,7 @@ def _try(name: str, timeout: float) -> Attempt | None:
 
 
 def explain(
-    name: str, failure: Failure, output: str, host: Sequence[Resident], timeout: float
+    name: str, failure: Failure, output: str, host: Sequence[LoadedLibrary], timeout: float
 ) -> Attempt:
     """The attempt for an import that failed among the libraries of `host`, with its culprit."""
     path = next(filter(None, map(_file_of, reversed(_specs(name)))), name)
@@ -74,7 +75,7 @@ def explain(
         status, message = refusal.status, printable(refusal.message)
     attempt = Attempt(path, "path", status, message, failure.signal, failure.exit_code, output)
 
-    def imports(mirror: Mirror, some: Sequence[Resident], seconds: float) -> list[Step] | None:
+    def imports(mirror: Mirror, some: Sequence[LoadedLibrary], seconds: float) -> list[Step] | None:
         steps = [_step(name)]
         return None if mirror.run(some, steps, seconds).failure else steps
 

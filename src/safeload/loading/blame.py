@@ -18,14 +18,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from ..already_loaded import Resident
+    from ..already_loaded import LoadedLibrary
     from ..parent import Step
     from ..request import Request
     from ..results import Attempt
     from .verdict import Verdict
 
     # Given libraries to replay and a timeout: the steps that then pass, or None if they fail.
-    Experiment = Callable[[Mirror, Sequence[Resident], float], Sequence[Step] | None]
+    Experiment = Callable[[Mirror, Sequence[LoadedLibrary], float], Sequence[Step] | None]
 
 _MAY_BE_THE_HOSTS_FAULT = ("crashed", "exited", "timeout", "undefined-symbol", "load-error")
 
@@ -44,7 +44,9 @@ class Inquiry:
         check = request.check if verdict.needs_check else None
         bare = request._replace(version=None, cuda=None, symbols=(), check=check)
 
-        def load(mirror: Mirror, host: Sequence[Resident], seconds: float) -> list[Step] | None:
+        def load(
+            mirror: Mirror, host: Sequence[LoadedLibrary], seconds: float
+        ) -> list[Step] | None:
             plan = Trial(bare._replace(timeout=seconds), Scene(host), mirror).run(candidate).plan
             return [("open", *each) for each in plan.opens] if plan else None
 
@@ -75,8 +77,8 @@ class Inquiry:
         return _accuse(attempt, culprit, action, helps) if culprit else attempt
 
     def _bisect(
-        self, suspects: list[Resident], fails: Callable[[list[Resident]], bool]
-    ) -> Resident | None:
+        self, suspects: list[LoadedLibrary], fails: Callable[[list[LoadedLibrary]], bool]
+    ) -> LoadedLibrary | None:
         """The first suspect that brings the failure back. Each comes after its dependencies."""
         passing, failing = 0, len(suspects) + 1  # so a failure that does not recur blames nobody
         while failing - passing > 1:
@@ -95,7 +97,7 @@ class Inquiry:
         return mirror.run([], [*steps, *replay], seconds).failure is None
 
 
-def _accuse(attempt: Attempt, culprit: Resident, action: str, helps: bool | None) -> Attempt:
+def _accuse(attempt: Attempt, culprit: LoadedLibrary, action: str, helps: bool | None) -> Attempt:
     apart = "use it in a process of its own, as with safeload.run_isolated"
     if helps:
         fix = f"{action} before whatever loads {culprit.path}"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from .. import paths
+from .._util import files
+from .._util.record import Record
 from ..nvidia import catalog, release
-from ..record import Record
 from ..results import Attempt, Candidate
 from ..search import candidates
 from ..system import loader
@@ -18,19 +18,19 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection, Iterator, Mapping
 
-    from ..already_loaded import Resident
+    from ..already_loaded import LoadedLibrary
     from ..request import Request
     from .mirror import Mirror
     from .scene import Scene
 
 # What libraries reported when they were probed, so that reusing them need not ask again.
-reported: dict[paths.Identity, tuple[str | None, int | None]] = {}
+reported: dict[files.Identity, tuple[str | None, int | None]] = {}
 
 
 class Choice(Record):
     request: Request
     verdicts: tuple[Verdict, ...]  # in the order tried; only the last can be a pass
-    resident: Resident | None = None  # the host's copy, if that is what passed
+    resident: LoadedLibrary | None = None  # the host's copy, if that is what passed
 
     @property
     def passed(self) -> Verdict | None:
@@ -61,7 +61,7 @@ class Chooser:
                 return Choice(self._request, tuple(verdicts), resident if is_hosts else None)
         return Choice(self._request, tuple(verdicts))
 
-    def _verdicts(self, majors: Collection[int]) -> Iterator[tuple[Verdict, Resident | None]]:
+    def _verdicts(self, majors: Collection[int]) -> Iterator[tuple[Verdict, LoadedLibrary | None]]:
         request, target = self._request, self._request.target
         if target.file:
             copies = [r] if (r := self._scene.holding(target.file.path)) else []
@@ -75,7 +75,7 @@ class Chooser:
         if target.entry:
             majors = [request.cuda] if request.cuda else majors or self._scene.cuda_majors()
         for candidate in candidates.best_first(target, request.search, majors):
-            if resident := self._scene.holding(candidate.path, paths.identity(candidate.path)):
+            if resident := self._scene.holding(candidate.path, files.identity(candidate.path)):
                 if resident not in copies:
                     yield self._reuse(resident), resident
                     return
@@ -94,7 +94,7 @@ class Chooser:
                 )
         return self._trial.run(candidate)
 
-    def _reuse(self, resident: Resident) -> Verdict:
+    def _reuse(self, resident: LoadedLibrary) -> Verdict:
         request, binary = self._request, resident.intact
         is_planned = resident in self._scene.planned
         candidate = self._origin(resident) if is_planned else Candidate(resident.path, "loaded")
@@ -126,23 +126,23 @@ class Chooser:
             return _conflict(candidate, resident, f"is already in this process, but {unmet}")
         return verdict
 
-    def _origin(self, resident: Resident) -> Candidate:
+    def _origin(self, resident: LoadedLibrary) -> Candidate:
         """How the search would have come upon a file that an earlier target's plan brings in."""
         found = candidates.in_search_order(self._request.target, self._request.search)
-        vias = (c.found_via for c in found if paths.identity(c.path) == resident.identity)
+        vias = (c.found_via for c in found if files.identity(c.path) == resident.identity)
         return Candidate(resident.path, next(vias, "path"))
 
 
-def _is_private(resident: Resident) -> bool:
+def _is_private(resident: LoadedLibrary) -> bool:
     """A copy that a wheel renamed for itself serves only that wheel, so another may join it."""
     name = loader.parse_name(resident.soname or os.path.basename(resident.path))
     return name is not None and name.is_private
 
 
-def _describe(resident: Resident) -> str:
+def _describe(resident: LoadedLibrary) -> str:
     return release.describe(resident.intact) if resident.intact else resident.path
 
 
-def _conflict(candidate: Candidate, culprit: Resident, reason: str) -> Verdict:
+def _conflict(candidate: Candidate, culprit: LoadedLibrary, reason: str) -> Verdict:
     fix = f"make this call before whatever loads {culprit.path}, or remove that copy"
     return failed(candidate, "conflict", reason, fix, culprit)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 
-from .. import paths
+from .._util import files
 from ..binary import BadBinary
 from ..results import Library
 from ..system import loader, native
@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from ..already_loaded import Resident
+    from ..already_loaded import LoadedLibrary
     from .choice import Choice
 
 
@@ -29,7 +29,7 @@ class HostRefused(Exception):
         self.choice, self.path, self.error = choice, path, error
 
 
-def still_holds(choices: Sequence[Choice], then: Scene, host: Sequence[Resident]) -> bool:
+def still_holds(choices: Sequence[Choice], then: Scene, host: Sequence[LoadedLibrary]) -> bool:
     """Whether the verdicts reached in the scene `then` are good for the `host` of now."""
     present = {resident.loaded_as for resident in host}
     if any(choice.resident and choice.resident.loaded_as not in present for choice in choices):
@@ -56,7 +56,7 @@ def still_holds(choices: Sequence[Choice], then: Scene, host: Sequence[Resident]
     return True
 
 
-def _globals(host: Sequence[Resident]) -> list[str]:
+def _globals(host: Sequence[LoadedLibrary]) -> list[str]:
     return [resident.loaded_as for resident in host if resident.is_global]
 
 
@@ -88,7 +88,7 @@ def _library(choice: Choice) -> Library:
     path = verdict.attempt.path
     handle = native.pin(resident.loaded_as if resident else path, False)
     assert handle, f"{path} is not loaded"
-    if verdict.plan and (identity := resident.identity if resident else paths.identity(path)):
+    if verdict.plan and (identity := resident.identity if resident else files.identity(path)):
         reported[identity] = verdict.version, verdict.cuda
     return Library(
         target.name,

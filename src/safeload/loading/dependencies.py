@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .. import paths
+from .._util import files, paths
 from ..binary import BadBinary
 from ..nvidia import catalog, layouts, release, rules
 from ..search import candidates
@@ -63,7 +63,7 @@ class Dependencies:
         """The user's own installation comes first, and the search for any copy last."""
         entry = target.entry
         folder = os.path.dirname(natural or "")
-        if natural and paths.identity(folder) in map(paths.identity, loader.own_folders(user)):
+        if natural and files.identity(folder) in map(files.identity, loader.own_folders(user)):
             yield natural
         for home in _homes(user):
             sibling = os.path.join(home, target.name)
@@ -86,7 +86,7 @@ class Dependencies:
         entry = catalog.entry_of(user)
         names = [name for name in user.delayed if _is_installable(name)]
         if entry and entry.kind != "part" and entry.family in _HAVE_PARTS:
-            beside = [name for home in _homes(user) for name in sorted(paths.listing(home))]
+            beside = [name for home in _homes(user) for name in sorted(files.listing(home))]
             for name in filter(lambda name: rules.is_part_of(name, user), beside):
                 part = loader.try_read(os.path.join(_homes(user)[-1], name))
                 names.append(part.soname if part and part.soname else name)

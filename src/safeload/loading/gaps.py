@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from ..text import warn_once
+from .._util.log import warn_once
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from ..already_loaded import Resident
-    from ..paths import Identity
+    from .._util.files import Identity
+    from ..already_loaded import LoadedLibrary
 
     File = tuple[str, Identity | None]
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _left_out: dict[File, float] = {}
 
 
-def file_of(resident: Resident) -> File:
+def file_of(resident: LoadedLibrary) -> File:
     """What a child would open for it. The same path may hold another file later."""
     return resident.path, resident.binary.identity if resident.binary else None
 
@@ -27,12 +27,14 @@ def warn(reason: str) -> None:
     warn_once(f"{reason}; the child no longer mirrors this process exactly")
 
 
-def leave_out(resident: Resident, fate: str, waited: float | None) -> None:
+def leave_out(resident: LoadedLibrary, fate: str, waited: float | None) -> None:
     _left_out[file_of(resident)] = waited or float("inf")
     warn(f"{resident.path} {fate} in a second process, so probes leave it out")
 
 
-def split(host: Sequence[Resident], patience: float) -> tuple[list[Resident], list[Resident]]:
+def split(
+    host: Sequence[LoadedLibrary], patience: float
+) -> tuple[list[LoadedLibrary], list[LoadedLibrary]]:
     """The libraries that a child can load in `patience` seconds each, and those that it cannot."""
     for resident in host:
         if resident.deleted or not resident.binary:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import errno
 import os
 
-from .. import paths, sending
+from .. import sending
+from .._util import files
+from .._util.record import Record
 from ..errors import ProbeUnavailableError
 from ..parent import Child, Failure
-from ..record import Record
 from ..system import loader, process, refusals
 from . import gaps
 from .gaps import file_of
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any
 
-    from ..already_loaded import Resident
+    from ..already_loaded import LoadedLibrary
     from ..parent import Step
     from .gaps import File
 
@@ -41,7 +42,7 @@ class Mirror:
     def __init__(self) -> None:
         self.cancelled: Callable[[], bool] = lambda: False
         self.is_warm = False  # the child is meant to outlive the call
-        self.absent: list[Resident] = []  # the host's libraries that the child lacks
+        self.absent: list[LoadedLibrary] = []  # the host's libraries that the child lacks
         self._child: Child | None = None
         self._setting: object = None
         self._holds: dict[File, bool] = {}  # and whether it is global
@@ -53,9 +54,9 @@ class Mirror:
         if child:
             child.close()
 
-    def start(self, host: Sequence[Resident], runs_python: bool = False) -> Child:
+    def start(self, host: Sequence[LoadedLibrary], runs_python: bool = False) -> Child:
         """A child with the host's settings. It starts up while the caller goes on working."""
-        environment, arguments = loader.child_setting(r.path for r in host if r.preloaded)
+        environment, arguments = loader.child_settings(r.path for r in host if r.preloaded)
         setting = runs_python, dict(environment), arguments, _circumstances()
         if self._child is None or self._setting != setting:
             self.close()
@@ -64,7 +65,9 @@ class Mirror:
         self._child.cancelled = self.cancelled
         return self._child
 
-    def follow(self, host: Sequence[Resident], timeout: float, steps: Sequence[Step] = ()) -> Child:
+    def follow(
+        self, host: Sequence[LoadedLibrary], timeout: float, steps: Sequence[Step] = ()
+    ) -> Child:
         """A child that has replayed `host`, and holds nothing else but what `steps` will open."""
         runs_python = any(step[0] in sending.PYTHON_VERBS for step in steps)
         patience = max(timeout, MIN_REPLAY_SECONDS)
@@ -92,7 +95,9 @@ class Mirror:
                 raise ProbeUnavailableError(f"the child {failure.text} before it loaded anything")
             gaps.leave_out(victim, failure.text, patience if failure.status == "timeout" else None)
 
-    def _can_become(self, host: Sequence[Resident], steps: Sequence[Step], patience: float) -> bool:
+    def _can_become(
+        self, host: Sequence[LoadedLibrary], steps: Sequence[Step], patience: float
+    ) -> bool:
         """Whether loading more, for nothing can be unloaded, gets the child to that state."""
         wanted = {file_of(r): r.is_global for r in host}
         # What `steps` open must come after all of the host's, so only then may it be there yet.
@@ -102,8 +107,8 @@ class Mirror:
         return all(file in wanted and held <= wanted[file] for file, held in self._holds.items())
 
     def _replay(
-        self, child: Child, host: Sequence[Resident], timeout: float, runs_python: bool
-    ) -> tuple[Resident | None, Failure] | None:
+        self, child: Child, host: Sequence[LoadedLibrary], timeout: float, runs_python: bool
+    ) -> tuple[LoadedLibrary | None, Failure] | None:
         """Bring the child up to date. If it dies, say how, and of which library."""
         replayed, left_out = gaps.split(host, timeout)
         todo = [
@@ -129,7 +134,7 @@ class Mirror:
         child.take_output()
         return None
 
-    def run(self, host: Sequence[Resident], steps: Sequence[Step], timeout: float) -> Outcome:
+    def run(self, host: Sequence[LoadedLibrary], steps: Sequence[Step], timeout: float) -> Outcome:
         """Run `steps` in a mirror of `host`."""
         kills = None
         for remaining in reversed(range(_KILLS)):
@@ -175,7 +180,7 @@ def _opened_by(steps: Sequence[Step]) -> dict[File, bool]:
     opened: dict[File, bool] = {}
     for verb, *arguments in steps:
         if verb == "open":
-            file = (path := os.fsdecode(arguments[0])), paths.identity(path)
+            file = (path := os.fsdecode(arguments[0])), files.identity(path)
             opened[file] = arguments[1] or opened.get(file, False)
     return opened
 
@@ -188,4 +193,4 @@ def _raise_if_out_of_memory(failure: Failure, kills_before: int | None) -> None:
 def _circumstances() -> object:
     """What a child inherits that decides which files it can open."""
     user = [getattr(os, name, int)() for name in ("geteuid", "getegid")]  # Windows has neither
-    return paths.identity(os.curdir), user
+    return files.identity(os.curdir), user

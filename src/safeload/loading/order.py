@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Sequence
     from typing import TypeVar
 
-    from ..already_loaded import Resident
+    from ..already_loaded import LoadedLibrary
 
     T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def needs_first(roots: Iterable[T], needs: Callable[[T], list[T]]) -> list[T]:
     return ordered
 
 
-def replay_order(host: Sequence[Resident]) -> list[tuple[Resident, bool]]:
+def replay_order(host: Sequence[LoadedLibrary]) -> list[tuple[LoadedLibrary, bool]]:
     """(library, is global) for each step that gives both the host's load order and its scope's.
 
     A library that was made global after later ones had loaded is opened twice.

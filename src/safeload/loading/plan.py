@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 
-from .. import paths
+from .._util import files as files_
+from .._util import paths
+from .._util.record import Record
 from ..binary import BadBinary
 from ..nvidia import catalog
-from ..record import Record
 from ..system import loader
 from .order import needs_first
 
@@ -122,7 +123,7 @@ class _Graph:
         provider = self._dependencies.choose(name, users[0], natural)
         if provider is None:
             return None
-        if natural and provider.identity == paths.identity(natural):
+        if natural and provider.identity == files_.identity(natural):
             provider = loader.read(natural)  # as the loader will spell it
             if natural not in self._dependencies.banned and self._is_in_doubt(natural, users[0]):
                 self.by_hand.add(provider)
@@ -148,7 +149,7 @@ class _Graph:
         for user in self.reach(self.by_hand, follow_late=True):
             for edge in self.edges[user]:
                 found = loader.resolve(edge.name, [user], edge.is_late)
-                if not found or paths.identity(found) != edge.provider.identity:
+                if not found or files_.identity(found) != edge.provider.identity:
                     self.by_hand.add(edge.provider)
 
     def reach(self, roots: Iterable[Binary], follow_late: bool) -> list[Binary]:

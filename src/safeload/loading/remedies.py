@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 
+from .._util.text import printable
+from ..installed.owners import owner_of_path
 from ..nvidia import catalog
-from ..owners import owner_of_path
-from ..text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..already_loaded import Resident
+    from ..already_loaded import LoadedLibrary
     from ..binary import BadBinary, Binary
     from ..system.refusals import Refusal
 
@@ -66,7 +66,7 @@ def for_absent(entry: catalog.Entry | None, name: str) -> str:
     return f"install the {entry.package} wheel for your CUDA, or name its folder in SAFELOAD_PATH"
 
 
-def for_wrong_copy(better: Binary | None, culprit: Resident) -> str | None:
+def for_wrong_copy(better: Binary | None, culprit: LoadedLibrary) -> str | None:
     if better is None:
         return None
     return f"call safeload.load({better.path!r}) before whatever loads {culprit.path}"

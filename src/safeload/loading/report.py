@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from .. import paths
+from .._util import files
+from .._util.text import printable
 from ..errors import LoadError, NotFoundError, ProbeUnavailableError, SafeloadError
 from ..nvidia import catalog, release
 from ..search import places
 from ..system import loader
-from ..text import near_name, plural, printable
 from . import remedies
 
 TYPE_CHECKING = False
@@ -22,6 +22,8 @@ _OUTPUT_LINES = 3
 
 
 def error_for(choice: Choice) -> SafeloadError:
+    from .._util.wording import plural
+
     request, attempts = choice.request, choice.attempts
     if not attempts:
         return NotFoundError(not_found(request))
@@ -58,6 +60,8 @@ def _last_words(output: str) -> list[str]:
 
 
 def not_found(request: Request) -> str:
+    from .._util.wording import near_name
+
     target = request.target
     if target.file:
         is_pin = target.file.found_via == "pin"
@@ -69,7 +73,7 @@ def not_found(request: Request) -> str:
     lines = [f"cannot find {target.name}: no {wanted}{major} is in any place that was searched"]
     lines += places.describe(folders)
     known = [entry.name for entry in catalog.LIBRARIES]
-    for name in {name for folder, _ in folders for name in paths.listing(folder)}:
+    for name in {name for folder, _ in folders for name in files.listing(folder)}:
         if parsed := loader.parse_name(name):
             known += [name] if target.file_name else parsed.stems
     if not (target.entry and target.stems) and (guess := near_name(target.name, known)):

@@ -9,7 +9,7 @@ from ..system import native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..already_loaded import Resident
+    from ..already_loaded import LoadedLibrary
     from ..binary import Binary
     from ..request import Request
 
@@ -40,7 +40,7 @@ def lacking(request: Request, binary: Binary, entry: catalog.Entry | None) -> st
     return _not_exported(binary.lacking(request.symbols))
 
 
-def lacking_in_memory(request: Request, resident: Resident) -> str | None:
+def lacking_in_memory(request: Request, resident: LoadedLibrary) -> str | None:
     """For a loaded library whose file is gone."""
     if not request.symbols:
         return None

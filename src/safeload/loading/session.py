@@ -7,11 +7,12 @@ import os
 import time
 
 from .. import already_loaded
+from .._util.log import info, warn, warn_once
+from .._util.shortages import os_errors_as_unavailable
 from ..errors import ProbeUnavailableError
 from ..nvidia import driver
 from ..parent import Cancelled
 from ..results import Attempt, Candidate, ProbeResult
-from ..text import inform, warn, warn_once
 from . import commit, flights, report
 from .dependencies import Dependencies
 from .mirror import Mirror
@@ -44,23 +45,10 @@ def _key(request: Request) -> object:
     return target.name, file, request.version, request.cuda, request.symbols, request.is_global
 
 
-class Shortages:
-    """Turns an OSError from our own work into "no verdict". It says nothing of a library."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        # One with no number is not the system's: a signal handler may have raised it.
-        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
-            reason = str(error) or "out of memory"
-            raise ProbeUnavailableError(f"no verdict could be had: {reason}") from error
-
-
 def probe(request: Request, mirror: Mirror) -> ProbeResult:
-    with Shortages():
+    with os_errors_as_unavailable():
         try:
-            (choice,) = select([request], Scene(already_loaded.residents()), mirror, {})
+            (choice,) = select([request], Scene(already_loaded.libraries()), mirror, {})
         finally:
             mirror.close()  # it holds a library that the host does not
         if verdict := choice.passed:
@@ -82,7 +70,7 @@ def load(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
         return libraries
 
     try:
-        with Shortages():
+        with os_errors_as_unavailable():
             return flights.share(requests, work, mirror.cancelled) if requests else []
     except BaseException:
         mirror.close()
@@ -94,7 +82,7 @@ def _load(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
     started, rounds = time.monotonic(), 0
     banned: dict[str, Verdict] = {}
     while rounds < MAX_ROUNDS:
-        commits, scene = _commits, Scene(already_loaded.residents())
+        commits, scene = _commits, Scene(already_loaded.libraries())
         choices = select(requests, scene, mirror, banned)
         if not choices[-1].passed:
             raise report.error_for(choices[-1])
@@ -104,7 +92,7 @@ def _load(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
             if mirror.cancelled():
                 raise Cancelled
             try:
-                holds = commit.still_holds(choices, scene, already_loaded.residents())
+                holds = commit.still_holds(choices, scene, already_loaded.libraries())
                 libraries = commit.commit(choices) if holds else None
             except commit.HostRefused as refused:
                 verdict = _verdict_of_host(refused, scene)
@@ -142,7 +130,7 @@ def _log(choices: Sequence[Choice], scene: Scene, seconds: float) -> None:
         for attempt in skipped:
             is_filtered = attempt.status == "rejected" and (request.version or request.cuda)
             reason = attempt.message.partition("\n")[0]
-            log = inform if is_filtered else warn
+            log = info if is_filtered else warn
             log(f"{name}: passed over {attempt.path} ({attempt.status}): {reason}")
         if chosen.message:
             warn(f"{name}: {chosen.message}")
@@ -154,7 +142,7 @@ def _log(choices: Sequence[Choice], scene: Scene, seconds: float) -> None:
             elif not driver.supports(known := driver.version(), cuda):
                 warn(f"{name}: {chosen.path} is for CUDA {cuda}, too new for driver {known}")
             majors.add(cuda)
-        inform(
+        info(
             f"{'reused' if choice.resident else 'loaded'} {name}{f' {version}' if version else ''} "
             f"from {chosen.path} ({chosen.found_via}) in {seconds * 1000:.0f} ms"
         )

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 
 from .. import sending
+from .._util.text import printable
 from ..binary import BadBinary
 from ..errors import ProbeUnavailableError
 from ..nvidia import catalog, release
 from ..results import Attempt
 from ..system import loader
-from ..text import printable
 from . import remedies, requirements
 from .dependencies import Dependencies
 from .plan import Plan, make_plan
@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from ..already_loaded import Resident
+    from ..already_loaded import LoadedLibrary
     from ..parent import Failure, Step
     from ..request import Request
     from ..results import Candidate
@@ -41,7 +41,7 @@ class Trial:
         self._mirror = mirror
         self._banned = frozenset(banned)
 
-    def run(self, candidate: Candidate, resident: Resident | None = None) -> Verdict:
+    def run(self, candidate: Candidate, resident: LoadedLibrary | None = None) -> Verdict:
         """If the candidate is the loaded `resident`, only its scope and the checks are new."""
         first = verdict = self._without([], candidate, resident)
         # A dependency that we chose must not hide a better copy, nor the loader's own choice.
@@ -56,7 +56,7 @@ class Trial:
         return first
 
     def _without(
-        self, avoided: list[str], candidate: Candidate, resident: Resident | None
+        self, avoided: list[str], candidate: Candidate, resident: LoadedLibrary | None
     ) -> Verdict:
         dependencies = Dependencies(self._request.search, self._banned.union(avoided))
         try:
@@ -66,7 +66,7 @@ class Trial:
             return failed(candidate, error.status, str(error), fix)
 
     def _run(
-        self, candidate: Candidate, resident: Resident | None, dependencies: Dependencies
+        self, candidate: Candidate, resident: LoadedLibrary | None, dependencies: Dependencies
     ) -> Verdict:
         request, scene = self._request, self._scene
         binary = loader.read(candidate.path)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from .._util.record import Record
 from ..binary import BadBinary
 from ..nvidia import release, rules
-from ..record import Record
 from ..results import Attempt
 from ..system import loader, native, refusals
 from . import remedies
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..already_loaded import Resident
+    from .._hints import Status
+    from ..already_loaded import LoadedLibrary
     from ..binary import Binary
     from ..parent import Failure
-    from ..results import Candidate, Status
+    from ..results import Candidate
     from .dependencies import Dependencies
     from .plan import Plan
     from .scene import Scene
@@ -38,13 +39,13 @@ def failed(
     status: Status,
     message: str,
     fix: str | None = None,
-    culprit: Resident | None = None,
+    culprit: LoadedLibrary | None = None,
 ) -> Verdict:
     text, blamed = remedies.with_fix(message, fix), culprit.path if culprit else None
     return Verdict(Attempt(candidate.path, candidate.found_via, status, text, culprit=blamed))
 
 
-def unproven(candidate: Candidate, reason: str, culprit: Resident | None = None) -> Verdict:
+def unproven(candidate: Candidate, reason: str, culprit: LoadedLibrary | None = None) -> Verdict:
     verdict = failed(candidate, "conflict", f"cannot be probed: {reason}", None, culprit)
     return verdict._replace(is_unproven=True)
 
@@ -105,7 +106,7 @@ class Judge:
             self._candidate, refusal.status, refusal.message, remedies.for_refusal(refusal)
         )
 
-    def _better_copy(self, path: str, culprit: Resident) -> Binary | None:
+    def _better_copy(self, path: str, culprit: LoadedLibrary) -> Binary | None:
         """The file that `path` would have been given, had `culprit` not got there first."""
         user = next(user for user, _ in self._plan.bindings if user.path == path)
         name = culprit.soname or culprit.key

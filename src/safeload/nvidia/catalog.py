@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import os
 
-from .. import paths
-from ..record import Record
+from .._util import paths
+from .._util.record import Record
 from ..system import loader
 
 TYPE_CHECKING = False

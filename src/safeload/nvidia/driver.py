@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from .. import paths
+from .._util import files, paths
+from .._util.versions import numbers_in
 from ..system import loader
 
 # The first driver branch that runs each CUDA major (NVIDIA's "CUDA Compatibility").
@@ -16,12 +17,12 @@ def version_of(path: str | None) -> str | None:
 
 
 def kernel_version() -> str | None:
-    words = paths.contents("/proc/driver/nvidia/version").decode(errors="replace").split()
+    words = files.contents("/proc/driver/nvidia/version").decode(errors="replace").split()
     return next(filter(_is_version, words), None)
 
 
 def _is_version(text: str) -> bool:
-    return "." in text and text.replace(".", "").isdecimal() and paths.numbers_in(text)[0] >= 100
+    return "." in text and text.replace(".", "").isdecimal() and numbers_in(text)[0] >= 100
 
 
 def library() -> str | None:
@@ -37,4 +38,4 @@ def version() -> str | None:
 def supports(driver: str | None, cuda: int) -> bool:
     """False only if it is known not to. A major to come needs at least the last known branch."""
     needed = max((branch for major, branch in BRANCHES.items() if major <= cuda), default=0)
-    return driver is None or paths.numbers_in(driver)[0] >= needed
+    return driver is None or numbers_in(driver)[0] >= needed

@@ -38,7 +38,7 @@ _BINARIES = (
 _STATIC = ("cudadevrt", "cudart_static", *(() if _WINDOWS else ("cufft_static",)))
 _DEVICE_CODE = () if _WINDOWS else ("nccl_device", "nvshmem_device")
 
-# By kind, then by name: the file names to try, as patterns for `paths.expand`.
+# By kind, then by name: the file names to try, as patterns for `files.expand`.
 FILES: dict[str, dict[str, tuple[str, ...]]] = {
     "headers": {name: (file,) for name, file in (TOOLKIT_HEADERS | _OTHER_HEADERS).items()},
     "binary": {name: (f"{name}.bat", f"{name}.exe") if _WINDOWS else (name,) for name in _BINARIES},

@@ -1,6 +1,6 @@
 """Where NVIDIA's files lie: the roots of installations, and the folders inside a root.
 
-One set of folders serves wheels, conda, installers and archives. Patterns are `paths.expand`'s.
+One set of folders serves wheels, conda, installers and archives. Patterns are `files.expand`'s.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import paths
+from .._util import files, paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ else:
 
 
 def _existing(root: str, patterns: tuple[str, ...]) -> Iterator[str]:
-    return (path for p in patterns for path in paths.expand(root, p) if os.path.isdir(path))
+    return (path for p in patterns for path in files.expand(root, p) if os.path.isdir(path))
 
 
 def usual_roots() -> Iterator[str]:
@@ -106,7 +106,7 @@ def site_of(root: str) -> str | None:
     # An unpacked archive may be called "cutensor" too, so ask for a sign of an installer.
     sites = _parents(root, WHEEL_ROOTS)
     is_nvidia = "nvidia" in root.split(os.sep)[-3:-1]
-    return next((s for s in sites if is_nvidia or any(paths.expand(s, "*.dist-info"))), None)
+    return next((s for s in sites if is_nvidia or any(files.expand(s, "*.dist-info"))), None)
 
 
 def roots_around(library: str) -> list[str]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 
-from .. import paths
-from ..owners import Owner, owner_of
+from .._util import files, paths
+from .._util.versions import numbers_in
+from ..installed.owners import Owner, owner_of
 from ..system import loader
 from . import catalog, layouts
 
@@ -23,7 +24,7 @@ def packaged_version(binary: Binary, entry: Entry | None = None) -> str | None:
     if not entry or entry.kind not in ("toolkit", "part"):
         return None
     root = layouts.root_of(paths.real(binary.path))
-    manifest = paths.contents(os.path.join(root, "version.json")) if root else None
+    manifest = files.contents(os.path.join(root, "version.json")) if root else None
     return _from_manifest(manifest, entry) if manifest else None
 
 
@@ -56,7 +57,7 @@ def version_of(binary: Binary, entry: Entry | None = None) -> str | None:
     if len(numbers) >= 3 and os.name == "posix":
         return paths.real(binary.path).rpartition(".so.")[2]
     if entry.name == "nvJitLink":  # each release adds an entry point named for itself
-        levels = [paths.numbers_in(s) for s in binary.exports() if "_nvJitLinkCreate_" in s]
+        levels = [numbers_in(s) for s in binary.exports() if "_nvJitLinkCreate_" in s]
         return ".".join(map(str, max(levels))) if levels else None
     return None
 
@@ -97,8 +98,8 @@ def cuda_of_place(path: str, owner: Owner | None) -> int | None:
         labels.insert(0, owner.name.rpartition("-")[2])
     if owner and owner.kind == "conda":
         for package in ("cuda-version-", "cudatoolkit-"):
-            for found in paths.expand(owner.root, f"conda-meta/{package}*.json"):
-                return (*paths.numbers_in(os.path.basename(found)), None)[0]
+            for found in files.expand(owner.root, f"conda-meta/{package}*.json"):
+                return (*numbers_in(os.path.basename(found)), None)[0]
     return next((int(w[2:]) for w in labels if w.startswith("cu") and w[2:].isdecimal()), None)
 
 
@@ -106,7 +107,7 @@ def _cuda_of_toolkit(path: str) -> int | None:
     """The major of the cudart in the same installation, if there is just one."""
     root = layouts.root_of(paths.real(path))
     folders = layouts.folders(root) if root else [os.path.dirname(path)]
-    names = [name for folder in folders for name in paths.listing(folder) if "cudart" in name]
+    names = [name for folder in folders for name in files.listing(folder) if "cudart" in name]
     majors = set(map(_cuda_by_name, names)) - {None}
     return majors.pop() if len(majors) == 1 else None
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 
-from .. import paths
-from ..owners import owner_of
+from .._util import files
+from .._util.versions import numbers_in
+from ..installed.owners import owner_of
 from ..results import Conflict
 from ..system import loader
 from . import catalog
@@ -60,7 +61,7 @@ def _mixed_release(user: Binary, provider: Binary) -> tuple[str, str, str] | Non
     ours, theirs = version_of(user), version_of(provider)
     if ours and theirs:
         # Sources differ in length: a file may say 9.1.0 where its wheel says 9.1.0.70.
-        pairs = zip(paths.numbers_in(ours), paths.numbers_in(theirs), strict=False)
+        pairs = zip(numbers_in(ours), numbers_in(theirs), strict=False)
         differ = any(a != b for a, b in pairs)
     else:  # then the copy that came with the user is the measure
         twin = loader.try_read(os.path.join(os.path.dirname(user.path), provider.soname or ""))
@@ -78,7 +79,7 @@ def _mixed_release(user: Binary, provider: Binary) -> tuple[str, str, str] | Non
 def _same_contents(first: Binary, second: Binary) -> bool:
     return first.identity == second.identity or (
         first.size == second.size
-        and paths.contents(first.path, _FINGERPRINT) == paths.contents(second.path, _FINGERPRINT)
+        and files.contents(first.path, _FINGERPRINT) == files.contents(second.path, _FINGERPRINT)
     )
 
 
@@ -114,6 +115,6 @@ def is_part_of(file_name: str, binary: Binary) -> bool:
     if not (entry and part) or entry.kind == "part" or part.family != entry.family:
         return False
     # nvrtc 12.9 asks for builtins 12.9 by name, so those of 12.1 do not concern it.
-    ours = paths.numbers_in(version_of(binary) or "")[:2]
+    ours = numbers_in(version_of(binary) or "")[:2]
     ours = ours or catalog.release_order(binary.soname or "")[:1]
     return all(a == b for a, b in zip(ours, catalog.release_order(file_name), strict=False))

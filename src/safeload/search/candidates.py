@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .. import paths
+from .._util import files, paths
 from ..nvidia import catalog, driver, release
 from ..results import Candidate
 from ..system import loader
@@ -27,11 +27,11 @@ def in_folders(target: Target, folders: Iterable[places.Place]) -> Iterator[Cand
     """One file reached twice is one candidate, and a stub is none."""
     seen: set[object] = {None}
     for folder, via in folders:
-        if (identity := paths.identity(folder)) in seen:
+        if (identity := files.identity(folder)) in seen:
             continue
         seen.add(identity)
         for path in places.files_in(folder, target):
-            file = paths.identity(path) or path
+            file = files.identity(path) or path
             if file not in seen and not (target.entry and catalog.is_stub(path)):
                 seen.add(file)
                 yield Candidate(path, via)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 
-from .. import already_loaded, paths
+from .. import already_loaded
+from .._util import files
+from .._util.text import printable
+from .._util.wording import near_name
 from ..binary import Binary
 from ..errors import NotFoundError
+from ..installed.owners import owner_of_path
 from ..nvidia import catalog, layouts, release
 from ..nvidia.extras import FILES
-from ..owners import owner_of_path
 from ..results import Candidate
-from ..text import near_name, printable
 from . import places
 
 
@@ -27,15 +29,15 @@ def locate(kind: str, name: str, cuda: int | None) -> list[Candidate]:
         *[(root, "system") for root in layouts.SYSTEM_ROOTS],
     ]
     guides = _guides(entry)
-    via = {paths.identity(root): via for root, via in reversed(roots)}
+    via = {files.identity(root): via for root, via in reversed(roots)}
     near = [root for guide in guides for root in layouts.roots_around(guide.path)]
-    roots[:0] = [(root, via.get(paths.identity(root), "loaded")) for root in near]
+    roots[:0] = [(root, via.get(files.identity(root), "loaded")) for root in near]
 
     found: dict[object, tuple[Candidate, int | None]] = {}
     for file, candidate in _matches(kind, name, roots):
         major = release.cuda_of_place(file, owner_of_path(file)) if cuda or guides else None
         if not cuda or major in (None, cuda):
-            found.setdefault(paths.identity(file), (candidate, major))
+            found.setdefault(files.identity(file), (candidate, major))
     if not found:
         wanted = " or ".join(FILES[kind][name]) + (f" for CUDA {cuda}" if cuda else "")
         lines = [f"cannot find the {kind} {name!r}: no {wanted} is under any of these places"]
@@ -66,7 +68,7 @@ def _canonical(kind: str, name: str) -> str:
 def _guides(entry: catalog.Entry | None) -> list[Binary]:
     """The loaded libraries whose installations count: the namesake, cudart, then the toolkit's."""
     ranked = []
-    for resident in already_loaded.residents():
+    for resident in already_loaded.libraries():
         theirs = catalog.by_file_name(resident.key)
         if theirs and resident.intact and (theirs is entry or theirs.kind == "toolkit"):
             ranked.append(((theirs is not entry, theirs.name != "cudart"), resident.intact))
@@ -78,6 +80,6 @@ def _matches(
 ) -> Iterator[tuple[str, Candidate]]:
     for root, via in roots:
         for folder in layouts.folders(root, kind):
-            for file in (f for pattern in FILES[kind][name] for f in paths.expand(folder, pattern)):
+            for file in (f for pattern in FILES[kind][name] for f in files.expand(folder, pattern)):
                 if os.path.isfile(file) and (kind != "binary" or os.access(file, os.X_OK)):
                     yield file, Candidate(folder if kind == "headers" else file, via)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import paths
+from .._util import files as files_
+from .._util import paths
 from ..nvidia import catalog, layouts
 from ..system import loader
 from .target import Target
@@ -44,7 +45,7 @@ def environment_roots() -> Iterator[Place]:
                 continue
             yield from _via(layouts.wheel_roots(site), "wheel")
     for prefix in paths.from_variable("CONDA_PREFIX"):
-        yield from _via(paths.expand(prefix, layouts.CONDA_ROOT), "conda")
+        yield from _via(files_.expand(prefix, layouts.CONDA_ROOT), "conda")
 
 
 def variable_roots(product_variable: str | None) -> Iterator[Place]:
@@ -66,12 +67,12 @@ def discovered_roots() -> Iterator[Place]:
 
 def files_in(folder: str, target: Target) -> list[str]:
     """The target's files in one folder, newest first, and each file under one name."""
-    names = sorted(filter(target.matches, paths.listing(folder)))
+    names = sorted(filter(target.matches, files_.listing(folder)))
     names.sort(key=catalog.release_order, reverse=True)
     spellings: dict[object, list[str]] = {}
     for name in names:
         path = os.path.join(folder, name)
-        spellings.setdefault(paths.identity(path) or path, []).append(path)
+        spellings.setdefault(files_.identity(path) or path, []).append(path)
     # Of libfoo.so, libfoo.so.1 and libfoo.so.1.2.3, the loader itself would use the second.
     files = [min(same, key=lambda p: (p.endswith(".so"), len(p))) for same in spellings.values()]
     # A wheel cannot hold links, so there they are three copies. Others will open the second.

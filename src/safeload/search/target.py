@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from .. import paths
+from .._util import paths
+from .._util.record import Record
 from ..nvidia import catalog
-from ..record import Record
 from ..results import Candidate
 from ..system import loader
 

@@ -1,18 +1,29 @@
-"""The system loader's rules, so that we can tell what it would do without asking it to.
+"""A model of the system loader, which tells what the loader would do without loading anything.
 
-Names: `parse_name(file name)` gives a `Name`, or None if that is no library's name.
-`is_file_name(text)` tells "libfoo.so.1" from "foo", and `pattern(stem)` spells the second for
-people. Two names are the same to the loader if their `name_key` is. `is_virtual(name)` says that
-a dependency is no file at all. Without `HAS_SCOPES`, no library sees another's symbols unasked.
+Files: `read(path)` and `try_read(path)` give a library file's header.
 
-Folders: `library_path()` is the user's list, `system_folders(wanted)` the system's, and
-`own_folders(binary)` those that a library names for itself. `is_system(folder)` recognises the
-second kind. `resolve(name, users, late)` is the file that the loader would open for `users[0]`,
-which the other users brought in; `late` means that the library asks for it while running.
-`may_be_overlooked(folder)` says that this process's loader might skip it all the same.
+Names:
 
-`child_setting(preloaded)` is the environment, and the arguments for `native.become_child`, that
-give a child's loader the same rules as ours.
+- `parse_name(file_name)` gives a `Name`, or None if no library would have that file name.
+- `is_file_name(text)` tells "libfoo.so.1" from "foo".
+- `pattern(stem)` shows people which files "foo" stands for.
+- `name_key(name)` is equal for two names that the loader treats as one.
+- `is_virtual(name)` says that a dependency is not a file at all.
+
+Folders:
+
+- `library_path()` lists the user's folders, and `system_folders(is_wanted)` the system's.
+- `own_folders(binary)` lists the folders that a library names for itself.
+- `is_system(folder)` recognises one of the system's folders.
+- `may_be_overlooked(folder)` says that this process's loader might skip a folder.
+- `resolve(name, dependents, is_late)` is the file that the loader would open for `dependents[0]`.
+  The other dependents brought that one in. A late dependency is one that a library opens while
+  it runs.
+
+`child_settings(preloaded)` returns the environment, and the arguments for `native.become_child`,
+that give a child's loader the same rules as the host's.
+
+`HAS_SCOPES` is false if libraries never see each other's symbols without asking.
 """
 
 from __future__ import annotations
@@ -20,8 +31,8 @@ from __future__ import annotations
 import sys
 
 from ...errors import ProbeUnavailableError
-from .files import read as read
-from .files import try_read as try_read
+from .binaries import read as read
+from .binaries import try_read as try_read
 
 if sys.platform == "win32":
     from . import windows as _system
@@ -40,10 +51,11 @@ own_folders = _system.own_folders
 is_system = _system.is_system
 may_be_overlooked = _system.may_be_overlooked
 resolve = _system.resolve
-child_setting = _system.child_setting
+child_settings = _system.child_settings
 
 
 def require_supported() -> None:
+    """Raise ProbeUnavailableError on a system that safeload does not know."""
     if sys.platform not in ("linux", "win32"):
         raise ProbeUnavailableError(
             f"{sys.platform} is not supported: safeload works on Linux and Windows"

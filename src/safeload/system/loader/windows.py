@@ -1,22 +1,22 @@
-"""The rules of LoadLibraryExW ("Dynamic-link library search order")."""
+"""The rules of LoadLibraryExW ("Dynamic-link library search order").
+
+The package's docstring has the contract.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import sys
+from collections.abc import Callable, Iterable, Sequence
 
 assert sys.platform == "win32"
 
-from ... import paths
+from ..._util import paths
+from ..._util.versions import numbers_in
+from ...binary import Binary
 from ..native.windows import kernel32
-from .files import Name, first_acceptable, is_hash
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
-
-    from ...binary import Binary
+from .binaries import Name, first_acceptable, is_hash
 
 HAS_SCOPES = False
 _SEARCH_APPLICATION_DIR, _SEARCH_USER_DIRS = 0x200, 0x400
@@ -24,71 +24,90 @@ _ntdll = ctypes.WinDLL("ntdll")
 
 
 def parse_name(file_name: str) -> Name | None:
-    """cudart64_13.dll, cupti64_2026.1.1.dll, nvJitLink_130_0.dll, libfoo-1.dll, sqlite3.dll."""
-    whole = file_name.lower().removesuffix(".dll")
-    if len(whole) == len(file_name):
+    """Take apart a name such as cudart64_13.dll, nvJitLink_130_0.dll or libfoo-1.dll."""
+    if not file_name.lower().endswith(".dll"):
         return None
-    stem, _, last = whole.rpartition("-")
-    is_private = bool(stem) and is_hash(last)  # delvewheel's doing
-    stem = stem if is_private else whole
-    version = ""
-    while (cut := max(stem.rfind("_"), stem.rfind("-"))) > 0:
-        if not stem[cut + 1 :].replace(".", "").isdecimal():
-            break
-        stem, version = stem[:cut], stem[cut:] + version
-    numbers = paths.numbers_in(version)
+    whole = file_name.lower().removesuffix(".dll")
+    without_hash, _, last_part = whole.rpartition("-")
+    is_private = bool(without_hash) and is_hash(last_part)  # delvewheel adds a hash
+    stem, version = _split_version(without_hash if is_private else whole)
+    numbers = numbers_in(version)
     if numbers and 100 <= numbers[0] < 1000:  # 110 is 11.0, which is older than 13
         numbers = (*divmod(numbers[0], 10), *numbers[1:])
     stems = (whole, stem, stem.removesuffix("64"), stem.removeprefix("lib"))
     return Name(tuple(dict.fromkeys(stems)), numbers, is_private)
 
 
+def _split_version(name: str) -> tuple[str, str]:
+    """Split "cupti64_2026.1.1" into "cupti64" and "_2026.1.1"."""
+    stem = name
+    while True:
+        cut = max(stem.rfind("_"), stem.rfind("-"))
+        if cut <= 0 or not stem[cut + 1 :].replace(".", "").isdecimal():
+            return stem, name[len(stem) :]
+        stem = stem[:cut]
+
+
 def is_file_name(text: str) -> bool:
+    """Say whether a target is a file's name, and not a short name."""
     return text.lower().endswith((".dll", ".pyd"))
 
 
 def pattern(stem: str) -> str:
+    """Show which files a short name stands for."""
     return f"{stem}*.dll"
 
 
 def name_key(name: str) -> str:
+    """Return the name in lower case, since Windows ignores case."""
     return name.lower()
 
 
 def is_virtual(name: str) -> bool:
-    return name.lower().startswith(("api-ms-win-", "ext-ms-"))  # API sets
+    """Say whether a dependency is an API set."""
+    return name.lower().startswith(("api-ms-win-", "ext-ms-"))
 
 
 def library_path() -> list[str]:
+    """List the absolute folders of PATH."""
     entries = map(paths.tidy, os.environ.get("PATH", "").split(os.pathsep))
     return [paths.absolute(entry) for entry in entries if os.path.isabs(entry)]
 
 
-def system_folders(wanted: Callable[[str], bool]) -> list[str]:
+def system_folders(is_wanted: Callable[[str], bool]) -> list[str]:
+    """List the program's folder, those of `os.add_dll_directory`, and System32."""
     return [*_dll_directories(), _system_directory()]
 
 
 def own_folders(binary: Binary) -> list[str]:
+    """List the folder that a DLL is in."""
     return [os.path.dirname(binary.path)]
 
 
 def is_system(folder: str) -> bool:
+    """Say whether a folder is System32."""
     return folder.lower() == _system_directory().lower()
 
 
 def may_be_overlooked(folder: str) -> bool:
+    """Return False, since Windows looks in every folder each time."""
     return False
 
 
-def resolve(name: str, users: Sequence[Binary] = (), late: bool = False) -> str | None:
-    if late:  # a plain LoadLibrary, which does not look beside its caller
-        folders = [*_dll_directories(_SEARCH_APPLICATION_DIR), _system_directory()]
-    else:  # the folder of the DLL that was asked for serves all that it brings in
-        folders = [*(own_folders(users[-1]) if users else []), *system_folders(bool)]
+def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:
+    """Return the file that Windows would open for a name."""
+    if is_late:  # a plain LoadLibrary, which does not look beside its caller
+        folders = _dll_directories(_SEARCH_APPLICATION_DIR)
+    elif dependents:  # the folder of the DLL that was asked for serves all that the DLL brings in
+        folders = [*own_folders(dependents[-1]), *_dll_directories()]
+    else:
+        folders = _dll_directories()
+    folders.append(_system_directory())
     return first_acceptable([os.path.join(folder, name) for folder in folders])
 
 
-def child_setting(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    """Return a child's environment, and the DLL directories, which a child does not inherit."""
     return dict(os.environ), _dll_directories()
 
 
@@ -99,7 +118,7 @@ def _system_directory() -> str:
 
 
 def _dll_directories(flags: int = _SEARCH_APPLICATION_DIR | _SEARCH_USER_DIRS) -> list[str]:
-    """The program's folder, then those of `os.add_dll_directory`. Only ntdll can list them."""
+    """List the program's folder, then those of `os.add_dll_directory`. Only ntdll can tell."""
     found, unused = ctypes.c_void_p(), ctypes.c_void_p()
     if _ntdll.LdrGetDllPath("any.dll", flags, ctypes.byref(found), ctypes.byref(unused)):
         return [sys.base_prefix]

@@ -1,13 +1,19 @@
-"""Calls into the system loader. The child imports this, so it imports next to nothing.
+"""Calls into the system loader. The child imports this package, so it imports next to nothing.
 
-`open_library(path, is_global, deepbind=False, lazy=False)` returns a handle, or raises OSError
-in the loader's words. `close_library(handle)` undoes it. `pin(name, is_global)` makes a loaded
-library stay for good and returns its handle, or None if it is gone; it never loads one.
-`has_global_symbol(name)` says whether a library opened now could bind that symbol.
+In both processes:
 
-In a child, `become_child(arguments)` ties its life to the host's and returns the descriptors for
-requests and replies. `footprint()` counts its libraries and descriptors. `leave()` ends it
-without running any library's destructor.
+- `open_library(path, is_global, deepbind=False, lazy=False)` returns a handle, or raises OSError
+  in the loader's words. `close_library(handle)` undoes it.
+- `pin(name, is_global)` makes a loaded library stay for good, and returns its handle. It returns
+  None if the library is gone, and never loads one.
+- `has_global_symbol(name)` says whether a library opened now could bind that symbol.
+
+In a child:
+
+- `become_child(arguments)` ties the child's life to the host's. It returns the descriptors for
+  requests and for replies.
+- `footprint()` counts the child's libraries and descriptors.
+- `leave()` ends the child without running any library's destructor.
 """
 
 import sys

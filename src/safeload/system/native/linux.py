@@ -1,8 +1,12 @@
+"""dlopen(3) and its relatives. The package's docstring has the contract."""
+
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import sys
+from contextlib import suppress
 
 assert sys.platform != "win32"
 
@@ -26,7 +30,6 @@ _SIGNATURES = {
     "write": (ctypes.c_ssize_t, _int, _pointer, _size),
     "setvbuf": (_int, _pointer, _pointer, _int, _size),
 }
-_libc: ctypes.PyDLL | None = None
 
 
 class LinkMap(ctypes.Structure):
@@ -35,30 +38,29 @@ class LinkMap(ctypes.Structure):
     _fields_ = [(name, _size) for name in ("base", "name", "dynamic", "next", "previous")]
 
 
+@functools.cache
 def libc() -> ctypes.PyDLL:
-    """The program's own handle. Calls hold the GIL, as constructors may count on.
-
-    Every function is bound at once: binding one later would clear a pending `dlerror`.
-    """
-    global _libc
-    if _libc is None:
-        program = ctypes.PyDLL(None)
-        for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(program, name)
-            function.restype, function.argtypes = result, arguments
-        _libc = program
-    return _libc
+    """Return the program's own handle. Calls hold the GIL, which constructors may count on."""
+    program = ctypes.PyDLL(None)
+    # Every function is bound now, because binding one later would clear a pending `dlerror`.
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(program, name)
+        function.restype, function.argtypes = result, arguments
+    return program
 
 
 def first_link() -> int:
-    """The address of the program's own `link_map`, which starts the chain."""
+    """Return the address of the program's own `link_map`, which starts the chain."""
     link = _size()
     libc().dlinfo(libc()._handle, _RTLD_DI_LINKMAP, ctypes.byref(link))
     return link.value
 
 
 def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
-    flags = (os.RTLD_LAZY if lazy else os.RTLD_NOW) | (os.RTLD_GLOBAL if is_global else 0)
+    """Open a library and return its handle."""
+    flags = os.RTLD_LAZY if lazy else os.RTLD_NOW
+    if is_global:
+        flags |= os.RTLD_GLOBAL
     if deepbind:
         flags |= getattr(os, "RTLD_DEEPBIND", 0)  # musl has none
     handle: int | None = libc().dlopen(path, flags)
@@ -68,61 +70,83 @@ def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: boo
 
 
 def close_library(handle: int) -> None:
+    """Drop one reference to a library."""
     libc().dlclose(handle)
 
 
 def pin(name: str, is_global: bool) -> int | None:
-    flags = os.RTLD_NOLOAD | os.RTLD_LAZY | os.RTLD_NODELETE | (os.RTLD_GLOBAL if is_global else 0)
+    """Keep a loaded library for good, and return its handle. None if it is not loaded."""
+    flags = os.RTLD_NOLOAD | os.RTLD_LAZY | os.RTLD_NODELETE
+    if is_global:
+        flags |= os.RTLD_GLOBAL
     handle: int | None = libc().dlopen(os.fsencode(name), flags)
     if handle:
-        # One reference more than we hand out: glibc faults a dlclose of a count of zero.
+        # Take a spare reference, so that a caller's dlclose never finds a count of zero.
         libc().dlopen(os.fsencode(name), flags)
     return handle
 
 
 def global_address(symbol: str) -> int | None:
+    """Look a symbol up in the global scope."""
     # Not RTLD_DEFAULT, which also searches the scope of whoever calls.
     address: int | None = libc().dlsym(libc()._handle, os.fsencode(symbol))
     return address
 
 
 def library_of(symbol: str) -> tuple[bytes, int]:
-    """The name and base address of the library that defines a global symbol, if any does."""
+    """Return the name and base address of the library that defines a global symbol."""
     info = (_pointer * 4)()  # Dl_info
     libc().dladdr(global_address(symbol), info)
-    return (ctypes.string_at(info[0]), info[1] or 0) if info[0] else (b"", 0)
+    name, base = info[0], info[1]
+    if not name:
+        return b"", 0
+    return ctypes.string_at(name), base or 0
 
 
 def has_global_symbol(name: str) -> bool:
+    """Say whether the global scope has a symbol."""
     return global_address(name) is not None
 
 
 def become_child(arguments: list[str]) -> tuple[int, int]:
-    # When the lifeline's last writer goes, the kernel kills our group, even inside a constructor.
-    # PR_SET_PDEATHSIG would fire as soon as the thread that spawned us ended.
+    """Prepare this process to be a child, and return the descriptors for requests and replies."""
+    _die_with_host()
+    _close_inherited_descriptors()
+    _disable_core_files()
+    # Unbuffered, so that what a library prints just before a crash reaches the host.
+    libc().setvbuf(_pointer.in_dll(libc(), "stdout"), None, _IONBF, 0)
+    return REQUESTS, REPLIES
+
+
+def _die_with_host() -> None:
+    """Have the kernel kill this process group when the host's end of the lifeline closes.
+
+    That works even inside a constructor that hangs.
+    PR_SET_PDEATHSIG would fire too early, when the thread that spawned the child ends.
+    """
     fcntl.fcntl(LIFELINE, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(LIFELINE, fcntl.F_SETSIG, SIGKILL)
     fcntl.fcntl(LIFELINE, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-    try:
+    with suppress(BlockingIOError):
         os.read(LIFELINE, 1)
-        leave()  # end of file: the host died before we were tied to it
-    except BlockingIOError:
-        pass
+        leave()  # end of file: the host died before the lifeline was armed
 
+
+def _close_inherited_descriptors() -> None:
+    """Close the sockets and locks that the host left inheritable."""
     for descriptor in _descriptors():
-        try:
+        with suppress(OSError):  # the descriptor that listed the others is closed already
             if descriptor > LIFELINE and os.get_inheritable(descriptor):
-                os.close(descriptor)  # a socket or a lock that the host let slip
-        except OSError:
-            pass  # the one that listed the others
+                os.close(descriptor)
     for descriptor in (REQUESTS, REPLIES, LIFELINE):
         os.set_inheritable(descriptor, False)
 
+
+def _disable_core_files() -> None:
     # The kernel ignores a limit of 0 when it pipes cores to a program, and honours 1 instead.
-    _, hard = resource.getrlimit(resource.RLIMIT_CORE)
-    resource.setrlimit(resource.RLIMIT_CORE, (1 if hard and _cores_are_piped() else 0, hard))
-    libc().setvbuf(_pointer.in_dll(libc(), "stdout"), None, _IONBF, 0)  # keep its last words
-    return REQUESTS, REPLIES
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_CORE)
+    soft_limit = 1 if hard_limit and _cores_are_piped() else 0
+    resource.setrlimit(resource.RLIMIT_CORE, (soft_limit, hard_limit))
 
 
 def _cores_are_piped() -> bool:
@@ -138,11 +162,14 @@ def _descriptors() -> list[int]:
 
 
 def footprint() -> tuple[int, int]:
+    """Count this process's libraries and descriptors."""
     libraries, link = 0, first_link()
     while link:
-        libraries, link = libraries + 1, LinkMap.from_address(link).next
+        libraries += 1
+        link = LinkMap.from_address(link).next
     return libraries, len(_descriptors())
 
 
 def leave() -> None:
+    """End this process without running destructors."""
     os._exit(0)

@@ -1,3 +1,5 @@
+"""LoadLibraryExW and its relatives. The package's docstring has the contract."""
+
 from __future__ import annotations
 
 import ctypes
@@ -8,7 +10,7 @@ assert sys.platform == "win32"
 
 import msvcrt
 
-from ...paths import long
+from ..._util.paths import long
 
 _pointer, _text, _dword, _bool = ctypes.c_void_p, ctypes.c_wchar_p, ctypes.c_uint32, ctypes.c_int
 _SIGNATURES = {
@@ -32,7 +34,7 @@ _SIGNATURES = {
     "AssignProcessToJobObject": (_bool, _pointer, _pointer),
     "TerminateJobObject": (_bool, _pointer, _dword),
 }
-# Our own, since `ctypes.windll` shares its prototypes with every other package.
+# A private copy, since `ctypes.windll` shares its prototypes with every other package.
 kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 for _name, (_result, *_arguments) in _SIGNATURES.items():
     getattr(kernel32, _name).restype, getattr(kernel32, _name).argtypes = _result, _arguments
@@ -47,11 +49,12 @@ _PROCESS_DUP_HANDLE, _SAME_ACCESS = 0x40, 2
 
 
 def last_error() -> OSError:
+    """Return the error of the last call through `kernel32`."""
     return ctypes.WinError(ctypes.get_last_error())
 
 
 def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
-    """Windows has no scopes and no lazy binding. The error's text starts with its code."""
+    """Open a library and return its handle. Windows has no scopes and no lazy binding."""
     handle: int | None = kernel32.LoadLibraryExW(long(os.fsdecode(path)), None, _SAFE_SEARCH)
     if not handle:
         code = ctypes.get_last_error()
@@ -60,38 +63,47 @@ def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: boo
 
 
 def close_library(handle: int) -> None:
+    """Drop one reference to a library."""
     kernel32.FreeLibrary(handle)
 
 
 def pin(name: str, is_global: bool) -> int | None:
+    """Keep a loaded library for good, and return its handle. None if it is not loaded."""
     handle = _pointer()
     kernel32.GetModuleHandleExW(_PIN, long(name), ctypes.byref(handle))
     return handle.value
 
 
 def has_global_symbol(name: str) -> bool:
+    """Return False, since Windows has no global scope."""
     return False
 
 
 def become_child(arguments: list[str]) -> tuple[int, int]:
-    """`arguments` are the host's id, its two handles for us, and its DLL directories."""
+    """Prepare this process to be a child, and return the descriptors for requests and replies."""
+    host_id, requests, replies, *dll_directories = arguments
     kernel32.SetErrorMode(_NO_DIALOGS)
-    for folder in arguments[3:]:
+    for folder in dll_directories:
         kernel32.AddDllDirectory(folder)
-    # We take the handles from the host. Inherited ones would not get past a venv's launcher.
-    host = kernel32.OpenProcess(_PROCESS_DUP_HANDLE, False, int(arguments[0]))
-    descriptors = []
-    for theirs in map(int, arguments[1:3]):
-        ours = _pointer()
-        where = ctypes.byref(ours)
-        if not kernel32.DuplicateHandle(host, theirs, THIS_PROCESS, where, 0, False, _SAME_ACCESS):
-            raise last_error()
-        descriptors.append(msvcrt.open_osfhandle(ours.value or 0, os.O_NOINHERIT))
+    # The handles are copied from the host. Inherited ones would not get past a venv's launcher.
+    host = kernel32.OpenProcess(_PROCESS_DUP_HANDLE, False, int(host_id))
+    descriptors = _copy_handle(host, int(requests)), _copy_handle(host, int(replies))
     kernel32.CloseHandle(host)
-    return descriptors[0], descriptors[1]
+    return descriptors
+
+
+def _copy_handle(process: int, handle: int) -> int:
+    """Open another process's handle as a descriptor of this process."""
+    copy = _pointer()
+    if not kernel32.DuplicateHandle(
+        process, handle, THIS_PROCESS, ctypes.byref(copy), 0, False, _SAME_ACCESS
+    ):
+        raise last_error()
+    return msvcrt.open_osfhandle(copy.value or 0, os.O_NOINHERIT)
 
 
 def footprint() -> tuple[int, int]:
+    """Count this process's libraries and handles."""
     size, handles, first = _dword(), _dword(), _pointer()
     kernel32.K32EnumProcessModulesEx(
         THIS_PROCESS, ctypes.byref(first), 0, ctypes.byref(size), LIST_MODULES_ALL
@@ -101,4 +113,5 @@ def footprint() -> tuple[int, int]:
 
 
 def leave() -> None:
+    """End this process without running destructors."""
     kernel32.TerminateProcess(THIS_PROCESS, 0)  # os._exit would wait for every DllMain

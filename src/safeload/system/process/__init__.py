@@ -1,16 +1,19 @@
-"""A child process with a channel of its own, which never outlives the host.
+"""A child process that has a channel of its own, and never outlives the host.
 
-`Process(command, environment, arguments)` starts it, or raises OSError. `arguments` go to
+`Process(command, environment, arguments)` starts the child, or raises OSError. `arguments` go to
 `native.become_child`. No method blocks for longer than it is told to:
 
 - `send(data)` queues bytes for the child.
 - `receive(seconds)` returns what has arrived on the channel, on stdout and on stderr.
-- `ending()` is None while it runs. Then it is (signal, exit code), each None if unknown.
-- `close()` kills it and all that it started, and frees everything. It may be called again.
+- `ending()` is None while the child runs. Then it is (signal, exit code), each None if unknown.
+- `close()` kills the child and its descendants, and frees everything. It may be called again.
 
-`is_crash(ending)` and `describe(ending)` interpret an ending. `was_killed(ending)` says that
-someone else may have caused it, and `memory_kills()` counts the system's kills for want of
-memory. `direct_interpreter(environment)` is `sys.executable`, bypassing any launcher.
+Functions:
+
+- `is_crash(ending)` and `describe(ending)` interpret an ending.
+- `was_killed(ending)` says that another process may have caused the ending.
+- `memory_kills()` counts the processes that the system has killed for lack of memory.
+- `direct_interpreter(environment)` is `sys.executable`, bypassing any launcher.
 """
 
 import sys

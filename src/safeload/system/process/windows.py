@@ -1,3 +1,5 @@
+"""A child in a job object of its own. The package's docstring has the contract."""
+
 from __future__ import annotations
 
 import _winapi
@@ -7,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
 assert sys.platform == "win32"
 
@@ -14,9 +17,7 @@ import msvcrt
 
 from ..native.windows import kernel32, last_error
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    Ending = tuple[int | None, int | None]
+Ending = tuple[int | None, int | None]
 
 _CREATE_SUSPENDED = 4
 _ACCOUNTING, _EXTENDED_LIMITS = 1, 9  # JOBOBJECTINFOCLASS
@@ -36,7 +37,7 @@ _EXCEPTIONS = {
 
 
 class _ExtendedLimits(ctypes.Structure):
-    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which we set one field."""
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only `flags` is set."""
 
     _fields_ = (
         ("times", ctypes.c_int64 * 2),
@@ -51,9 +52,11 @@ class _ExtendedLimits(ctypes.Structure):
 
 
 class Process:
+    """A running child, and the host's ends of its pipes."""
+
     def __init__(self, command: list[str], environment: dict[str, str], arguments: list[str]):
         self.pid = 0
-        self._ours: list[int] = []
+        self._descriptors: list[int] = []
         self._job: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._sender: threading.Thread | None = None
@@ -90,11 +93,11 @@ class Process:
 
     def _pipe(self) -> list[int]:
         ends = _winapi.CreatePipe(None, _PIPE_SIZE)
-        self._ours += [msvcrt.open_osfhandle(end, os.O_NOINHERIT) for end in ends]
-        return self._ours[-2:]
+        self._descriptors += [msvcrt.open_osfhandle(end, os.O_NOINHERIT) for end in ends]
+        return self._descriptors[-2:]
 
     def send(self, data: bytes) -> None:
-        """An anonymous pipe cannot be written with a deadline, so a thread does it."""
+        """Queue bytes for the child. A pipe has no write with a deadline, so a thread writes."""
         if self._sender:
             self._sender.join()  # at once: the child has replied to that message
         self._last_heard = time.monotonic()
@@ -106,18 +109,18 @@ class Process:
             raise OSError(str(error)) from None
 
     def _write(self, data: bytes) -> None:
-        try:
-            with open(self._requests, "wb", closefd=False) as pipe:
-                pipe.write(data)
-        except OSError:
-            pass  # the child is gone, which `ending` reports
+        # An error means that the child is gone, which `ending` reports.
+        with suppress(OSError), open(self._requests, "wb", closefd=False) as pipe:
+            pipe.write(data)
 
     def receive(self, seconds: float) -> list[bytes]:
+        """Wait up to `seconds`, and return the new bytes of the channel, stdout and stderr."""
         deadline = time.monotonic() + seconds
         while True:
             sizes = [_winapi.PeekNamedPipe(msvcrt.get_osfhandle(end))[-2] for end in self._streams]
+            if any(sizes):
+                self._last_heard = time.monotonic()
             if any(sizes) or time.monotonic() >= deadline or self.ending():
-                self._last_heard = time.monotonic() if any(sizes) else self._last_heard
                 pairs = zip(self._streams, sizes, strict=True)
                 return [os.read(end, int(size)) if size else b"" for end, size in pairs]
             # Pipes cannot be waited for. Looking less often as the silence grows costs little.
@@ -125,12 +128,14 @@ class Process:
             _winapi.WaitForSingleObject(self._handle, min(1 + int(silence * 50), 50))
 
     def ending(self) -> Ending | None:
+        """Return (signal, exit code), or None while the child runs."""
         if self._process is None:
             return None, None
         code = self._process.poll()
         return None if code is None else (None, code)
 
     def close(self) -> None:
+        """Terminate the job, and wait for it to be empty."""
         if self._job:
             kernel32.TerminateJobObject(self._job, 1)
             self._await_empty_job()
@@ -142,11 +147,11 @@ class Process:
             self._process.poll()
             self._process = None
         if self._sender:
-            os.close(self._ours.pop(0))  # with no reader left, a blocked write fails
+            os.close(self._descriptors.pop(0))  # with no reader left, a blocked write fails
             self._sender.join(_REAP_SECONDS)
             self._sender = None
-        while self._ours:
-            os.close(self._ours.pop())
+        while self._descriptors:
+            os.close(self._descriptors.pop())
 
     def _await_empty_job(self) -> None:
         """Termination is asynchronous, and the host must not load while a child holds a lock."""
@@ -161,15 +166,18 @@ class Process:
 
 
 def is_crash(ending: Ending) -> bool:
-    """An unhandled exception's code becomes the exit code. `exit(-1)` is not one."""
+    """Say whether an exception ended the child."""
+    # An unhandled exception's code becomes the exit code. `exit(-1)` is no such code.
     return 0x80000000 <= (ending[1] or 0) < 0xF0000000
 
 
 def was_killed(ending: Ending) -> bool:
-    return False  # TerminateProcess leaves no mark
+    """Return False, since TerminateProcess leaves no mark."""
+    return False
 
 
 def describe(ending: Ending) -> str:
+    """Describe an ending, in words that follow "the child"."""
     code = ending[1] or 0
     if is_crash(ending):
         return f"died of {_EXCEPTIONS.get(code, 'an exception')} ({code:#010x})"
@@ -177,11 +185,12 @@ def describe(ending: Ending) -> str:
 
 
 def memory_kills() -> int:
+    """Return 0, since Windows has no out-of-memory killer."""
     return 0
 
 
 def direct_interpreter(environment: dict[str, str]) -> str:
-    """A venv's python.exe only starts the real one, telling it this much."""
+    """Return the interpreter behind a venv's launcher, and set what the launcher would set."""
     real: str = getattr(sys, "_base_executable", sys.executable)
     if real != sys.executable:
         environment["__PYVENV_LAUNCHER__"] = sys.executable

@@ -10,8 +10,8 @@ assert sys.platform != "win32"
 
 import resource
 
-from ... import paths
-from ...errors import SHORTAGES
+from ..._util import paths
+from ..._util.shortages import SHORTAGES
 from .refusal import Refusal, missing_dependency, undefined_symbol
 
 TYPE_CHECKING = False

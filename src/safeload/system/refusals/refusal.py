@@ -1,13 +1,13 @@
 from __future__ import annotations
 
-from ...record import Record
+from ..._util.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from ..._hints import Status
     from ...binary import Binary
-    from ...results import Status
 
     Bindings = Sequence[tuple[Binary, Binary]]
     Missing = Sequence[tuple[Binary, str]]

@@ -1,0 +1,49 @@
+"""One library in this process."""
+
+from __future__ import annotations
+
+import os
+
+from .._util.files import Identity
+from .._util.record import Record
+from ..binary import Binary
+from ..results import Module
+from ..system import loader
+
+UNKNOWN_RANK = 1 << 30
+
+
+class LoadedLibrary(Record):
+    """A library in this process, with everything that a child needs to load it again."""
+
+    path: str  # absolute, and spelled as it was loaded where that still works
+    file: str  # with links resolved
+    loaded_as: str  # the system loader's own name for the library
+    identity: Identity
+    soname: str | None
+    binary: Binary | None  # the file that `path` holds now
+    deleted: bool = False  # if so, `binary` is another file or None
+    is_global: bool = False
+    rank: int = UNKNOWN_RANK  # its position in the global scope
+    preloaded: bool = False  # by LD_PRELOAD
+
+    @property
+    def key(self) -> str:
+        """The name under which the library serves every later dependent."""
+        return loader.name_key(self.soname or os.path.basename(self.path))
+
+    @property
+    def needs(self) -> list[str]:
+        """The keys of the library's dependencies."""
+        if self.binary is None:
+            return []
+        return [loader.name_key(name) for name in self.binary.needed]
+
+    @property
+    def intact(self) -> Binary | None:
+        """The library's file, unless that was deleted or replaced after loading."""
+        return None if self.deleted else self.binary
+
+    def to_module(self) -> Module:
+        """Return the public view of this library."""
+        return Module(self.file, self.soname, self.deleted)

@@ -1,0 +1,1 @@
+"""What pip and conda have installed."""

@@ -1,0 +1,85 @@
+"""Library files in this system's format: their names, and their headers."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Iterable
+
+from ..._util import files
+from ..._util.record import Record
+from ...binary import BadBinary, Binary
+from ...binary.source import Stamp, stamp_of
+
+if sys.platform == "win32":
+    from ...binary.pe import Pe as Format
+
+    @functools.cache
+    def _architecture() -> str:
+        """Return this process's architecture, which under emulation is not the machine's."""
+        if "(ARM64)" in sys.version:
+            return "Arm64"
+        return "x64" if sys.maxsize > 2**32 else "x86"
+
+else:
+    import ctypes
+
+    from ...binary.elf import Elf as Format
+    from ...binary.elf import architecture_of
+    from ..native.linux import library_of
+
+    @functools.cache
+    def _architecture() -> str:
+        """Return this process's architecture, which under emulation is not the machine's."""
+        _, libc_header = library_of("getpid")
+        return architecture_of(ctypes.string_at(libc_header, 20))
+
+
+class Name(Record):
+    """What a library's file name says."""
+
+    stems: tuple[str, ...]  # the short names that the file answers to
+    numbers: tuple[int, ...]
+    is_private: bool  # renamed with a hash, for the wheel that bundles the file
+
+
+def is_hash(text: str) -> bool:
+    """Say whether part of a file name is a hash that a wheel's build tool added."""
+    return len(text) >= 8 and not text.strip("0123456789abcdef")
+
+
+def read(path: str) -> Binary:
+    """Read a library's header, or raise BadBinary. A file is read again only if it changes."""
+    return _read_version(path, stamp_of(path))
+
+
+@functools.lru_cache(maxsize=8192)
+def _read_version(path: str, stamp: Stamp) -> Binary:
+    return Format(path, _architecture())
+
+
+def try_read(path: str) -> Binary | None:
+    """Read a library's header, or return None if the file is no usable library."""
+    try:
+        return read(path)
+    except BadBinary:
+        return None
+
+
+def first_acceptable(paths: Iterable[str]) -> str | None:
+    """Return the file at which a loader would stop searching.
+
+    A loader skips a file that is absent, unreadable or for another processor.
+    It stops at any other file, even a damaged one.
+    """
+    for path in paths:
+        if not files.identity(path):
+            continue
+        try:
+            read(path)
+        except BadBinary as error:
+            if error.status == "wrong-architecture" or not os.access(path, os.R_OK):
+                continue
+        return path
+    return None

@@ -1,0 +1,42 @@
+"""Results behave as frozen dataclasses do."""
+
+import pickle
+
+import pytest
+
+from safeload import Attempt, Candidate
+
+
+class Ranked(Candidate):
+    rank: int = 0
+
+
+class Unchanged(Candidate):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("values", "named", "words"),
+    [
+        (("a", "b", "c"), {}, "takes 2 arguments, but 3 were given"),
+        (("a", "b"), {"colour": "c"}, "unexpected keyword argument 'colour'"),
+        (("a",), {"colour": "c"}, "unexpected keyword argument 'colour'"),
+        (("a", "b"), {"path": "c"}, "multiple values for argument 'path'"),
+        (("a",), {}, "missing the argument 'found_via'"),
+    ],
+)
+def test_wrong_arguments_are_refused(values, named, words):
+    with pytest.raises(TypeError, match=words):
+        Candidate(*values, **named)
+
+
+def test_a_subclass_keeps_the_fields_of_its_base():
+    assert Ranked("a", "b", 3).to_dict() == {"path": "a", "found_via": "b", "rank": 3}
+    assert Unchanged("a", "b").to_dict() == {"path": "a", "found_via": "b"}
+    assert Unchanged("a", "b") != Unchanged("a", "c")
+
+
+def test_a_default_equals_the_same_value_given():
+    short, full = Attempt("a", "b", "ok"), Attempt("a", "b", status="ok", message="")
+    assert short == full == pickle.loads(pickle.dumps(short))
+    assert hash(short) == hash(full)
