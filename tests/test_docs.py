@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from safeload.nvidia import catalog, extras
+from safeload.vendors.nvidia import extras, libraries
 from support import ROOT, command, package
 
 
@@ -21,5 +21,5 @@ def test_examples_run(page, tmp_path):
 
 def test_every_name_is_listed():
     listed = set(re.findall(r"[\w-]+", (ROOT / "docs/nvidia.md").read_text("utf-8")))
-    names = {entry.name for entry in catalog.LIBRARIES}.union(*extras.FILES.values())
+    names = {entry.name for entry in libraries.LIBRARIES}.union(*extras.FILES.values())
     assert names - listed == set()

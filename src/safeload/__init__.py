@@ -6,6 +6,7 @@ spawned child that looks like this process.
 PYTEST_DONT_REWRITE: a marked test's process imports this before it starts pytest.
 """
 
+from . import vendors as vendors  # fills the catalog
 from .api import (
     aload,
     conflicts,

@@ -115,10 +115,10 @@ def locate(kind: hints.FileKind, name: str) -> Candidate:
 
     The installation of a library that is already loaded is preferred.
     """
-    from .search import extras
+    from .vendors.nvidia.locate import locate
 
     loader.require_supported()
-    return extras.locate(kind, name, request.parse_cuda(None))[0]
+    return locate(kind, name, request.parse_cuda(None))[0]
 
 
 def loaded(pid: int | None = None) -> list[Module]:

@@ -44,7 +44,7 @@ def perform(handles: dict[bytes, int], verb: str, *arguments: Any) -> object:
     elif verb == "footprint":
         return native.footprint()
     elif verb == "health":
-        from .nvidia import health
+        from .child import health
 
         return health.examine(opened(arguments[0]), *arguments[1:])
     else:

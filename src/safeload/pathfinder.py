@@ -13,8 +13,9 @@ from typing import Any, Literal
 from . import api
 from ._util import paths
 from .errors import NotFoundError, SafeloadError
-from .nvidia import catalog, extras, layouts
 from .results import Candidate
+from .vendors.nvidia import extras, libraries
+from .vendors.nvidia.layouts import LAYOUT
 
 __all__ = [
     "SUPPORTED_BINARY_UTILITIES",
@@ -44,8 +45,8 @@ __all__ = [
     "locate_static_lib",
 ]
 
-_AVAILABLE = [e for e in catalog.LIBRARIES if sys.platform != "win32" or not e.linux_only]
-SUPPORTED_NVIDIA_LIBNAMES = tuple(entry.name for entry in _AVAILABLE if entry.kind == "toolkit")
+_AVAILABLE = [e for e in libraries.LIBRARIES if sys.platform != "win32" or not e.linux_only]
+SUPPORTED_NVIDIA_LIBNAMES = tuple(entry.name for entry in _AVAILABLE if entry.in_toolkit)
 SUPPORTED_HEADERS_CTK = dict(extras.TOOLKIT_HEADERS)
 SUPPORTED_BINARY_UTILITIES = tuple(extras.FILES["binary"])
 SUPPORTED_STATIC_LIBS = tuple(extras.FILES["static"])
@@ -117,9 +118,9 @@ class LocatedBitcodeLib(_LocatedFile):
 def _label(found: Candidate, name: str) -> str:
     """The peer's word for where a file was found."""
     if found.found_via == "toolkit":
-        entry = catalog.by_name(name)
+        entry = libraries.by_name(name)
         product = [entry.variable] if entry and entry.variable else []
-        for variable in (*product, *layouts.TOOLKIT_VARIABLES):
+        for variable in (*product, *LAYOUT.variables):
             if any(found.path.startswith(root + os.sep) for root in paths.from_variable(variable)):
                 return variable if variable in product else "CUDA_PATH"
         return "system-ctk-root"
@@ -132,7 +133,7 @@ def _label(found: Candidate, name: str) -> str:
 
 def _load(libname: str, face: Any) -> Any:
     """`face` is the module whose result and error classes the caller expects."""
-    entry = catalog.by_name(libname) if isinstance(libname, str) else None
+    entry = libraries.by_name(libname) if isinstance(libname, str) else None
     if entry is None:
         known = ", ".join(entry.name for entry in _AVAILABLE)
         raise face.DynamicLibUnknownError(
@@ -210,7 +211,7 @@ def find_bitcode_lib(name: str) -> str:
 
 
 def get_cuda_path_or_home() -> str | None:
-    roots = [root for name in layouts.TOOLKIT_VARIABLES if (root := os.environ.get(name))]
+    roots = [root for name in LAYOUT.variables if (root := os.environ.get(name))]
     if len({os.path.normcase(paths.real(root)) for root in roots}) > 1:
         warnings.warn("CUDA_PATH and CUDA_HOME differ, so CUDA_PATH is used", stacklevel=2)
     return roots[0] if roots else None

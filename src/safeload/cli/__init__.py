@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import __version__
 from ..errors import SafeloadError
-from ..nvidia.extras import FILES
+from ..vendors.nvidia.extras import FILES
 from . import commands, doctor
 from .terminal import Terminal
 

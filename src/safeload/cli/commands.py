@@ -14,8 +14,8 @@ from ..diagnosis.doctor import try_probe
 from ..errors import NotFoundError
 from ..loading import report
 from ..results import Conflict, ProbeResult
-from ..search import extras
 from ..system import loader
+from ..vendors.nvidia.locate import locate
 from .parallel import run_all
 from .terminal import Terminal, verdict
 
@@ -75,7 +75,7 @@ def find(options: Namespace, terminal: Terminal) -> bool:
     if options.kind != "library":
         if options.search:
             raise ValueError("--search is for libraries; name a toolkit in CUDA_PATH instead")
-        found = extras.locate(options.kind, options.target, request.parse_cuda(options.cuda))
+        found = locate(options.kind, options.target, request.parse_cuda(options.cuda))
     elif not (found := api.find(options.target, search=options.search, cuda=options.cuda)):
         wanted = request.parse(options.target, options.search, cuda=options.cuda)
         raise NotFoundError(report.not_found(wanted))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from .. import already_loaded, child_python, request, sending
+from .. import already_loaded, catalog, child_python, request, sending
 from .._util import files
 from ..already_loaded import LoadedLibrary
 from ..errors import ChildDiedError, ProbeUnavailableError
@@ -15,13 +15,13 @@ from ..installed.owners import owner_of
 from ..isolation import functions, imports
 from ..loading import remedies, session
 from ..loading.mirror import Mirror
-from ..nvidia import catalog, driver, release
 from ..parent import Failure
 from ..results import Conflict, Module, ProbeResult
 from ..search import candidates
 from ..search.target import Target
 from ..system import loader
-from . import driver_state
+from ..vendors.nvidia import driver, driver_rules
+from ..vendors.nvidia import libraries as nvidia
 from .findings import findings
 
 Report = dict[str, Any]
@@ -30,14 +30,14 @@ Mapper = Callable[[Callable[[str], Report], Sequence[str]], list[Report]]
 
 def examine_machine(run_all: Mapper) -> Report:
     """Probe every library of the catalog that is here. `run_all` is a parallel `map`."""
-    names = [entry.name for entry in catalog.LIBRARIES if _is_here(entry.name)]
+    names = [entry.name for entry in nvidia.LIBRARIES if _is_here(entry.name)]
     libraries = run_all(_examine_library, names)
     chosen = [b for each in libraries if each["ok"] and (b := loader.try_read(each["path"]))]
     # What the system loader would take for the driver, which unlike our search may be a stub.
     natural = loader.try_read(driver.library() or "")
     if natural and natural.identity not in [binary.identity for binary in chosen]:
         chosen.insert(0, natural)
-    problems = list(driver_state.findings(chosen, always_start=True))
+    problems = list(driver_rules.conflicts(chosen, always_start=True))
     return _report(libraries, problems, [])
 
 
@@ -76,8 +76,8 @@ def _facts(path: str, found_via: str | None) -> Report:
     owner = binary and owner_of(binary)
     return {
         "found_via": found_via,
-        "version": binary and release.version_of(binary),
-        "cuda": binary and release.cuda_of(binary),
+        "version": binary and catalog.version_of(binary),
+        "cuda": binary and catalog.cuda_of(binary),
         "package": owner and owner.name,
     }
 
@@ -130,7 +130,7 @@ def _import(name: str) -> tuple[str | None, str | None]:
 
 
 def _loaded_library(resident: LoadedLibrary, entry: catalog.Entry) -> Report | None:
-    if entry.kind == "part":
+    if entry.is_part:
         return None
     found = {"name": entry.name, "ok": True, "path": resident.file, "attempts": [], "shadowed": []}
     return found | {"error": None} | _facts(resident.file, "loaded")
@@ -151,7 +151,7 @@ def _report(libraries: list[Report], problems: list[Conflict], imported: list[Re
 def is_excused(library: Report) -> bool:
     """Whether it fails as it would on any healthy machine with these packages and no GPU."""
     entry, no_driver = (
-        catalog.by_name(library["name"]),
+        nvidia.by_name(library["name"]),
         remedies.for_absent(catalog.by_name("cuda"), ""),
     )
     return any(

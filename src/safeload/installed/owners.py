@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Iterator
 
 from .._util import files, paths
@@ -14,6 +15,15 @@ from .._util.record import Record
 from ..binary import Binary
 
 _MAX_DEPTH = 10  # folders between a file and its site-packages or conda prefix
+# Where an environment, and a user's own installation, have site-packages under their prefix.
+if sys.platform == "win32":
+    _SITES = ("Lib/site-packages", "Python*/site-packages")
+else:
+    _SITES = (
+        "lib/python*/site-packages",
+        "lib64/python*/site-packages",
+        "lib/python*/dist-packages",
+    )
 
 
 class Owner(Record):
@@ -51,6 +61,36 @@ def owner_of_path(path: str) -> Owner | None:
     return None
 
 
+def owner_of_data_file(path: str, package: str) -> Owner | None:
+    """Return the wheel `package` if it installed a file under a prefix, outside site-packages."""
+    file_name = os.path.basename(path)
+    for prefix, _ in _ancestors(path):
+        for site in [prefix, *_sites_in(prefix)]:
+            # RECORD spells such a file relative to site-packages, as in ../../libfoo.so.
+            rows = [_record_row(site, wheel, f"/{file_name}") for wheel in _wheels(site, package)]
+            claims = [row for row in rows if row]
+            if claims:
+                return _best_claim(site, path, claims)
+    return None
+
+
+def data_roots(site: str, package: str) -> list[str]:
+    """List the folders that may hold the data files of the wheel `package`, if `site` has it."""
+    if not _wheels(site, package):
+        return []
+    prefixes = [prefix for prefix, _ in _ancestors(site) if site in _sites_in(prefix)]
+    return prefixes or [site]  # `pip install --target` puts data files beside the packages
+
+
+def _sites_in(prefix: str) -> list[str]:
+    return [site for pattern in _SITES for site in files.expand(prefix, pattern)]
+
+
+def _wheels(site: str, package: str) -> list[str]:
+    found = files.expand(site, f"{package.replace('-', '_')}-*.dist-info")
+    return [os.path.basename(path) for path in found]
+
+
 def _ancestors(path: str) -> Iterator[tuple[str, str]]:
     """Yield each folder above a file, with the file's path relative to that folder."""
     root, relative = os.path.split(path)
@@ -68,7 +108,7 @@ def _wheel_owner(site: str, relative: str, wheels: list[str]) -> Owner | None:
     likely = [wheel for wheel in wheels if top_folder in wheel.lower()]
     unlikely = [wheel for wheel in wheels if wheel not in likely]
     for group in (likely, unlikely):
-        rows = [_record_row(site, wheel, relative) for wheel in group]
+        rows = [_record_row(site, wheel, f"\n{relative}") for wheel in group]
         claims = [row for row in rows if row]
         if claims:
             return _best_claim(site, os.path.join(site, relative), claims)
@@ -83,9 +123,10 @@ class _Claim(Record):
     size: str
 
 
-def _record_row(site: str, wheel: str, relative: str) -> _Claim | None:
+def _record_row(site: str, wheel: str, ending: str) -> _Claim | None:
+    """Find the row whose path has this ending. A line break stands for the start of the path."""
     record = b"\n" + files.contents(os.path.join(site, wheel, "RECORD"))
-    _, found, rest = record.partition(b"\n" + os.fsencode(relative) + b",")
+    _, found, rest = record.partition(os.fsencode(ending) + b",")
     if not found:
         return None
     row = rest.partition(b"\n")[0].strip().decode(errors="replace")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from ..nvidia import release
+from .. import catalog
 from ..parent import Cancelled
 from ..results import Candidate
 from . import remedies
@@ -103,7 +103,7 @@ def _accuse(attempt: Attempt, culprit: LoadedLibrary, action: str, helps: bool |
         fix = f"{action} before whatever loads {culprit.path}"
     else:
         fix = apart if helps is None else f"they fail in either order, so {apart}"
-    named = release.describe(culprit.intact) if culprit.intact else culprit.path
+    named = catalog.describe(culprit.intact) if culprit.intact else culprit.path
     finding = remedies.with_fix(f"It works in an empty process, but not beside {named}", fix)
     symptom = attempt.message.partition(remedies.FIX)[0]
     return attempt._replace(culprit=culprit.path, message=f"{symptom}\n{finding}")

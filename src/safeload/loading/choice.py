@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
+from .. import catalog
 from .._util import files
 from .._util.record import Record
-from ..nvidia import catalog, release
 from ..results import Attempt, Candidate
 from ..search import candidates
 from ..system import loader
@@ -101,10 +101,10 @@ class Chooser:
         entry = request.target.entry or catalog.by_file_name(resident.key)
         version, cuda = reported.get(resident.identity, (None, None))
         if binary:
-            version = version or release.version_of(binary, entry)
-            cuda = cuda or release.cuda_of(binary)
+            version = version or catalog.version_of(binary, entry)
+            cuda = cuda or catalog.cuda_of(binary)
 
-        can_tell = binary and entry and entry.call and resident.identity not in reported
+        can_tell = binary and entry and entry.version_call and resident.identity not in reported
         must_ask = (request.version and not version) or (request.cuda and not cuda)
         widens = request.is_global and not resident.is_global
         needs_child = is_planned or request.check or widens or (can_tell and must_ask)
@@ -140,7 +140,7 @@ def _is_private(resident: LoadedLibrary) -> bool:
 
 
 def _describe(resident: LoadedLibrary) -> str:
-    return release.describe(resident.intact) if resident.intact else resident.path
+    return catalog.describe(resident.intact) if resident.intact else resident.path
 
 
 def _conflict(candidate: Candidate, culprit: LoadedLibrary, reason: str) -> Verdict:

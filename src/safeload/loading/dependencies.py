@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 
+from .. import catalog
 from .._util import files, paths
 from ..binary import BadBinary
-from ..nvidia import catalog, layouts, release, rules
 from ..search import candidates
+from ..search.folder import is_stub
 from ..search.target import Target
 from ..system import loader
 
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Sequence
 
     from ..binary import Binary
-
-_HAVE_PARTS = {part.family for part in catalog.PARTS}
 
 
 class Dependencies:
@@ -42,9 +41,9 @@ class Dependencies:
             # Opening a file first helps only if it then answers to that name.
             if path != natural and loader.name_key(binary.soname or "") != key:
                 continue
-            if not target.entry or (not catalog.is_stub(path) and _same_major(user, binary)):
+            if not target.entry or (not is_stub(path) and _same_major(user, binary)):
                 return binary
-            other_major = other_major or (None if catalog.is_stub(path) else binary)
+            other_major = other_major or (None if is_stub(path) else binary)
         return other_major or self._last_resort(name, user, natural)
 
     def _last_resort(self, name: str, user: Binary, natural: str | None) -> Binary | None:
@@ -70,27 +69,29 @@ class Dependencies:
             # Between system libraries, LD_LIBRARY_PATH and the cache keep their say.
             if os.path.exists(sibling) and (home == folder or entry or not loader.is_system(home)):
                 yield sibling
-        if entry and entry.kind != "driver":
+        if entry and not entry.is_driver:
             yield from self._in_installation(target, user)
         elif natural:
             yield natural
         yield from (found.path for found in candidates.in_search_order(target, self._search))
 
     def _in_installation(self, target: Target, user: Binary) -> Iterator[str]:
-        roots = layouts.roots_around(user.path)
-        folders = ((folder, "") for root in roots for folder in layouts.folders(root))
+        assert target.entry
+        layout = catalog.vendor_of(target.entry).layout
+        roots = layout.roots_around(user.path)
+        folders = ((folder, "") for root in roots for folder in layout.folders_in(root))
         return (found.path for found in candidates.in_folders(target, folders))
 
     def late_names(self, user: Binary, loaded: Sequence[str]) -> list[str]:
         """The files that `user` will ask for by name while it runs, given the `loaded` names."""
         entry = catalog.entry_of(user)
         names = [name for name in user.delayed if _is_installable(name)]
-        if entry and entry.kind != "part" and entry.family in _HAVE_PARTS:
+        if entry and catalog.has_parts(entry):
             beside = [name for home in _homes(user) for name in sorted(files.listing(home))]
-            for name in filter(lambda name: rules.is_part_of(name, user), beside):
+            for name in filter(lambda name: catalog.is_part_of(name, user), beside):
                 part = loader.try_read(os.path.join(_homes(user)[-1], name))
                 names.append(part.soname if part and part.soname else name)
-            names += [name for name in loaded if rules.is_part_of(name, user)]
+            names += [name for name in loaded if catalog.is_part_of(name, user)]
         for late in entry.late if entry else ():
             names += self._soname_of(Target.for_name(late), user)
         return list(dict.fromkeys(names))
@@ -107,7 +108,7 @@ class Dependencies:
         beside = [(home, "") for home in _homes(user)]
         yield from (found.path for found in candidates.in_folders(target, beside))
         yield from self._in_installation(target, user)
-        if release.cuda_of(user):  # else a copy from elsewhere might be of any major
+        if catalog.cuda_of(user):  # else a copy from elsewhere might be of any major
             yield from (found.path for found in candidates.in_search_order(target, self._search))
 
 
@@ -126,8 +127,8 @@ def _homes(user: Binary) -> list[str]:
 
 def _is_installable(name: str) -> bool:
     entry = catalog.by_file_name(name)
-    return entry is not None and entry.kind != "driver"
+    return entry is not None and not entry.is_driver
 
 
 def _same_major(user: Binary, provider: Binary) -> bool:
-    return len({release.cuda_of(user), release.cuda_of(provider)} - {None}) < 2
+    return len({catalog.cuda_of(user), catalog.cuda_of(provider)} - {None}) < 2

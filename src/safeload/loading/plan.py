@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
+from .. import catalog
 from .._util import files as files_
 from .._util import paths
 from .._util.record import Record
 from ..binary import BadBinary
-from ..nvidia import catalog
 from ..system import loader
 from .order import needs_first
 
@@ -72,7 +72,7 @@ def make_plan(library: Binary, is_global: bool, scene: Scene, dependencies: Depe
     )
 
 
-_NO_FACTS = catalog.Entry("", "", "")
+_NO_FACTS = catalog.Entry("")
 
 
 def _facts(binary: Binary) -> catalog.Entry:

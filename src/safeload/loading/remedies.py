@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
+from .. import catalog
 from .._util.text import printable
 from ..installed.owners import owner_of_path
-from ..nvidia import catalog
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,11 +59,7 @@ def for_refusal(refusal: Refusal) -> str | None:
 def for_absent(entry: catalog.Entry | None, name: str) -> str:
     if entry is None:
         return f"install {name}, or name its folder in search= or SAFELOAD_PATH"
-    if entry.kind == "driver":
-        return "install the NVIDIA driver; in a container, also give it access to the GPU"
-    if entry.kind == "toolkit":
-        return f"pip install 'cuda-toolkit[{entry.package}]', or set CUDA_PATH to a toolkit"
-    return f"install the {entry.package} wheel for your CUDA, or name its folder in SAFELOAD_PATH"
+    return catalog.vendor_of(entry).install_advice(entry)
 
 
 def for_wrong_copy(better: Binary | None, culprit: LoadedLibrary) -> str | None:

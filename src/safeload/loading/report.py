@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from .. import catalog
 from .._util import files
 from .._util.text import printable
 from ..errors import LoadError, NotFoundError, ProbeUnavailableError, SafeloadError
-from ..nvidia import catalog, release
 from ..search import places
 from ..system import loader
 from . import remedies
@@ -42,7 +42,7 @@ def trail(attempts: Sequence[Attempt]) -> str:
     lines = []
     for number, attempt in enumerate(attempts, 1):
         binary = loader.try_read(attempt.path)
-        version = binary and release.version_of(binary)
+        version = binary and catalog.version_of(binary)
         origin = f"{attempt.found_via}, {version}" if version else attempt.found_via
         reason, fix, remedy = attempt.message.partition(remedies.FIX)
         details = (f"{attempt.status}: {reason}" if reason else attempt.status).split("\n")
@@ -72,7 +72,7 @@ def not_found(request: Request) -> str:
     major = f" for CUDA {request.cuda}" if request.cuda and target.entry else ""
     lines = [f"cannot find {target.name}: no {wanted}{major} is in any place that was searched"]
     lines += places.describe(folders)
-    known = [entry.name for entry in catalog.LIBRARIES]
+    known = [entry.name for entry in catalog.entries()]
     for name in {name for folder, _ in folders for name in files.listing(folder)}:
         if parsed := loader.parse_name(name):
             known += [name] if target.file_name else parsed.stems

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import os
 
-from ..nvidia import catalog
+from .. import catalog
 from ..system import native
 
 TYPE_CHECKING = False
@@ -35,7 +36,7 @@ def unmet(request: Request, version: str | None, cuda: int | None, is_final: boo
 
 
 def lacking(request: Request, binary: Binary, entry: catalog.Entry | None) -> str | None:
-    if entry and (reason := catalog.impostor(binary, entry)):
+    if entry and (reason := _impostor(binary, entry)):
         return reason
     return _not_exported(binary.lacking(request.symbols))
 
@@ -51,3 +52,14 @@ def lacking_in_memory(request: Request, resident: LoadedLibrary) -> str | None:
 
 def _not_exported(symbols: list[str]) -> str | None:
     return f"does not export {', '.join(symbols)}" if symbols else None
+
+
+def _impostor(binary: Binary, entry: catalog.Entry) -> str | None:
+    if entry.symbol_prefix is None:
+        return None
+    renamed = binary.soname not in (None, os.path.basename(binary.path))
+    if renamed and catalog.entry_of(binary) is not entry:
+        return f"is not {entry.name}: it calls itself {binary.soname}"
+    if not any(map(entry.owns, binary.exports())):
+        return f"is not {entry.name}: it exports no {entry.symbol_prefix}* function"
+    return None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
+from .. import catalog
 from ..already_loaded import LoadedLibrary
-from ..nvidia import catalog, release
 from .order import needs_first
 
 TYPE_CHECKING = False
@@ -55,4 +55,4 @@ class Scene:
 
     def cuda_majors(self) -> set[int]:
         ours = [b for r in self.residents if catalog.by_file_name(r.key) and (b := r.intact)]
-        return {major for binary in ours if (major := release.cuda_of(binary))}
+        return {major for binary in ours if (major := catalog.cuda_of(binary))}

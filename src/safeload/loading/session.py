@@ -6,11 +6,10 @@ import _thread
 import os
 import time
 
-from .. import already_loaded
+from .. import already_loaded, catalog
 from .._util.log import info, warn, warn_once
 from .._util.shortages import os_errors_as_unavailable
 from ..errors import ProbeUnavailableError
-from ..nvidia import driver
 from ..parent import Cancelled
 from ..results import Attempt, Candidate, ProbeResult
 from . import commit, flights, report
@@ -139,7 +138,7 @@ def _log(choices: Sequence[Choice], scene: Scene, seconds: float) -> None:
         if cuda and not choice.resident and not request.cuda:
             if majors and cuda not in majors:
                 warn(f"{name}: {chosen.path} is for CUDA {cuda}, beside CUDA {max(majors)}")
-            elif not driver.supports(known := driver.version(), cuda):
+            elif known := catalog.driver_too_old_for(cuda):
                 warn(f"{name}: {chosen.path} is for CUDA {cuda}, too new for driver {known}")
             majors.add(cuda)
         info(

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 
-from .. import sending
+from .. import catalog, sending
 from .._util.text import printable
 from ..binary import BadBinary
 from ..errors import ProbeUnavailableError
-from ..nvidia import catalog, release
 from ..results import Attempt
 from ..system import loader
 from . import remedies, requirements
@@ -74,7 +73,7 @@ class Trial:
             raise BadBinary("is a program, not a library")
         self._mirror.start(scene.host, runs_python=request.check is not None)
         entry = request.target.entry or catalog.entry_of(binary)
-        version, cuda = release.packaged_version(binary, entry), release.cuda_of(binary)
+        version, cuda = catalog.packaged_version(binary, entry), catalog.cuda_of(binary)
         if unmet := requirements.unmet(request, version, cuda, is_final=False):
             return failed(candidate, "rejected", unmet)
 
@@ -96,7 +95,7 @@ class Trial:
             return verdict.with_attempt(output=outcome.output)
 
         reported, reported_cuda = _health_report(steps, outcome)
-        version = version or reported or release.version_of(binary, entry)
+        version = version or reported or catalog.version_of(binary, entry)
         cuda = cuda or reported_cuda
         unmet = requirements.lacking(request, binary, entry)
         if unmet := unmet or requirements.unmet(request, version, cuda, is_final=True):
@@ -109,8 +108,8 @@ class Trial:
         # Unpickling may import, and the host has done those imports before this load.
         steps: list[Step] = [("unpickle", sending.pickled(check, "check"))] if check else []
         steps += [("open", *each) for p in (*self._scene.plans, plan) for each in p.opens]
-        if entry and (entry.call or entry.cuda_call):
-            steps.append(("health", path, entry.call, entry.cuda_call, entry.self_check))
+        if entry and (entry.version_call or entry.cuda_call):
+            steps.append(("health", path, entry.version_call, entry.cuda_call, entry.self_check))
         return [*steps, ("check", path)] if check else steps
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from .. import catalog
 from .._util.record import Record
 from ..binary import BadBinary
-from ..nvidia import release, rules
 from ..results import Attempt
 from ..system import loader, native, refusals
 from . import remedies
@@ -63,7 +63,7 @@ class Judge:
 
     def foresee(self) -> Verdict | None:
         """What the files alone show, and a child might well survive."""
-        for conflict in rules.violations(self._plan.bindings):
+        for conflict in catalog.binding_conflicts(self._plan.bindings):
             user, provider = conflict.paths
             culprit = self._scene.holding(provider)
             if not culprit:
@@ -98,7 +98,7 @@ class Judge:
             if provider.path == refusal.provider or (better and not better.lacking([symbol])):
                 message = (
                     f"{user.path} needs {symbol}, which the {culprit.key} "
-                    f"already in this process lacks: {release.describe(provider)}"
+                    f"already in this process lacks: {catalog.describe(provider)}"
                 )
                 fix = remedies.for_wrong_copy(better, culprit) or f"upgrade {provider.path}"
                 return failed(self._candidate, refusal.status, message, fix, culprit)
@@ -117,7 +117,7 @@ class Judge:
         if (
             not found
             or found.identity == culprit.identity
-            or any(rules.violations([(user, found)]))
+            or any(catalog.binding_conflicts([(user, found)]))
         ):
             return None
         return found

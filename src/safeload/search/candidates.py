@@ -3,64 +3,69 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection, Iterable, Iterator
 
+from .. import catalog
 from .._util import files, paths
-from ..nvidia import catalog, driver, release
 from ..results import Candidate
 from ..system import loader
 from . import places
+from .folder import files_in, is_stub
+from .target import Target
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Collection, Iterable, Iterator
-
-    from .target import Target
-
-
-def in_search_order(target: Target, search: Iterable[str]) -> Iterator[Candidate]:
-    if target.file:
-        return iter([target.file] if os.path.lexists(paths.long(target.file.path)) else [])
-    return in_folders(target, places.library_folders(target, search))
-
-
-def in_folders(target: Target, folders: Iterable[places.Place]) -> Iterator[Candidate]:
-    """One file reached twice is one candidate, and a stub is none."""
-    seen: set[object] = {None}
-    for folder, via in folders:
-        if (identity := files.identity(folder)) in seen:
-            continue
-        seen.add(identity)
-        for path in places.files_in(folder, target):
-            file = files.identity(path) or path
-            if file not in seen and not (target.entry and catalog.is_stub(path)):
-                seen.add(file)
-                yield Candidate(path, via)
+_CHOSEN_BY_CALLER = ("path", "pin", "search")
 
 
 def best_first(
     target: Target, search: Iterable[str], majors: Collection[int]
 ) -> Iterator[Candidate]:
-    """The search order, except that other CUDA majors than `majors` come last.
+    """Yield candidates in search order, but put off those for an unwanted CUDA major.
 
-    Among those, or when there are no `majors`, what the driver cannot run comes last of all.
-    The caller's own folders keep their place.
+    A major is unwanted if `majors` lists only others. A major that the driver cannot run comes
+    last of all. What the caller chose keeps its place.
     """
-    others: list[Candidate] = []
+    other_majors: list[Candidate] = []
     unsupported: list[Candidate] = []
     for candidate in in_search_order(target, search):
-        is_free = target.entry and candidate.found_via not in ("path", "pin", "search")
-        major = cuda_of(candidate.path) if is_free else None
+        major = None
+        if target.entry and candidate.found_via not in _CHOSEN_BY_CALLER:
+            major = cuda_of(candidate.path)
         if major is None or major in majors:
             yield candidate
-        elif not driver.supports(driver.version(), major):
+        elif catalog.driver_too_old_for(major):
             unsupported.append(candidate)
         elif majors:
-            others.append(candidate)
+            other_majors.append(candidate)
         else:
             yield candidate
-    yield from others + unsupported
+    yield from other_majors
+    yield from unsupported
+
+
+def in_search_order(target: Target, search: Iterable[str]) -> Iterator[Candidate]:
+    """Yield candidates in the order of the places that hold them."""
+    if target.file is None:
+        yield from in_folders(target, places.library_folders(target, search))
+    elif os.path.lexists(paths.long(target.file.path)):
+        yield target.file
+
+
+def in_folders(target: Target, folders: Iterable[places.Place]) -> Iterator[Candidate]:
+    """Yield the candidates in some folders. One file reached twice is one, and a stub is none."""
+    seen: set[object] = set()
+    for folder, found_via in folders:
+        identity = files.identity(folder)
+        if identity is None or identity in seen:
+            continue
+        seen.add(identity)
+        for path in files_in(folder, target):
+            file = files.identity(path) or path  # a dangling link has no identity
+            if file not in seen and not (target.entry and is_stub(path)):
+                seen.add(file)
+                yield Candidate(path, found_via)
 
 
 def cuda_of(path: str) -> int | None:
+    """Return the CUDA major of the file at a path, if that is known."""
     binary = loader.try_read(path)
-    return release.cuda_of(binary) if binary else None
+    return catalog.cuda_of(binary) if binary else None

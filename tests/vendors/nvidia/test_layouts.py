@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import safeload
-from safeload.nvidia import catalog
+from safeload.vendors.nvidia import libraries
 from support import LIB, WINDOWS, file_name, on_load, python, stand_in, touch
 
 linux = pytest.mark.linux
@@ -14,8 +14,8 @@ windows = pytest.mark.windows
 
 
 def test_every_name_is_found_in_any_case_and_for_releases_to_come(tmp_path):
-    assert len(catalog.LIBRARIES) == 50
-    for entry in catalog.LIBRARIES:
+    assert len(libraries.LIBRARIES) == 50
+    for entry in libraries.LIBRARIES:
         path = touch(tmp_path / file_name(entry.stems[0], 14))
         assert safeload.find(entry.name.upper(), search=tmp_path)[0].path == str(path)
 

@@ -1,0 +1,81 @@
+"""Which release a file belongs to, as far as that shows without running it. None is "unknown"."""
+
+from __future__ import annotations
+
+import os
+
+from .._util.versions import numbers_in
+from ..binary import BadBinary, Binary
+from ..installed import owners
+from ..installed.owners import Owner
+from ..system import loader
+from .entry import Entry
+from .registry import by_file_name, entry_of, vendor_of, vendors
+
+
+def owner_of(binary: Binary) -> Owner | None:
+    """Return the package that installed a library."""
+    return owners.owner_of(binary) or _data_file_owner(binary.path)
+
+
+def owner_of_path(path: str) -> Owner | None:
+    """Return the package that installed a file, which may be damaged."""
+    return owners.owner_of_path(path) or _data_file_owner(path)
+
+
+def _data_file_owner(path: str) -> Owner | None:
+    entry = by_file_name(os.path.basename(path))
+    if entry and vendor_of(entry).layout.wheels_use_prefix:
+        return owners.owner_of_data_file(path, entry.package)
+    return None
+
+
+def packaged_version(binary: Binary, entry: Entry | None = None) -> str | None:
+    """Return the version of the package that installed a file, if that is the library's own."""
+    entry = entry or entry_of(binary)
+    owner = owner_of(binary)
+    if owner is None:
+        return vendor_of(entry).installation_version(binary, entry) if entry else None
+    if owner.intact and (entry is None or vendor_of(entry).ships(owner, entry)):
+        return owner.version
+    return None
+
+
+def version_of(binary: Binary, entry: Entry | None = None) -> str | None:
+    """Return the packaged version, or else the version that the file shows by itself."""
+    entry = entry or entry_of(binary)
+    version = packaged_version(binary, entry)
+    if version or entry is None:
+        return version
+    try:
+        return vendor_of(entry).file_version(binary, entry)
+    except BadBinary:  # a vendor may read symbols, and those may be damaged
+        return None
+
+
+def cuda_of(binary: Binary) -> int | None:
+    """Return the CUDA major that a file was built for."""
+    majors = (vendor.cuda_of(binary) for vendor in vendors)
+    return next(filter(None, majors), None)
+
+
+def release_order(file_name: str) -> tuple[int, ...]:
+    """Return a key that sorts the files of one library, oldest first."""
+    name = loader.parse_name(file_name)
+    if name is None:
+        return ()
+    entry = by_file_name(file_name)
+    return vendor_of(entry).release_order(entry, name.numbers) if entry else name.numbers
+
+
+def is_part_of(file_name: str, binary: Binary) -> bool:
+    """Say whether a library opens a file of this name, by this name, while it runs."""
+    part = by_file_name(file_name)
+    if part is None or not part.is_part:
+        return False
+    entry = entry_of(binary)
+    if entry is None or entry.is_part or entry.family != part.family:
+        return False
+    # Release 12.9 of a library asks for part 12.9 by name, so part 12.1 does not concern it.
+    release = numbers_in(version_of(binary) or "")[:2] or release_order(binary.soname or "")[:1]
+    return all(a == b for a, b in zip(release, release_order(file_name), strict=False))

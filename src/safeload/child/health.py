@@ -1,0 +1,103 @@
+"""Calls a library's version function and self-check. These may abort, so only a child runs them."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+Numbers = tuple[int, ...]  # empty if the library gave an error, as some do with no driver
+
+
+def examine(
+    library: ctypes.CDLL,
+    version_call: list[str] | None,
+    cuda_call: str | None,
+    self_check: str | None,
+) -> tuple[str | None, int | None]:
+    """Return the version and the CUDA major that a library reports.
+
+    A function that the library lacks is skipped. A failed self-check raises OSError.
+    """
+    version = cuda = None
+    if version_call and hasattr(library, version_call[1]):
+        style, function = version_call
+        numbers = STYLES[style](library[function])
+        if any(numbers) and min(numbers) >= 0:
+            version = ".".join(map(str, numbers))
+    if cuda_call and hasattr(library, cuda_call):
+        cuda = library[cuda_call]() // 1000 or None
+    if self_check and hasattr(library, self_check):
+        status = library[self_check]()
+        if status:
+            raise OSError(f"{self_check} gave error {status}")
+    return version, cuda
+
+
+def _outputs(function: Any, count: int, *inputs: int) -> Numbers:
+    """Call a function that fills in `count` integers, and returns 0 for success."""
+    values = [ctypes.c_int(-1) for _ in range(count)]
+    if function(*inputs, *map(ctypes.byref, values)):
+        return ()
+    return tuple([value.value for value in values])
+
+
+def _property(function: Any) -> Numbers:
+    numbers = _outputs(function, 1, 0) + _outputs(function, 1, 1) + _outputs(function, 1, 2)
+    return numbers if len(numbers) == 3 else ()
+
+
+def _thousands(function: Any) -> Numbers:
+    values = _outputs(function, 1)
+    return (values[0] // 1000, values[0] % 1000 // 10) if values else ()
+
+
+def _unpack(value: int) -> Numbers:
+    return value // 10000, value % 10000 // 100, value % 100
+
+
+def _packed(function: Any) -> Numbers:
+    values = _outputs(function, 1)
+    return _unpack(values[0]) if values else ()
+
+
+def _pointer(function: Any) -> Numbers:
+    function.restype = ctypes.POINTER(ctypes.c_int)
+    fields = function()
+    return tuple(fields[:3]) if fields else ()
+
+
+def _text(function: Any) -> Numbers:
+    function.restype = ctypes.c_char_p
+    return _first_version_in(function() or b"")
+
+
+def _text_buffer(function: Any) -> Numbers:
+    buffer = ctypes.create_string_buffer(512)
+    function(buffer, len(buffer) - 1)
+    return _first_version_in(buffer.value)
+
+
+def _first_version_in(text: bytes) -> Numbers:
+    import re
+
+    found = re.search(rb"\d+(\.\d+)+", text)
+    return tuple(map(int, found[0].split(b"."))) if found else ()
+
+
+# The ways in which a function `f` can give a version.
+STYLES: dict[str, Callable[[Any], Numbers]] = {
+    "property": _property,  # f(0, 1 or 2, &part)
+    "pair": lambda function: _outputs(function, 2),  # f(&major, &minor)
+    "triple": lambda function: _outputs(function, 3),  # f(&major, &minor, &patch)
+    "thousands": _thousands,  # f(&n), where n is 1000 major + 10 minor
+    "packed": _packed,  # f(&n), where n is 10000 major + 100 minor + patch
+    "returned": lambda function: _unpack(function()),  # f() returns that same n
+    "pointer": _pointer,  # f() returns a pointer to three integers
+    "text": _text,  # f() returns a string that has the version in it
+    "text-buffer": _text_buffer,  # f(buffer, size) writes such a string
+    "status": lambda function: (function(0),),  # not a version, but the error that f(0) returns
+}

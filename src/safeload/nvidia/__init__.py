@@ -1,1 +1,0 @@
-"""What is particular to NVIDIA: names, layouts, versions and the rules between them."""

@@ -1,0 +1,9 @@
+"""The vendors that safeload knows. Importing this package adds them to the catalog.
+
+A vendor may import the engine. The engine never imports a vendor.
+"""
+
+from .. import catalog
+from .nvidia import Nvidia
+
+catalog.register(Nvidia())

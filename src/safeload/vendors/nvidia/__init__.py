@@ -1,0 +1,74 @@
+"""NVIDIA's CUDA toolkit, the products built on it, and the driver."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ...binary import Binary
+from ...catalog import Binding, Entry, Vendor
+from ...installed.owners import Owner
+from ...results import Conflict
+from . import binding_rules, driver, layouts, libraries, release
+
+
+class Nvidia(Vendor):
+    """Connects the modules of this package to the catalog."""
+
+    entries = (*libraries.LIBRARIES, *libraries.PARTS)
+    layout = layouts.LAYOUT
+    is_searched_for_every_name = True
+
+    def install_advice(self, entry: Entry) -> str:
+        """Name the driver, the toolkit's component or the product's wheel."""
+        from ..._util.wording import shell_command
+
+        if entry.is_driver:
+            return "install the NVIDIA driver; in a container, also give it access to the GPU"
+        if isinstance(entry, libraries.NvidiaEntry) and entry.in_toolkit:
+            command = shell_command("pip", "install", f"cuda-toolkit[{entry.package}]")
+            return f"{command}, or set CUDA_PATH to a toolkit"
+        return (
+            f"install the {entry.package} wheel for your CUDA, or name its folder in SAFELOAD_PATH"
+        )
+
+    def binding_conflicts(self, bindings: Sequence[Binding]) -> Iterable[Conflict]:
+        """Find dependencies of another major, of another release, or too old."""
+        return binding_rules.conflicts(bindings)
+
+    def process_conflicts(self, binaries: Sequence[Binary]) -> Iterable[Conflict]:
+        """Find a driver that does not fit, and libraries that may not work together."""
+        from . import process_rules
+
+        return process_rules.conflicts(binaries)
+
+    def ships(self, owner: Owner, entry: Entry) -> bool:
+        """Accept NVIDIA's own packages. PyTorch and conda's cudatoolkit only bundle libraries."""
+        package = owner.name.lower()
+        product = entry.package.removeprefix("nvidia-").removeprefix("lib")
+        return package.startswith("nvidia-") or product in package
+
+    def installation_version(self, binary: Binary, entry: Entry) -> str | None:
+        """Read a toolkit's version.json."""
+        return release.manifest_version(binary, entry)
+
+    def file_version(self, binary: Binary, entry: Entry) -> str | None:
+        """Read the file's name, except where NVIDIA's numbers are not versions."""
+        if entry.family == "cupti" or entry.name == "nvvm":
+            return None
+        version = super().file_version(binary, entry)
+        if version is None and entry.name == "nvJitLink":
+            return release.nvjitlink_version(binary)
+        return version
+
+    def release_order(self, entry: Entry, numbers: tuple[int, ...]) -> tuple[int, ...]:
+        """Put CUPTI's two numbering schemes in one order."""
+        return release.cupti_order(numbers) if entry.name == "cupti" else numbers
+
+    def cuda_of(self, binary: Binary) -> int | None:
+        """Read the major from a file's name, dependencies, package or toolkit."""
+        return release.cuda_of(binary)
+
+    def driver_too_old_for(self, cuda: int) -> str | None:
+        """Compare the driver's branch with the first one that runs the major."""
+        version = driver.version()
+        return None if driver.supports(version, cuda) else version

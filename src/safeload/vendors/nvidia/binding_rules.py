@@ -1,0 +1,125 @@
+"""When a library cannot work with the copy of NVIDIA's library that it is bound to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+from ..._util import files
+from ..._util.versions import numbers_in
+from ...binary import Binary
+from ...catalog import Binding, describe, owner_of, version_of
+from ...results import Conflict
+from ...system import loader
+from .libraries import entry_of
+from .release import cuda_of
+
+_FINGERPRINT_SIZE = 1 << 20  # enough of a file to hold its build id and its symbols
+
+
+def conflicts(bindings: Sequence[Binding]) -> Iterator[Conflict]:
+    """Yield an error for each binding that breaks a rule."""
+    for dependent, provider in bindings:
+        entry = entry_of(provider)
+        if entry is None or entry.is_driver or _shipped_together(dependent, provider):
+            continue
+        conflict = (
+            _mixed_major(dependent, provider)
+            or _mixed_release(dependent, provider)
+            or _too_old(dependent, provider, bindings)
+        )
+        if conflict:
+            yield conflict
+
+
+def _shipped_together(dependent: Binary, provider: Binary) -> bool:
+    owner = owner_of(dependent)
+    return owner is not None and owner.intact and owner == owner_of(provider)
+
+
+def _mixed_major(dependent: Binary, provider: Binary) -> Conflict | None:
+    wanted, found = cuda_of(dependent), cuda_of(provider)
+    if wanted is None or found is None or wanted == found:
+        return None
+    return Conflict(
+        "mixed-major",
+        "error",
+        (dependent.path, provider.path),
+        f"{describe(dependent)} is for CUDA {wanted}, but is bound to {describe(provider)}, "
+        f"which is for CUDA {found}",
+        f"install both for one CUDA major: {_package_name(dependent)} for CUDA {found}, "
+        f"or {_package_name(provider)} for CUDA {wanted}",
+    )
+
+
+def _mixed_release(dependent: Binary, provider: Binary) -> Conflict | None:
+    family = _family(dependent)
+    if family is None or family != _family(provider) or not _releases_differ(dependent, provider):
+        return None
+    return Conflict(
+        "mixed-release",
+        "error",
+        (dependent.path, provider.path),
+        f"{describe(dependent)} is bound to {describe(provider)}, "
+        "and they must come from one release",
+        f"keep a single copy of {family}, or call safeload.load({family!r}) "
+        f"before whatever loads {provider.path}",
+    )
+
+
+def _family(binary: Binary) -> str | None:
+    entry = entry_of(binary)
+    return entry.family if entry else None
+
+
+def _releases_differ(dependent: Binary, provider: Binary) -> bool:
+    wanted, found = version_of(dependent), version_of(provider)
+    if wanted and found:
+        # Versions differ in length: a file may say 9.1.0 where its wheel says 9.1.0.70.
+        return any(a != b for a, b in zip(numbers_in(wanted), numbers_in(found), strict=False))
+    # With no versions, compare the provider with the copy that lies beside the dependent.
+    sibling = loader.try_read(os.path.join(os.path.dirname(dependent.path), provider.soname or ""))
+    return sibling is not None and not _same_contents(sibling, provider)
+
+
+def _same_contents(first: Binary, second: Binary) -> bool:
+    if first.identity == second.identity:
+        return True
+    if first.size != second.size:
+        return False
+    start = files.contents(first.path, _FINGERPRINT_SIZE)
+    return start == files.contents(second.path, _FINGERPRINT_SIZE)
+
+
+def _too_old(dependent: Binary, provider: Binary, bindings: Sequence[Binding]) -> Conflict | None:
+    lacking = provider.lacking(_symbols_expected_of(provider, dependent))
+    for other_dependent, other_provider in bindings:
+        if other_dependent is dependent and other_provider is not provider:
+            lacking = other_provider.lacking(lacking)
+    if not lacking:
+        return None
+    return Conflict(
+        "too-old",
+        "error",
+        (dependent.path, provider.path),
+        f"{describe(dependent)} needs {lacking[0]}, which {describe(provider)} lacks",
+        f"upgrade {_package_name(provider)}, "
+        f"or load a newer copy before whatever loads {provider.path}",
+    )
+
+
+def _symbols_expected_of(provider: Binary, dependent: Binary) -> Iterator[str]:
+    key = loader.name_key(provider.soname or "")
+    # An import with no version names no library. Between NVIDIA's own libraries, its prefix does.
+    by_prefix = entry_of(provider) if entry_of(dependent) else None
+    for library, symbol in dependent.imports():
+        if library:
+            if loader.name_key(library) == key:
+                yield symbol
+        elif by_prefix and by_prefix.owns(symbol):
+            yield symbol
+
+
+def _package_name(binary: Binary) -> str:
+    named = owner_of(binary) or entry_of(binary)
+    return named.name if named else os.path.basename(binary.path)
