@@ -113,7 +113,9 @@ def test(*arguments):
     if is_large:
         install(python, LARGE)
         install_conda()
-    call(python, "-m", "pytest", "-n", "auto", "--maxprocesses", "4", *arguments, cwd=ROOT)
+    # One worker more than cores, since many tests wait for a timeout.
+    workers = min(os.cpu_count() or 1, 4) + 1
+    call(python, "-m", "pytest", "-n", workers, "--dist", "worksteal", *arguments, cwd=ROOT)
 
 
 def lint():
@@ -145,6 +147,8 @@ def windows_packages(site, version):
     needs += ["pytest", "pytest-timeout", "pytest-xdist"]
     if not (Path(site) / "pytest").exists():
         pip(python, "--target", site, *options, *needs)
+    for record in Path(site).glob("safeload-*.dist-info"):  # pip leaves another version's behind
+        shutil.rmtree(record)
     pip(python, "--target", site, "--upgrade", "--no-deps", "--no-compile", ROOT)
 
 

@@ -17,14 +17,19 @@ for name in list(os.environ):
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="also run the tests that need gigabytes")
+    parser.addoption("--share", default="0/1", metavar="I/N", help="run every Nth test, from the Ith")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     unwanted = {"linux" if support.WINDOWS else "windows"}
-    unwanted |= set() if config.getoption("large") else {"large"}
-    left_out = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    if not config.getoption("large"):
+        unwanted.add("large")
+    wanted = [item for item in items if not unwanted & {mark.name for mark in item.iter_markers()}]
+    first, step = map(int, config.getoption("share").split("/"))
+    kept = wanted[first::step]
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
 
 
 @pytest.fixture
