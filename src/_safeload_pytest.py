@@ -14,6 +14,7 @@ _TIMEOUT = pytest.StashKey[float]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add `--safeload-strict`."""
     parser.getgroup("safeload").addoption(
         "--safeload-strict",
         action="store_true",
@@ -22,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the marker."""
     config.addinivalue_line(
         "markers",
         "safeload(*targets, search=(), cuda=None, scope='local', timeout=None): "
@@ -29,14 +31,15 @@ def pytest_configure(config: pytest.Config) -> None:
     )
 
 
-def _is_ours(item: pytest.Item) -> bool:
+def _needs_child(item: pytest.Item) -> bool:
     is_child = item.config.pluginmanager.has_plugin("safeload-child")
     return not is_child and item.get_closest_marker("safeload") is not None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    if not _is_ours(item):
+    """Run a marked test in a child."""
+    if not _needs_child(item):
         return None
     from safeload.pytest_plugin.host import run_in_child
 
@@ -46,8 +49,8 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 @pytest.hookimpl(tryfirst=True, optionalhook=True)
 def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> bool | None:
-    """The child keeps the test's time. A timer here would count start-up, or end the whole run."""
-    if not _is_ours(item):
+    """Leave the timing to the child. A timer here would count start-up, or end the whole run."""
+    if not _needs_child(item):
         return None
     item.stash[_TIMEOUT] = settings.timeout
     return True

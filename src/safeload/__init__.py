@@ -62,6 +62,7 @@ TYPE_CHECKING = False
 if not TYPE_CHECKING:
 
     def __getattr__(name):
+        """Import `safeload.pathfinder` on first use."""
         if name != "pathfinder":
             raise AttributeError(f"module 'safeload' has no attribute {name!r}")
         from importlib import import_module

@@ -1,4 +1,4 @@
-"""The public calls. What a healthy `load` does not need is imported when first called for."""
+"""The public calls. What a healthy `load` does not need is imported on first use."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable
 from types import ModuleType
 
-from . import already_loaded, request, sending
+from . import already_loaded, request
 from ._util.lazy import LazyModule
 from ._util.shortages import os_errors_as_unavailable
 from .errors import SafeloadError
-from .loading import session
-from .loading.mirror import Mirror
-from .loading.scene import Scene
+from .loading import calls
+from .planning.snapshot import HostSnapshot
+from .probing.mirror import Mirror
 from .results import Candidate, Conflict, Library, Module, ProbeResult
 from .search import candidates
 from .system import loader
@@ -37,14 +37,19 @@ def load(
 ) -> Library:
     """Reuse a loaded library, or load the first candidate that passes in a child.
 
-    `target` is a short name, a soname or a path. `search` names folders to try first. The
-    library must fit `version` (a PEP 440 specifier) and the `cuda` major, export `symbols`, and
-    pass `check`, which is given its `ctypes.CDLL` in the child. `timeout` bounds each probe.
+    `target` is a short name, a soname or a path. `search` names folders to try first.
+    The library must fit `version` (a PEP 440 specifier) and the `cuda` major, and export `symbols`.
+    It must also pass `check`, which is given its `ctypes.CDLL` in the child.
+    `timeout` bounds each probe.
 
-    Raises LoadError if nothing passes, and ProbeUnavailableError if no verdict could be had.
+    Raises LoadError if nothing passes, and ProbeUnavailableError if there is no verdict.
     """
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout)
-    return session.already_met(wanted) or session.load([wanted], Mirror())[0]
+    library = calls.already_met(wanted)
+    if library is None:
+        with Mirror() as mirror:
+            (library,) = calls.load_all([wanted], mirror)
+    return library
 
 
 async def aload(
@@ -58,11 +63,14 @@ async def aload(
     scope: hints.Scope = "local",
     timeout: float | None = None,
 ) -> Library:
-    """`load`, without blocking the event loop on a probe. Cancelling it kills the child."""
+    """Do what `load` does, without blocking the event loop on a probe.
+
+    Cancelling the call kills the child.
+    """
     from .loading.background import load_in_thread
 
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout)
-    return session.already_met(wanted) or await load_in_thread(wanted, Mirror())
+    return calls.already_met(wanted) or await load_in_thread(wanted, Mirror())
 
 
 def probe(
@@ -78,7 +86,8 @@ def probe(
 ) -> ProbeResult:
     """Say what `load` would do, and load nothing."""
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout)
-    return session.probe(wanted, Mirror())
+    with Mirror() as mirror:
+        return calls.probe_result(calls.dry_run(wanted, mirror))
 
 
 def load_all(
@@ -94,20 +103,22 @@ def load_all(
     `targets` may map each target to its own `version`, `symbols` and `check`.
     """
     wanted = request.parse_many(targets, search, cuda, scope, timeout)
-    return dict(zip(wanted, session.load(list(wanted.values()), Mirror()), strict=True))
+    with Mirror() as mirror:
+        libraries = calls.load_all(list(wanted.values()), mirror)
+    return dict(zip(wanted, libraries, strict=True))
 
 
 def find(
     target: hints.Path, *, search: hints.Paths = (), cuda: int | None = None
 ) -> list[Candidate]:
-    """The files that a load would try, best first. No library's code is run."""
+    """List the files that a load would try, best first. No library's code is run."""
     wanted = request.parse(target, search, cuda=cuda, timeout=request.DEFAULT_TIMEOUT)
     with os_errors_as_unavailable():
-        majors = [wanted.cuda] if wanted.cuda else Scene(already_loaded.libraries()).cuda_majors()
-        found = candidates.best_first(wanted.target, wanted.search, majors)
-        return [
-            c for c in found if not wanted.cuda or candidates.cuda_of(c.path) in (None, *majors)
-        ]
+        if wanted.cuda is None:
+            loaded_majors = HostSnapshot.take().cuda_majors()
+            return list(candidates.best_first(wanted.target, wanted.search, loaded_majors))
+        found = candidates.best_first(wanted.target, wanted.search, [wanted.cuda])
+        return [each for each in found if candidates.cuda_of(each.path) in (None, wanted.cuda)]
 
 
 def locate(kind: hints.FileKind, name: str) -> Candidate:
@@ -115,22 +126,24 @@ def locate(kind: hints.FileKind, name: str) -> Candidate:
 
     The installation of a library that is already loaded is preferred.
     """
-    from .vendors.nvidia.locate import locate
+    from .vendors.nvidia.locate import locate_all
 
     loader.require_supported()
-    return locate(kind, name, request.parse_cuda(None))[0]
+    return locate_all(kind, name, request.parse_cuda(None))[0]
 
 
 def loaded(pid: int | None = None) -> list[Module]:
-    """The libraries in this process, or in another, which is neither stopped nor entered."""
+    """List the libraries in this process, or in another, which is neither stopped nor entered."""
     loader.require_supported()
-    if pid is not None and (not isinstance(pid, int) or isinstance(pid, bool)):
+    if pid is None:
+        pid = os.getpid()
+    if not isinstance(pid, int) or isinstance(pid, bool):
         raise TypeError(f"pid must be an integer, not {pid!r}")
-    if pid is not None and pid <= 0:
+    if pid <= 0:
         raise ValueError(f"pid must be positive, not {pid}")
     with os_errors_as_unavailable():
         try:
-            return already_loaded.modules(pid or os.getpid())
+            return already_loaded.modules(pid)
         except ProcessLookupError:
             raise SafeloadError(f"there is no running process with the id {pid}") from None
         except PermissionError:
@@ -140,10 +153,10 @@ def loaded(pid: int | None = None) -> list[Module]:
 
 
 def conflicts(pid: int | None = None) -> list[Conflict]:
-    """The problems among the libraries of this process, or of another. Errors come first."""
-    from .diagnosis.findings import findings
+    """List the problems among the libraries of this process, or of another. Errors come first."""
+    from .diagnosis.conflicts import conflicts_among
 
-    return findings(loaded(pid))
+    return conflicts_among(loaded(pid))
 
 
 def import_module(name: str) -> ModuleType:
@@ -165,19 +178,11 @@ def run_isolated(
 ) -> hints.T:
     """Call `func(*args)` in a fresh process, after loading the `load` targets there.
 
-    Raises what `func` raises, or ChildDiedError if it crashes or outlasts `timeout`.
+    Raises what `func` raises, or ChildDiedError if the process crashes or outlasts `timeout`.
     """
-    from functools import partial
-
-    from .isolation import functions
+    from .isolation.functions import call_in_fresh_process
 
     if not callable(func):
         raise TypeError(f"func must be a function, not {func!r}")
     seconds = None if timeout is None else request.parse_seconds(timeout, "timeout")
-    wanted = request.parse_many(load).values()
-    name = getattr(func, "__qualname__", None) or repr(func)
-    call = sending.pickled(partial(func, *args), f"{name} and its arguments")
-    with functions.FreshProcess(functions.echo_to_our_streams()) as process:
-        process.load(wanted)
-        result: hints.T = process.call(call, name, seconds)
-        return result
+    return call_in_fresh_process(func, args, request.parse_many(load).values(), seconds)

@@ -1,10 +1,12 @@
-"""The child: it does what the host asks, one step at a time, and may die of it.
+"""The child. It does what the host asks, one step at a time, and may die of it.
 
-The host sends a list of steps, each `[verb, *arguments]`. The child answers every step with
-`[error, value]` before it starts the next, so the first step with no answer is the one that
-killed it. An error ends the list, except in a replay. Text and paths travel as bytes.
+The host sends a list of steps, each `[verb, *arguments]`. The child answers each step before it
+starts the next, so the first step with no answer is the one that killed the child.
 
-`parent.py` imports this package under another name, so that its `__init__` does not run here.
+An answer is `[None, value]`, or `[error text, error number or None]`. An error ends the list,
+except in a replay. Text and paths travel as bytes.
+
+The child imports this package under another name, so that the package's `__init__` does not run.
 """
 
 from __future__ import annotations
@@ -21,66 +23,83 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-PROTOCOL = 1
+PROTOCOL = 2
 DEPTH_VARIABLE = "_SAFELOAD_DEPTH"
 MAX_ERROR = 8192
 
 
 def greeting() -> bytes:
-    """The child's first words. The host expects exactly what it would say itself."""
-    version = ".".join(map(str, sys.version_info[:2]))
-    return f"{sys.maxsize.bit_length() + 1}-bit Python {version}, protocol {PROTOCOL}".encode()
-
-
-def perform(handles: dict[bytes, int], verb: str, *arguments: Any) -> object:
-    def opened(path: bytes) -> ctypes.CDLL:
-        return ctypes.CDLL(os.fsdecode(path), handle=handles[path])
-
-    if verb == "replay":  # lazily, as the host may have
-        path, is_global = arguments
-        native.open_library(path, is_global, lazy=True)
-    elif verb == "open":
-        handles[arguments[0]] = native.open_library(*arguments)
-    elif verb == "footprint":
-        return native.footprint()
-    elif verb == "health":
-        from .child import health
-
-        return health.examine(opened(arguments[0]), *arguments[1:])
-    else:
-        from . import child_python
-
-        given = [opened(arguments[0])] if verb == "check" else arguments
-        return child_python.VERBS[verb](*given)
-    return None
+    """Return the child's first message. The host expects exactly what it would say itself."""
+    bits = sys.maxsize.bit_length() + 1
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return f"{bits}-bit Python {version}, protocol {PROTOCOL}".encode()
 
 
 def main() -> None:
-    os.environ[DEPTH_VARIABLE] = sys.argv[3]
-    requests, replies = native.become_child(sys.argv[4:])
-    pid = os.getpid()
-
-    def reply(error: bytes | None, value: object) -> None:
-        if os.getpid() != pid:  # a library forked, and its copy of us came back here
-            native.leave()
-        unsent = memoryview(msgpack.packb([error, value]))
-        while unsent:
-            unsent = unsent[os.write(replies, unsent) :]
-
-    reply(None, greeting())
-    handles: dict[bytes, int] = {}
+    """Serve the host's requests until the host closes the channel."""
+    _, _, _, depth, *arguments = sys.argv
+    os.environ[DEPTH_VARIABLE] = depth
+    requests, replies = native.become_child(arguments)
+    child = _Child(replies)
+    child.reply(None, greeting())
     messages = msgpack.Unpacker(max_buffer_size=0)
     while data := os.read(requests, 1 << 16):
         messages.feed(data)
         for steps in messages:
-            for verb, *arguments in steps:
-                try:
-                    value = perform(handles, verb, *arguments)
-                except Exception as error:
-                    text = str(error) if type(error) is OSError else repr(error)
-                    reply(text[:MAX_ERROR].encode("utf-8", "surrogatepass"), None)
-                    if verb != "replay":
-                        break
-                else:
-                    reply(None, value)
+            child.run(steps)
     native.leave()
+
+
+class _Child:
+    def __init__(self, replies: int) -> None:
+        self._replies = replies
+        self._pid = os.getpid()
+        self._handles: dict[bytes, int] = {}
+
+    def run(self, steps: list[list[Any]]) -> None:
+        for verb, *arguments in steps:
+            try:
+                value = self._perform(verb, *arguments)
+            except Exception as error:
+                self._reply_with_error(error)
+                if verb != "replay":
+                    return
+            else:
+                self.reply(None, value)
+
+    def _perform(self, verb: str, *arguments: Any) -> object:
+        if verb == "replay":
+            path, is_global = arguments
+            native.open_library(path, is_global, lazy=True)  # the host may have bound lazily
+            return None
+        if verb == "open":
+            self._handles[arguments[0]] = native.open_library(*arguments)
+            return None
+        if verb == "footprint":
+            return native.footprint()
+        if verb == "health":
+            from .child import health
+
+            return health.examine(self._opened(arguments[0]), *arguments[1:])
+
+        from .child import python_steps
+
+        if verb == "check":
+            arguments = (self._opened(arguments[0]),)
+        return python_steps.VERBS[verb](*arguments)
+
+    def _opened(self, path: bytes) -> ctypes.CDLL:
+        return ctypes.CDLL(os.fsdecode(path), handle=self._handles[path])
+
+    def _reply_with_error(self, error: Exception) -> None:
+        # A step words its expected failures itself. Any other exception is shown with its type.
+        text = str(error) if type(error) in (OSError, native.LoaderError) else repr(error)
+        code = error.code if isinstance(error, native.LoaderError) else None
+        self.reply(text[:MAX_ERROR].encode("utf-8", "surrogatepass"), code)
+
+    def reply(self, error: bytes | None, value: object) -> None:
+        if os.getpid() != self._pid:  # a constructor forked, and the fork returned to this code
+            native.leave()
+        unsent = memoryview(msgpack.packb([error, value]))
+        while unsent:
+            unsent = unsent[os.write(self._replies, unsent) :]

@@ -9,6 +9,7 @@ class SafeloadError(Exception):
     """The base of every error that safeload raises, other than for a bad argument."""
 
     __module__ = "safeload"
+    _summary = ""  # the headline of a long message, for a report that has room for one line
 
 
 class LoadError(SafeloadError, OSError):

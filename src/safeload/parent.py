@@ -1,52 +1,51 @@
-"""The host's side of a child: it sends steps, enforces the deadline and trusts nothing."""
+"""The host's side of a child. It sends steps, enforces the deadline, and trusts nothing."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Sequence
 
 import msgpack
 
-from . import interpreter
-from ._util.record import Record
 from ._util.text import printable
+from .causes import ChildDeath, StepError
+from .child import interpreter
 from .child_probe import greeting
 from .errors import ProbeUnavailableError
 from .system import process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
     from typing import Any
 
-    from ._hints import Status
-
 Step = tuple["Any", ...]  # a verb of `child_probe`, and its arguments
+StepFailure = StepError | ChildDeath
 
 MAX_MESSAGE = 1 << 20
 MAX_OUTPUT = 8192
 MIN_START_SECONDS = 5  # a short timeout is meant for the library, not for Python's start
 TICK = 0.05  # how soon a cancellation, or a death that closed no pipe, is noticed
+_GRACE_SECONDS = 1  # for reading what is already in the pipe at the deadline
 
 
 class Cancelled(BaseException):
     """The caller no longer wants the answer."""
 
 
-class Failure(Record):
-    """How a step went wrong. The status is None if the child lived, and sent an error."""
+def never() -> bool:
+    """Return False. This is `is_cancelled` for a call that cannot be cancelled."""
+    return False
 
-    status: Status | None
-    text: str
-    signal: int | None = None
-    exit_code: int | None = None
 
-    @property
-    def killed(self) -> bool:
-        return process.was_killed((self.signal, self.exit_code))
+def was_killed(failure: StepFailure | None) -> bool:
+    """Say whether another process may have caused a failure."""
+    if not isinstance(failure, ChildDeath):
+        return False
+    return process.was_killed((failure.signal, failure.exit_code))
 
 
 class Replies:
-    """Cuts a byte stream into `[error, value]` replies. Anything else raises ValueError."""
+    """Cuts a byte stream into replies. Anything that is not a reply raises ValueError."""
 
     def __init__(self, limit: int = MAX_MESSAGE) -> None:
         # Unpacker allocates a container at its declared length, so lengths are capped too.
@@ -55,13 +54,14 @@ class Replies:
         )
 
     def feed(self, data: bytes) -> None:
+        """Take in more of the stream."""
         try:
             self._unpacker.feed(data)
         except msgpack.BufferFull:
             raise ValueError("a message is larger than the limit") from None
 
     def next(self) -> tuple[str | None, Any] | None:
-        """The next reply, or None until all of it has arrived."""
+        """Return (None, value) or (error text, error number). None until a reply is complete."""
         try:
             message = self._unpacker.unpack()
         except msgpack.OutOfData:
@@ -71,13 +71,16 @@ class Replies:
         match message:
             case [None, value]:
                 return None, value
-            case [bytes(text), None]:
-                return text.decode("utf-8", "surrogatepass"), None
+            case [bytes(text), int() | None as code]:
+                return text.decode("utf-8", "surrogatepass"), code
         raise ValueError("a message is not a reply")
 
 
 class Child:
-    """A spawned Python that runs `child_probe`. `echo` is given its stdout and stderr."""
+    """A spawned Python that runs `child_probe`.
+
+    `limit` bounds the size of a reply. `echo` is given the child's stdout and stderr as they come.
+    """
 
     def __init__(
         self,
@@ -88,11 +91,11 @@ class Child:
         limit: int = MAX_MESSAGE,
         echo: Callable[[bytes, bytes], None] | None = None,
     ) -> None:
-        self.cancelled: Callable[[], bool] = lambda: False
+        self.is_cancelled: Callable[[], bool] = never
         self._replies = Replies(limit)
         self._echo = echo
         self._output = b""
-        self._greeted = False
+        self._has_greeted = False
         environment = dict(environment)
         command = interpreter.command(environment, runs_python)
         self._program = command[0]
@@ -101,84 +104,89 @@ class Child:
         except OSError as error:
             raise self._unavailable(error.strerror or str(error)) from error
 
-    def __enter__(self) -> Child:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
+        """Kill the child and its descendants."""
         self._process.close()
 
     def take_output(self) -> str:
-        """The last few KiB that it printed since this was last called."""
+        """Return the last few KiB that the child has printed since the previous call."""
         output, self._output = self._output, b""
         return output.decode(errors="replace")
 
-    def send(self, steps: Sequence[Step], timeout: float) -> Failure | None:
-        """Hand over `steps`, once a new child has shown what it is. Says so if it was killed."""
+    def run(self, steps: Sequence[Step], timeout: float) -> tuple[list[Any], StepFailure | None]:
+        """Return the value of each step that passed, and how the next step failed if it did."""
+        values: list[Any] = []
+        death = self.send(steps, timeout)
+        if death:
+            return values, death
+        started = time.monotonic()
+        for _ in steps:
+            answer = self.receive(timeout, started)
+            if isinstance(answer, StepFailure):
+                return values, answer
+            values.append(answer)
+        return values, None
+
+    def send(self, steps: Sequence[Step], timeout: float) -> ChildDeath | None:
+        """Hand over steps, and check a new child's greeting. Return the death if it was killed."""
         self._process.send(msgpack.packb(steps))
-        if self._greeted:
+        if self._has_greeted:
             return None
-        said = self.receive(max(timeout, MIN_START_SECONDS))
-        if isinstance(said, Failure):
-            if said.killed:
-                return said
-            raise self._unavailable(f"it {said.text} before it answered")
-        if said != greeting():
-            raise self._unavailable(f"it is {said!r}, and the host is {greeting()!r}")
-        self._greeted = True
+        answer = self.receive(max(timeout, MIN_START_SECONDS))
+        if isinstance(answer, ChildDeath):
+            if was_killed(answer):
+                return answer
+            raise self._unavailable(f"it {answer.fate} before it answered")
+        if answer != greeting():
+            raise self._unavailable(f"it is {answer!r}, and the host is {greeting()!r}")
+        self._has_greeted = True
         return None
 
-    def run(self, steps: Sequence[Step], timeout: float) -> tuple[list[Any], Failure | None]:
-        """The value of each step that passed, and how the next one failed if it did."""
-        values: list[Any] = []
-        failure = self.send(steps, timeout)
-        started = time.monotonic()
-        while not failure and len(values) < len(steps):
-            answer = self.receive(timeout, started)
-            if isinstance(answer, Failure):
-                failure = answer
-            else:
-                values.append(answer)
-        return values, failure
-
     def receive(self, timeout: float, started: float | None = None) -> Any:
-        """The next step's value, or a Failure. Only a reply is success, never an exit status."""
+        """Return the next step's value, or a StepFailure. An exit status is never success."""
         deadline = (started or time.monotonic()) + timeout
         try:
             while (reply := self._replies.next()) is None:
-                if self.cancelled():
-                    raise Cancelled
-                # Asked before reading, so that what it said just before it ended is not missed.
-                # End of file proves nothing: a grandchild may hold the pipes.
-                ending, left = self._process.ending(), deadline - time.monotonic()
-                if self._read(0 if ending else min(max(left, 0), TICK)):
-                    if left > -1:  # what is already here counts, but not an endless trickle
-                        continue
-                elif ending:
-                    status: Status = "crashed" if process.is_crash(ending) else "exited"
-                    return Failure(status, process.describe(ending), *ending)
-                if left <= 0:
-                    return Failure("timeout", f"hung for {timeout:g} s")
+                death = self._wait(deadline, timeout)
+                if death:
+                    return death
         except ValueError as error:
-            return Failure("crashed", f"sent nonsense on its channel ({error})")
+            return ChildDeath("crashed", f"sent nonsense on its channel ({error})")
         error_text, value = reply
-        return value if error_text is None else Failure(None, error_text)
+        return value if error_text is None else StepError(error_text, value)
+
+    def _wait(self, deadline: float, timeout: float) -> ChildDeath | None:
+        """Wait briefly for more of a reply. Return the child's death if no more can come."""
+        if self.is_cancelled():
+            raise Cancelled
+        # The ending is checked before reading, so that the child's last reply is not missed.
+        # End of file proves nothing, because a grandchild may hold the pipes.
+        ending = self._process.ending()
+        seconds_left = deadline - time.monotonic()
+        has_read = self._read(0 if ending else min(max(seconds_left, 0), TICK))
+        if has_read and seconds_left > -_GRACE_SECONDS:
+            return None
+        if ending and not has_read:
+            if process.is_crash(ending):
+                return ChildDeath("crashed", process.describe(ending), *ending)
+            return ChildDeath("exited", process.describe(ending), *ending)
+        if seconds_left <= 0:
+            return ChildDeath("timeout", f"hung for {timeout:g} s")
+        return None
 
     def _read(self, seconds: float) -> bool:
-        """Take in what has arrived, and say whether any of it was on the channel."""
-        data, out, err = self._process.receive(seconds)
-        self._output = (self._output + out + err)[-MAX_OUTPUT:]
-        if self._echo and (out or err):
-            self._echo(out, err)
+        """Take in what has arrived, and say whether any of that was on the channel."""
+        data, stdout, stderr = self._process.receive(seconds)
+        self._output = (self._output + stdout + stderr)[-MAX_OUTPUT:]
+        if self._echo and (stdout or stderr):
+            self._echo(stdout, stderr)
         self._replies.feed(data)
         return bool(data)
 
     def _unavailable(self, reason: str) -> ProbeUnavailableError:
-        last_words = self.take_output().strip().rpartition("\n")[2]
-        return ProbeUnavailableError(
-            printable(f"cannot start a child with {self._program}: {reason}")
-            + (f": {printable(last_words)}" if last_words else "")
-            + "\n  If that is not a plain Python of the host's version, set SAFELOAD_PYTHON to one."
-        )
+        problem = f"cannot start a child with {self._program}: {reason}"
+        last_line = self.take_output().strip().rpartition("\n")[2]
+        if last_line:
+            problem += f": {last_line}"
+        advice = "If that is not a plain Python of the host's version, set SAFELOAD_PYTHON to one."
+        return ProbeUnavailableError(f"{printable(problem)}\n  {advice}")

@@ -45,7 +45,9 @@ __all__ = [
     "locate_static_lib",
 ]
 
-_AVAILABLE = [e for e in libraries.LIBRARIES if sys.platform != "win32" or not e.linux_only]
+_AVAILABLE = [
+    entry for entry in libraries.LIBRARIES if sys.platform != "win32" or not entry.linux_only
+]
 SUPPORTED_NVIDIA_LIBNAMES = tuple(entry.name for entry in _AVAILABLE if entry.in_toolkit)
 SUPPORTED_HEADERS_CTK = dict(extras.TOOLKIT_HEADERS)
 SUPPORTED_BINARY_UTILITIES = tuple(extras.FILES["binary"])
@@ -66,11 +68,11 @@ class DynamicLibUnknownError(DynamicLibNotFoundError):
 
 
 class StaticLibNotFoundError(SafeloadError, RuntimeError):
-    pass
+    """The static library is not installed."""
 
 
 class BitcodeLibNotFoundError(SafeloadError, RuntimeError):
-    pass
+    """The bitcode library is not installed."""
 
 
 class UnsupportedArchError(SafeloadError, RuntimeError):
@@ -82,11 +84,13 @@ class UnsupportedArchError(SafeloadError, RuntimeError):
 
 
 class UnsupportedBinaryError(SafeloadError, ValueError):
-    pass
+    """The name is not one of NVIDIA's tools."""
 
 
 @dataclass
 class LoadedDL:
+    """A loaded library."""
+
     abs_path: str | None
     was_already_loaded_from_elsewhere: bool
     _handle_uint: int
@@ -95,6 +99,8 @@ class LoadedDL:
 
 @dataclass
 class LocatedHeaderDir:
+    """A folder of headers."""
+
     abs_path: str | None
     found_via: str
 
@@ -108,15 +114,15 @@ class _LocatedFile:
 
 
 class LocatedStaticLib(_LocatedFile):
-    pass
+    """A static library's file."""
 
 
 class LocatedBitcodeLib(_LocatedFile):
-    pass
+    """A bitcode library's file."""
 
 
 def _label(found: Candidate, name: str) -> str:
-    """The peer's word for where a file was found."""
+    """Return cuda-pathfinder's word for where a file was found."""
     if found.found_via == "toolkit":
         entry = libraries.by_name(name)
         product = [entry.variable] if entry and entry.variable else []
@@ -132,7 +138,7 @@ def _label(found: Candidate, name: str) -> str:
 
 
 def _load(libname: str, face: Any) -> Any:
-    """`face` is the module whose result and error classes the caller expects."""
+    """Load a library. `face` is the module whose result and error classes the caller expects."""
     entry = libraries.by_name(libname) if isinstance(libname, str) else None
     if entry is None:
         known = ", ".join(entry.name for entry in _AVAILABLE)
@@ -151,11 +157,13 @@ def _load(libname: str, face: Any) -> Any:
 
 @functools.cache
 def load_nvidia_dynamic_lib(libname: str) -> LoadedDL:
+    """Load one of NVIDIA's libraries in the global scope, once it has passed in a child."""
     loaded: LoadedDL = _load(libname, sys.modules[__name__])
     return loaded
 
 
 def locate_nvidia_header_directory(libname: str) -> LocatedHeaderDir | None:
+    """Return the folder of a library's headers and how it was found, or None."""
     if libname.lower() not in map(str.lower, extras.FILES["headers"]):
         raise RuntimeError(f"no headers are known by the name {libname!r}")
     try:
@@ -167,11 +175,13 @@ def locate_nvidia_header_directory(libname: str) -> LocatedHeaderDir | None:
 
 
 def find_nvidia_header_directory(libname: str) -> str | None:
+    """Return the folder of a library's headers, or None."""
     located = locate_nvidia_header_directory(libname)
     return located.abs_path if located else None
 
 
 def find_nvidia_binary_utility(utility_name: str) -> str | None:
+    """Return the path of one of NVIDIA's tools, or None."""
     if utility_name not in SUPPORTED_BINARY_UTILITIES:
         known = ", ".join(SUPPORTED_BINARY_UTILITIES)
         raise UnsupportedBinaryError(f"{utility_name!r} is not a known tool. These are: {known}")
@@ -195,23 +205,28 @@ def _locate(
 
 
 def locate_static_lib(name: str) -> LocatedStaticLib:
+    """Return a static library and how it was found, or raise StaticLibNotFoundError."""
     return LocatedStaticLib(*_locate("static", name, StaticLibNotFoundError))
 
 
 def find_static_lib(name: str) -> str:
+    """Return a static library's path, or raise StaticLibNotFoundError."""
     return locate_static_lib(name).abs_path
 
 
 def locate_bitcode_lib(name: str) -> LocatedBitcodeLib:
+    """Return a bitcode library and how it was found, or raise BitcodeLibNotFoundError."""
     return LocatedBitcodeLib(*_locate("bitcode", name, BitcodeLibNotFoundError))
 
 
 def find_bitcode_lib(name: str) -> str:
+    """Return a bitcode library's path, or raise BitcodeLibNotFoundError."""
     return locate_bitcode_lib(name).abs_path
 
 
 def get_cuda_path_or_home() -> str | None:
-    roots = [root for name in LAYOUT.variables if (root := os.environ.get(name))]
+    """Return CUDA_PATH, or else CUDA_HOME. Warn if both are set and differ."""
+    roots = [os.environ[name] for name in LAYOUT.variables if os.environ.get(name)]
     if len({os.path.normcase(paths.real(root)) for root in roots}) > 1:
         warnings.warn("CUDA_PATH and CUDA_HOME differ, so CUDA_PATH is used", stacklevel=2)
     return roots[0] if roots else None
@@ -245,4 +260,4 @@ def install() -> None:
 
 
 class _PeerAbsentError(SafeloadError, ModuleNotFoundError):
-    pass
+    """cuda-pathfinder is not installed."""

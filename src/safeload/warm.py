@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from . import request
 from ._util.lazy import LazyModule
-from .loading import session
-from .loading.mirror import Mirror
+from .loading import calls
+from .parent import never
+from .probing.mirror import Mirror
 from .request import Request
 from .results import Library, ProbeResult
 
@@ -20,9 +23,9 @@ else:
 
 
 class Loader:
-    """Pays for mirroring the host once for a run of loads. Threads may share it.
+    """Pays for mirroring the host once for a run of loads. Threads may share a Loader.
 
-    `search`, `cuda` and `timeout` are defaults for its calls; a call's own `search` comes first.
+    `search`, `cuda` and `timeout` are defaults for its calls. A call's own `search` comes first.
     The child ends on `close`, after `idle` seconds without a call, and with this process.
     """
 
@@ -34,12 +37,9 @@ class Loader:
         idle: float = 60,
     ) -> None:
         self._search = request.parse("any", search, cuda=cuda, timeout=timeout).search
-        self._cuda, self._timeout = cuda, timeout
-        self._idle = request.parse_seconds(idle, "idle")
-        self._is_closed = False
-        # At most one entry, by process id. Whoever pops it owns it, so there is no lock for a
-        # fork to leave held.
-        self._parked: dict[int, tuple[Mirror, threading.Timer]] = {}
+        self._cuda = cuda
+        self._timeout = timeout
+        self._keeper = _MirrorKeeper(request.parse_seconds(idle, "idle"))
 
     def __enter__(self) -> Loader:
         return self
@@ -48,29 +48,30 @@ class Loader:
         self.close()
 
     def close(self) -> None:
-        """End the child. The libraries stay loaded, and later calls start a child each."""
-        self._is_closed = True
-        self._take().close()
+        """End the child. The libraries stay loaded, and each later call starts its own child."""
+        self._keeper.close()
 
     def load(self, target: hints.Path, **keywords: hints.Any) -> Library:
-        """Takes the keywords of `safeload.load`, as do `aload` and `probe`."""
+        """Do what `safeload.load` does, with the warm child."""
         wanted = self._parse(target, **keywords)
-        return session.already_met(wanted) or self._load([wanted])[0]
+        library = calls.already_met(wanted)
+        if library is None:
+            with self._keeper.borrow() as mirror:
+                (library,) = calls.load_all([wanted], mirror)
+        return library
 
     async def aload(self, target: hints.Path, **keywords: hints.Any) -> Library:
+        """Do what `safeload.aload` does, with the warm child."""
         from .loading.background import load_in_thread
 
         wanted = self._parse(target, **keywords)
-        if library := session.already_met(wanted):
-            return library
-        mirror = self._take()
-        library = await load_in_thread(wanted, mirror)
-        self._park(mirror)
-        return library
+        return calls.already_met(wanted) or await load_in_thread(wanted, self._keeper.borrow())
 
     def probe(self, target: hints.Path, **keywords: hints.Any) -> ProbeResult:
-        """The child then holds more than the host, so it ends."""
-        return session.probe(self._parse(target, **keywords), self._take())
+        """Do what `safeload.probe` does. The child then holds more than the host, so it ends."""
+        wanted = self._parse(target, **keywords)
+        with self._keeper.take() as mirror:
+            return calls.probe_result(calls.dry_run(wanted, mirror))
 
     def load_all(
         self,
@@ -81,18 +82,12 @@ class Loader:
         scope: hints.Scope = "local",
         timeout: float | None = None,
     ) -> dict[hints.Any, Library]:
-        search, cuda, timeout = self._defaults(search, cuda, timeout)
+        """Do what `safeload.load_all` does, with the warm child."""
+        search, cuda, timeout = self._with_defaults(search, cuda, timeout)
         wanted = request.parse_many(targets, search, cuda, scope, timeout)
-        return dict(zip(wanted, self._load(list(wanted.values())), strict=True))
-
-    def _defaults(
-        self, search: hints.Paths, cuda: int | None, timeout: float | None
-    ) -> tuple[tuple[str, ...], int | None, float | None]:
-        return (
-            request.parse_search(search) + self._search,
-            self._cuda if cuda is None else cuda,
-            self._timeout if timeout is None else timeout,
-        )
+        with self._keeper.borrow() as mirror:
+            libraries = calls.load_all(list(wanted.values()), mirror)
+        return dict(zip(wanted, libraries, strict=True))
 
     def _parse(
         self,
@@ -102,34 +97,66 @@ class Loader:
         timeout: float | None = None,
         **others: hints.Any,
     ) -> Request:
-        search, cuda, timeout = self._defaults(search, cuda, timeout)
+        search, cuda, timeout = self._with_defaults(search, cuda, timeout)
         return request.parse(target, search, cuda=cuda, timeout=timeout, **others)
 
-    def _load(self, requests: list[Request]) -> list[Library]:
-        mirror = self._take()
-        libraries = session.load(requests, mirror)
-        self._park(mirror)
-        return libraries
+    def _with_defaults(
+        self, search: hints.Paths, cuda: int | None, timeout: float | None
+    ) -> tuple[tuple[str, ...], int | None, float | None]:
+        return (
+            request.parse_search(search) + self._search,
+            self._cuda if cuda is None else cuda,
+            self._timeout if timeout is None else timeout,
+        )
 
-    def _take(self) -> Mirror:
-        """The warm mirror, or a new one if there is none or another thread has it."""
-        mirror, timer = self._parked.pop(os.getpid(), (Mirror(), None))
+
+class _MirrorKeeper:
+    """Owns a warm mirror between calls, and ends its child after `idle` seconds."""
+
+    def __init__(self, idle: float) -> None:
+        self._idle = min(idle, threading.TIMEOUT_MAX)
+        self._is_closed = False
+        # At most one entry, keyed by process id. Whoever pops the entry owns the mirror, so there
+        # is no lock for a fork to leave held.
+        self._kept: dict[int, tuple[Mirror, threading.Timer]] = {}
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._end_child()
+
+    def take(self) -> Mirror:
+        """Hand over the kept mirror, or a new one if there is none or another thread has it."""
+        mirror, timer = self._kept.pop(os.getpid(), (Mirror(), None))
         if timer:
             timer.cancel()
-        mirror.is_warm, mirror.cancelled = not self._is_closed, lambda: False
+        mirror.is_warm = not self._is_closed
+        mirror.is_cancelled = never
         return mirror
 
-    def _park(self, mirror: Mirror) -> None:
-        timer = threading.Timer(
-            min(self._idle, threading.TIMEOUT_MAX), lambda: self._take().close()
-        )
+    @contextmanager
+    def borrow(self) -> Iterator[Mirror]:
+        """Lend the mirror for one call. It is kept for the next, unless this call fails."""
+        mirror = self.take()
+        try:
+            yield mirror
+        except BaseException:
+            mirror.discard_child()
+            raise
+        self._keep(mirror)
+
+    def _keep(self, mirror: Mirror) -> None:
+        timer = threading.Timer(self._idle, self._end_child)
         timer.daemon = True
-        if self._parked.setdefault(os.getpid(), (mirror, timer))[0] is not mirror:
-            mirror.close()
+        kept, _ = self._kept.setdefault(os.getpid(), (mirror, timer))
+        if kept is not mirror:  # another thread's mirror got there first
+            mirror.discard_child()
             return
         try:
             timer.start()
-        except RuntimeError:  # no thread is to be had, so nothing would end an idle child
-            self._take().close()
+        except RuntimeError:  # out of threads, so nothing would end an idle child
+            self._end_child()
         if self._is_closed:
-            self._take().close()
+            self._end_child()
+
+    def _end_child(self) -> None:
+        self.take().discard_child()

@@ -35,11 +35,13 @@ def test_late_cancellation_leaves_no_child(copies):
     async def main(loader):
         task = asyncio.create_task(loader.aload(copies.second))
         await asyncio.sleep(0)
-        wait_until(lambda: threading.active_count() == threads)  # while the loop is blocked
+        wait_until(lambda: not is_loading())  # while the loop is blocked
         task.cancel()
         await asyncio.wait([task])
 
-    threads = threading.active_count()
+    def is_loading():
+        return any(thread.name == "safeload" for thread in threading.enumerate())
+
     with safeload.Loader() as loader:
         asyncio.run(main(loader))
     assert not children()

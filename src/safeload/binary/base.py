@@ -39,10 +39,11 @@ class Binary:
         with Source(path) as source:
             start = source.read(0, min(source.size, 1024))
             if not start.startswith(self.MAGIC):
-                raise BadBinary(f"is {_describe(start)}, not a library that this system loads")
+                raise _not_a_library(path, start)
             self.architecture = self._read_architecture(source)
             if architecture not in (None, self.architecture):
                 raise BadBinary(
+                    path,
                     f"is built for {self.architecture}, and this process is {architecture}",
                     "wrong-architecture",
                 )
@@ -80,13 +81,21 @@ class Binary:
         return list(missing)
 
 
+Binding = tuple[Binary, Binary]  # a dependent, and the file that serves one of its dependencies
+
+
+def _not_a_library(path: str, start: bytes) -> BadBinary:
+    ending = "not a library that this system loads"
+    is_text = b"\0" not in start and not start.startswith(tuple(_OTHER_FORMATS))
+    if is_text and any(word in start for word in (b"ld script", b"GROUP", b"INPUT")):
+        return BadBinary(path, f"is a linker script, {ending}", "linker-script")
+    return BadBinary(path, f"is {_describe(start)}, {ending}")
+
+
 def _describe(start: bytes) -> str:
     if not start:
         return "empty"
     for magic, description in _OTHER_FORMATS.items():
         if start.startswith(magic):
             return description
-    if b"\0" in start:
-        return "data of an unknown format"
-    is_script = any(word in start for word in (b"ld script", b"GROUP", b"INPUT"))
-    return "a linker script" if is_script else "a text file"
+    return "data of an unknown format" if b"\0" in start else "a text file"

@@ -30,8 +30,6 @@ DF_1_PIE, VERSYM_HIDDEN = 0x08000000, 0x8000
 def architecture_of(header: bytes) -> str:
     """Return the processor and word size that the first 20 bytes of an ELF file name."""
     word_class, byte_order = header[4], header[5]
-    if word_class not in (1, 2) or byte_order not in (1, 2):
-        raise BadBinary("has a damaged ELF header")
     is_big_endian = byte_order == 2
     machine = int.from_bytes(header[18:20], "big" if is_big_endian else "little")
     name = _MACHINES.get(machine, f"machine {machine}")
@@ -47,6 +45,8 @@ class Elf(Binary):
 
     def _read_architecture(self, source: Source) -> str:
         header = source.read(0, 20)
+        if header[4] not in (1, 2) or header[5] not in (1, 2):
+            raise BadBinary(self.path, "has a damaged ELF header")
         self._bits = header[4] * 32
         self._order = "<" if header[5] == 1 else ">"
         return architecture_of(header)
@@ -62,7 +62,7 @@ class Elf(Binary):
         source.require(max((offset + size for offset, _, size in self._loaded), default=0))
         dynamic = next((row[2] for row in segments if row[0] == PT_DYNAMIC), None)
         if dynamic is None:
-            raise BadBinary("is not a shared library: it has no dynamic section")
+            raise BadBinary(self.path, "is not a shared library: it has no dynamic section")
 
         self._tags: dict[int, int] = {}
         needed = []
@@ -73,7 +73,7 @@ class Elf(Binary):
             if tag == DT_NEEDED:
                 needed.append(value)
         if DT_STRTAB not in self._tags or DT_SYMTAB not in self._tags:
-            raise BadBinary("is damaged: its dynamic section is empty or zeroed")
+            raise BadBinary(self.path, "is damaged: its dynamic section is empty or zeroed")
         self._strings = self._offset(self._tags[DT_STRTAB])
 
         def text(tag: int) -> str:
@@ -89,7 +89,7 @@ class Elf(Binary):
         for offset, start, size in self._loaded:
             if start <= address < start + size:
                 return int(offset + address - start)
-        raise BadBinary(f"is damaged: no segment holds the address {address:#x}")
+        raise BadBinary(self.path, f"is damaged: no segment holds the address {address:#x}")
 
     def exports(self) -> Iterator[str]:
         """Yield the defined symbols that are not local."""
@@ -169,7 +169,9 @@ class Elf(Binary):
                 count, file, first, following = source.unpack(self._order + "2xHIII", offset)
                 budget -= count + 1
                 if budget < 0:
-                    raise BadBinary(f"needs more than {MAX_ENTRIES:,} symbol versions")
+                    raise BadBinary(
+                        self.path, f"needs more than {MAX_ENTRIES:,} symbol versions", "over-limit"
+                    )
                 position = offset + first
                 for _ in range(count):
                     index, step = source.unpack(self._order + "6xH4xI", position)

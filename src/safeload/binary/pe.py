@@ -25,13 +25,13 @@ class Pe(Binary):
         self._header: int = source.unpack("<I", 0x3C)[0]
         signature, machine = source.unpack("<4sH", self._header)
         if signature != b"PE\0\0":
-            raise BadBinary("has a damaged PE header")
+            raise BadBinary(self.path, "has a damaged PE header")
         return MACHINES.get(machine, f"machine {machine:#x}")
 
     def _read_tables(self, source: Source) -> None:
         count, size, flags, magic = source.unpack("<6xH12xHHH", self._header)
         if magic not in _FORMATS:
-            raise BadBinary("has a damaged PE header")
+            raise BadBinary(self.path, "has a damaged PE header")
         optional = self._header + 24
         position, self._thunk = _FORMATS[magic]
         (directories,) = source.unpack("<I", optional + position)
@@ -58,7 +58,7 @@ class Pe(Binary):
         for start, size, offset in self._sections:
             if start <= address < start + size:
                 return int(offset + address - start)
-        raise BadBinary(f"is damaged: no section holds the address {address:#x}")
+        raise BadBinary(self.path, f"is damaged: no section holds the address {address:#x}")
 
     def _descriptors(self, source: Source, index: int, layout: str) -> Iterator[tuple[int, ...]]:
         if index in self._directories:

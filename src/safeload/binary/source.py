@@ -9,12 +9,13 @@ from collections.abc import Iterator
 
 from .._util.paths import long
 from .._util.shortages import SHORTAGES
+from ..causes import BadFile, Unusable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .._hints import Status
+    from ..causes import Defect
 
 Stamp = tuple[int, int, int, int, int]  # device, inode, size, and the two times of change
 
@@ -25,12 +26,13 @@ MAX_NAMES = 256 << 20  # all the names read in one pass
 _BLOCK = 4096
 
 
-class BadBinary(Exception):
+class BadBinary(Unusable):
     """The file is not a library that this process could load."""
 
-    def __init__(self, reason: str, status: Status = "bad-file") -> None:
-        super().__init__(reason)
-        self.status: Status = status
+    cause: BadFile
+
+    def __init__(self, path: str, detail: str, defect: Defect = "damaged") -> None:
+        super().__init__(BadFile(path, defect, detail))
 
 
 def stamp_of(path: str) -> Stamp:
@@ -39,27 +41,35 @@ def stamp_of(path: str) -> Stamp:
         status = os.stat(long(path))
     except OSError as error:
         if isinstance(error, FileNotFoundError) and os.path.islink(path):
-            raise BadBinary(f"is a dangling link to {os.readlink(path)}") from None
-        raise _unreadable(error) from None
+            detail = f"is a dangling link to {os.readlink(path)}"
+            raise BadBinary(path, detail, "not-a-file") from None
+        raise _unreadable(path, error) from None
     if not stat.S_ISREG(status.st_mode):  # merely opening a FIFO or a device can hang
         kinds = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
-        raise BadBinary(f"is {kinds.get(stat.S_IFMT(status.st_mode), 'a device')}, not a library")
+        kind = kinds.get(stat.S_IFMT(status.st_mode), "a device")
+        raise BadBinary(path, f"is {kind}, not a library", "not-a-file")
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _unreadable(error: OSError) -> Exception:
-    return error if error.errno in SHORTAGES else BadBinary(f"is unreadable: {error.strerror}")
+def _unreadable(path: str, error: OSError) -> Exception:
+    if error.errno in SHORTAGES:
+        return error
+    detail = f"is unreadable: {error.strerror}"
+    if isinstance(error, PermissionError):
+        return BadBinary(path, detail, "forbidden")
+    return BadBinary(path, detail, "damaged" if os.path.isfile(path) else "not-a-file")
 
 
 class Source:
     """An open file, read by offset. Any read outside it raises BadBinary."""
 
     def __init__(self, path: str) -> None:
+        self.path = path
         flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
         try:
             self._descriptor = os.open(long(path), flags)
         except OSError as error:
-            raise _unreadable(error) from None
+            raise _unreadable(self.path, error) from None
         self.size = os.fstat(self._descriptor).st_size
         self._blocks: dict[int, bytes] = {}
         self._name_bytes = 0
@@ -73,7 +83,9 @@ class Source:
     def require(self, end: int) -> None:
         """Raise BadBinary unless the file has at least `end` bytes."""
         if end > self.size:
-            raise BadBinary(f"is truncated: it has {self.size:,} bytes, and needs {end:,}")
+            raise BadBinary(
+                self.path, f"is truncated: it has {self.size:,} bytes, and needs {end:,}"
+            )
 
     def read(self, offset: int, count: int) -> bytes:
         """Read exactly `count` bytes."""
@@ -82,9 +94,9 @@ class Source:
             os.lseek(self._descriptor, offset, os.SEEK_SET)
             data = os.read(self._descriptor, count)
         except OSError as error:
-            raise _unreadable(error) from None
+            raise _unreadable(self.path, error) from None
         if len(data) < count:
-            raise BadBinary("was truncated while it was being read")
+            raise BadBinary(self.path, "was truncated while it was being read")
         return data
 
     def unpack(self, layout: str, offset: int) -> tuple[Any, ...]:
@@ -96,7 +108,9 @@ class Source:
     ) -> Iterator[tuple[Any, ...]]:
         """Yield `count` rows. They are read a block at a time, so stopping early is cheap."""
         if count > limit:
-            raise BadBinary(f"has a table of {count:,} entries; the limit is {limit:,}")
+            raise BadBinary(
+                self.path, f"has a table of {count:,} entries; the limit is {limit:,}", "over-limit"
+            )
         size = struct.calcsize(layout)
         step = _BLOCK // size
         for first in range(0, count, step):
@@ -107,7 +121,9 @@ class Source:
         """Yield the rows of a table whose end the caller recognises."""
         count = max(self.size - offset, 0) // struct.calcsize(layout)
         yield from self.table(layout, offset, min(count, limit), limit)
-        raise BadBinary(f"has a table that does not end within the file or {limit:,} entries")
+        raise BadBinary(
+            self.path, f"has a table that does not end within the file or {limit:,} entries"
+        )
 
     def name(self, offset: int) -> str:
         """Read the NUL-terminated string at `offset`."""
@@ -126,7 +142,7 @@ class Source:
                 self._name_bytes += len(name)
                 return _decode(name)
             name += block[start:]
-        raise BadBinary("has names that are longer than the limit")
+        raise BadBinary(self.path, "has names that are longer than the limit", "over-limit")
 
 
 def _decode(name: bytes) -> str:

@@ -30,10 +30,9 @@ from .releases import (
     release_order,
     version_of,
 )
-from .vendor import Binding, Vendor
+from .vendor import Vendor
 
 __all__ = [
-    "Binding",
     "Entry",
     "Layout",
     "Vendor",

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
-from ..binary import Binary
+from ..binary import Binary, Binding
 from ..results import Conflict
 from ..system import loader
 from .entry import Entry
-from .vendor import Binding, Vendor
+from .vendor import Vendor
 
 vendors: list[Vendor] = []
 _vendor_by_entry_name: dict[str, Vendor] = {}

@@ -6,14 +6,12 @@ import os
 from collections.abc import Iterable, Sequence
 
 from .._util import paths
-from ..binary import Binary
+from ..binary import Binary, Binding
 from ..installed.owners import Owner
 from ..results import Conflict
 from ..system import loader
 from .entry import Entry
 from .layout import Layout
-
-Binding = tuple[Binary, Binary]  # a dependent, and the file that serves one of its dependencies
 
 
 class Vendor:

@@ -1,1 +1,5 @@
-"""Steps that only a child runs. `child_probe.py` imports each module when it is first needed."""
+"""The parts of the process boundary that `parent.py` and `child_probe.py` hand off.
+
+In the host, `interpreter` builds the child's command, and `sending` prepares Python for it.
+In the child, `health` and `python_steps` are imported when a step first needs them.
+"""

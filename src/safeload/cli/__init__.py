@@ -19,6 +19,7 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
     options = _parser().parse_args(arguments)
     terminal = Terminal(options.json)
     try:

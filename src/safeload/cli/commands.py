@@ -7,109 +7,135 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from .. import api, request
-from .._util import files as files_
-from .._util import paths
+from .._util import files, paths
 from .._util.wording import plural
-from ..diagnosis.doctor import try_probe
+from ..diagnosis.probes import ProbeReport, try_probe
 from ..errors import NotFoundError
-from ..loading import report
-from ..results import Conflict, ProbeResult
+from ..explain.errors import not_found, trail
+from ..request import Request
+from ..results import Candidate, Conflict
 from ..system import loader
-from ..vendors.nvidia.locate import locate
+from ..vendors.nvidia.locate import locate_all
 from .parallel import run_all
-from .terminal import Terminal, verdict
+from .terminal import Terminal, styled_status
 
 
 def probe(options: Namespace, terminal: Terminal) -> bool:
+    """Probe names, files and the libraries in folders, each in a child of its own."""
     keywords = {"search": options.search, "cuda": options.cuda, "timeout": options.timeout}
-    targets = [each for target in options.targets for each in _expand(target)]
+    targets = [each for target in options.targets for each in _expand_folder(target)]
     requests = [request.parse(target, **keywords) for target in targets]
-    outcomes = run_all(try_probe, requests, terminal)
-    passed = sum(result.ok for result, _ in outcomes)
+    reports = run_all(try_probe, requests, terminal)
+    passed = sum(report.ok for report in reports)
     if terminal.is_json:
-        pairs = zip(targets, outcomes, strict=True)
-        terminal.json([{"target": t, **result.to_dict(), "error": e} for t, (result, e) in pairs])
+        pairs = zip(targets, reports, strict=True)
+        terminal.json([{"target": target, **report.to_dict()} for target, report in pairs])
         return passed == len(targets)
 
-    cases = list(zip(requests, outcomes, strict=True))
-    rows = [_row(wanted.target.name, *outcome) for wanted, outcome in cases]
-    terminal.table(("TARGET", "VERDICT", "VERSION", "FROM", "PATH"), rows)
-    for wanted, (result, error) in cases:
-        if not result.ok or len(result.attempts) > 1:
+    terminal.table(("TARGET", "VERDICT", "VERSION", "FROM", "PATH"), map(_row, requests, reports))
+    for wanted, report in zip(requests, reports, strict=True):
+        if not report.ok or len(report.verdicts) > 1:
             terminal.line()
-            trail = f"{wanted.target.name}:\n{error or report.trail(result.attempts)}"
-            terminal.lines(trail if error or result.attempts else report.not_found(wanted))
+            terminal.lines(_details(wanted, report))
     if len(targets) > 1:
         terminal.line()
         terminal.line(f"{passed} of {len(targets)} would load")
     return passed == len(targets)
 
 
-def _expand(target: str) -> list[str]:
-    """A folder stands for its libraries, each file once."""
+def _expand_folder(target: str) -> list[str]:
+    """Replace a folder with its libraries, each file once. Any other target stays as it is."""
     folder = paths.tidy(target)
-    is_name = not os.path.dirname(folder) and folder not in (os.curdir, os.pardir)
-    # A folder that happens to be called "cudnn" must not hide the library.
-    if not os.path.isdir(folder) or (is_name and api.find(target)):
+    if not os.path.isdir(folder):
         return [target]
-    names = sorted(filter(loader.is_file_name, files_.listing(folder)))
-    files = [os.path.join(paths.absolute(folder), n) for n in names if _is_library_name(n)]
-    unique = {files_.identity(file) or file: file for file in files if not os.path.isdir(file)}
-    if not unique:
+    # A folder that happens to be called "cudnn" must not hide the library.
+    is_also_a_name = not os.path.dirname(folder) and folder not in (os.curdir, os.pardir)
+    if is_also_a_name and api.find(target):
+        return [target]
+    libraries: dict[object, str] = {}
+    for name in sorted(filter(_is_library_name, files.listing(folder))):
+        path = os.path.join(paths.absolute(folder), name)
+        if not os.path.isdir(path):
+            libraries[files.identity(path) or path] = path
+    if not libraries:
         raise NotFoundError(f"there is no library in the folder {folder}")
-    return list(unique.values())
+    return list(libraries.values())
 
 
 def _is_library_name(name: str) -> bool:
-    return not name.partition(".so.")[2].strip(".0123456789")  # not libfoo.so.1-gdb.py
+    after_version = name.partition(".so.")[2].strip(".0123456789")  # as in libfoo.so.1-gdb.py
+    return loader.is_file_name(name) and not after_version
 
 
-def _row(name: str, result: ProbeResult, error: str | None) -> list[str]:
-    if not result.attempts:
-        return [name, verdict("no-verdict" if error else "not-found"), "-", "-", "-"]
-    shown = result.attempts[-1 if result.ok else 0]
-    return [name, verdict(shown.status), result.version or "-", shown.found_via, shown.path]
+def _row(wanted: Request, report: ProbeReport) -> list[str]:
+    start = [wanted.target.name, styled_status(report.status)]
+    verdict = report.main_verdict
+    if verdict is None:
+        return [*start, "-", "-", "-"]
+    version = verdict.version if report.ok else None
+    return [*start, version or "-", verdict.candidate.found_via, verdict.candidate.path]
+
+
+def _details(wanted: Request, report: ProbeReport) -> str:
+    if report.error or report.verdicts:
+        return f"{wanted.target.name}:\n{report.error or trail(report.verdicts)}"
+    return str(not_found(wanted))
 
 
 def find(options: Namespace, terminal: Terminal) -> bool:
-    if options.kind != "library":
-        if options.search:
-            raise ValueError("--search is for libraries; name a toolkit in CUDA_PATH instead")
-        found = locate(options.kind, options.target, request.parse_cuda(options.cuda))
-    elif not (found := api.find(options.target, search=options.search, cuda=options.cuda)):
-        wanted = request.parse(options.target, options.search, cuda=options.cuda)
-        raise NotFoundError(report.not_found(wanted))
-    if terminal.is_json:
-        terminal.json([c.to_dict() for c in found] if options.all else found[0].to_dict())
+    """Print the best path for a target, or with `--all` every path."""
+    found = _candidates(options)
+    if terminal.is_json and options.all:
+        terminal.json([candidate.to_dict() for candidate in found])
+    elif terminal.is_json:
+        terminal.json(found[0].to_dict())
     else:
         for candidate in found if options.all else found[:1]:
             terminal.path(candidate.path)
     return True
 
 
+def _candidates(options: Namespace) -> list[Candidate]:
+    if options.kind != "library":
+        if options.search:
+            raise ValueError("--search is for libraries; name a toolkit in CUDA_PATH instead")
+        return locate_all(options.kind, options.target, request.parse_cuda(options.cuda))
+    found = api.find(options.target, search=options.search, cuda=options.cuda)
+    if not found:
+        raise not_found(request.parse(options.target, options.search, cuda=options.cuda))
+    return found
+
+
 def loaded(options: Namespace, terminal: Terminal) -> bool:
+    """List a process's libraries."""
     modules = api.loaded(options.pid)
     if terminal.is_json:
         terminal.json([module.to_dict() for module in modules])
-    else:
-        rows = [(m.soname or "-", m.path + (" (deleted)" if m.deleted else "")) for m in modules]
-        terminal.table(("SONAME", "PATH"), rows)
+        return True
+    rows = []
+    for module in modules:
+        path = f"{module.path} (deleted)" if module.deleted else module.path
+        rows.append((module.soname or "-", path))
+    terminal.table(("SONAME", "PATH"), rows)
     return True
 
 
 def conflicts(options: Namespace, terminal: Terminal) -> bool:
+    """Report the conflicts in a process. Only an error counts as not fine."""
     found = api.conflicts(options.pid)
     errors = sum(conflict.severity == "error" for conflict in found)
     if terminal.is_json:
         terminal.json([conflict.to_dict() for conflict in found])
-    else:
+    elif found:
         show_conflicts(found, terminal)
-        counts = f"{plural(errors, 'error')}, {plural(len(found) - errors, 'warning')}"
-        terminal.line(counts if found else "No conflicts.")
+        terminal.line(f"{plural(errors, 'error')}, {plural(len(found) - errors, 'warning')}")
+    else:
+        terminal.line("No conflicts.")
     return not errors
 
 
 def show_conflicts(found: Iterable[Conflict], terminal: Terminal) -> None:
+    """Print each conflict with its fix."""
     for conflict in found:
-        terminal.line(verdict(conflict.severity), f" {conflict.kind}: {conflict.message}")
+        terminal.line(styled_status(conflict.severity), f" {conflict.kind}: {conflict.message}")
         terminal.line(f"  Fix: {conflict.remedy}.")

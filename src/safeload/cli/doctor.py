@@ -1,89 +1,109 @@
-"""`safeload doctor`: the report of `diagnosis.doctor`, on one screen."""
+"""`safeload doctor`: shows a DoctorReport on one screen."""
 
 from __future__ import annotations
 
 import os
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 
 from .. import request
-from ..diagnosis.doctor import Report, examine_imports, examine_machine, is_excused
-from ..loading.report import trail
-from ..results import Attempt, Conflict
+from ..causes import MissingDependency
+from ..diagnosis.imports import examine_imports
+from ..diagnosis.machine import examine_machine
+from ..diagnosis.probes import try_probe
+from ..diagnosis.report import Copy, DoctorReport, LibraryReport
+from ..explain import explain
+from ..explain.errors import trail
+from ..probing.verdict import Verdict
 from ..system import loader
 from .commands import show_conflicts
 from .parallel import run_all
-from .terminal import Terminal, styled, verdict
+from .terminal import Terminal, styled, styled_status
 
 
 def run(options: Namespace, terminal: Terminal) -> bool:
+    """Examine the machine or a run of imports, and return whether all is fine."""
     loader.require_supported()
     if options.modules:
         report = examine_imports(options.modules, request.parse_timeout(None), terminal.progress)
     else:
-        report = examine_machine(lambda work, names: run_all(work, names, terminal))
+        report = examine_machine(partial(run_all, try_probe, terminal=terminal))
     if terminal.is_json:
-        terminal.json(report)
-        return bool(report["ok"])
+        terminal.json(report.to_dict())
+        return report.ok
 
-    for each in report["imports"]:
-        terminal.line(f"import {each['module']}: ", verdict("ok" if each["ok"] else "failed"))
+    for each in report.imports:
+        terminal.line(f"import {each.module}: ", styled_status("failed" if each.error else "ok"))
     _show_libraries(report, terminal)
-    _show_shadowed(report["libraries"], terminal)
-    version, path = report["driver"]["version"], report["driver"]["path"]
-    driver = ", ".join(filter(None, (version, path))) or "none, so nothing can run on a GPU here"
-    terminal.line(styled("Driver: ", "heading"), driver)
+    _show_shadowed(report.libraries, terminal)
+    driver = ", ".join(filter(None, (report.driver_version, report.driver_path)))
+    terminal.line(styled("Driver: ", "heading"), driver or "none, so nothing can run on a GPU here")
     _show_problems(report, terminal)
-    return bool(report["ok"])
+    return report.ok
 
 
-def _show_libraries(report: Report, terminal: Terminal) -> None:
-    if not report["libraries"]:
-        terminal.line(f"No NVIDIA library was {'loaded' if report['imports'] else 'found'}.")
+def _show_libraries(report: DoctorReport, terminal: Terminal) -> None:
+    if not report.libraries:
+        terminal.line(f"No NVIDIA library was {'loaded' if report.imports else 'found'}.")
         return
-    rows, reasons = [], []
-    for each in report["libraries"]:
-        first = each["attempts"][0] if each["attempts"] else _untried(each)
-        shown = each if each["ok"] else first
-        word = verdict("ok" if each["ok"] else first["status"])
-        if not each["ok"] and is_excused(each):
-            word = styled("unavailable", "warning")
-            reasons.append(f"{each['name']} needs {first['message'].partition(' needs ')[2]}")
-        facts = (each["version"], each["cuda"], shown.get("found_via"), shown.get("path"))
-        rows.append([each["name"], word, *[str(fact or "-") for fact in facts]])
-    terminal.table(("LIBRARY", "VERDICT", "VERSION", "CUDA", "FROM", "PATH"), rows)
-    for reason in reasons:
-        terminal.line(reason.replace("\nFix:", ". To use it:"))
+    heading = ("LIBRARY", "VERDICT", "VERSION", "CUDA", "FROM", "PATH")
+    terminal.table(heading, map(_row, report.libraries))
+    for library in report.libraries:
+        if library.chosen is None and library.excuse:
+            terminal.line(_why_unavailable(library.name, library.excuse))
 
 
-def _untried(library: Report) -> Report:
-    return {"status": "no-verdict" if library["error"] else "not-found"}
+def _row(library: LibraryReport) -> list[str]:
+    copy, status = library.chosen, styled_status("ok")
+    if copy is None:
+        best = library.probe.main_verdict
+        copy = Copy(best.candidate.path, best.candidate.found_via) if best else Copy()
+        if library.excuse:
+            status = styled("unavailable", "warning")
+        else:
+            status = styled_status(library.probe.status)
+    facts = (copy.version, copy.cuda, copy.found_via, copy.path)
+    return [library.name, status, *[str(fact or "-") for fact in facts]]
 
 
-def _show_shadowed(libraries: list[Report], terminal: Terminal) -> None:
-    by_folder = defaultdict(list)
+def _why_unavailable(name: str, excuse: Verdict) -> str:
+    explanation = explain(excuse)
+    if isinstance(excuse.cause, MissingDependency):
+        needs = f"{name} needs {excuse.cause.name}, which was not found"
+        return f"{needs}. To use it: {explanation.remedy}."
+    return f"{name}: {explanation.problem}"
+
+
+def _show_shadowed(libraries: Sequence[LibraryReport], terminal: Terminal) -> None:
+    labels_by_folder = defaultdict(list)
     for library in libraries:
-        for copy in library["shadowed"]:
-            label = f"{library['name']} {copy['version'] or ''}".strip()
-            by_folder[f"{os.path.dirname(copy['path'])} ({copy['found_via']})"].append(label)
-    if by_folder:
+        for copy in library.shadowed:
+            folder = f"{os.path.dirname(copy.path or '')} ({copy.found_via})"
+            labels_by_folder[folder].append(f"{library.name} {copy.version or ''}".strip())
+    if labels_by_folder:
         terminal.line(styled("Shadowed copies:", "heading"))
-    for folder, labels in by_folder.items():
+    for folder, labels in labels_by_folder.items():
         terminal.line(f"  {folder}: {', '.join(labels)}")
 
 
-def _show_problems(report: Report, terminal: Terminal) -> None:
-    troubled = [(f"import {e['module']}", e) for e in report["imports"] if not e["ok"]]
-    troubled += [
-        (each["name"], each)
-        for each in report["libraries"]
-        if (len(each["attempts"]) > 1 if each["ok"] else not is_excused(each))
-    ]
-    is_quiet = not troubled and not report["problems"]
-    terminal.line(styled("Problems: ", "heading"), "none" if is_quiet else "")
-    for name, each in troubled:
-        summary = "a copy was passed over" if each["ok"] else each["error"] or "no usable copy"
-        terminal.line(verdict("warning" if each["ok"] else "error"), f" {name}: {summary}")
-        if each["attempts"]:
-            terminal.lines(trail([Attempt(**attempt) for attempt in each["attempts"]]))
-    show_conflicts([Conflict(**problem) for problem in report["problems"]], terminal)
+def _show_problems(report: DoctorReport, terminal: Terminal) -> None:
+    troubles: list[tuple[str, str, Sequence[Verdict]]] = []  # severity, summary, verdicts
+    for each in report.imports:
+        if each.error:
+            troubles.append(("error", f"import {each.module}: {each.error}", each.verdicts))
+    for library in report.libraries:
+        verdicts = library.probe.verdicts
+        if library.has_failed:
+            summary = library.probe.error or "no usable copy"
+            troubles.append(("error", f"{library.name}: {summary}", verdicts))
+        elif library.chosen and len(verdicts) > 1:
+            troubles.append(("warning", f"{library.name}: a copy was passed over", verdicts))
+
+    terminal.line(styled("Problems: ", "heading"), "" if troubles or report.problems else "none")
+    for severity, summary, shown in troubles:
+        terminal.line(styled_status(severity), f" {summary}")
+        if shown:
+            terminal.lines(trail(shown))
+    show_conflicts(report.problems, terminal)

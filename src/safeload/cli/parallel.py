@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 def run_all(work: Callable[[Item], T], items: Sequence[Item], terminal: Terminal) -> list[T]:
-    """`map`, with progress. Daemon threads, unlike a pool's, let Ctrl-C end the command at once."""
+    """Apply `work` to each item, on all cores, and show progress.
+
+    The threads are daemons, unlike a pool's, so that Ctrl-C ends the command at once.
+    """
     waiting = list(reversed(list(enumerate(items))))
     finished: queue.SimpleQueue[tuple[int, T | BaseException]] = queue.SimpleQueue()
 
@@ -30,8 +33,7 @@ def run_all(work: Callable[[Item], T], items: Sequence[Item], terminal: Terminal
             except BaseException as error:
                 finished.put((index, error))
 
-    affinity = getattr(os, "sched_getaffinity", None)
-    for _ in range(min(len(items), len(affinity(0)) if affinity else os.cpu_count() or 1)):
+    for _ in range(min(len(items), _usable_cores())):
         threading.Thread(target=worker, daemon=True).start()
     results: dict[int, T] = {}
     while len(results) < len(items):
@@ -46,3 +48,9 @@ def run_all(work: Callable[[Item], T], items: Sequence[Item], terminal: Terminal
             results[index] = result
         terminal.progress(f"probed {len(results)} of {len(items)}")
     return [results[index] for index in range(len(items))]
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

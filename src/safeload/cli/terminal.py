@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from .._util.text import printable
+from .._util.text import printable, printable_lines
 
 _COLOURS = {"ok": 32, "warning": 33, "heading": 1, "bad": 31}
 _QUIET_SECONDS = 2  # between lines of progress, where they cannot overwrite each other
@@ -24,12 +24,14 @@ class Styled(str):
 
 
 def styled(text: str, style: str) -> Styled:
+    """Give text one of the styles in `_COLOURS`."""
     result = Styled(text)
     result.style = style
     return result
 
 
-def verdict(word: str) -> Styled:
+def styled_status(word: str) -> Styled:
+    """Give a status or a severity its colour."""
     return styled(word, word if word in _COLOURS else "bad")
 
 
@@ -37,7 +39,13 @@ def _is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
+def _width(cell: str) -> int:
+    return len(printable(cell))
+
+
 class Terminal:
+    """Standard output for results, and standard error for progress and failures."""
+
     def __init__(self, is_json: bool) -> None:
         self.is_json = is_json
         self._has_colour = _is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
@@ -49,35 +57,39 @@ class Terminal:
             sys.stdout.reconfigure(errors="backslashreplace")
 
     def json(self, value: object) -> None:
+        """Print a value as JSON."""
         self.progress("")
         print(json.dumps(value, indent=2))
 
     def line(self, *pieces: str) -> None:
+        """Print pieces of text as one line."""
         self.progress("")
         print("".join(map(self._paint, pieces)).rstrip())
 
     def lines(self, text: str) -> None:
+        """Print text that has line breaks."""
         for line in text.split("\n"):
             self.line(line)
 
     def path(self, path: str) -> None:
-        """A path for a script to use, and so byte for byte unless a person is reading."""
+        """Print a path. A script gets it byte for byte, and a person gets it escaped."""
         if _is_terminal(sys.stdout) or sys.platform == "win32" or not sys.stdout:
             self.line(path)
         else:
             sys.stdout.buffer.write(os.fsencode(path) + b"\n")
 
     def table(self, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        """Print rows in aligned columns."""
         table = [[styled(title, "heading") for title in heading], *rows]
-        widths = [max(len(printable(row[i])) for row in table) for i in range(len(heading))]
+        widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
         for row in table:
-            gaps = [
-                " " * (w + 2 - len(printable(cell))) for w, cell in zip(widths, row, strict=True)
-            ]
-            self.line(*[piece for pair in zip(row, gaps, strict=True) for piece in pair])
+            pieces = []
+            for cell, width in zip(row, widths, strict=True):
+                pieces += [cell, " " * (width - _width(cell) + 2)]
+            self.line(*pieces)
 
     def progress(self, text: str) -> None:
-        """Say on stderr what a long run is doing. Empty text clears it."""
+        """Say on stderr what a long run is doing. Empty text clears the line."""
         if _is_terminal(sys.stderr):
             text = printable(text)[: shutil.get_terminal_size().columns - 1]
             if text or self._progress_width:
@@ -90,11 +102,12 @@ class Terminal:
             print(printable(text), file=sys.stderr, flush=True)
 
     def fail(self, error: Exception) -> None:
+        """Report that the command cannot answer."""
         self.progress("")
         if self.is_json:
             self.json({"error": type(error).__name__, "message": str(error)})
         if sys.stderr:
-            print("safeload:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+            print("safeload:", printable_lines(str(error).split("\n")), file=sys.stderr)
 
     def _paint(self, text: str) -> str:
         if self._has_colour and isinstance(text, Styled):

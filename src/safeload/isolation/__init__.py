@@ -1,1 +1,1 @@
-"""Running the user's Python in a child."""
+"""Runs the user's Python in a child: an import in a mirror, or a function in a fresh process."""

@@ -1,4 +1,4 @@
-"""Calling functions in a fresh process, which knows nothing of the host's libraries."""
+"""Calls functions in a fresh process, which has none of the host's libraries."""
 
 from __future__ import annotations
 
@@ -6,17 +6,22 @@ import codecs
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from .. import sending
-from .._util.text import printable
+from .._util.text import printable, printable_lines
+from ..causes import ChildDeath, StepError
+from ..child import sending
 from ..errors import ChildDiedError, SafeloadError
-from ..loading import session
-from ..loading.mirror import Mirror
-from ..parent import Child, Failure
+from ..loading import calls
+from ..parent import Child, Step
+from ..probing.mirror import Mirror
 from ..request import Request
+
+T = TypeVar("T")
+Echo = Callable[[bytes, bytes], None]  # is given what arrives on a child's stdout and stderr
 
 MAX_RESULT = 1 << 30
 _STARTUP_SECONDS = 30
@@ -24,16 +29,31 @@ _OUTPUT_LINES = 12
 
 
 class RemoteTraceback(Exception):
-    """The cause of an exception that was raised in a child; its text is the traceback there."""
+    """The cause of an exception that was raised in a child. Its text is the traceback there."""
+
+
+def call_in_fresh_process(
+    function: Callable[..., T],
+    arguments: Sequence[object],
+    requests: Iterable[Request],
+    timeout: float | None,
+) -> T:
+    """Load libraries in a new process, call a function there, and end the process."""
+    name = getattr(function, "__qualname__", None) or repr(function)
+    pickled = sending.pickled(partial(function, *arguments), f"{name} and its arguments")
+    with FreshProcess(echo_to_own_streams()) as process:
+        process.load(requests)
+        result: T = process.call_pickled(pickled, name, timeout)
+        return result
 
 
 class FreshProcess:
-    """`echo` is given the bytes that arrive on the child's stdout and stderr."""
+    """A child with the host's module path and environment, which runs one call after another."""
 
-    def __init__(self, echo: Callable[[bytes, bytes], None] | None = None) -> None:
+    def __init__(self, echo: Echo | None = None) -> None:
+        self.death: ChildDeath | None = None  # set once a call has raised ChildDiedError
         self._child = Child(dict(os.environ), runs_python=True, limit=MAX_RESULT, echo=echo)
-        self._is_new = True
-        self.failure: Failure | None = None  # of the last call
+        self._is_set_up = False
 
     def __enter__(self) -> FreshProcess:
         return self
@@ -42,62 +62,80 @@ class FreshProcess:
         self._child.close()
 
     def load(self, requests: Iterable[Request]) -> None:
-        """Load libraries there, before it has imported anything of the user's."""
-        wanted = [r._replace(check=r.check and sending.sealed(r.check)) for r in requests]
-        if wanted:
-            self.call(sending.pickled(partial(_load, wanted), "the targets"), "loading the targets")
+        """Load libraries in the process, without importing any of the user's modules there."""
+        sealed = []
+        for request in requests:
+            check = sending.sealed(request.check) if request.check else None
+            sealed.append(request._replace(check=check))
+        if sealed:
+            self.call(partial(_load_all, sealed), "loading the targets")
 
-    def call(self, pickled: bytes, what: str, timeout: float | None = None) -> Any:
-        """Call a function from `sending.pickled`, and return or raise what it does."""
-        failure = None
-        if self._is_new:
-            self._is_new = False
-            _, failure = self._child.run([sending.adoption()], _STARTUP_SECONDS)
-        if not failure:
-            self._child.take_output()  # which was an earlier call's
-            values, failure = self._child.run([("call", pickled)], timeout or float("inf"))
-        self.failure = failure
-        if failure:
-            raise self._error(failure, what)
-        returned, packed, trace = pickle.loads(values[0])
+    def call(self, function: Callable[[], T], description: str, timeout: float | None = None) -> T:
+        """Call a function in the process, and return or raise what the function does."""
+        result: T = self.call_pickled(sending.pickled(function, description), description, timeout)
+        return result
+
+    def call_pickled(self, pickled: bytes, description: str, timeout: float | None) -> Any:
+        """Do what `call` does, for a function from `sending.pickled`."""
+        if not self._is_set_up:
+            self._is_set_up = True
+            self._run(sending.adoption(), description, _STARTUP_SECONDS)
+        self._child.take_output()  # an earlier call printed this
+        answer = self._run(("call", pickled), description, timeout or float("inf"))
+
+        has_returned, packed, traceback = pickle.loads(answer)
         try:
             value = pickle.loads(packed)
         except Exception as error:
-            if returned:
-                raise TypeError(f"cannot receive the result of {what}: {error!r}") from error
+            if has_returned:
+                raise TypeError(f"cannot receive the result of {description}: {error!r}") from error
+            last_line = traceback.splitlines()[-1]
             value = SafeloadError(
-                f"{what} raised an exception that cannot be sent back: {trace.splitlines()[-1]}"
+                f"{description} raised an exception that cannot be sent back: {last_line}"
             )
-        if returned:
+        if has_returned:
             return value
-        raise value from RemoteTraceback(f"in the child process\n{trace.rstrip()}")
+        raise value from RemoteTraceback(f"in the child process\n{traceback.rstrip()}")
 
-    def _error(self, failure: Failure, what: str) -> Exception:
-        if failure.status is None:
-            return TypeError(failure.text)
+    def _run(self, step: Step, description: str, timeout: float) -> Any:
+        values, failure = self._child.run([step], timeout)
+        if failure is None:
+            return values[0]
+        if isinstance(failure, StepError):  # the function or its result could not be pickled
+            raise TypeError(failure.text)
+        self.death = failure
         output = self._child.take_output()
-        stack = output.rpartition("Fatal Python error")[2].partition("Extension modules")[0]
-        lines = stack.splitlines()[1:][:_OUTPUT_LINES] if stack != output else []
-        lines = lines or output.splitlines()[-_OUTPUT_LINES:]
-        text = "".join(f"\n  | {printable(line)}" for line in lines if line.strip())
-        message = f"the process for {what} {failure.text}{text}"
-        return ChildDiedError(message, failure.signal, failure.exit_code, output)
+        summary = f"the process for {description} {failure.fate}"
+        lines = [f"  | {line}" for line in _telling_lines(output) if line.strip()]
+        text = printable_lines([summary, *lines])
+        error = ChildDiedError(text, failure.signal, failure.exit_code, output)
+        error._summary = printable(summary)
+        raise error
 
 
-def _load(requests: list[Request]) -> None:
-    session.load(requests, Mirror())
+def _telling_lines(output: str) -> list[str]:
+    """Return the top of faulthandler's stack if the output has one, and else the last lines."""
+    _, has_stack, stack = output.rpartition("Fatal Python error")
+    frames = stack.partition("Extension modules")[0].splitlines()[1:]
+    if has_stack and frames:
+        return frames[:_OUTPUT_LINES]
+    return output.splitlines()[-_OUTPUT_LINES:]
 
 
-def echo_to_our_streams() -> Callable[[bytes, bytes], None]:
+def _load_all(requests: list[Request]) -> None:
+    with Mirror() as mirror:
+        calls.load_all(requests, mirror)
+
+
+def echo_to_own_streams() -> Echo:
+    """Return a function that passes a child's output on to `sys.stdout` and `sys.stderr`."""
     decoders = [codecs.getincrementaldecoder("utf-8")("backslashreplace") for _ in range(2)]
 
     def echo(*chunks: bytes) -> None:
         for stream, decoder, chunk in zip((sys.stdout, sys.stderr), decoders, chunks, strict=True):
             if stream and chunk:
-                try:
+                with suppress(OSError, ValueError):  # a closed stream is not the function's fault
                     stream.write(decoder.decode(chunk).replace(os.linesep, "\n"))
                     stream.flush()
-                except (OSError, ValueError):
-                    pass  # a closed stream of ours is no fault of the function's
 
     return echo

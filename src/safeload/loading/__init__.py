@@ -1,4 +1,4 @@
-"""A load, step by step: reuse or search (`choice`), `plan`, probe (`trial`, `mirror`), `commit`.
+"""Runs a load. Start with `load.py`, which shows the five steps.
 
-`session` runs those steps. `blame` and `report` explain a failure.
+`calls.py` has the entry points, which repeat a load if the host changes under it.
 """

@@ -1,28 +1,37 @@
-"""A load on a thread of its own, for asyncio. The loop's executor is left free for others."""
+"""Runs a load on a thread of its own, for asyncio. The loop's executor stays free for others."""
 
 from __future__ import annotations
 
 import asyncio
 import threading
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 
 from ..errors import ProbeUnavailableError
+from ..probing.mirror import Mirror
 from ..request import Request
 from ..results import Library
-from . import session
-from .mirror import Mirror
+from . import calls
 
 
-async def load_in_thread(request: Request, mirror: Mirror) -> Library:
-    cancelled = threading.Event()
-    mirror.cancelled = cancelled.is_set
+async def load_in_thread(request: Request, mirror: AbstractContextManager[Mirror]) -> Library:
+    """Load without blocking the event loop.
+
+    The thread enters `mirror`, and so ends the child even if this coroutine is never resumed.
+    """
+    is_cancelled = threading.Event()
+    # An error travels as the result, because asyncio gives some kinds of error other meanings.
     done: Future[Library | BaseException] = Future()
 
     def work() -> None:
         try:
-            done.set_result(session.load([request], mirror)[0])
+            with mirror as entered:
+                entered.is_cancelled = is_cancelled.is_set
+                (library,) = calls.load_all([request], entered)
         except BaseException as error:
             done.set_result(error)
+        else:
+            done.set_result(library)
 
     done.set_running_or_notify_cancel()
     try:
@@ -30,12 +39,11 @@ async def load_in_thread(request: Request, mirror: Mirror) -> Library:
     except RuntimeError as error:
         raise ProbeUnavailableError(f"no verdict could be had: {error}") from error
     try:
-        outcome = await asyncio.wrap_future(done)
+        result = await asyncio.wrap_future(done)
     except asyncio.CancelledError:
-        cancelled.set()
-        done.add_done_callback(lambda _: mirror.close())  # even if it had just succeeded
-        await asyncio.wrap_future(done)  # a moment, after which the child is gone
+        is_cancelled.set()
+        await asyncio.wrap_future(done)  # this takes a moment, after which the child is gone
         raise
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome
+    if isinstance(result, BaseException):
+        raise result
+    return result

@@ -1,102 +1,129 @@
-"""The only place where the host loads anything."""
+"""Step 5 of a load, and the only place where the host loads anything."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Sequence
 
 from .._util import files
-from ..binary import BadBinary
+from ..causes import StepError, Unusable
+from ..explain import attempts_for
+from ..parent import Cancelled
+from ..planning.plan import Plan, make_plan
+from ..planning.snapshot import HostSnapshot
+from ..probing.mirror import Mirror
+from ..probing.verdict import Verdict
 from ..results import Library
 from ..system import loader, native
-from .choice import reported
-from .dependencies import Dependencies
-from .plan import make_plan
-from .scene import Scene
+from .choice import Choice
+from .state import state
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
-    from ..already_loaded import LoadedLibrary
-    from .choice import Choice
+class HostChanged(Exception):
+    """The host's libraries, or a plan's files, are no longer those that were probed."""
 
 
 class HostRefused(Exception):
-    """The host's loader turned down what the child's took, as when static TLS has run out."""
+    """The host's loader refused what the child's accepted, as when static TLS has run out."""
 
-    def __init__(self, choice: Choice, path: str, error: OSError) -> None:
-        self.choice, self.path, self.error = choice, path, error
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict.candidate.path)
+        self.verdict = verdict
 
 
-def still_holds(choices: Sequence[Choice], then: Scene, host: Sequence[LoadedLibrary]) -> bool:
-    """Whether the verdicts reached in the scene `then` are good for the `host` of now."""
-    present = {resident.loaded_as for resident in host}
-    if any(choice.resident and choice.resident.loaded_as not in present for choice in choices):
+def commit(choices: Sequence[Choice], snapshot: HostSnapshot, mirror: Mirror) -> list[Choice]:
+    """Load what passed in a mirror of `snapshot`, and return the choices with their libraries."""
+    if not mirror.is_warm:
+        mirror.discard_child()  # the child may hold a lock that the library is about to take
+    with state.commit_lock:
+        if mirror.is_cancelled():
+            raise Cancelled
+        verdicts = [choice.chosen for choice in choices]
+        if not _still_hold(verdicts, snapshot, HostSnapshot.take()):
+            raise HostChanged
+        _open_all(choices, snapshot)
+        state.commit_count += 1
+        return [choice._replace(library=_library_for(choice)) for choice in choices]
+
+
+def _still_hold(verdicts: Sequence[Verdict], then: HostSnapshot, now: HostSnapshot) -> bool:
+    """Say whether verdicts that were reached in one snapshot are good for a later one."""
+    loaded_now = {library.loaded_as for library in now.loaded}
+    if any(each.reused and each.reused.loaded_as not in loaded_now for each in verdicts):
         return False
-    probed = [(choice, choice.passed.plan) for choice in choices if choice.passed]
-    if any(plan for _, plan in probed) and _globals(host) != _globals(then.host):
+    plans = [verdict.plan for verdict in verdicts if verdict.plan]
+    if plans and _global_scope(now) != _global_scope(then):
         return False
-    scene = Scene(host)
-    gained = scene.by_key.keys() - then.by_key.keys()
-    for choice, plan in probed:
-        if plan and plan.files:
-            # Planning again notices a changed file, and a dependency that came or went.
-            dependencies = Dependencies(choice.request.search, plan.avoided)
-            try:
-                library = loader.read(os.fsdecode(plan.opens[-1][0]))
-                if plan != make_plan(library, plan.is_global, scene, dependencies):
-                    return False
-            except BadBinary:
-                return False
-            if loader.name_key(library.soname or os.path.basename(library.path)) in gained:
-                return False
-        if plan:
-            scene = scene.then(plan)
+    gained_keys = now.by_key.keys() - then.by_key.keys()
+    for plan in plans:
+        if plan.files and not _is_current(plan, now, gained_keys):
+            return False
+        now = now.after(plan)
     return True
 
 
-def _globals(host: Sequence[LoadedLibrary]) -> list[str]:
-    return [resident.loaded_as for resident in host if resident.is_global]
+def _global_scope(snapshot: HostSnapshot) -> list[str]:
+    return [library.loaded_as for library in snapshot.loaded if library.is_global]
 
 
-def commit(choices: Sequence[Choice]) -> list[Library] | None:
-    """Open every plan as the child did, or none. None if a reused library has just gone."""
+def _is_current(plan: Plan, now: HostSnapshot, gained_keys: set[str]) -> bool:
+    """Plan again, which notices a changed file and a dependency that came or went."""
+    try:
+        library = loader.read(plan.candidate.path)
+        if loader.name_key(library.soname or os.path.basename(library.path)) in gained_keys:
+            return False  # the host has loaded a copy meanwhile
+        return make_plan(plan.candidate, plan.is_global, now, plan.finder) == plan
+    except Unusable:
+        return False
+
+
+def _open_all(choices: Sequence[Choice], snapshot: HostSnapshot) -> None:
+    """Open every plan as the child did. If one fails, close what was opened."""
     handles: list[int] = []
     try:
         for choice in choices:
-            assert choice.passed
-            if choice.resident:
-                if not native.pin(choice.resident.loaded_as, choice.request.is_global):
-                    return None
-            elif choice.passed.plan:
-                for arguments in choice.passed.plan.opens:
-                    try:
-                        handles.append(native.open_library(*arguments))
-                    except OSError as error:
-                        raise HostRefused(choice, os.fsdecode(arguments[0]), error) from None
-        handles.clear()
-    finally:
+            verdict = choice.chosen
+            if verdict.reused:
+                if not native.pin(verdict.reused.loaded_as, choice.request.is_global):
+                    raise HostChanged  # another thread has just unloaded the library
+            elif verdict.plan:
+                _open_plan(verdict.plan, snapshot, handles)
+    except BaseException:
         for handle in reversed(handles):
             native.close_library(handle)
-    return [_library(choice) for choice in choices]
+        raise
 
 
-def _library(choice: Choice) -> Library:
-    assert choice.passed
-    verdict, resident, target = choice.passed, choice.resident, choice.request.target
-    path = verdict.attempt.path
-    handle = native.pin(resident.loaded_as if resident else path, False)
+def _open_plan(plan: Plan, snapshot: HostSnapshot, handles: list[int]) -> None:
+    for call in plan.opens:
+        try:
+            handles.append(native.open_library(*call.arguments))
+        except native.LoaderError as error:
+            from ..probing import blame
+
+            refusal = StepError(str(error), error.code)
+            raise HostRefused(blame.for_refusal(refusal, call.path, plan, snapshot)) from None
+
+
+def _library_for(choice: Choice) -> Library:
+    verdict = choice.chosen
+    path, reused = verdict.candidate.path, verdict.reused
+    handle = native.pin(reused.loaded_as if reused else path, False)
     assert handle, f"{path} is not loaded"
-    if verdict.plan and (identity := resident.identity if resident else files.identity(path)):
-        reported[identity] = verdict.version, verdict.cuda
+
+    # Keep what the probe learned, so that reusing the library need not start a child to ask.
+    identity = reused.identity if reused else files.identity(path)
+    if verdict.plan and identity:
+        state.releases[identity] = verdict.version, verdict.cuda
+
     return Library(
-        target.name,
-        path,
-        handle,
-        verdict.version,
-        verdict.attempt.found_via,
-        resident is not None,
-        choice.attempts,
-        ctypes.CDLL(path, handle=handle),
+        name=choice.request.target.name,
+        path=path,
+        handle=handle,
+        version=verdict.version,
+        found_via=verdict.candidate.found_via,
+        reused=reused is not None,
+        attempts=attempts_for(choice.verdicts),
+        cdll=ctypes.CDLL(path, handle=handle),
     )

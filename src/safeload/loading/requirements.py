@@ -1,4 +1,4 @@
-"""Why a library that loads is still not the one that was asked for."""
+"""Finds the requirement that a library does not meet, although the library loads."""
 
 from __future__ import annotations
 
@@ -6,60 +6,59 @@ import ctypes
 import os
 
 from .. import catalog
+from ..already_loaded import LoadedLibrary
+from ..binary import Binary
+from ..causes import Impostor, MissingExports, Unmet, WrongCuda, WrongVersion
+from ..request import Request
 from ..system import native
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..already_loaded import LoadedLibrary
-    from ..binary import Binary
-    from ..request import Request
 
-
-def unmet(request: Request, version: str | None, cuda: int | None, is_final: bool) -> str | None:
-    """Until `is_final`, the library may yet report a version that is unknown so far."""
-    if request.cuda and cuda and cuda != request.cuda:
-        return f"is for CUDA {cuda}, and CUDA {request.cuda} was asked for"
-    if request.version is None:
+def unmet_by_package(request: Request, binary: Binary) -> Unmet | None:
+    """Check what is known before a probe. An unknown version may yet be reported by the library."""
+    if request.version is None and request.cuda is None:
         return None
+    version = catalog.packaged_version(binary, request.target.entry)
     if version is None:
-        return f"has no known version, and {request.version} was asked for" if is_final else None
+        request = request._replace(version=None)
+    return unmet_by_release(request, version, catalog.cuda_of(binary))
 
+
+def unmet_by_release(request: Request, version: str | None, cuda: int | None) -> Unmet | None:
+    """Check `version` and `cuda`. An unknown version fails, and an unknown major passes."""
+    if request.cuda and cuda and cuda != request.cuda:
+        return WrongCuda(cuda, request.cuda)
+    if request.version and not (version and _satisfies(version, request.version)):
+        return WrongVersion(version, request.version)
+    return None
+
+
+def _satisfies(version: str, specifier: str) -> bool:
     from packaging.specifiers import SpecifierSet
     from packaging.version import InvalidVersion, Version
 
     try:
-        if SpecifierSet(request.version).contains(Version(version), prereleases=True):
-            return None
+        return SpecifierSet(specifier).contains(Version(version), prereleases=True)
     except InvalidVersion:
-        pass
-    return f"is version {version}, and {request.version} was asked for"
+        return False
 
 
-def lacking(request: Request, binary: Binary, entry: catalog.Entry | None) -> str | None:
-    if entry and (reason := _impostor(binary, entry)):
-        return reason
-    return _not_exported(binary.lacking(request.symbols))
+def unmet_by_exports(request: Request, binary: Binary, entry: catalog.Entry | None) -> Unmet | None:
+    """Check that a file is the library that it is named for, and has the requested symbols."""
+    if entry and entry.symbol_prefix:
+        is_renamed = binary.soname not in (None, os.path.basename(binary.path))
+        if is_renamed and catalog.entry_of(binary) is not entry:
+            return Impostor(entry.name, soname=binary.soname)
+        if not any(map(entry.owns, binary.exports())):
+            return Impostor(entry.name, symbol_prefix=entry.symbol_prefix)
+    missing = binary.lacking(request.symbols)
+    return MissingExports(tuple(missing)) if missing else None
 
 
-def lacking_in_memory(request: Request, resident: LoadedLibrary) -> str | None:
-    """For a loaded library whose file is gone."""
+def unmet_in_memory(request: Request, library: LoadedLibrary) -> Unmet | None:
+    """Check the requested symbols of a loaded library whose file is gone."""
     if not request.symbols:
         return None
-    handle = native.pin(resident.loaded_as, False)
-    library = ctypes.CDLL(resident.loaded_as, handle=handle) if handle else None
-    return _not_exported([name for name in request.symbols if not hasattr(library, name)])
-
-
-def _not_exported(symbols: list[str]) -> str | None:
-    return f"does not export {', '.join(symbols)}" if symbols else None
-
-
-def _impostor(binary: Binary, entry: catalog.Entry) -> str | None:
-    if entry.symbol_prefix is None:
-        return None
-    renamed = binary.soname not in (None, os.path.basename(binary.path))
-    if renamed and catalog.entry_of(binary) is not entry:
-        return f"is not {entry.name}: it calls itself {binary.soname}"
-    if not any(map(entry.owns, binary.exports())):
-        return f"is not {entry.name}: it exports no {entry.symbol_prefix}* function"
-    return None
+    handle = native.pin(library.loaded_as, False)
+    in_memory = ctypes.CDLL(library.loaded_as, handle=handle) if handle else None
+    missing = [name for name in request.symbols if not hasattr(in_memory, name)]
+    return MissingExports(tuple(missing)) if missing else None

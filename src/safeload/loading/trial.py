@@ -1,135 +1,176 @@
-"""Trying one candidate: plan it, run the plan and the checks in the child, and judge."""
+"""Searches, plans and probes for one request."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 
-from .. import catalog, sending
-from .._util.text import printable
-from ..binary import BadBinary
-from ..errors import ProbeUnavailableError
-from ..results import Attempt
-from ..system import loader
-from . import remedies, requirements
-from .dependencies import Dependencies
-from .plan import Plan, make_plan
-from .verdict import Judge, Verdict, failed, unproven
+from .. import catalog
+from .._util.record import Record
+from ..binary import Binary
+from ..causes import ChildDeath, SonameTaken, Unusable
+from ..child import sending
+from ..planning.dependencies import DependencyFinder
+from ..planning.plan import Plan, make_plan, read_library
+from ..planning.snapshot import HostSnapshot
+from ..probing.mirror import Mirror
+from ..probing.probe import Check, probe
+from ..probing.verdict import Verdict
+from ..request import Request
+from ..results import Candidate
+from ..search import candidates
+from ..system import loader, refusals
+from . import requirements
+from .choice import Choice
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from ..already_loaded import LoadedLibrary
-    from ..parent import Failure, Step
-    from ..request import Request
-    from ..results import Candidate
-    from .mirror import Mirror, Outcome
-    from .scene import Scene
-
-_DETOURS = 3
+_MAX_SKIPPED_PRELOADS = 3
+_CALLERS_CHECK = "check"
 
 
-class Trial:
-    """Tries files for one request, doing without the `banned` ones as dependencies."""
+class Trial(Record):
+    """One request, and everything that its candidates are tried against."""
 
-    def __init__(
-        self, request: Request, scene: Scene, mirror: Mirror, banned: Iterable[str] = ()
-    ) -> None:
-        self._request = request
-        self._scene = scene
-        self._mirror = mirror
-        self._banned = frozenset(banned)
+    request: Request
+    snapshot: HostSnapshot
+    mirror: Mirror
+    ruled_out: Mapping[str, Verdict]  # files that must not be used, by path, and why
+    majors: Collection[int] = ()  # the CUDA majors to prefer, if not those that are loaded
 
-    def run(self, candidate: Candidate, resident: LoadedLibrary | None = None) -> Verdict:
-        """If the candidate is the loaded `resident`, only its scope and the checks are new."""
-        first = verdict = self._without([], candidate, resident)
-        # A dependency that we chose must not hide a better copy, nor the loader's own choice.
+    def search(self, skip: Sequence[Verdict]) -> Iterator[Candidate]:
+        """Yield the candidates best first, except the loaded copies that `skip` has judged."""
+        request = self.request
+        majors: Collection[int] = ()
+        if request.cuda:
+            majors = [request.cuda]
+        elif request.target.entry:
+            majors = self.majors or self.snapshot.cuda_majors()
+        judged = [verdict.loaded_copy for verdict in skip]
+        for candidate in candidates.best_first(request.target, request.search, majors):
+            if not judged or self.snapshot.library_at(candidate.path) not in judged:
+                yield candidate
+
+    def plan(self, candidate: Candidate, avoided: Collection[str] = ()) -> Plan | Verdict:
+        """Return a candidate's plan, or its failure if the files alone rule the candidate out."""
+        if candidate.path in self.ruled_out:
+            return self.ruled_out[candidate.path]
+        request = self.request
+        try:
+            binary = read_library(candidate.path)
+            verdict = self._soname_conflict(candidate, binary)
+            if verdict:
+                return verdict
+            # The child starts up while the host plans.
+            self.mirror.start(self.snapshot, runs_python=request.check is not None)
+            unmet = requirements.unmet_by_package(request, binary)
+            if unmet:
+                return Verdict(candidate, unmet)
+            finder = DependencyFinder(request.search, frozenset([*self.ruled_out, *avoided]))
+            plan = make_plan(candidate, request.is_global, self.snapshot, finder)
+            return self._static_conflict(plan) or plan
+        except Unusable as error:
+            return Verdict(candidate, error.cause)
+
+    def probe(self, plan: Plan) -> Verdict:
+        """Probe a plan. If a preloaded dependency fails, try plans that do without that file."""
+        candidate = plan.candidate
+        first = verdict = self._probe_once(plan)
+        # A dependency that the plan chose must not hide a better copy, or the loader's own choice.
         avoided: list[str] = []
-        while (at := verdict.failed_at) and at not in (candidate.path, *avoided):
-            if len(avoided) == _DETOURS:
+        while len(avoided) < _MAX_SKIPPED_PRELOADS:
+            if verdict.failed_file is None or verdict.failed_file in (candidate.path, *avoided):
                 break
-            avoided.append(at)
-            verdict = self._without(avoided, candidate, resident)
-        if avoided and verdict.attempt.status == "ok":
-            return verdict.with_attempt(message=f"could not open {printable(avoided[0])} by itself")
+            avoided.append(verdict.failed_file)
+            other_plan = self.plan(candidate, avoided)
+            if isinstance(other_plan, Verdict):
+                break
+            verdict = self._probe_once(other_plan)
+            if verdict.passed:
+                return verdict._replace(skipped_preload=avoided[0])
         return first
 
-    def _without(
-        self, avoided: list[str], candidate: Candidate, resident: LoadedLibrary | None
+    def find_culprits(self, choice: Choice) -> Choice:
+        """Add to each failure the host's library that causes it, where there is one."""
+        from ..probing.culprit import CulpritSearch
+
+        search = CulpritSearch(self.snapshot, self.request.timeout, self.mirror.is_cancelled)
+        verdicts = []
+        for verdict in choice.verdicts:
+            if not verdict.reused:
+                verdict = search.run(verdict, partial(self._try_again, verdict))
+            verdicts.append(verdict)
+        return choice._replace(verdicts=tuple(verdicts))
+
+    def _try_again(
+        self, failure: Verdict, mirror: Mirror, snapshot: HostSnapshot, timeout: float
     ) -> Verdict:
-        dependencies = Dependencies(self._request.search, self._banned.union(avoided))
+        """Try a failed candidate in another host, with no requirement but the one that failed."""
+        request = self.request._replace(version=None, cuda=None, symbols=(), timeout=timeout)
+        if not (isinstance(failure.cause, ChildDeath) and failure.cause.check == _CALLERS_CHECK):
+            request = request._replace(check=None)
+        trial = Trial(request, snapshot, mirror, {})
+        plan = trial.plan(failure.candidate)
+        return plan if isinstance(plan, Verdict) else trial.probe(plan)
+
+    def _soname_conflict(self, candidate: Candidate, binary: Binary) -> Verdict | None:
+        entry = catalog.entry_of(binary)
+        if not (binary.soname and entry and entry.is_coupled):
+            return None
+        other_copy = self.snapshot.by_key.get(loader.name_key(binary.soname))
+        if other_copy and self.request.target.entry in (None, entry):
+            return Verdict(candidate, SonameTaken(binary.soname), other_copy)
+        return None
+
+    def _static_conflict(self, plan: Plan) -> Verdict | None:
+        """Find a binding that cannot work, although a child might survive making it."""
+        conflict = next(catalog.binding_conflicts(plan.bindings), None)
+        if conflict:
+            from ..probing import blame
+
+            return blame.for_broken_rule(conflict, plan, self.snapshot)
+        undefined = refusals.predict(plan.bindings)
+        if undefined:
+            from ..probing import blame
+
+            return blame.for_undefined_symbol(undefined, plan, self.snapshot)
+        return None
+
+    def _probe_once(self, plan: Plan) -> Verdict:
+        request = self.request
         try:
-            return self._run(candidate, resident, dependencies)
-        except BadBinary as error:
-            fix = remedies.for_bad_file(candidate.path, error)
-            return failed(candidate, error.status, str(error), fix)
+            binary = loader.read(plan.candidate.path)
+            entry = request.target.entry or catalog.entry_of(binary)
+            version, cuda = catalog.packaged_version(binary, entry), catalog.cuda_of(binary)
+            health_checks = _health_checks(binary, entry)
+            checks = [*health_checks, *self._callers_checks(binary)]
 
-    def _run(
-        self, candidate: Candidate, resident: LoadedLibrary | None, dependencies: Dependencies
-    ) -> Verdict:
-        request, scene = self._request, self._scene
-        binary = loader.read(candidate.path)
-        if not binary.is_library:
-            raise BadBinary("is a program, not a library")
-        self._mirror.start(scene.host, runs_python=request.check is not None)
-        entry = request.target.entry or catalog.entry_of(binary)
-        version, cuda = catalog.packaged_version(binary, entry), catalog.cuda_of(binary)
-        if unmet := requirements.unmet(request, version, cuda, is_final=False):
-            return failed(candidate, "rejected", unmet)
+            verdict = probe(self.mirror, self.snapshot, plan, checks, request.timeout)
+            if not verdict.passed:
+                return verdict
 
-        if resident:
-            plan = Plan(((os.fsencode(binary.path), request.is_global, False),))
-        else:
-            plan = make_plan(binary, request.is_global, scene, dependencies)
-        judge = Judge(candidate, plan, scene, dependencies)
-        if verdict := judge.foresee():
-            return verdict
+            match verdict.answers[: len(health_checks)]:
+                case [[str() | None as reported_version, int() | None as reported_cuda]]:
+                    version, cuda = version or reported_version, cuda or reported_cuda
+            version = version or catalog.version_of(binary, entry)
+            unmet = requirements.unmet_by_exports(request, binary, entry)
+            unmet = unmet or requirements.unmet_by_release(request, version, cuda)
+        except Unusable as error:  # the symbol tables are read only now
+            return Verdict(plan.candidate, error.cause)
+        if unmet:
+            return Verdict(plan.candidate, unmet, output=verdict.output)
+        return verdict._replace(version=version, cuda=cuda)
 
-        steps = self._steps(plan, entry)
-        outcome = self._mirror.run(scene.host, steps, request.timeout)
-        for needed in [resident] if resident else map(scene.by_key.__getitem__, plan.borrowed):
-            if needed in self._mirror.absent:  # then whatever the child said means nothing
-                return unproven(candidate, f"a child cannot load {needed.path}", needed)
-        if outcome.failure:
-            verdict = _explain(outcome.failure, steps[len(outcome.values)], candidate, judge)
-            return verdict.with_attempt(output=outcome.output)
-
-        reported, reported_cuda = _health_report(steps, outcome)
-        version = version or reported or catalog.version_of(binary, entry)
-        cuda = cuda or reported_cuda
-        unmet = requirements.lacking(request, binary, entry)
-        if unmet := unmet or requirements.unmet(request, version, cuda, is_final=True):
-            return failed(candidate, "rejected", unmet).with_attempt(output=outcome.output)
-        attempt = Attempt(candidate.path, candidate.found_via, "ok", output=outcome.output)
-        return Verdict(attempt, plan, version, cuda)
-
-    def _steps(self, plan: Plan, entry: catalog.Entry | None) -> list[Step]:
-        path, check = plan.opens[-1][0], self._request.check
-        # Unpickling may import, and the host has done those imports before this load.
-        steps: list[Step] = [("unpickle", sending.pickled(check, "check"))] if check else []
-        steps += [("open", *each) for p in (*self._scene.plans, plan) for each in p.opens]
-        if entry and (entry.version_call or entry.cuda_call):
-            steps.append(("health", path, entry.version_call, entry.cuda_call, entry.self_check))
-        return [*steps, ("check", path)] if check else steps
+    def _callers_checks(self, binary: Binary) -> list[Check]:
+        if self.request.check is None:
+            return []
+        # Unpickling may import modules. The host imported those before this load, so it goes first.
+        setup = "unpickle", sending.pickled(self.request.check, "check")
+        return [Check(_CALLERS_CHECK, ("check", os.fsencode(binary.path)), setup)]
 
 
-def _explain(failure: Failure, step: Step, candidate: Candidate, judge: Judge) -> Verdict:
-    verb = step[0]
-    if verb == "unpickle":
-        raise ProbeUnavailableError(f"the child could not take in the check: {failure.text}")
-    path = os.fsdecode(step[1])
-    if verb == "open":
-        verdict = judge.died(failure, path) if failure.status else judge.refused(failure.text, path)
-        return verdict if failure.status == "timeout" else verdict._replace(failed_at=path)
-    name = "check" if verb == "check" else "health check"
-    if failure.status:
-        return judge.died(failure, path, f"in its {name}")._replace(needs_check=verb == "check")
-    return failed(candidate, "rejected", f"failed its {name}: {failure.text}")
-
-
-def _health_report(steps: list[Step], outcome: Outcome) -> tuple[str | None, int | None]:
-    for step, value in zip(steps, outcome.values, strict=True):
-        match step[0], value:
-            case "health", [str() | None as version, int() | None as cuda]:
-                return version, cuda
-    return None, None
+def _health_checks(binary: Binary, entry: catalog.Entry | None) -> list[Check]:
+    """Return the vendor's check for a library, whose answer is a version and a CUDA major."""
+    if entry is None or not (entry.version_call or entry.cuda_call or entry.self_check):
+        return []
+    calls = entry.version_call, entry.cuda_call, entry.self_check
+    return [Check("health check", ("health", os.fsencode(binary.path), *calls))]

@@ -35,6 +35,8 @@ _CACHE_WRITERS = ("lfplugin", "nfplugin")
 
 @dataclass
 class Job:
+    """What a child needs to run one test."""
+
     arguments: list[str]
     start_folder: Path  # where pytest was started, which its arguments are relative to
     file: Path
@@ -46,21 +48,26 @@ class Job:
 
     @property
     def journal(self) -> Path:
+        """The file to which the child appends its pickled reports."""
         return self.folder / "journal"
 
 
 def names_of(item: pytest.Item) -> list[str]:
+    """List the names that identify a test within its file."""
     chain = item.listchain()
     files = [index for index, node in enumerate(chain) if isinstance(node, pytest.File)]
     return [node.name for node in chain[files[-1] + 1 :]]
 
 
 def run(job: Job) -> None:
+    """Run pytest for the job's test."""
     os.chdir(job.start_folder)
     pytest.main(job.arguments, plugins=[_OneTest(job)])
 
 
 class _OneTest:
+    """The plugin that narrows the child's pytest to one test, and records what happens."""
+
     __name__ = "safeload-child"
 
     def __init__(self, job: Job) -> None:
@@ -70,7 +77,7 @@ class _OneTest:
             self._arm_watchdog(job.timeout + _COLLECTION_SECONDS)
 
     def _arm_watchdog(self, seconds: float) -> None:
-        """A native call that holds the GIL shuts out pytest-timeout, but not this."""
+        """End the process later, even inside a native call that holds the GIL."""
         faulthandler.dump_traceback_later(seconds, file=self._stderr, exit=True)
 
     def _record(self, kind: str, value: object) -> None:
@@ -89,7 +96,7 @@ class _OneTest:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        # The host prints the results. Ours are worth having only if the test never runs.
+        # The host prints the results. The child's are worth having only if the test never runs.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             terminal._tw._file = (self._job.folder / "terminal").open("w", 1, "utf-8")
         for name in _CACHE_WRITERS:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import pytest
 from _pytest import skipping
 
-from .. import request, sending
+from .. import request
 from ..errors import ChildDiedError, NotFoundError
 from ..isolation import functions
 from . import child
@@ -23,23 +23,24 @@ _MAX_OUTPUT = 1 << 20
 
 
 def run_in_child(item: pytest.Item, nextitem: pytest.Item | None, timeout: float | None) -> None:
+    """Take the place of pytest's run protocol for one marked test."""
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     marks = _report(item, "setup", partial(_apply_skip_marks, item))
     reports = _Run(item, timeout).reports() if marks.passed else [marks]
 
     # The previous test left up the fixtures that it shares with this one.
-    ours = _report(item, "teardown", partial(item.session._setupstate.teardown_exact, nextitem))
+    teardown = _report(item, "teardown", partial(item.session._setupstate.teardown_exact, nextitem))
     if reports[-1].when != "teardown":
-        reports.append(ours)
-    elif ours.failed:
-        reports[-1] = ours
+        reports.append(teardown)
+    elif teardown.failed:
+        reports[-1] = teardown
     for report in reports:
         item.ihook.pytest_runtest_logreport(report=report)
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
 
 def _apply_skip_marks(item: pytest.Item) -> None:
-    """So that a skipped test starts no child, and `xfail` also covers a crash."""
+    """Apply the marks here, so that a skipped test starts no child and `xfail` covers a crash."""
     skipping.pytest_runtest_setup(item)
 
 
@@ -53,11 +54,13 @@ def _report(item: pytest.Item, when: Phase, action: Callable[[], None]) -> pytes
 
 
 class _Run:
+    """One marked test's run in a child."""
+
     def __init__(self, item: pytest.Item, timeout: float | None) -> None:
         self._timeout = timeout
         self._item, self._config = item, item.config
         self._stderr = b""
-        self._echo = functions.echo_to_our_streams()
+        self._echo = functions.echo_to_own_streams()
 
     def reports(self) -> list[pytest.TestReport]:
         with tempfile.TemporaryDirectory(prefix="safeload-", ignore_cleanup_errors=True) as folder:
@@ -67,14 +70,12 @@ class _Run:
                 self._spawn(job)
             except NotFoundError as error:
                 if not self._config.getoption("safeload_strict"):
-                    return [self._skipped(str(error).partition("\n")[0])]
+                    return [self._skipped(error._summary)]
                 trouble = str(error)
             except ChildDiedError as error:
                 stack = self._stderr.decode(errors="replace") or error.output
-                headline = str(error).partition("\n")[0]
-                trouble = f"{headline}\n\n{stack.partition('Extension modules')[0]}"
-                if "+ Timeout +" in (said := _text_of(job.folder / "terminal")):
-                    trouble += said[said.index("+ Timeout +") :]  # pytest-timeout's thread method
+                trouble = f"{error._summary}\n\n{stack.partition('Extension modules')[0]}"
+                trouble += _timeout_report(job.folder)
             except Exception as error:  # whatever it is, it concerns this one test
                 trouble = f"{type(error).__name__}: {error}"
             reports = list(self._read(job.journal))
@@ -105,11 +106,11 @@ class _Run:
         for mark in reversed(list(self._item.iter_markers("safeload"))):
             for targets in mark.args or [()]:
                 wanted += request.parse_many(targets, **mark.kwargs).values()
-        with functions.FreshProcess(self._hear) as process:
+        with functions.FreshProcess(self._take_output) as process:
             process.load(wanted)
-            process.call(sending.pickled(partial(child.run, job), "the test"), self._item.name)
+            process.call(partial(child.run, job), self._item.name)
 
-    def _hear(self, stdout: bytes, stderr: bytes) -> None:
+    def _take_output(self, stdout: bytes, stderr: bytes) -> None:
         self._stderr = (self._stderr + stderr)[-_MAX_OUTPUT:]
         if self._config.option.capture in ("no", "tee-sys"):
             self._echo(stdout, stderr)
@@ -145,7 +146,7 @@ class _Run:
     def _cut_short(
         self, reports: list[pytest.TestReport], trouble: str, folder: Path
     ) -> list[pytest.TestReport]:
-        """Whatever stopped the child before its teardown fails the test itself."""
+        """Complete the reports of a child that stopped early. The test itself fails."""
         reports = reports or [_report(self._item, "setup", lambda: None)]
         phases = [report.when for report in reports if type(report) is pytest.TestReport]
         has_result = "call" in phases or not reports[0].passed
@@ -153,7 +154,8 @@ class _Run:
         failed = _report(self._item, when, partial(pytest.fail, trouble, pytrace=False))
         failed.sections = list(reports[-1].sections)
         for number, stream in ((1, "stdout"), (2, "stderr")):
-            if text := _text_of(folder / f"output{number}"):
+            text = _text_of(folder / f"output{number}")
+            if text:
                 failed.sections.append((f"Captured {stream} {when}", text))
         return [*reports, failed]
 
@@ -163,6 +165,12 @@ class _Run:
             "the test did not run in its own process. If its parameters differ from one "
             f"process to the next, give them fixed ids.\n\n{output}"
         )
+
+
+def _timeout_report(folder: Path) -> str:
+    """Return the stacks that pytest-timeout's thread method printed before it ended the child."""
+    _, banner, stacks = _text_of(folder / "terminal").partition("+ Timeout +")
+    return banner + stacks
 
 
 def _text_of(file: Path) -> str:

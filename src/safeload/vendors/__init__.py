@@ -4,6 +4,8 @@ A vendor may import the engine. The engine never imports a vendor.
 """
 
 from .. import catalog
+from .intel import Intel
 from .nvidia import Nvidia
 
 catalog.register(Nvidia())
+catalog.register(Intel())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Iterable
 
@@ -79,7 +78,7 @@ def first_acceptable(paths: Iterable[str]) -> str | None:
         try:
             read(path)
         except BadBinary as error:
-            if error.status == "wrong-architecture" or not os.access(path, os.R_OK):
+            if error.cause.defect in ("wrong-architecture", "forbidden"):
                 continue
         return path
     return None

@@ -2,8 +2,8 @@
 
 In both processes:
 
-- `open_library(path, is_global, deepbind=False, lazy=False)` returns a handle, or raises OSError
-  in the loader's words. `close_library(handle)` undoes it.
+- `open_library(path, is_global, deepbind=False, lazy=False)` returns a handle, or raises
+  LoaderError. `close_library(handle)` undoes it.
 - `pin(name, is_global)` makes a loaded library stay for good, and returns its handle. It returns
   None if the library is gone, and never loads one.
 - `has_global_symbol(name)` says whether a library opened now could bind that symbol.
@@ -17,6 +17,8 @@ In a child:
 """
 
 import sys
+
+from .error import LoaderError as LoaderError
 
 if sys.platform == "win32":
     from . import windows as _system

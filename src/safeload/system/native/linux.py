@@ -13,6 +13,8 @@ assert sys.platform != "win32"
 import fcntl
 import resource
 
+from .error import LoaderError
+
 REQUESTS, REPLIES, LIFELINE = 3, 4, 5  # the descriptors that a child starts with
 SIGKILL = 9  # importing `signal` would import `enum`
 _RTLD_DI_LINKMAP = 2
@@ -65,7 +67,7 @@ def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: boo
         flags |= getattr(os, "RTLD_DEEPBIND", 0)  # musl has none
     handle: int | None = libc().dlopen(path, flags)
     if not handle:
-        raise OSError(os.fsdecode(libc().dlerror() or b"dlopen failed"))
+        raise LoaderError(os.fsdecode(libc().dlerror() or b"dlopen failed"))
     return handle
 
 

@@ -11,6 +11,7 @@ assert sys.platform == "win32"
 import msvcrt
 
 from ..._util.paths import long
+from .error import LoaderError
 
 _pointer, _text, _dword, _bool = ctypes.c_void_p, ctypes.c_wchar_p, ctypes.c_uint32, ctypes.c_int
 _SIGNATURES = {
@@ -58,7 +59,7 @@ def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: boo
     handle: int | None = kernel32.LoadLibraryExW(long(os.fsdecode(path)), None, _SAFE_SEARCH)
     if not handle:
         code = ctypes.get_last_error()
-        raise OSError(f"error {code & 0xFFFFFFFF}: {ctypes.FormatError(code).strip()}")
+        raise LoaderError(ctypes.FormatError(code).strip(), code & 0xFFFFFFFF)
     return handle
 
 

@@ -1,10 +1,12 @@
-"""The messages of glibc and musl. They are in English, as Python leaves LC_MESSAGES alone."""
+"""The messages of glibc and musl. They are in English, because Python leaves LC_MESSAGES alone."""
 
 from __future__ import annotations
 
 import errno
 import os
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 
 assert sys.platform != "win32"
 
@@ -12,11 +14,8 @@ import resource
 
 from ..._util import paths
 from ..._util.shortages import SHORTAGES
-from .refusal import Refusal, missing_dependency, undefined_symbol
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .refusal import Bindings, Missing
+from ...binary import BadBinary, Binary, Binding
+from ...causes import Cause, LoaderRefusal, MissingDependency, StepError, UndefinedSymbol
 
 _ABSENT = os.strerror(errno.ENOENT)
 _MISSING_LIBRARY = (
@@ -24,59 +23,80 @@ _MISSING_LIBRARY = (
     rf"Error loading shared library (?P<name>.+): {_ABSENT}.*",
 )
 _MISSING_SYMBOL = (
-    r"(?P<user>.+): undefined symbol: (?P<symbol>.+)",
-    r"(?P<user>.+): symbol (?P<symbol>.+) not defined in file .+",
-    r"(?P<provider>.+): (?P<symbol>version `.+') not found \(required by (?P<user>.+)\)",
-    r"Error relocating (?P<user>.+): (?P<symbol>\S+): symbol not found",
+    r"(?P<dependent>.+): undefined symbol: (?P<symbol>.+?)(, version (?P<version>.+))?",
+    r"(?P<dependent>.+): symbol (?P<symbol>.+?),? version (?P<version>.+) not defined in file .+",
+    r"(?P<provider>.+): version `(?P<version>.+)' not found \(required by (?P<dependent>.+)\)",
+    r"Error relocating (?P<dependent>.+): (?P<symbol>\S+): symbol not found",
 )
 _BAD_FILE = ("invalid ELF header", "file too short", "Permission denied", "cannot read file data")
 _NO_ROOM = ("failed to map segment", "cannot map zero-fill pages", "out of memory")
 
 
-def foresee(bindings: Bindings) -> Refusal | None:
-    return None  # RTLD_NOW finds it all
+def predict(bindings: Sequence[Binding]) -> UndefinedSymbol | None:
+    """Return None, since RTLD_NOW makes the loader find every missing symbol."""
+    return None
 
 
-def explain(error: str, path: str, bindings: Bindings, missing: Missing) -> Refusal:
-    _raise_if_shortage(error, path)
-    if found := _match(_MISSING_LIBRARY, error):
-        users = [user.path for user, name in missing if name == found["name"]]
-        return missing_dependency(users[0] if users else path, found["name"])
-    if found := _match(_MISSING_SYMBOL, error):
-        user, symbol = paths.absolute(found["user"]), found["symbol"]
-        named = found.get("provider")
-        provider = paths.absolute(named) if named else _provider(user, symbol, bindings)
-        return undefined_symbol(user, symbol, provider)
-    if "wrong ELF class" in error:
-        return Refusal("wrong-architecture", error)
-    return Refusal(
-        "bad-file" if any(words in error for words in _BAD_FILE) else "load-error", error
-    )
+def interpret(
+    error: StepError, path: str, bindings: Sequence[Binding], missing: Sequence[tuple[Binary, str]]
+) -> Cause:
+    """Turn the text of `dlerror` into a cause."""
+    text = error.text
+    _raise_if_shortage(text, path)
+
+    found = _match(_MISSING_LIBRARY, text)
+    if found:
+        dependents = [dependent.path for dependent, name in missing if name == found["name"]]
+        return MissingDependency(dependents[0] if dependents else path, found["name"])
+
+    found = _match(_MISSING_SYMBOL, text)
+    if found:
+        dependent, symbol = paths.absolute(found["dependent"]), found.get("symbol")
+        if "provider" in found:
+            provider: str | None = paths.absolute(found["provider"])
+        else:
+            provider = _provider_of(found["symbol"], dependent, bindings)
+        return UndefinedSymbol(dependent, symbol, found.get("version"), provider)
+
+    if "wrong ELF class" in text:
+        return LoaderRefusal("wrong-architecture", text)
+    if any(words in text for words in _BAD_FILE):
+        return LoaderRefusal("bad-file", text)
+    return LoaderRefusal("load-error", text)
 
 
-def _match(patterns: tuple[str, ...], error: str) -> dict[str, str] | None:
+def _match(patterns: tuple[str, ...], text: str) -> dict[str, str] | None:
     import re
 
-    matches = (re.fullmatch(pattern, error, re.DOTALL) for pattern in patterns)
-    return next((match.groupdict() for match in matches if match), None)
+    for pattern in patterns:
+        match = re.fullmatch(pattern, text, re.DOTALL)
+        if match:
+            return match.groupdict()
+    return None
 
 
-def _provider(path: str, symbol: str, bindings: Bindings) -> str | None:
-    """A versioned import names the library that must have it."""
-    symbol = symbol.partition(",")[0]  # "name, version V"
-    ours = [(user, provider) for user, provider in bindings if user.path == path]
-    named = {library for library, name in ours[0][0].imports() if name == symbol} if ours else set()
-    return next((p.path for _, p in ours if p.soname and p.soname in named), None)
+def _provider_of(symbol: str, path: str, bindings: Sequence[Binding]) -> str | None:
+    """Return the file that must define a symbol for `path`. Only a versioned import names one."""
+    own_bindings = [binding for binding in bindings if binding[0].path == path]
+    if not own_bindings:
+        return None
+    dependent = own_bindings[0][0]
+    with suppress(BadBinary):  # the loader's error stands, even if the symbols cannot be read
+        sonames = {library for library, name in dependent.imports() if name == symbol and library}
+        for _, provider in own_bindings:
+            if provider.soname in sonames:
+                return provider.path
+    return None
 
 
-def _raise_if_shortage(error: str, path: str) -> None:
+def _raise_if_shortage(text: str, path: str) -> None:
     for number in SHORTAGES:
-        if error.endswith(os.strerror(number)):
-            raise OSError(number, error)
+        if text.endswith(os.strerror(number)):
+            raise OSError(number, text)
+    if not any(words in text for words in _NO_ROOM):
+        return
     # glibc says the same of a noexec mount, and of a segment of absurd size.
-    if any(words in error for words in _NO_ROOM):
-        limits = {
-            resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
-        }
-        if limits != {resource.RLIM_INFINITY} and not os.statvfs(path).f_flag & os.ST_NOEXEC:
-            raise OSError(errno.ENOMEM, error)
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    is_limited = any(limit != resource.RLIM_INFINITY for limit in limits)
+    if is_limited and not os.statvfs(path).f_flag & os.ST_NOEXEC:
+        raise OSError(errno.ENOMEM, text)

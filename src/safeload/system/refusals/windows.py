@@ -6,62 +6,81 @@ import ctypes
 import errno
 import os
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 
 assert sys.platform == "win32"
 
+from ...binary import BadBinary, Binary, Binding
+from ...causes import (
+    Cause,
+    LoaderRefusal,
+    MissingDependency,
+    StartupException,
+    StepError,
+    UndefinedSymbol,
+)
 from .. import loader
-from .refusal import Refusal, missing_dependency, undefined_symbol
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .refusal import Bindings, Missing
-
-_ACCESS_DENIED, _MODULE_NOT_FOUND, _BAD_FORMAT, _ACCESS_VIOLATION = 5, 126, 193, 998
+_ACCESS_DENIED, _MODULE_NOT_FOUND, _BAD_FORMAT, _NO_ACCESS = 5, 126, 193, 998
 _SYMBOL_NOT_FOUND = (127, 182)  # by name, by ordinal
 _SHORTAGES = (4, 8, 14, 1450, 1455)  # of handles, memory or the paging file
+_FIRST_EXCEPTION, _ACCESS_VIOLATION = 0x80000000, 0xC0000005
 
 
-def foresee(bindings: Bindings) -> Refusal | None:
-    """Wine gives a missing import a stub that aborts when called, where Windows gives error 127.
-
-    The system's own DLLs are left to the loader, as Wine's lack much that is never called.
-    """
+def predict(bindings: Sequence[Binding]) -> UndefinedSymbol | None:
+    """Find a missing import, which Windows refuses but Wine replaces with a stub that aborts."""
+    # The system's own DLLs are left to the loader, because Wine's lack much that is never called.
     return _missing_import(
-        [pair for pair in bindings if not loader.is_system(os.path.dirname(pair[1].path))]
+        [binding for binding in bindings if not loader.is_system(os.path.dirname(binding[1].path))]
     )
 
 
-def explain(error: str, path: str, bindings: Bindings, missing: Missing) -> Refusal:
-    code = _code(error)
+def interpret(
+    error: StepError, path: str, bindings: Sequence[Binding], missing: Sequence[tuple[Binary, str]]
+) -> Cause:
+    """Turn a Windows error into a cause."""
+    if error.code is None:
+        code, text = _code_in(error.text), error.text
+    else:
+        code, text = error.code, f"error {error.code}: {error.text}"
+
     if code in _SHORTAGES:
-        raise OSError(errno.ENOMEM, error)
+        raise OSError(errno.ENOMEM, text)
     if code == _MODULE_NOT_FOUND:
         if missing:
-            return missing_dependency(missing[0][0].path, missing[0][1])
-        return Refusal("missing-dependency", error)
+            dependent, name = missing[0]
+            return MissingDependency(dependent.path, name)
+        return LoaderRefusal("missing-dependency", text)
     if code in _SYMBOL_NOT_FOUND:
-        return _missing_import(bindings) or Refusal("undefined-symbol", error)
-    if code == _ACCESS_VIOLATION or code >= 0x80000000:  # the loader caught an exception
-        what = "an access violation" if code == _ACCESS_VIOLATION else f"exception {code:#010x}"
-        return Refusal("crashed", f"its start-up code raised {what}")
-    return Refusal("bad-file" if code in (_BAD_FORMAT, _ACCESS_DENIED) else "load-error", error)
+        undefined = None
+        with suppress(BadBinary):  # the loader's error stands, even if the tables cannot be read
+            undefined = _missing_import(bindings)
+        return undefined or LoaderRefusal("undefined-symbol", text)
+    if code == _NO_ACCESS:
+        return StartupException(_ACCESS_VIOLATION)
+    if code >= _FIRST_EXCEPTION:
+        return StartupException(code)
+    if code in (_BAD_FORMAT, _ACCESS_DENIED):
+        return LoaderRefusal("bad-file", text)
+    return LoaderRefusal("load-error", text)
 
 
-def _code(error: str) -> int:
-    """Our own text starts with it. That of `import` or ctypes has only the system's sentence."""
-    number = error.removeprefix("error ").partition(":")[0]
-    if number.isdecimal():
-        return int(number)
-    if error.startswith("Could not find module"):
+def _code_in(text: str) -> int:
+    """Recognise an error of `import` or ctypes, which give only the system's sentence."""
+    if text.startswith("Could not find module"):
         return _MODULE_NOT_FOUND
-    known = (_MODULE_NOT_FOUND, *_SYMBOL_NOT_FOUND, _BAD_FORMAT, _ACCESS_VIOLATION)
-    return next((code for code in known if ctypes.FormatError(code).strip(". \r\n") in error), 0)
+    for code in (_MODULE_NOT_FOUND, *_SYMBOL_NOT_FOUND, _BAD_FORMAT, _NO_ACCESS):
+        if ctypes.FormatError(code).strip(". \r\n") in text:
+            return code
+    return 0
 
 
-def _missing_import(bindings: Bindings) -> Refusal | None:
-    for user, provider in bindings:
+def _missing_import(bindings: Sequence[Binding]) -> UndefinedSymbol | None:
+    for dependent, provider in bindings:
         name = os.path.basename(provider.path).lower()
-        wanted = [symbol for library, symbol in user.imports() if (library or "").lower() == name]
-        if lacking := provider.lacking(wanted):
-            return undefined_symbol(user.path, lacking[0], provider.path)
+        imports = dependent.imports()
+        lacking = provider.lacking(symbol for dll, symbol in imports if dll and dll.lower() == name)
+        if lacking:
+            return UndefinedSymbol(dependent.path, lacking[0], provider=provider.path)
     return None

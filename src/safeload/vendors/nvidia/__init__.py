@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ...binary import Binary
-from ...catalog import Binding, Entry, Vendor
+from ...binary import Binary, Binding
+from ...catalog import Entry, Vendor
 from ...installed.owners import Owner
 from ...results import Conflict
 from . import binding_rules, driver, layouts, libraries, release

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from ..._util import files
 from ..._util.versions import numbers_in
-from ...binary import Binary
-from ...catalog import Binding, describe, owner_of, version_of
+from ...binary import Binary, Binding
+from ...catalog import describe, owner_of, version_of
 from ...results import Conflict
 from ...system import loader
 from .libraries import entry_of

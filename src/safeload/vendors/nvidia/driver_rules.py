@@ -8,8 +8,11 @@ from collections.abc import Iterator, Sequence
 from ..._util.versions import numbers_in
 from ...binary import Binary
 from ...catalog import describe
-from ...loading.mirror import Mirror
-from ...results import Conflict
+from ...planning.plan import Open, Plan
+from ...planning.snapshot import HostSnapshot
+from ...probing.mirror import Mirror
+from ...probing.probe import Check, probe
+from ...results import Candidate, Conflict
 from ...search.folder import is_stub
 from . import driver, libraries, release
 
@@ -77,13 +80,11 @@ def _is_trusted(path: str) -> bool:
 
 def _start_in_child(path: str) -> int | None:
     """Return the result of cuInit in an empty child. That call makes no context."""
-    mirror, file = Mirror(), os.fsencode(path)
-    try:
-        steps = [("open", file, False, False), ("health", file, ("status", "cuInit"), None, None)]
-        outcome = mirror.run([], steps, _INIT_SECONDS)
-    finally:
-        mirror.close()
-    match outcome.values:
-        case [_, [str(status), _]]:
+    plan = Plan(Candidate(path, "path"), (Open(path),))
+    start = Check("cuInit", ("health", os.fsencode(path), ("status", "cuInit"), None, None))
+    with Mirror() as mirror:
+        verdict = probe(mirror, HostSnapshot([]), plan, [start], _INIT_SECONDS)
+    match verdict.answers:
+        case [[str(status), _]]:
             return int(status)
     return None

@@ -20,7 +20,7 @@ from .extras import FILES
 from .layouts import FOLDERS, LAYOUT, SYSTEM_ROOTS
 
 
-def locate(kind: str, name: str, cuda: int | None) -> list[Candidate]:
+def locate_all(kind: str, name: str, cuda: int | None) -> list[Candidate]:
     """List every copy, best first. Raises NotFoundError if there is none."""
     name = _canonical_name(kind, name)
     entry = libraries.by_name(name.removesuffix("_device").removesuffix("_static"))

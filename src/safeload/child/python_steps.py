@@ -1,4 +1,4 @@
-"""The child's steps that run the user's Python. An OSError's text reaches the host as it is."""
+"""The steps that run the user's Python. The text of an OSError reaches the host as it is."""
 
 from __future__ import annotations
 
@@ -14,10 +14,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+_MAX_CHAINED_EXCEPTIONS = 20
+
 _received: list[Any] = []
 
 
 def adopt(path: list[bytes], argv: list[bytes], dlopen_flags: int | None) -> None:
+    """Take on the host's module path, arguments and dlopen flags."""
     sys.path[:] = map(os.fsdecode, path)
     sys.argv[:] = map(os.fsdecode, argv)
     if sys.platform != "win32" and dlopen_flags is not None:
@@ -25,10 +28,12 @@ def adopt(path: list[bytes], argv: list[bytes], dlopen_flags: int | None) -> Non
 
 
 def unpickle(data: bytes) -> None:
+    """Take in the caller's check, which may import modules."""
     _received.append(pickle.loads(data))
 
 
 def check(library: ctypes.CDLL) -> None:
+    """Run the check that `unpickle` took in."""
     try:
         result = _received.pop()(library)
     except BaseException as error:
@@ -39,30 +44,36 @@ def check(library: ctypes.CDLL) -> None:
 
 
 def import_module(name: str, origin: bytes | None) -> bool:
-    """Fail only for what the host cannot safely find out by itself. False if it is not found.
+    """Import a module, and return whether it was found.
 
-    `origin` is the host's file for the top-level module, perhaps from a finder that we lack.
+    The step fails only for what the host cannot safely find out by itself: an exit, or the loader's
+    refusal. `origin` is the host's file for the top-level module, perhaps from a finder that only
+    the host has.
     """
     top = name.partition(".")[0]
     if origin and top not in sys.modules:
-        ours = importlib.util.find_spec(top)
-        theirs = importlib.util.spec_from_file_location(top, os.fsdecode(origin))
-        if theirs and not (ours and ours.origin == theirs.origin):
-            sys.meta_path.insert(0, _OneModule(theirs))
+        found_here = importlib.util.find_spec(top)
+        hosts = importlib.util.spec_from_file_location(top, os.fsdecode(origin))
+        if hosts and (found_here is None or found_here.origin != hosts.origin):
+            sys.meta_path.insert(0, _OneModule(hosts))
     try:
         importlib.import_module(name)
     except SystemExit as error:
-        if not isinstance(error.code, int | None):
-            print(error.code, file=sys.stderr)
-        os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
+        if isinstance(error.code, int | None):
+            os._exit(error.code or 0)
+        print(error.code, file=sys.stderr)
+        os._exit(1)
     except BaseException as error:
-        if refusal := loader_refusal(error):
+        refusal = loader_refusal(error)
+        if refusal:
             raise OSError(refusal) from None
         return not (isinstance(error, ModuleNotFoundError) and error.name == top)
     return True
 
 
 class _OneModule:
+    """A finder for a single module."""
+
     def __init__(self, spec: importlib.machinery.ModuleSpec) -> None:
         self._spec = spec
 
@@ -71,8 +82,8 @@ class _OneModule:
 
 
 def loader_refusal(error: BaseException | None) -> str | None:
-    """The system loader's words behind `error`. Packages like to wrap them in their own advice."""
-    for _ in range(20):
+    """Return the system loader's words behind an exception. Packages often wrap them in advice."""
+    for _ in range(_MAX_CHAINED_EXCEPTIONS):
         if error is None or isinstance(error, ModuleNotFoundError):
             break
         if _is_loader_refusal(error):
@@ -90,7 +101,7 @@ def _is_loader_refusal(error: BaseException) -> bool:
 
 
 def call(data: bytes) -> bytes:
-    """Pickle (True, result) or (False, exception, its traceback as text)."""
+    """Call a pickled function, and pickle (True, result, "") or (False, exception, traceback)."""
     import cloudpickle
 
     faulthandler.enable()

@@ -1,0 +1,72 @@
+"""Works out the conflicts among a process's libraries, from their files."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from .. import catalog
+from .._util.files import Identity
+from ..binary import BadBinary, Binary
+from ..results import Conflict, Module
+from ..system import loader
+
+
+def conflicts_among(modules: Sequence[Module]) -> list[Conflict]:
+    """List the conflicts among libraries that are given in load order. Errors come first."""
+    # The file at a replaced path says nothing about the library that is loaded.
+    headers = [loader.try_read(module.path) for module in modules if not module.deleted]
+    binaries = [binary for binary in headers if binary]
+    found = [
+        *_broken_bindings(binaries),
+        *catalog.process_conflicts(binaries),
+        *_duplicates(binaries),
+        *_replaced(modules),
+    ]
+    return sorted(dict.fromkeys(found), key=lambda conflict: conflict.severity != "error")
+
+
+def _broken_bindings(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    providers: dict[str, Binary] = {}
+    for binary in binaries:
+        if binary.soname:
+            providers.setdefault(loader.name_key(binary.soname), binary)
+    in_catalog = [key for key in providers if catalog.by_file_name(key)]
+
+    for dependent in binaries:
+        parts = [key for key in in_catalog if catalog.is_part_of(key, dependent)]
+        keys = dict.fromkeys([*map(loader.name_key, dependent.needed), *parts])
+        bindings = [(dependent, providers[key]) for key in keys if key in providers]
+        with suppress(BadBinary):  # a symbol table is damaged, or has changed since it was loaded
+            yield from catalog.binding_conflicts(bindings)
+
+
+def _duplicates(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    copies: dict[str, dict[Identity, Binary]] = defaultdict(dict)
+    for binary in binaries:
+        # An extension module's name does not parse as a library's, and many share one.
+        if binary.soname and loader.parse_name(binary.soname):
+            copies[loader.name_key(binary.soname)].setdefault(binary.identity, binary)
+    for soname, files in copies.items():
+        if len(files) > 1:
+            yield catalog.warning(
+                "duplicate",
+                list(files.values()),
+                f"{len(files)} different files are loaded as {soname}, and each has its own state",
+                "remove all but one, or have every user load it by name instead of by path",
+            )
+
+
+def _replaced(modules: Sequence[Module]) -> Iterator[Conflict]:
+    for module in modules:
+        if module.deleted:
+            new_file = loader.try_read(module.path)
+            fate = f"replaced on disk by {catalog.describe(new_file)}" if new_file else "deleted"
+            yield Conflict(
+                "replaced",
+                "warning",
+                (module.path,),
+                f"{module.path} was {fate} after it was loaded",
+                "restart the process, so that what it loads later fits what it has",
+            )

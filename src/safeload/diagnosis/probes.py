@@ -1,0 +1,53 @@
+"""Probes for a report on many targets, where no verdict on one must not lose the others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import ProbeUnavailableError
+from ..explain import explain
+from ..loading import calls
+from ..probing.mirror import Mirror
+from ..probing.verdict import Verdict
+from ..request import Request
+
+
+@dataclass(frozen=True)
+class ProbeReport:
+    """The verdicts on one target's candidates, or the reason that there is no verdict."""
+
+    verdicts: tuple[Verdict, ...] = ()
+    error: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        """Whether a candidate passed."""
+        return bool(self.verdicts) and self.verdicts[-1].passed
+
+    @property
+    def main_verdict(self) -> Verdict | None:
+        """The verdict on the candidate that passed, or else on the best candidate."""
+        if not self.verdicts:
+            return None
+        return self.verdicts[-1] if self.ok else self.verdicts[0]
+
+    @property
+    def status(self) -> str:
+        """One word for a table."""
+        if self.main_verdict:
+            return explain(self.main_verdict).status
+        return "no-verdict" if self.error else "not-found"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields of a `ProbeResult`, and the error."""
+        return calls.probe_result(self.verdicts).to_dict() | {"error": self.error}
+
+
+def try_probe(request: Request) -> ProbeReport:
+    """Probe a target in a child of its own."""
+    try:
+        with Mirror() as mirror:
+            return ProbeReport(calls.dry_run(request, mirror))
+    except ProbeUnavailableError as error:
+        return ProbeReport(error=str(error))

@@ -1,0 +1,68 @@
+"""Turns verdicts into words. A healthy load imports only this file of the package."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .._util.record import Record
+from .._util.text import printable_lines
+from ..causes import ChildDeath, Interference
+from ..probing.verdict import Verdict
+from ..results import Attempt
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .._hints import Status
+
+
+class Explanation(Record):
+    """A verdict in words."""
+
+    status: Status
+    problem: str
+    remedy: str | None = None
+    finding: str | None = None  # what the search for a culprit added
+
+    @property
+    def conclusions(self) -> list[str]:
+        """The lines that follow the problem."""
+        lines = [self.finding] if self.finding else []
+        if self.remedy:
+            lines.append(f"Fix: {self.remedy}.")
+        return lines
+
+
+def explain(verdict: Verdict) -> Explanation:
+    """Return the status, the problem and the remedy for a verdict."""
+    if verdict.cause:
+        from .messages import explain_cause
+
+        return explain_cause(verdict.cause, verdict.candidate.path, verdict.culprit)
+    if verdict.skipped_preload:
+        return Explanation(
+            "ok",
+            f"dependency {verdict.skipped_preload} failed to load on its own; "
+            "loaded without preloading it",
+        )
+    return Explanation("ok", "")
+
+
+def attempts_for(verdicts: Iterable[Verdict]) -> tuple[Attempt, ...]:
+    """Return the public form of each verdict."""
+    return tuple(map(_attempt_for, verdicts))
+
+
+def _attempt_for(verdict: Verdict) -> Attempt:
+    explanation = explain(verdict)
+    symptom = verdict.cause.symptom if isinstance(verdict.cause, Interference) else verdict.cause
+    death = symptom if isinstance(symptom, ChildDeath) else None
+    return Attempt(
+        path=verdict.candidate.path,
+        found_via=verdict.candidate.found_via,
+        status=explanation.status,
+        message=printable_lines([explanation.problem, *explanation.conclusions]),
+        signal=death.signal if death else None,
+        exit_code=death.exit_code if death else None,
+        output=verdict.output,
+        culprit=verdict.culprit.path if verdict.culprit else None,
+    )

@@ -1,0 +1,105 @@
+"""The error for a failed load: what was tried, why each candidate failed, and what to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .. import catalog
+from .._util import files
+from .._util.text import printable, printable_lines
+from .._util.wording import near_name, plural
+from ..errors import LoadError, NotFoundError, ProbeUnavailableError, SafeloadError
+from ..probing.verdict import Verdict
+from ..request import Request
+from ..search import places
+from ..search.target import Target
+from ..system import loader
+from . import attempts_for, explain, remedies
+
+_OUTPUT_LINES = 3
+_OUTPUT_WIDTH = 200
+
+
+def error_for(request: Request, verdicts: Sequence[Verdict]) -> SafeloadError:
+    """Make the error for a request whose candidates all failed."""
+    if not verdicts:
+        return not_found(request)
+    name, count = printable(request.target.name), plural(len(verdicts), "candidate")
+    if any(verdict.is_unproven for verdict in verdicts):
+        headline = f"no verdict on {name}: {count}, none proven"
+        return ProbeUnavailableError(f"{headline}\n{trail(verdicts)}")
+    text = f"cannot load {name}: {count}, none usable\n{trail(verdicts)}"
+    if verdicts[-1].candidate.found_via == "pin":
+        text += f"\n  {request.target.pin_variable} pins that file, so no other was tried."
+    return LoadError(text, attempts_for(verdicts))
+
+
+def trail(verdicts: Sequence[Verdict]) -> str:
+    """Return the numbered list of candidates, each with its verdict."""
+    lines = []
+    for number, verdict in enumerate(verdicts, 1):
+        path, origin = verdict.candidate.path, verdict.candidate.found_via
+        binary = loader.try_read(path)
+        version = catalog.version_of(binary) if binary else None
+        if version:
+            origin += f", {version}"
+        lines.append(f"  {number}. {path} ({origin})")
+        lines += [f"     {detail}" for detail in _details(verdict)]
+    return printable_lines(lines)
+
+
+def _details(verdict: Verdict) -> list[str]:
+    explanation = explain(verdict)
+    status, problem = explanation.status, explanation.problem
+    lines = [f"{status}: {problem}" if problem else status]
+    if status in ("crashed", "exited", "timeout"):
+        lines += [f"| {line[:_OUTPUT_WIDTH]}" for line in _last_lines(verdict.output)]
+    return lines + explanation.conclusions
+
+
+def _last_lines(output: str) -> list[str]:
+    # What follows is faulthandler's dump of the child's own Python stack, which says nothing.
+    printed = output.partition("Fatal Python error")[0]
+    return [line for line in printed.splitlines() if line.strip()][-_OUTPUT_LINES:]
+
+
+def not_found(request: Request) -> NotFoundError:
+    """Make the error for a request that has no candidate."""
+    target = request.target
+    if target.file is None:
+        wanted = target.file_name or loader.pattern(target.stems[0])
+        if request.cuda and target.entry:
+            wanted += f" for CUDA {request.cuda}"
+        problem, details = f"no {wanted} is in any place that was searched", _search_report(request)
+    elif target.file.found_via == "pin":
+        problem = f"{target.file.path}, which {target.pin_variable} names, does not exist"
+        details = []
+    else:
+        problem, details = f"{target.file.path} does not exist", []
+    summary = f"cannot find {target.name}: {problem}"
+    error = NotFoundError(printable_lines([summary, *details]))
+    error._summary = printable(summary)
+    return error
+
+
+def _search_report(request: Request) -> list[str]:
+    target = request.target
+    searched = list(dict.fromkeys(places.library_folders(target, request.search)))
+    lines = places.describe(searched)
+    is_catalog_name = target.entry and target.stems
+    guess = None if is_catalog_name else near_name(target.name, _known_names(target, searched))
+    if guess:
+        lines.append(f"  Did you mean {guess!r}?")
+    lines.append(f"  Fix: {remedies.install(target.entry, target.name)}.")
+    return lines
+
+
+def _known_names(target: Target, searched: Sequence[places.Place]) -> set[str]:
+    """Collect the catalog's names, and those in the searched folders, in the target's form."""
+    known = {entry.name for entry in catalog.entries()}
+    for folder, _ in searched:
+        for file_name in files.listing(folder):
+            name = loader.parse_name(file_name)
+            if name:
+                known.update([file_name] if target.file_name else name.stems)
+    return known

@@ -1,0 +1,49 @@
+"""A load, from start to end."""
+
+from __future__ import annotations
+
+from ..probing.verdict import Verdict
+from . import reuse
+from .choice import Choice
+from .commit import commit
+from .trial import Trial
+
+
+def load(trial: Trial, *, dry_run: bool = False) -> Choice:
+    """Load one target: reuse, search, plan, probe, commit.
+
+    `trial` holds the request, a snapshot of the host, and the mirror that runs the child.
+    A dry run stops before the commit. `safeload.probe` is a dry run. `safeload.load_all` is a
+    dry run for each member, and then one commit.
+    """
+    # Step 1: reuse. Judge the copies that the host already has. One that falls short still ends
+    # the search, because symbols would bind to both it and a second copy.
+    verdicts = reuse.judge_loaded_copies(trial)
+
+    if not any(map(reuse.ends_search, verdicts)):
+        # Step 2: search. Candidates come best first, and are looked for only as they are needed.
+        for candidate in trial.search(skip=verdicts):
+            # Step 3: plan. Read the files, and decide which to open so that the candidate gets
+            # the right dependencies. The files may settle the matter: one may be damaged, break
+            # a vendor's rule, or be a link to a library that is already loaded.
+            plan = reuse.judge_if_loaded(trial, candidate) or trial.plan(candidate)
+            if isinstance(plan, Verdict):
+                verdicts.append(plan)
+            else:
+                # Step 4: probe. A child replays the host's libraries, carries out the plan, and
+                # runs the checks. If the child dies, the next candidate gets a new child.
+                verdicts.append(trial.probe(plan))
+            if reuse.ends_search(verdicts[-1]):
+                break
+
+    choice = Choice(trial.request, tuple(verdicts))
+    if not choice.passed:
+        # Replay fewer of the host's libraries, to learn whether one of them is to blame.
+        return trial.find_culprits(choice)
+    if dry_run:
+        return choice
+
+    # Step 5: commit. If the host and the files are still as they were, the host carries out the
+    # plan that passed. If not, this raises HostChanged, and the caller starts over.
+    (committed,) = commit([choice], trial.snapshot, trial.mirror)
+    return committed

@@ -1,0 +1,35 @@
+"""Everything that loads share within one process."""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from .._util.files import Identity
+from ..results import Library
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .concurrency import PendingLoad
+
+
+class LoadState:
+    """What earlier loads found out, and what keeps concurrent loads apart."""
+
+    def __init__(self) -> None:
+        # A library stays loaded, even in a fork, so these stay true.
+        self.met_requests: dict[object, Library] = {}
+        self.releases: dict[Identity, tuple[str | None, int | None]] = {}  # version, CUDA major
+        self.commit_count = 0
+        self.forget_threads()
+
+    def forget_threads(self) -> None:
+        """Drop what other threads were doing. They do not exist in a fork."""
+        self.commit_lock = threading.RLock()
+        self.pending_lock = threading.RLock()
+        self.pending: list[PendingLoad] = []
+
+
+state = LoadState()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=state.forget_threads)

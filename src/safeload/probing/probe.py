@@ -1,0 +1,76 @@
+"""The one way to probe."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from .._util.record import Record
+from ..causes import CheckFailed, ChildDeath, UnreplayableLibrary
+from ..errors import ProbeUnavailableError
+from ..parent import Step, StepFailure
+from ..planning.plan import Plan
+from ..planning.snapshot import HostSnapshot
+from .mirror import Mirror
+from .verdict import Verdict
+
+
+class Check(Record):
+    """A step for the child to run once the plan's files are open."""
+
+    name: str  # for messages
+    step: Step
+    setup: Step | None = None  # runs before the plan
+    opens_libraries: bool = False  # if so, an error from the step is the system loader's
+
+
+def probe(
+    mirror: Mirror, snapshot: HostSnapshot, plan: Plan, checks: Sequence[Check], timeout: float
+) -> Verdict:
+    """Carry out a plan and then its checks, in a child that mirrors the snapshot."""
+    setups = [check.setup for check in checks if check.setup]
+    opens = [("open", *call.arguments) for each in (*snapshot.plans, plan) for call in each.opens]
+    steps = [*setups, *opens, *[check.step for check in checks]]
+    values, failure, output = mirror.run(snapshot, steps, timeout)
+
+    for library in mirror.unreplayed:
+        if library.path in plan.borrowed:  # then the child's result says nothing about the host
+            return Verdict(plan.candidate, UnreplayableLibrary(), library)
+
+    first_check = len(setups) + len(opens)
+    if failure is None:
+        answers = tuple(values[first_check:])
+        return Verdict(plan.candidate, plan=plan, answers=answers, output=output)
+
+    failed_step = len(values)
+    if failed_step < len(setups):
+        reason = failure.fate if isinstance(failure, ChildDeath) else failure.text
+        raise ProbeUnavailableError(f"the child could not take in the check: {reason}")
+    if failed_step < first_check:
+        verdict = _failed_open(failure, os.fsdecode(steps[failed_step][1]), plan, snapshot)
+    else:
+        verdict = _failed_check(failure, checks[failed_step - first_check], plan, snapshot)
+    return verdict._replace(output=output)
+
+
+def _failed_open(failure: StepFailure, path: str, plan: Plan, snapshot: HostSnapshot) -> Verdict:
+    from . import blame
+
+    if not isinstance(failure, ChildDeath):
+        return blame.for_refusal(failure, path, plan, snapshot)._replace(failed_file=path)
+    # Trying other dependencies after a hang would multiply the timeout.
+    failed_file = None if failure.status == "timeout" else path
+    return Verdict(plan.candidate, failure._replace(file=path), failed_file=failed_file)
+
+
+def _failed_check(
+    failure: StepFailure, check: Check, plan: Plan, snapshot: HostSnapshot
+) -> Verdict:
+    from . import blame
+
+    path = plan.candidate.path
+    if isinstance(failure, ChildDeath):
+        return Verdict(plan.candidate, failure._replace(file=path, check=check.name))
+    if check.opens_libraries:
+        return blame.for_refusal(failure, path, plan, snapshot)
+    return Verdict(plan.candidate, CheckFailed(check.name, failure.text))

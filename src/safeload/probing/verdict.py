@@ -1,0 +1,44 @@
+"""What was found out about one candidate."""
+
+from __future__ import annotations
+
+from .._util.record import Record
+from ..already_loaded import LoadedLibrary
+from ..causes import Cause, Unproven
+from ..planning.plan import Plan
+from ..results import Candidate
+
+
+class Verdict(Record):
+    """A pass, or a failure with its cause. Callers see it as an `Attempt`."""
+
+    candidate: Candidate
+    cause: Cause | None = None  # None for a pass
+    culprit: LoadedLibrary | None = None  # the loaded library that is to blame
+
+    # From a child
+    plan: Plan | None = None  # the plan that passed
+    answers: tuple[object, ...] = ()  # the value of each check
+    output: str = ""
+    failed_file: str | None = None  # the file of the plan that did not open, unless it hung
+
+    # From the load
+    version: str | None = None
+    cuda: int | None = None
+    loaded_copy: LoadedLibrary | None = None  # set if the snapshot already has the candidate
+    skipped_preload: str | None = None  # a dependency that failed, before another plan passed
+
+    @property
+    def passed(self) -> bool:
+        """Whether the host may load the candidate."""
+        return self.cause is None
+
+    @property
+    def is_unproven(self) -> bool:
+        """Whether the child could not be made enough like the host to tell."""
+        return isinstance(self.cause, Unproven)
+
+    @property
+    def reused(self) -> LoadedLibrary | None:
+        """The candidate as the host has it, unless only an earlier member's plan brings it in."""
+        return self.loaded_copy if self.candidate.found_via == "loaded" else None
