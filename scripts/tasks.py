@@ -9,6 +9,7 @@ tasks.py windows-packages FOLDER PYTHON_VERSION   for scripts/test-wine
 
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ SMALL = {
     "cuda12": [f"nvidia-{name}-cu12==12.9.*" for name in (*_SMALL, "cuda-cupti")],
     "peer": ["--ignore-requires-python", "cuda-pathfinder==1.10.2"],  # it asks for 3.11
 }
+INTEL = ["--no-deps", "mkl==2026.2.2", "tbb==2023.2.0", "intel-openmp==2026.2.1"]
 SMALL_LINUX = {
     "nvrtc13.0": ["nvidia-cuda-nvrtc==13.0.88"],
     "bindings": ["--no-deps", "cuda-bindings==13.*"],
@@ -41,7 +43,7 @@ LARGE = {
     "torch": ["torch==2.14.1", "scipy", "scikit-learn", "pyarrow"],
 }
 CONDA = ["cuda-version=12.9", "cuda-libraries-dev", "cuda-nvcc-tools", "cuda-nvvm-impl"]
-CONDA += ["cuda-cupti-dev", "cuda-cudart-static", "cuda-cccl", "cutensor"]
+CONDA += ["cuda-cupti-dev", "cuda-cudart-static", "cuda-cccl", "cutensor", "tbb"]
 _FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch")
 _TAG = "py{}.{}".format(*sys.version_info)
 
@@ -90,6 +92,12 @@ def install(python, sets, where=PACKAGES, options=()):
         once(folder, recipe, lambda arguments=arguments: pip(python, *arguments))
 
 
+def install_intel(python):
+    """These wheels put their libraries under the prefix, and `pip --target` drops those."""
+    folder = PACKAGES / "intel"
+    once(folder, INTEL, lambda: pip(python, "--ignore-installed", "--prefix", folder, *INTEL))
+
+
 def install_conda():
     if not shutil.which("micromamba"):
         sys.exit("--large needs micromamba, to make a conda-forge environment")
@@ -110,6 +118,8 @@ def run(*arguments):
 def test(*arguments):
     python, is_large = development(), "--large" in arguments
     install(python, SMALL | (SMALL_LINUX if os.name == "posix" else {}))
+    if platform.machine() in ("x86_64", "AMD64"):
+        install_intel(python)
     if is_large:
         install(python, LARGE)
         install_conda()
@@ -122,8 +132,8 @@ def lint():
     python = environment("lint", "-e", f"{ROOT}[lint]", "pytest")
     call(python, "-m", "ruff", "check", cwd=ROOT)
     call(python, "-m", "ruff", "format", "--check", cwd=ROOT)
-    for platform in ("linux", "win32"):
-        call(python, "-m", "mypy", "--platform", platform, cwd=ROOT)
+    for system in ("linux", "win32"):
+        call(python, "-m", "mypy", "--platform", system, cwd=ROOT)
 
 
 def benchmark(*arguments):
@@ -142,7 +152,7 @@ def windows_packages(site, version):
     """pip installs for another system, though it still evaluates markers for this one."""
     options = ["--platform", "win_amd64", "--python-version", version, "--only-binary", ":all:"]
     python = development()
-    install(python, SMALL, WORK / "packages-windows", options)
+    install(python, SMALL | {"intel": INTEL}, WORK / "packages-windows", options)
     needs = ["msgpack", "psutil", "packaging", "cloudpickle", "pyelftools", "pefile", "colorama"]
     needs += ["pytest", "pytest-timeout", "pytest-xdist"]
     if not (Path(site) / "pytest").exists():

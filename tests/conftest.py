@@ -9,15 +9,19 @@ import support  # noqa: E402
 
 pytest_plugins = ["pytester"]
 
-# This machine's own CUDA must not decide a test.
+# This machine's own toolkits must not decide a test.
 for name in list(os.environ):
-    if name.startswith(("SAFELOAD_", "CUDA_", "CUDNN_", "NCCL_", "CONDA_")):
+    if name.startswith(
+        ("SAFELOAD_", "CUDA_", "CUDNN_", "NCCL_", "CONDA_", "MKL", "TBB", "CMPLR_", "ROCM_")
+    ):
         del os.environ[name]
 
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="also run the tests that need gigabytes")
-    parser.addoption("--share", default="0/1", metavar="I/N", help="run every Nth test, from the Ith")
+    parser.addoption(
+        "--share", default="0/1", metavar="I/N", help="run every Nth test, from the Ith"
+    )
 
 
 @pytest.hookimpl(trylast=True)

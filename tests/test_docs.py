@@ -4,11 +4,12 @@ import re
 
 import pytest
 
-from safeload.vendors.nvidia import extras, libraries
+from safeload import catalog
+from safeload.vendors.nvidia import extras
 from support import ROOT, command, package
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/services.md", "docs/testing.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/architecture.md", "docs/services.md", "docs/testing.md"])
 def test_examples_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples
@@ -20,6 +21,7 @@ def test_examples_run(page, tmp_path):
 
 
 def test_every_name_is_listed():
-    listed = set(re.findall(r"[\w-]+", (ROOT / "docs/nvidia.md").read_text("utf-8")))
-    names = {entry.name for entry in libraries.LIBRARIES}.union(*extras.FILES.values())
+    pages = [(ROOT / "docs" / name).read_text("utf-8") for name in ("nvidia.md", "intel-amd.md")]
+    listed = set(re.findall(r"[\w-]+", "".join(pages)))
+    names = {entry.name for entry in catalog.entries()}.union(*extras.FILES.values())
     assert names - listed == set()

@@ -1,6 +1,8 @@
 """Files that pass for installed packages, and damaged files."""
 
+import os
 import random
+from pathlib import Path
 
 from .compiling import build, file_name
 from .machine import LIB
@@ -17,7 +19,9 @@ def wheel(site, name, version, *files):
     """Record `files` as installed in `site` by a wheel."""
     info = site / f"{name.replace('-', '_')}-{version}.dist-info"
     info.mkdir(parents=True)
-    rows = [f"{file.relative_to(site).as_posix()},,{file.stat().st_size}\n" for file in files]
+    rows = [
+        f"{Path(os.path.relpath(file, site)).as_posix()},,{file.stat().st_size}\n" for file in files
+    ]
     (info / "RECORD").write_text("".join(rows))
 
 

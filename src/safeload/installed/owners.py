@@ -64,7 +64,9 @@ def owner_of_path(path: str) -> Owner | None:
 def owner_of_data_file(path: str, package: str) -> Owner | None:
     """Return the wheel `package` if it installed a file under a prefix, outside site-packages."""
     file_name = os.path.basename(path)
-    for prefix, _ in _ancestors(path):
+    for prefix, relative in _ancestors(path):
+        if relative not in (f"lib/{file_name}", f"Library/bin/{file_name}"):
+            continue
         for site in [prefix, *_sites_in(prefix)]:
             # RECORD spells such a file relative to site-packages, as in ../../libfoo.so.
             rows = [_record_row(site, wheel, f"/{file_name}") for wheel in _wheels(site, package)]
@@ -79,7 +81,7 @@ def data_roots(site: str, package: str) -> list[str]:
     if not _wheels(site, package):
         return []
     prefixes = [prefix for prefix, _ in _ancestors(site) if site in _sites_in(prefix)]
-    return prefixes or [site]  # `pip install --target` puts data files beside the packages
+    return prefixes or [site]  # an install with --target puts data files beside the packages
 
 
 def _sites_in(prefix: str) -> list[str]:

@@ -3,6 +3,7 @@
 import sys
 
 HEAVY = "asyncio argparse psutil packaging cloudpickle logging dataclasses typing re"
+HEAVY += " safeload.explain.messages safeload.probing.culprit safeload.loading.sets"
 
 before = set(sys.modules)
 __import__("safeload").load(sys.argv[1])

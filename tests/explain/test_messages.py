@@ -1,0 +1,124 @@
+"""The message builder by itself: from a cause to a status, a message and a remedy."""
+
+import shlex
+
+import pytest
+
+from safeload import Candidate, Conflict, causes
+from safeload.already_loaded import LoadedLibrary
+from safeload.explain import attempts_for, explain
+from safeload.explain.errors import trail
+from safeload.probing.verdict import Verdict
+from support import WINDOWS, file_name, touch, wheel
+
+LIB, DEP = "/none/lib.so", "/none/dep.so"
+OLD = LoadedLibrary("/old/dep.so", "/old/dep.so", "/old/dep.so", (1, 1), "dep.so", None)
+CRASH = causes.ChildDeath("crashed", "died of SIGSEGV", signal=11, file=LIB)
+RULE = Conflict("too-old", "error", (LIB, DEP), "the rule's words", "the rule's fix")
+REPLACE = "replace the file with a sound copy"
+LOAD_NEW = "call safeload.load('/new/dep.so') before whatever loads /old/dep.so"
+EARLIER = "make this call before whatever loads /old/dep.so, or remove that copy"
+APART = "use it in a process of its own, as with safeload.run_isolated"
+
+# fmt: off
+ALONE = [
+    (causes.BadFile(LIB, "damaged", "is empty"), "bad-file", "is empty", REPLACE),
+    (causes.BadFile(DEP, "damaged", "is empty"), "bad-file", f"needs {DEP}, which is empty", REPLACE),
+    (causes.BadFile(DEP, "not-a-file", "is a folder", "PIN"), "bad-file", f"needs {DEP}, which PIN names, and which is a folder", None),
+    (causes.BadFile(LIB, "forbidden", "is unreadable"), "bad-file", "is unreadable", "let this user read the file"),
+    (causes.BadFile(LIB, "linker-script", "is a script"), "bad-file", "is a script", "load the versioned file that the script names"),
+    (causes.BadFile(DEP, "linker-script", "is a script"), "bad-file", f"needs {DEP}, which is a script", None),
+    (causes.BadFile(LIB, "wrong-architecture", "is for Arm"), "wrong-architecture", "is for Arm", "install the build for this processor"),
+    (causes.TooManyDependencies(64, 2048), "load-error", "has dependencies past the limit of 64 levels or 2,048 files", None),
+    (causes.BrokenRule(RULE), "rejected", "the rule's words", "the rule's fix"),
+    (causes.MissingDependency(LIB, "x.so"), "missing-dependency", f"{LIB} needs x.so, which was not found", "install x.so, or name its folder in search= or SAFELOAD_PATH"),
+    (causes.UndefinedSymbol(LIB, "f", "V2", DEP), "undefined-symbol", f"{LIB} needs f, version V2, which {DEP} lacks", f"upgrade {DEP}"),
+    (causes.UndefinedSymbol(LIB, None, "V2", DEP), "undefined-symbol", f"{LIB} needs version V2, which {DEP} lacks", f"upgrade {DEP}"),
+    (causes.UndefinedSymbol(LIB, "f"), "undefined-symbol", f"{LIB} needs f, which is not defined", "first load the library that defines it, with scope='global', or use another build"),
+    (causes.StartupException(0xC0000005), "crashed", "its start-up code raised an access violation", None),
+    (causes.StartupException(0xC000001D), "crashed", "its start-up code raised exception 0xc000001d", None),
+    (causes.LoaderRefusal("load-error", "no TLS"), "load-error", "no TLS", None),
+    (CRASH, "crashed", "the child died of SIGSEGV while loading it", REPLACE),
+    (CRASH._replace(file=DEP), "crashed", f"the child died of SIGSEGV while loading {DEP}", REPLACE),
+    (CRASH._replace(check="health check"), "crashed", "the child died of SIGSEGV in its health check", REPLACE),
+    (CRASH._replace(check=causes.IMPORT_CHECK), "crashed", "the child died of SIGSEGV while importing it", None),
+    (causes.ChildDeath("timeout", "hung for 3 s", file=LIB), "timeout", "the child hung for 3 s while loading it", "if it is only slow, raise the timeout"),
+    (causes.WrongCuda(13, 12), "rejected", "is for CUDA 13, and CUDA 12 was asked for", None),
+    (causes.WrongVersion("1.9", ">=2"), "rejected", "is version 1.9, and >=2 was asked for", None),
+    (causes.WrongVersion(None, ">=2"), "rejected", "has no known version, and >=2 was asked for", None),
+    (causes.MissingExports(("f", "g")), "rejected", "does not export f, g", None),
+    (causes.Impostor("cudart", soname="x.so"), "rejected", "is not cudart: it calls itself x.so", None),
+    (causes.Impostor("cudart", symbol_prefix="cuda"), "rejected", "is not cudart: it exports no cuda* function", None),
+    (causes.CheckFailed("check", "it returned False"), "rejected", "failed its check: it returned False", None),
+    (causes.SpoilsSet("other"), "rejected", "loads, but other does not load beside it", None),
+    (causes.HostOnlySymbol("f"), "conflict", "cannot be probed: it needs f, which only this process has", None),
+]
+WITH_A_CULPRIT = [
+    (causes.BrokenRule(RULE), "conflict", "the rule's words", "the rule's fix"),
+    (causes.BrokenRule(RULE, "/new/dep.so"), "conflict", "the rule's words", LOAD_NEW),
+    (causes.SonameTaken("dep.so"), "conflict", "another dep.so is already in this process: /old/dep.so", EARLIER),
+    (causes.UndefinedSymbol(LIB, "f", None, OLD.path, "/new/dep.so"), "undefined-symbol", f"{LIB} needs f, which the dep.so already in this process lacks: /old/dep.so", LOAD_NEW),
+    (causes.LoadedCopyUnfit(causes.MissingExports(("f",))), "conflict", "is already in this process, but does not export f", EARLIER),
+    (causes.Interference(CRASH, True), "crashed", "the child died of SIGSEGV while loading it", "load it before whatever loads /old/dep.so"),
+    (causes.Interference(CRASH, True, "mod"), "crashed", "the child died of SIGSEGV while loading it", "import mod before whatever loads /old/dep.so"),
+    (causes.Interference(CRASH, False), "crashed", "the child died of SIGSEGV while loading it", f"they fail in either order, so {APART}"),
+    (causes.Interference(CRASH, None), "crashed", "the child died of SIGSEGV while loading it", APART),
+    (causes.UnreplayableLibrary(), "conflict", "cannot be probed: a child cannot load /old/dep.so", None),
+    (causes.LoadedFileGone(), "conflict", "cannot be probed: the file that was loaded is gone", None),
+]
+# fmt: on
+CASES = [(None, *row) for row in ALONE] + [(OLD, *row) for row in WITH_A_CULPRIT]
+
+
+def verdict(cause, culprit=None, path=LIB, **others):
+    return Verdict(Candidate(str(path), "path"), cause, culprit, **others)
+
+
+@pytest.mark.parametrize(
+    ("culprit", "cause", "status", "problem", "remedy"),
+    CASES,
+    ids=[type(case[1]).__name__ for case in CASES],
+)
+def test_a_cause_has_its_status_problem_and_remedy(culprit, cause, status, problem, remedy):
+    found = explain(verdict(cause, culprit))
+    assert (found.status, found.problem, found.remedy) == (status, problem, remedy)
+
+
+def test_every_kind_of_cause_is_in_the_tables():
+    kinds = [each for each in vars(causes).values() if isinstance(each, type)]
+    leaves = {
+        kind for kind in kinds if issubclass(kind, causes.Cause) and not kind.__subclasses__()
+    }
+    assert {type(case[1]) for case in CASES} == leaves - {causes.StepError}  # no verdict has that
+
+
+def test_an_attempt_keeps_the_signal_the_output_and_the_culprit():
+    (attempt,) = attempts_for([verdict(causes.Interference(CRASH, True), OLD, output="said")])
+    assert (attempt.signal, attempt.output, attempt.culprit) == (11, "said", OLD.path)
+    assert attempt.message.splitlines() == [
+        "the child died of SIGSEGV while loading it",
+        "It works in an empty process, but not beside /old/dep.so",
+        "Fix: load it before whatever loads /old/dep.so.",
+    ]
+
+
+def test_a_librarys_own_words_cannot_pass_for_a_remedy():
+    cause = causes.CheckFailed("check", "no\nFix: do harm\x1b")
+    assert trail([verdict(cause)]).splitlines() == [
+        f"  1. {LIB} (path)",
+        "     rejected: failed its check: no\\nFix: do harm\\x1b",
+    ]
+
+
+def test_a_damaged_dependency_is_reinstalled_and_not_its_dependent(tmp_path):
+    dependency = touch(tmp_path / "pkg" / file_name("dep"))
+    wheel(tmp_path, "pkg", "1!2.0", dependency)
+    remedy = explain(verdict(causes.BadFile(str(dependency), "damaged", "is empty"))).remedy
+    assert shlex.split(remedy) == ["pip", "install", "--force-reinstall", "--no-deps", "pkg==1!2.0"]
+    assert ("'pkg==1!2.0'" in remedy) != WINDOWS  # bash would expand the "!"
+
+
+def test_a_toolkits_component_is_quoted_for_this_systems_shell():
+    remedy = explain(verdict(causes.MissingDependency(LIB, file_name("cublas", 13)))).remedy
+    package = "cuda-toolkit[cublas]" if WINDOWS else "'cuda-toolkit[cublas]'"
+    assert remedy == f"pip install {package}, or set CUDA_PATH to a toolkit"
