@@ -9,7 +9,9 @@ from safeload.vendors.nvidia import extras
 from support import ROOT, command, package
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/architecture.md", "docs/services.md", "docs/testing.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/architecture.md", "docs/services.md", "docs/testing.md"]
+)
 def test_examples_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples

@@ -6,6 +6,7 @@ import msgpack
 import pytest
 
 import safeload
+from safeload.child.protocol import pack
 from safeload.parent import MAX_MESSAGE, Replies
 from support import is_loaded, marks, mutations
 
@@ -57,3 +58,26 @@ def test_a_program_that_is_not_python_gives_no_verdict(copies, tmp_path, monkeyp
     with pytest.raises(safeload.ProbeUnavailableError, match="SAFELOAD_PYTHON"):
         copies.load()
     assert (marks(tmp_path / "starts"), is_loaded(copies.second)) == (1, False)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        None,
+        True,
+        False,
+        0,
+        -1,
+        0xC0000005,
+        b"",
+        b"\xff" * 70000,
+        "",
+        "12.4 \u4e2d",
+        [],
+        [None, ["1", 2]],
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_what_a_child_writes_is_msgpack(value):
+    unpacked = msgpack.unpackb(pack(value))
+    assert (unpacked, type(unpacked)) == (value, type(value))

@@ -31,7 +31,7 @@ def load(
     version: str | None = None,
     cuda: int | None = None,
     symbols: hints.Symbols = (),
-    check: hints.Check | None = None,
+    check: hints.CheckFunction | None = None,
     scope: hints.Scope = "local",
     timeout: float | None = None,
 ) -> Library:
@@ -59,7 +59,7 @@ async def aload(
     version: str | None = None,
     cuda: int | None = None,
     symbols: hints.Symbols = (),
-    check: hints.Check | None = None,
+    check: hints.CheckFunction | None = None,
     scope: hints.Scope = "local",
     timeout: float | None = None,
 ) -> Library:
@@ -80,7 +80,7 @@ def probe(
     version: str | None = None,
     cuda: int | None = None,
     symbols: hints.Symbols = (),
-    check: hints.Check | None = None,
+    check: hints.CheckFunction | None = None,
     scope: hints.Scope = "local",
     timeout: float | None = None,
 ) -> ProbeResult:

@@ -95,7 +95,7 @@ class UndefinedSymbol(Cause):
 class StartupException(Cause):
     """Windows caught an exception in a library's start-up code."""
 
-    code: int
+    code: int | None  # None for an access violation, which the loader reports in its own way
 
 
 class LoaderRefusal(Cause):

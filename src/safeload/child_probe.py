@@ -1,52 +1,38 @@
 """The child. It does what the host asks, one step at a time, and may die of it.
 
-The host sends a list of steps, each `[verb, *arguments]`. The child answers each step before it
-starts the next, so the first step with no answer is the one that killed the child.
-
-An answer is `[None, value]`, or `[error text, error number or None]`. An error ends the list,
-except in a replay. Text and paths travel as bytes.
-
+`child/protocol.py` describes the messages.
 The child imports this package under another name, so that the package's `__init__` does not run.
 """
 
 from __future__ import annotations
 
 import ctypes
+import gc
+import marshal
 import os
 import sys
 
-import msgpack
-
+from .child.protocol import DEPTH_VARIABLE, greeting, pack
 from .system import native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-PROTOCOL = 2
-DEPTH_VARIABLE = "_SAFELOAD_DEPTH"
 MAX_ERROR = 8192
-
-
-def greeting() -> bytes:
-    """Return the child's first message. The host expects exactly what it would say itself."""
-    bits = sys.maxsize.bit_length() + 1
-    version = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return f"{bits}-bit Python {version}, protocol {PROTOCOL}".encode()
 
 
 def main() -> None:
     """Serve the host's requests until the host closes the channel."""
-    _, _, _, depth, *arguments = sys.argv
+    _, _, depth, *arguments = sys.argv
     os.environ[DEPTH_VARIABLE] = depth
     requests, replies = native.become_child(arguments)
+    gc.enable()  # the command line turned it off, to start sooner
     child = _Child(replies)
     child.reply(None, greeting())
-    messages = msgpack.Unpacker(max_buffer_size=0)
-    while data := os.read(requests, 1 << 16):
-        messages.feed(data)
-        for steps in messages:
-            child.run(steps)
+    with open(requests, "rb", closefd=False) as channel:
+        while channel.peek(1):
+            child.run(marshal.load(channel))
     native.leave()
 
 
@@ -56,7 +42,7 @@ class _Child:
         self._pid = os.getpid()
         self._handles: dict[bytes, int] = {}
 
-    def run(self, steps: list[list[Any]]) -> None:
+    def run(self, steps: list[tuple[Any, ...]]) -> None:
         for verb, *arguments in steps:
             try:
                 value = self._perform(verb, *arguments)
@@ -100,6 +86,6 @@ class _Child:
     def reply(self, error: bytes | None, value: object) -> None:
         if os.getpid() != self._pid:  # a constructor forked, and the fork returned to this code
             native.leave()
-        unsent = memoryview(msgpack.packb([error, value]))
+        unsent = memoryview(pack([error, value]))
         while unsent:
             unsent = unsent[os.write(self._replies, unsent) :]

@@ -29,7 +29,7 @@ class NotFoundError(LoadError):
 
 
 class ProbeUnavailableError(SafeloadError):
-    """No verdict could be had, so nothing was loaded."""
+    """The probe could not be made, or proves nothing, so nothing was loaded."""
 
     __module__ = "safeload"
 

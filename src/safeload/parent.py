@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import time
 from collections.abc import Callable, Sequence
 
@@ -10,7 +11,7 @@ import msgpack
 from ._util.text import printable
 from .causes import ChildDeath, StepError
 from .child import interpreter
-from .child_probe import greeting
+from .child.protocol import greeting
 from .errors import ProbeUnavailableError
 from .system import process
 
@@ -129,7 +130,7 @@ class Child:
 
     def send(self, steps: Sequence[Step], timeout: float) -> ChildDeath | None:
         """Hand over steps, and check a new child's greeting. Return the death if it was killed."""
-        self._process.send(msgpack.packb(steps))
+        self._process.send(marshal.dumps(list(steps)))
         if self._has_greeted:
             return None
         answer = self.receive(max(timeout, MIN_START_SECONDS))

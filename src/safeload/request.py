@@ -31,7 +31,7 @@ class Request(Record):
     version: str | None = None
     cuda: int | None = None
     symbols: tuple[str, ...] = ()
-    check: hints.Check | None = None
+    check: hints.CheckFunction | None = None
     is_global: bool = False
     timeout: float = DEFAULT_TIMEOUT
 
@@ -42,7 +42,7 @@ def parse(
     version: str | None = None,
     cuda: int | None = None,
     symbols: hints.Symbols = (),
-    check: hints.Check | None = None,
+    check: hints.CheckFunction | None = None,
     scope: str = "local",
     timeout: float | None = None,
 ) -> Request:

@@ -35,7 +35,7 @@ ALONE = [
     (causes.UndefinedSymbol(LIB, "f", "V2", DEP), "undefined-symbol", f"{LIB} needs f, version V2, which {DEP} lacks", f"upgrade {DEP}"),
     (causes.UndefinedSymbol(LIB, None, "V2", DEP), "undefined-symbol", f"{LIB} needs version V2, which {DEP} lacks", f"upgrade {DEP}"),
     (causes.UndefinedSymbol(LIB, "f"), "undefined-symbol", f"{LIB} needs f, which is not defined", "first load the library that defines it, with scope='global', or use another build"),
-    (causes.StartupException(0xC0000005), "crashed", "its start-up code raised an access violation", None),
+    (causes.StartupException(None), "crashed", "its start-up code raised an access violation", None),
     (causes.StartupException(0xC000001D), "crashed", "its start-up code raised exception 0xc000001d", None),
     (causes.LoaderRefusal("load-error", "no TLS"), "load-error", "no TLS", None),
     (CRASH, "crashed", "the child died of SIGSEGV while loading it", REPLACE),

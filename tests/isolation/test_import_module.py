@@ -9,7 +9,17 @@ import types
 import pytest
 
 import safeload
-from support import WINDOWS, build, file_name, forbid_children, python, rivals
+from support import (
+    PART,
+    USES_PART,
+    WINDOWS,
+    build,
+    file_name,
+    forbid_children,
+    preload,
+    python,
+    rivals,
+)
 
 pytestmark = pytest.mark.safeload
 
@@ -114,3 +124,12 @@ def test_child_imports_what_a_finder_added_later_finds(tmp_path):
     )
     with pytest.raises(safeload.UnsafeImportError, match="status 5"):
         safeload.import_module("victim")
+
+
+@pytest.mark.linux
+def test_no_verdict_on_an_import_that_needs_what_only_the_host_has(copies, module):
+    preload(api := copies.other("host", "api", PART), "global")
+    api.unlink()
+    name = module(f"ctypes.CDLL({str(copies.build(USES_PART))!r})")
+    with pytest.raises(safeload.ProbeUnavailableError, match="needs part"):
+        safeload.import_module(name)

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import safeload
-from support import WINDOWS, children, command, is_loaded, preload
+from support import WINDOWS, children, command, is_loaded, preload, stand_in
 
 
 def test_arguments_value_and_output_cross_over(capsys):
@@ -76,3 +76,9 @@ def test_script_is_not_run_again(tmp_path):
         "print(safeload.run_isolated(lambda: safeload.run_isolated(add, 2)))"
     )
     assert command(tmp_path / "script.py").stdout.split() == ["start", "42"]
+
+
+@pytest.mark.linux
+def test_a_catalog_library_is_recognised_there_under_its_full_name(tmp_path):
+    path = stand_in(tmp_path, "cudart", "12.9.79", soname="libcudart.so.12")
+    assert safeload.run_isolated(is_loaded, path, load=path)

@@ -167,3 +167,12 @@ def test_import_is_lean_and_so_is_a_healthy_load(copies):
     done = command(script("list_heavy_imports"), copies.second)
     allowed = ["set()", "{'re'}"] if WINDOWS else ["set()"]  # where subprocess imports it
     assert done.stdout.strip() in allowed
+
+
+@linux
+def test_a_first_load_in_a_new_host_is_probed_once(copies, runs):
+    """An import in the middle of a load could bring in a dependency, and so change the plan."""
+    system_libraries = ["-l:libpthread.so.0", "-l:libdl.so.2", "-l:librt.so.1", "-lm"]
+    copies.build(on_load(leave_mark(runs)), flags=system_libraries)
+    python("safeload.load(sys.argv[1])", copies.first)
+    assert marks(runs) == 2  # once in a child, and once in the host

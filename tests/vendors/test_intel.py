@@ -62,11 +62,6 @@ def test_mkl_computes(wheels):
     assert dot(3, vector, 1, vector, 1) == 14
 
 
-@linux
-def test_the_stem_of_mkls_file_finds_the_wheel_too(wheels):
-    assert safeload.find("mkl_rt")[0] == safeload.Candidate(str(real("mkl")), "wheel")
-
-
 def link_mkl(root, *left_out):
     """An installation that no package owns."""
     (root / LIB).mkdir()

@@ -1,1 +1,1 @@
-"""Small tools that know nothing about native libraries."""
+"""Small tools that every layer may use."""

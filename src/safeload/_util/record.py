@@ -25,6 +25,7 @@ class Record:
         _fields: ClassVar[tuple[str, ...]]
         _allowed: ClassVar[frozenset[str]]
         _required: ClassVar[frozenset[str]]
+        _positional_counts: ClassVar[range]
     else:
         _fields = ()
 
@@ -32,10 +33,14 @@ class Record:
         cls._fields = tuple(dict.fromkeys([*cls._fields, *cls.__annotations__]))
         cls._allowed = frozenset(cls._fields)
         cls._required = frozenset([name for name in cls._fields if not hasattr(cls, name)])
+        last_required = max(map(cls._fields.index, cls._required), default=-1)
+        cls._positional_counts = range(last_required + 1, len(cls._fields) + 1)
 
     def __init__(self, /, *values: object, **named: object) -> None:
         given = self.__dict__
         given.update(zip(self._fields, values, strict=False), **named)
+        if not named and len(values) in self._positional_counts:
+            return  # the usual case, which needs no further check
         is_each_used_once = len(given) == len(values) + len(named)
         if not (is_each_used_once and self._required <= given.keys() <= self._allowed):
             raise TypeError(f"{type(self).__name__}() {self._describe_mistake(values, named)}")

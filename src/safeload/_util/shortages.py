@@ -19,4 +19,4 @@ def os_errors_as_unavailable() -> Iterator[None]:
         if isinstance(error, OSError) and not error.errno:
             raise
         reason = str(error) or "out of memory"
-        raise ProbeUnavailableError(f"no verdict could be had: {reason}") from error
+        raise ProbeUnavailableError(f"no verdict: {reason}") from error

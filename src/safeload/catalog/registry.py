@@ -41,11 +41,6 @@ def by_name(name: str) -> Entry | None:
     return _by_name.get(name.lower())
 
 
-def by_stem(stem: str) -> Entry | None:
-    """Look a library up by the short name in its file names."""
-    return _by_stem.get(loader.name_key(stem))
-
-
 def by_file_name(file_name: str) -> Entry | None:
     """Look a library or a part up by the name of one of its files."""
     name = loader.parse_name(file_name)

@@ -1,5 +1,6 @@
 """The parts of the process boundary that `parent.py` and `child_probe.py` hand off.
 
+Both sides follow `protocol`.
 In the host, `interpreter` builds the child's command, and `sending` prepares Python for it.
 In the child, `health` and `python_steps` are imported when a step first needs them.
 """

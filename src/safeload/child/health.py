@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 Numbers = tuple[int, ...]  # empty if the library gave an error, as some do with no driver
@@ -14,7 +14,7 @@ Numbers = tuple[int, ...]  # empty if the library gave an error, as some do with
 
 def examine(
     library: ctypes.CDLL,
-    version_call: list[str] | None,
+    version_call: tuple[str, str] | None,
     cuda_call: str | None,
     self_check: str | None,
 ) -> tuple[str | None, int | None]:

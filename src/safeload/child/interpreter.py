@@ -5,25 +5,22 @@ from __future__ import annotations
 import os
 import sys
 
-import msgpack
-
 from .._util import paths
-from ..child_probe import DEPTH_VARIABLE
 from ..errors import ProbeUnavailableError
 from ..system import process
+from .protocol import DEPTH_VARIABLE
 
 MAX_DEPTH = 6  # children of children; a marked test that isolates a function that loads needs 3
 
 # Not a script, which would be compiled anew each time. The first step drops the working
 # directory, where a stray struct.py would shadow the real one.
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
+    "import gc, sys; gc.disable(); sys.path[:] = filter(None, sys.path); "
     "package = sys.modules['safeload_child'] = type(sys)('safeload_child'); "
-    "package.__path__ = [sys.argv[2]]; "
+    "package.__path__ = [sys.argv[1]]; "
     "from safeload_child.child_probe import main; main()"
 )
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_MSGPACK = os.path.dirname(os.path.dirname(os.path.abspath(msgpack.__file__)))
 _SHARED_FLAGS = {"isolated": "I", "ignore_environment": "E", "no_user_site": "s", "no_site": "S"}
 
 
@@ -54,7 +51,6 @@ def command(environment: dict[str, str], runs_python: bool) -> list[str]:
         *flags,
         "-c",
         _BOOTSTRAP,
-        _MSGPACK,
         _PACKAGE,
         str(level),
     ]

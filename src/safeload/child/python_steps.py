@@ -43,13 +43,14 @@ def check(library: ctypes.CDLL) -> None:
         raise OSError("it returned False")
 
 
-def import_module(name: str, origin: bytes | None) -> bool:
+def import_module(encoded_name: bytes, origin: bytes | None) -> bool:
     """Import a module, and return whether it was found.
 
     The step fails only for what the host cannot safely find out by itself: an exit, or the loader's
     refusal. `origin` is the host's file for the top-level module, perhaps from a finder that only
     the host has.
     """
+    name = encoded_name.decode()
     top = name.partition(".")[0]
     if origin and top not in sys.modules:
         found_here = importlib.util.find_spec(top)

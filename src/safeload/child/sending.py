@@ -10,7 +10,7 @@ from .._util.modules import find_spec
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .._hints import Check
+    from .._hints import CheckFunction
     from ..parent import Step
 
 PYTHON_VERBS = ("unpickle", "check", "import", "call")
@@ -45,7 +45,7 @@ def pickled(function: object, description: str) -> bytes:
             cloudpickle.unregister_pickle_by_value(sys.modules[name])
 
 
-def sealed(check: Check) -> Check:
+def sealed(check: CheckFunction) -> CheckFunction:
     """Wrap a check, so that a process can pass it on without importing the check's module."""
     return partial(_call_pickled, pickled(check, "check"))
 

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from .. import request
-from ..causes import MissingDependency
 from ..diagnosis.imports import examine_imports
 from ..diagnosis.machine import examine_machine
 from ..diagnosis.probes import try_probe
@@ -70,10 +69,8 @@ def _row(library: LibraryReport) -> list[str]:
 
 def _why_unavailable(name: str, excuse: Verdict) -> str:
     explanation = explain(excuse)
-    if isinstance(excuse.cause, MissingDependency):
-        needs = f"{name} needs {excuse.cause.name}, which was not found"
-        return f"{needs}. To use it: {explanation.remedy}."
-    return f"{name}: {explanation.problem}"
+    text = f"{name} is unavailable: {explanation.problem}."
+    return f"{text} To use it: {explanation.remedy}." if explanation.remedy else text
 
 
 def _show_shadowed(libraries: Sequence[LibraryReport], terminal: Terminal) -> None:

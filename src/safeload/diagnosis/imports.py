@@ -52,7 +52,7 @@ def examine_imports(
             if error:
                 break
     problems = conflicts_among([library.to_module() for library in loaded])
-    return DoctorReport(_nvidias(loaded), problems, imports)
+    return DoctorReport(_nvidia_libraries_among(loaded), problems, imports)
 
 
 def _import_here(name: str) -> tuple[str | None, StepError | None]:
@@ -65,7 +65,7 @@ def _import_here(name: str) -> tuple[str | None, StepError | None]:
     return None, None
 
 
-def _nvidias(loaded: Sequence[LoadedLibrary]) -> list[LibraryReport]:
+def _nvidia_libraries_among(loaded: Sequence[LoadedLibrary]) -> list[LibraryReport]:
     reports = []
     for library in loaded:
         entry = libraries.by_file_name(library.key)

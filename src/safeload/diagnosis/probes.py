@@ -9,7 +9,7 @@ from ..errors import ProbeUnavailableError
 from ..explain import explain
 from ..loading import calls
 from ..probing.mirror import Mirror
-from ..probing.verdict import Verdict
+from ..probing.verdict import Verdict, passing
 from ..request import Request
 
 
@@ -23,14 +23,14 @@ class ProbeReport:
     @property
     def ok(self) -> bool:
         """Whether a candidate passed."""
-        return bool(self.verdicts) and self.verdicts[-1].passed
+        return passing(self.verdicts) is not None
 
     @property
     def main_verdict(self) -> Verdict | None:
         """The verdict on the candidate that passed, or else on the best candidate."""
         if not self.verdicts:
             return None
-        return self.verdicts[-1] if self.ok else self.verdicts[0]
+        return passing(self.verdicts) or self.verdicts[0]
 
     @property
     def status(self) -> str:

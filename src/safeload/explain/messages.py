@@ -6,8 +6,6 @@ from .. import catalog, causes
 from ..already_loaded import LoadedLibrary
 from . import Explanation, remedies
 
-_ACCESS_VIOLATION = 0xC0000005
-
 
 def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None) -> Explanation:
     """Explain why the candidate at `path` failed. The problem's subject is that file."""
@@ -24,8 +22,7 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
         case causes.UndefinedSymbol():
             return _undefined_symbol(cause, culprit)
         case causes.StartupException():
-            is_violation = cause.code == _ACCESS_VIOLATION
-            exception = "an access violation" if is_violation else f"exception {cause.code:#010x}"
+            exception = f"exception {cause.code:#010x}" if cause.code else "an access violation"
             return Explanation("crashed", f"its start-up code raised {exception}")
         case causes.LoaderRefusal():
             return Explanation(cause.status, cause.text)

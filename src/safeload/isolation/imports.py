@@ -22,7 +22,7 @@ from ..causes import (
     UndefinedSymbol,
 )
 from ..errors import ProbeUnavailableError, UnsafeImportError
-from ..explain import attempts_for, explain
+from ..explain import attempts_for
 from ..explain.errors import trail
 from ..parent import StepFailure
 from ..planning.plan import Plan
@@ -65,7 +65,7 @@ def _raise_if_unsafe(name: str, timeout: float) -> None:
             raise ProbeUnavailableError(f"{no_verdict}: {reason}")
         return
     if verdict.is_unproven:
-        raise ProbeUnavailableError(f"{no_verdict}: it {printable(explain(verdict).problem)}")
+        raise ProbeUnavailableError(f"{no_verdict}\n{trail([verdict])}")
 
     cause = verdict.cause
     verdict = trial.find_culprit(verdict, snapshot, timeout)
@@ -82,12 +82,8 @@ def _involves(cause: Cause, library: LoadedLibrary) -> bool:
     match cause:
         case MissingDependency():
             named = [cause.dependent, cause.name]
-        case UndefinedSymbol():
-            named = [
-                cause.dependent,
-                cause.provider or "",
-                cause.version or "",
-            ]  # a version may be a soname
+        case UndefinedSymbol():  # a symbol's version is often its library's soname
+            named = [cause.dependent, cause.provider or "", cause.version or ""]
         case LoaderRefusal():
             named = [cause.text]
         case _:
@@ -106,7 +102,7 @@ class ImportTrial:
         innermost_file = next(filter(None, reversed(module_files)), name)
         top_file = module_files[0] if module_files else None
         self._plan = Plan(Candidate(innermost_file, "path"))
-        step = "import", name, os.fsencode(top_file) if top_file else None
+        step = "import", name.encode(), os.fsencode(top_file) if top_file else None
         self._check = Check(IMPORT_CHECK, step, opens_libraries=True)
 
     def probe(self, mirror: Mirror, snapshot: HostSnapshot, timeout: float) -> Verdict:

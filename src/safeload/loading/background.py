@@ -37,7 +37,7 @@ async def load_in_thread(request: Request, mirror: AbstractContextManager[Mirror
     try:
         threading.Thread(target=work, name="safeload", daemon=True).start()
     except RuntimeError as error:
-        raise ProbeUnavailableError(f"no verdict could be had: {error}") from error
+        raise ProbeUnavailableError(f"no verdict: {error}") from error
     try:
         result = await asyncio.wrap_future(done)
     except asyncio.CancelledError:

@@ -10,7 +10,7 @@ from ..errors import ProbeUnavailableError, SafeloadError
 from ..explain import attempts_for
 from ..planning.snapshot import HostSnapshot
 from ..probing.mirror import Mirror
-from ..probing.verdict import Verdict
+from ..probing.verdict import Verdict, passing
 from ..request import Request
 from ..results import Attempt, Library, ProbeResult
 from . import concurrency
@@ -54,8 +54,9 @@ def probe_result(verdicts: Sequence[Verdict]) -> ProbeResult:
     """Turn a dry run's verdicts into what `safeload.probe` returns."""
     with os_errors_as_unavailable():
         attempts = attempts_for(verdicts)
-    if verdicts and verdicts[-1].passed:
-        return ProbeResult(True, verdicts[-1].candidate.path, verdicts[-1].version, attempts)
+    chosen = passing(verdicts)
+    if chosen:
+        return ProbeResult(True, chosen.candidate.path, chosen.version, attempts)
     return ProbeResult(False, None, None, attempts)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._util.record import Record
-from ..probing.verdict import Verdict
+from ..probing.verdict import Verdict, passing
 from ..request import Request
 from ..results import Library
 
@@ -18,7 +18,7 @@ class Choice(Record):
     @property
     def passed(self) -> bool:
         """Whether a candidate passed."""
-        return bool(self.verdicts) and self.chosen.passed
+        return passing(self.verdicts) is not None
 
     @property
     def chosen(self) -> Verdict:

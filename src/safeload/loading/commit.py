@@ -50,7 +50,7 @@ def commit(choices: Sequence[Choice], snapshot: HostSnapshot, mirror: Mirror) ->
 def _still_hold(verdicts: Sequence[Verdict], then: HostSnapshot, now: HostSnapshot) -> bool:
     """Say whether verdicts that were reached in one snapshot are good for a later one."""
     loaded_now = {library.loaded_as for library in now.loaded}
-    if any(each.reused and each.reused.loaded_as not in loaded_now for each in verdicts):
+    if any(each.reused_copy and each.reused_copy.loaded_as not in loaded_now for each in verdicts):
         return False
     plans = [verdict.plan for verdict in verdicts if verdict.plan]
     if plans and _global_scope(now) != _global_scope(then):
@@ -84,8 +84,8 @@ def _open_all(choices: Sequence[Choice], snapshot: HostSnapshot) -> None:
     try:
         for choice in choices:
             verdict = choice.chosen
-            if verdict.reused:
-                if not native.pin(verdict.reused.loaded_as, choice.request.is_global):
+            if verdict.reused_copy:
+                if not native.pin(verdict.reused_copy.loaded_as, choice.request.is_global):
                     raise HostChanged  # another thread has just unloaded the library
             elif verdict.plan:
                 _open_plan(verdict.plan, snapshot, handles)
@@ -108,7 +108,7 @@ def _open_plan(plan: Plan, snapshot: HostSnapshot, handles: list[int]) -> None:
 
 def _library_for(choice: Choice) -> Library:
     verdict = choice.chosen
-    path, reused = verdict.candidate.path, verdict.reused
+    path, reused = verdict.candidate.path, verdict.reused_copy
     handle = native.pin(reused.loaded_as if reused else path, False)
     assert handle, f"{path} is not loaded"
 

@@ -16,24 +16,24 @@ def load(trial: Trial, *, dry_run: bool = False) -> Choice:
     A dry run stops before the commit. `safeload.probe` is a dry run. `safeload.load_all` is a
     dry run for each member, and then one commit.
     """
-    # Step 1: reuse. Judge the copies that the host already has. One that falls short still ends
-    # the search, because symbols would bind to both it and a second copy.
+    # Step 1: reuse. Judge the copies that the host already has.
     verdicts = reuse.judge_loaded_copies(trial)
 
-    if not any(map(reuse.ends_search, verdicts)):
+    if not any(map(_ends_search, verdicts)):
         # Step 2: search. Candidates come best first, and are looked for only as they are needed.
-        for candidate in trial.search(skip=verdicts):
+        trial.start_child()
+        for candidate in trial.search(already_judged=verdicts):
             # Step 3: plan. Read the files, and decide which to open so that the candidate gets
-            # the right dependencies. The files may settle the matter: one may be damaged, break
-            # a vendor's rule, or be a link to a library that is already loaded.
-            plan = reuse.judge_if_loaded(trial, candidate) or trial.plan(candidate)
-            if isinstance(plan, Verdict):
-                verdicts.append(plan)
+            # the right dependencies. The files alone may give a verdict: one may be damaged,
+            # break a vendor's rule, or be a link to a library that is already loaded.
+            plan_or_verdict = reuse.judge_if_loaded(trial, candidate) or trial.plan(candidate)
+            if isinstance(plan_or_verdict, Verdict):
+                verdicts.append(plan_or_verdict)
             else:
                 # Step 4: probe. A child replays the host's libraries, carries out the plan, and
                 # runs the checks. If the child dies, the next candidate gets a new child.
-                verdicts.append(trial.probe(plan))
-            if reuse.ends_search(verdicts[-1]):
+                verdicts.append(trial.probe(plan_or_verdict))
+            if _ends_search(verdicts[-1]):
                 break
 
     choice = Choice(trial.request, tuple(verdicts))
@@ -47,3 +47,11 @@ def load(trial: Trial, *, dry_run: bool = False) -> Choice:
     # plan that passed. If not, this raises HostChanged, and the caller starts over.
     (committed,) = commit([choice], trial.snapshot, trial.mirror)
     return committed
+
+
+def _ends_search(verdict: Verdict) -> bool:
+    """Stop at a pass, and at a loaded copy that falls short: symbols would bind to both copies.
+
+    A copy that a wheel renamed for its own use is the exception, and bars no other.
+    """
+    return verdict.passed or reuse.bars_other_copies(verdict)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from .. import catalog
 from .._util import log
-from ..causes import Unmet
 from ..explain import explain
 from ..planning.snapshot import HostSnapshot
 from .choice import Choice
@@ -22,7 +21,7 @@ def log_load(choices: Sequence[Choice], snapshot: HostSnapshot, seconds: float) 
         name, verdict = choice.request.target.name, choice.chosen
         if verdict.version:
             name += f" {verdict.version}"
-        action = "reused" if verdict.reused else "loaded"
+        action = "reused" if verdict.reused_copy else "loaded"
         origin = f"{verdict.candidate.path} ({verdict.candidate.found_via})"
         log.info(f"{action} {name} from {origin} in {seconds * 1000:.0f} ms")
 
@@ -32,7 +31,7 @@ def _log_passed_over(choice: Choice) -> None:
     for verdict in choice.verdicts[:-1]:
         explanation = explain(verdict)
         # A caller who asks for a release expects other releases to be passed over.
-        is_expected = isinstance(verdict.cause, Unmet) and (request.version or request.cuda)
+        is_expected = explanation.status == "rejected" and (request.version or request.cuda)
         write = log.info if is_expected else log.warn
         write(
             f"{request.target.name}: passed over {verdict.candidate.path} "
@@ -46,9 +45,9 @@ def _warn_of_doubts(choice: Choice, majors: set[int]) -> None:
     path, cuda = verdict.candidate.path, verdict.cuda
     if verdict.skipped_preload:
         log.warn(f"{name}: {explain(verdict).problem}")
-    if verdict.reused and verdict.reused.deleted:
+    if verdict.reused_copy and verdict.reused_copy.deleted:
         log.warn_once(f"{name}: reusing {path} as it was before it changed on disk")
-    if cuda is None or verdict.reused or choice.request.cuda:
+    if cuda is None or verdict.reused_copy or choice.request.cuda:
         return
     if majors and cuda not in majors:
         log.warn(f"{name}: {path} is for CUDA {cuda}, beside CUDA {max(majors)}")

@@ -46,7 +46,7 @@ def unmet_by_exports(request: Request, binary: Binary, entry: catalog.Entry | No
     """Check that a file is the library that it is named for, and has the requested symbols."""
     if entry and entry.symbol_prefix:
         is_renamed = binary.soname not in (None, os.path.basename(binary.path))
-        if is_renamed and catalog.entry_of(binary) is not entry:
+        if is_renamed and catalog.entry_of(binary) != entry:
             return Impostor(entry.name, soname=binary.soname)
         if not any(map(entry.owns, binary.exports())):
             return Impostor(entry.name, symbol_prefix=entry.symbol_prefix)

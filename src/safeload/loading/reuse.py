@@ -40,10 +40,8 @@ def judge_if_loaded(trial: Trial, candidate: Candidate) -> Verdict | None:
     return _judge(trial, library) if library else None
 
 
-def ends_search(verdict: Verdict) -> bool:
-    """Say whether a verdict is a pass, or is on a loaded copy that leaves no room for another."""
-    if verdict.passed:
-        return True
+def bars_other_copies(verdict: Verdict) -> bool:
+    """Say whether a verdict is on a loaded copy that leaves no room for a second one."""
     return verdict.loaded_copy is not None and not _is_private(verdict.loaded_copy)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from .. import catalog
@@ -11,6 +12,7 @@ from .._util.record import Record
 from ..binary import Binary
 from ..causes import ChildDeath, SonameTaken, Unusable
 from ..child import sending
+from ..errors import ProbeUnavailableError
 from ..planning.dependencies import DependencyFinder
 from ..planning.plan import Plan, make_plan, read_library
 from ..planning.snapshot import HostSnapshot
@@ -37,15 +39,21 @@ class Trial(Record):
     ruled_out: Mapping[str, Verdict]  # files that must not be used, by path, and why
     majors: Collection[int] = ()  # the CUDA majors to prefer, if not those that are loaded
 
-    def search(self, skip: Sequence[Verdict]) -> Iterator[Candidate]:
-        """Yield the candidates best first, except the loaded copies that `skip` has judged."""
+    def start_child(self) -> None:
+        """Let the child start up while the host searches and plans."""
+        # If no child can be had, the probe says so. The files alone may yet give a verdict.
+        with suppress(ProbeUnavailableError):
+            self.mirror.start(self.snapshot, runs_python=self.request.check is not None)
+
+    def search(self, already_judged: Sequence[Verdict]) -> Iterator[Candidate]:
+        """Yield the candidates best first, except loaded copies that already have a verdict."""
         request = self.request
         majors: Collection[int] = ()
         if request.cuda:
             majors = [request.cuda]
         elif request.target.entry:
             majors = self.majors or self.snapshot.cuda_majors()
-        judged = [verdict.loaded_copy for verdict in skip]
+        judged = [verdict.loaded_copy for verdict in already_judged]
         for candidate in candidates.best_first(request.target, request.search, majors):
             if not judged or self.snapshot.library_at(candidate.path) not in judged:
                 yield candidate
@@ -60,8 +68,6 @@ class Trial(Record):
             verdict = self._soname_conflict(candidate, binary)
             if verdict:
                 return verdict
-            # The child starts up while the host plans.
-            self.mirror.start(self.snapshot, runs_python=request.check is not None)
             unmet = requirements.unmet_by_package(request, binary)
             if unmet:
                 return Verdict(candidate, unmet)
@@ -96,7 +102,7 @@ class Trial(Record):
         search = CulpritSearch(self.snapshot, self.request.timeout, self.mirror.is_cancelled)
         verdicts = []
         for verdict in choice.verdicts:
-            if not verdict.reused:
+            if not verdict.reused_copy:
                 verdict = search.run(verdict, partial(self._try_again, verdict))
             verdicts.append(verdict)
         return choice._replace(verdicts=tuple(verdicts))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from .._util.record import Record
 from ..already_loaded import LoadedLibrary
 from ..causes import Cause, Unproven
@@ -39,6 +41,11 @@ class Verdict(Record):
         return isinstance(self.cause, Unproven)
 
     @property
-    def reused(self) -> LoadedLibrary | None:
+    def reused_copy(self) -> LoadedLibrary | None:
         """The candidate as the host has it, unless only an earlier member's plan brings it in."""
         return self.loaded_copy if self.candidate.found_via == "loaded" else None
+
+
+def passing(verdicts: Sequence[Verdict]) -> Verdict | None:
+    """Return the pass among one target's verdicts. A pass ends the search, so it is the last."""
+    return verdicts[-1] if verdicts and verdicts[-1].passed else None

@@ -25,10 +25,7 @@ class Target(Record):
     def for_name(cls, name: str) -> Target:
         """Make the target for a short name, which a variable may pin to one file."""
         entry = catalog.by_name(name)
-        if entry:
-            target = cls(entry.name, entry, entry.stems)
-        else:
-            target = cls(name, catalog.by_stem(name), (name,))
+        target = cls(entry.name, entry, entry.stems) if entry else cls(name, None, (name,))
         pin = paths.tidy(os.environ.get(target.pin_variable, ""))
         if pin:
             return target._replace(file=Candidate(paths.absolute(pin), "pin"))

@@ -1,4 +1,6 @@
-"""Calls into the system loader. The child imports this package, so it imports next to nothing.
+"""Calls into the system loader.
+
+Every probe waits for its child to import this package, so it does without even `functools`.
 
 In both processes:
 

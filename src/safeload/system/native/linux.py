@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import sys
-from contextlib import suppress
 
 assert sys.platform != "win32"
 
@@ -32,6 +30,7 @@ _SIGNATURES = {
     "write": (ctypes.c_ssize_t, _int, _pointer, _size),
     "setvbuf": (_int, _pointer, _pointer, _int, _size),
 }
+_program: ctypes.PyDLL | None = None
 
 
 class LinkMap(ctypes.Structure):
@@ -40,15 +39,17 @@ class LinkMap(ctypes.Structure):
     _fields_ = [(name, _size) for name in ("base", "name", "dynamic", "next", "previous")]
 
 
-@functools.cache
 def libc() -> ctypes.PyDLL:
     """Return the program's own handle. Calls hold the GIL, which constructors may count on."""
-    program = ctypes.PyDLL(None)
-    # Every function is bound now, because binding one later would clear a pending `dlerror`.
-    for name, (result, *arguments) in _SIGNATURES.items():
-        function = getattr(program, name)
-        function.restype, function.argtypes = result, arguments
-    return program
+    global _program
+    if _program is None:
+        program = ctypes.PyDLL(None)
+        # Every function is bound now, because binding one later would clear a pending `dlerror`.
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(program, name)
+            function.restype, function.argtypes = result, arguments
+        _program = program
+    return _program
 
 
 def first_link() -> int:
@@ -129,17 +130,21 @@ def _die_with_host() -> None:
     fcntl.fcntl(LIFELINE, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(LIFELINE, fcntl.F_SETSIG, SIGKILL)
     fcntl.fcntl(LIFELINE, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-    with suppress(BlockingIOError):
+    try:
         os.read(LIFELINE, 1)
-        leave()  # end of file: the host died before the lifeline was armed
+    except BlockingIOError:
+        return
+    leave()  # end of file: the host died before the lifeline was armed
 
 
 def _close_inherited_descriptors() -> None:
     """Close the sockets and locks that the host left inheritable."""
     for descriptor in _descriptors():
-        with suppress(OSError):  # the descriptor that listed the others is closed already
+        try:
             if descriptor > LIFELINE and os.get_inheritable(descriptor):
                 os.close(descriptor)
+        except OSError:
+            continue  # the descriptor that listed the others is closed already
     for descriptor in (REQUESTS, REPLIES, LIFELINE):
         os.set_inheritable(descriptor, False)
 

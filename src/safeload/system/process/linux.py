@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import select
 import sys
-import threading
 import time
 from contextlib import suppress
 
@@ -14,6 +13,7 @@ assert sys.platform != "win32"
 import fcntl
 
 from ..._util import files
+from ..._util.locks import ForkLock
 from ..native.linux import LIFELINE, REPLIES, REQUESTS, SIGKILL
 
 Ending = tuple[int | None, int | None]
@@ -21,7 +21,7 @@ Ending = tuple[int | None, int | None]
 _REAP_SECONDS = 5  # a process that is stuck in the kernel must not hold up the host for ever
 
 # Held while pipes are made or closed, so that a fork sees each Process whole.
-_pipes_lock = threading.RLock()
+_pipes_lock = ForkLock()
 _live: set[Process] = set()
 
 
@@ -153,17 +153,11 @@ def _reap(group: int) -> None:
 
 def _after_fork() -> None:
     """A fork must not keep a lifeline open, nor talk to its parent's children."""
-    global _pipes_lock
-    _pipes_lock = threading.RLock()
     for process in list(_live):
         process._disown()
 
 
-os.register_at_fork(
-    before=lambda: _pipes_lock.acquire(),
-    after_in_parent=lambda: _pipes_lock.release(),
-    after_in_child=_after_fork,
-)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def is_crash(ending: Ending) -> bool:

@@ -25,7 +25,7 @@ from .. import loader
 _ACCESS_DENIED, _MODULE_NOT_FOUND, _BAD_FORMAT, _NO_ACCESS = 5, 126, 193, 998
 _SYMBOL_NOT_FOUND = (127, 182)  # by name, by ordinal
 _SHORTAGES = (4, 8, 14, 1450, 1455)  # of handles, memory or the paging file
-_FIRST_EXCEPTION, _ACCESS_VIOLATION = 0x80000000, 0xC0000005
+_FIRST_EXCEPTION = 0x80000000
 
 
 def predict(bindings: Sequence[Binding]) -> UndefinedSymbol | None:
@@ -58,7 +58,7 @@ def interpret(
             undefined = _missing_import(bindings)
         return undefined or LoaderRefusal("undefined-symbol", text)
     if code == _NO_ACCESS:
-        return StartupException(_ACCESS_VIOLATION)
+        return StartupException(None)
     if code >= _FIRST_EXCEPTION:
         return StartupException(code)
     if code in (_BAD_FORMAT, _ACCESS_DENIED):

@@ -8,7 +8,7 @@ from ...binary import Binary, Binding
 from ...catalog import Entry, Vendor
 from ...installed.owners import Owner
 from ...results import Conflict
-from . import binding_rules, driver, layouts, libraries, release
+from . import driver, layouts, libraries, release
 
 
 class Nvidia(Vendor):
@@ -33,6 +33,8 @@ class Nvidia(Vendor):
 
     def binding_conflicts(self, bindings: Sequence[Binding]) -> Iterable[Conflict]:
         """Find dependencies of another major, of another release, or too old."""
+        from . import binding_rules
+
         return binding_rules.conflicts(bindings)
 
     def process_conflicts(self, binaries: Sequence[Binary]) -> Iterable[Conflict]:

@@ -1,0 +1,43 @@
+"""What the host and a child agree on.
+
+The host sends a list of steps, each `(verb, *arguments)`. The child answers each step before it
+starts the next, so the first step with no answer is the one that killed the child.
+
+An answer is `[None, value]`, or `[error text, error number or None]`. An error ends the list,
+except in a replay. Paths, and text from outside, travel as bytes.
+
+The child trusts the host, so steps are in `marshal`'s format. The host does not trust the child,
+so answers are in msgpack's, which can be read safely. Importing msgpack would make a child start a
+quarter slower, so the child has its own few lines to write that format.
+"""
+
+import struct
+import sys
+
+VERSION = 2
+DEPTH_VARIABLE = "_SAFELOAD_DEPTH"  # counts children of children
+
+
+def greeting() -> bytes:
+    """Return the child's first message. The host expects exactly what it would say itself."""
+    bits = sys.maxsize.bit_length() + 1
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return f"{bits}-bit Python {version}, protocol {VERSION}".encode()
+
+
+def pack(value: object) -> bytes:
+    """Write a value in msgpack's format (its spec.md), always in the widest form of its type."""
+    match value:
+        case None:
+            return b"\xc0"
+        case bool():
+            return b"\xc3" if value else b"\xc2"
+        case int():
+            return struct.pack(">Bq", 0xD3, value)
+        case bytes():
+            return struct.pack(">BI", 0xC6, len(value)) + value
+        case str():
+            return struct.pack(">BI", 0xDB, len(value.encode())) + value.encode()
+        case list() | tuple():
+            return struct.pack(">BI", 0xDD, len(value)) + b"".join(map(pack, value))
+    raise TypeError(f"a child cannot send {value!r}")
