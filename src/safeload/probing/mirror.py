@@ -97,6 +97,7 @@ class Mirror:
     def _follow(self, snapshot: HostSnapshot, steps: Sequence[Step], seconds: float) -> Child:
         """Return a child that has replayed the host, leaving out the libraries that kill it."""
         runs_python = _runs_python(steps)
+        self.start(snapshot, runs_python)  # if that is impossible, nothing else matters
         suspect, deaths = None, 0
         while True:
             replayable, left_out = replay.split(snapshot.loaded, seconds)
