@@ -1,14 +1,17 @@
-"""Thousands of probes on eight threads, a third of them faulty, with children killed at random.
+"""Thousands of probes on eight threads, with children killed at random. A third are faulty, and a
+sixth have a hazard. Meanwhile the main thread loads libraries with hazards, and is interrupted.
 
     soak.py [PROBES]
 
-Exits with 1 if a faulty library is accepted, or anything leaks. Linux only.
+Exits with 1 if a faulty library is accepted, a hazard is missed, or anything leaks. Linux only.
 """
 
 import collections
 import contextlib
 import gc
+import logging
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,14 +30,20 @@ FAULTS = {
     "exiting": "exit(0);",
     "hanging": "for (;;) pause();",
 }
+HAZARDS = {
+    "fails-at-exit": "atexit(abort);",
+    "floating-point": "fesetround(FE_UPWARD);",
+    "signals": "alarm(99);",
+    "descriptors": "close(1);",
+}
 HOST = psutil.Process()
 
 
 def build(folder, kind, statements):
-    source = "#include <stdlib.h>\n#include <unistd.h>\n"
+    source = "#include <fenv.h>\n#include <stdlib.h>\n#include <unistd.h>\n"
     source += f"__attribute__((constructor)) static void start(void) {{ {statements} }}"
     path = folder / f"lib{kind}.so"
-    command = ["cc", "-xc", "-", "-shared", "-fPIC", "-o", path]
+    command = ["cc", "-xc", "-", "-shared", "-fPIC", "-lm", "-o", path]
     subprocess.run(command, input=source, text=True, check=True)
     return path
 
@@ -47,23 +56,49 @@ def kill_at_random(stop, kills):
             kills.append(1)
 
 
+def interrupt_calls(files, is_done, outcomes):
+    """Load and probe on this thread, with a KeyboardInterrupt at a random moment of most calls."""
+    chance = random.Random(2)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    while not is_done():
+        call, path = safeload.probe, files[chance.choice(list(HAZARDS))]
+        if chance.random() < 0.1:  # a new file, since a loaded one would be reused
+            call, path = safeload.load, files["floating-point"].with_name(f"{chance.random()}.so")
+            path.write_bytes(files["floating-point"].read_bytes())
+        try:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.001, 0.6))
+                call(path)
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            outcomes[f"main thread's {call.__name__}", "finished"] += 1
+        except KeyboardInterrupt:
+            outcomes[f"main thread's {call.__name__}", "interrupted"] += 1
+        except safeload.SafeloadError:
+            outcomes[f"main thread's {call.__name__}", "failed"] += 1
+
+
 def soak(files, count):
     """How often each kind of library got each verdict, and how many children were killed."""
 
     def probe(kind):
         try:
-            return kind, safeload.probe(files[kind], timeout=0.5).attempts[0].status
+            (attempt,) = safeload.probe(files[kind], timeout=0.5).attempts
         except safeload.ProbeUnavailableError:
             return kind, "no verdict"
+        return kind, " ".join([attempt.status, *attempt.hazards])
 
     chance = random.Random(count)
-    kinds = [chance.choice(list(FAULTS)) if n % 3 == 0 else "sound" for n in range(count)]
-    stop, kills = threading.Event(), []
+    turns = [list(FAULTS), ["sound"], ["sound"], list(FAULTS), ["sound"], list(HAZARDS)]
+    kinds = [chance.choice(turns[n % len(turns)]) for n in range(count)]
+    stop, kills, verdicts = threading.Event(), [], collections.Counter()
     killer = threading.Thread(target=kill_at_random, args=(stop, kills))
     killer.start()
     try:
         with ThreadPoolExecutor(THREADS) as pool:
-            verdicts = collections.Counter(pool.map(probe, kinds))
+            futures = [pool.submit(probe, kind) for kind in kinds]
+            interrupt_calls(files, futures[-1].done, verdicts)
+            verdicts.update(future.result() for future in futures)
     finally:
         stop.set()
         killer.join()
@@ -81,7 +116,9 @@ def counts():
 
 def main(count="2000"):
     with tempfile.TemporaryDirectory() as folder:
-        files = {kind: build(Path(folder), kind, c) for kind, c in (FAULTS | {"sound": ""}).items()}
+        sources = FAULTS | HAZARDS | {"sound": ""}
+        files = {kind: build(Path(folder), kind, source) for kind, source in sources.items()}
+        logging.disable()  # each load would warn of its hazard
         before = counts()
         soak(files, WARM_UP)
         memory, started = HOST.memory_info().rss, time.monotonic()
@@ -91,10 +128,12 @@ def main(count="2000"):
 
     print(f"{count} probes in {time.monotonic() - started:.0f} s, {kills} children killed")
     for (kind, status), times in sorted(verdicts.items()):
-        print(f"  {kind:<9} {status:<11} {times}")
+        print(f"  {kind:<20} {status:<20} {times}")
     print(f"before {before}\nafter  {after}\nmemory grew by {growth / 1e6:.1f} MB")
-    accepted = [kind for kind in FAULTS if verdicts[kind, "ok"]]
-    return bool(accepted) or after != before or growth >= MAX_GROWTH
+    passes = {(kind, status) for kind, status in verdicts if status.startswith("ok")}
+    wrong = passes - {("sound", "ok"), *[(hazard, f"ok {hazard}") for hazard in HAZARDS]}
+    is_rounding_kept = float("1") + float("5e-324") == 1
+    return bool(wrong) or not is_rounding_kept or after != before or growth >= MAX_GROWTH
 
 
 if __name__ == "__main__":

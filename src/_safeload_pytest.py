@@ -26,7 +26,7 @@ def pytest_configure(config: pytest.Config) -> None:
     """Register the marker."""
     config.addinivalue_line(
         "markers",
-        "safeload(*targets, search=(), cuda=None, scope='local', timeout=None): "
+        "safeload(*targets, search=(), cuda=None, scope='local', timeout=None, strict=None): "
         "run the test in a fresh process, in which safeload has loaded the targets",
     )
 

@@ -10,7 +10,11 @@ from support import ROOT, command, package
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/architecture.md", "docs/services.md", "docs/testing.md"]
+    "page",
+    [
+        "README.md",
+        *[f"docs/{page}.md" for page in ("architecture", "hazards", "services", "testing")],
+    ],
 )
 def test_examples_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

@@ -12,8 +12,8 @@ import safeload
 from safeload import pathfinder
 from support import as_json, build, cli, file_name, package, start_host
 
-LOAD = "(target, *, search=(), version=None, cuda=None, symbols=(), check=None, scope='local', timeout=None)"
-LOAD_ALL = "(targets, *, search=(), cuda=None, scope='local', timeout=None)"
+LOAD = "(target, *, search=(), version=None, cuda=None, symbols=(), check=None, scope='local', timeout=None, strict=None)"
+LOAD_ALL = "(targets, *, search=(), cuda=None, scope='local', timeout=None, strict=None)"
 FUNCTIONS = {
     "load": LOAD,
     "aload": LOAD,
@@ -25,12 +25,12 @@ FUNCTIONS = {
     "conflicts": "(pid=None)",
     "import_module": "(name)",
     "run_isolated": "(func, *args, load=(), timeout=None)",
-    "Loader": "(search=(), cuda=None, timeout=None, idle=60)",
+    "Loader": "(search=(), cuda=None, timeout=None, idle=60, *, strict=None)",
 }
 RESULTS = {
     "Library": "name path handle version found_via reused attempts cdll",
     "ProbeResult": "ok path version attempts",
-    "Attempt": "path found_via status message signal exit_code output culprit",
+    "Attempt": "path found_via status message signal exit_code output culprit hazards",
     "Candidate": "path found_via",
     "Module": "path soname deleted",
     "Conflict": "kind severity paths message remedy",
@@ -45,7 +45,7 @@ ERRORS = {  # the base classes, and the attributes
 }
 FLAGS = {
     "doctor": "--json --import",
-    "probe": "--json --search --cuda --timeout",
+    "probe": "--json --search --cuda --timeout --strict",
     "find": "--json --kind --all --search --cuda",
     "loaded": "--json --pid",
     "conflicts": "--json --pid",

@@ -35,6 +35,24 @@ def test_untidy_paths_are_understood(tmp_path, name):
         assert safeload.probe(target, symbols="answer").path == str(path)
 
 
+def test_the_home_folder_is_expanded(copies, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(copies.root))
+    assert found("widget", search="~/second") == found(f"~/second/{copies.second.name}")
+    monkeypatch.setenv("SAFELOAD_PATH", os.pathsep.join(["~/none", "~/second"]))
+    assert found("widget") == [copies.second]
+    monkeypatch.setenv("SAFELOAD_LIB_PINNED", f"~/second/{copies.second.name}")
+    assert found("pinned") == [copies.second]
+
+
+def test_a_file_in_the_working_directory_is_suggested_as_a_path(copies):
+    name, folder = copies.second.name, copies.second.parent
+    done = cli("probe", name, cwd=folder)
+    suggestion = done.stdout.split()[-1]
+    assert (done.returncode, suggestion) == (1, os.path.join(os.curdir, name))
+    assert cli("probe", suggestion, cwd=folder).returncode == 0
+
+
 @linux
 def test_dot_dot_follows_a_link(tmp_path):
     wanted = touch(tmp_path / "real/libwidget.so")
@@ -61,6 +79,7 @@ def test_dot_dot_follows_a_link(tmp_path):
         ({"cuda": "12"}, TypeError, "cuda"),
         ({"cuda": 12040}, ValueError, "cuda"),
         ({"symbols": [""]}, ValueError, "symbol"),
+        ({"strict": "yes"}, TypeError, "strict"),
         ({"check": True}, TypeError, "check"),
         ({"check": threading.Lock().acquire}, TypeError, "cannot send check"),
     ],
@@ -77,7 +96,12 @@ def test_a_bad_member_of_a_set_is_named():
 
 @pytest.mark.parametrize(
     ("variable", "value"),
-    [("SAFELOAD_TIMEOUT", "soon"), ("SAFELOAD_TIMEOUT", "-1"), ("SAFELOAD_CUDA", "12.4")],
+    [
+        ("SAFELOAD_TIMEOUT", "soon"),
+        ("SAFELOAD_TIMEOUT", "-1"),
+        ("SAFELOAD_CUDA", "12.4"),
+        ("SAFELOAD_STRICT", "2"),
+    ],
 )
 def test_a_malformed_variable_is_named(monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)

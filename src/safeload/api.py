@@ -34,17 +34,18 @@ def load(
     check: hints.CheckFunction | None = None,
     scope: hints.Scope = "local",
     timeout: float | None = None,
+    strict: bool | None = None,
 ) -> Library:
     """Reuse a loaded library, or load the first candidate that passes in a child.
 
     `target` is a short name, a soname or a path. `search` names folders to try first.
     The library must fit `version` (a PEP 440 specifier) and the `cuda` major, and export `symbols`.
     It must also pass `check`, which is given its `ctypes.CDLL` in the child.
-    `timeout` bounds each probe.
+    `timeout` bounds each probe. With `strict`, a library that has a hazard is passed over.
 
     Raises LoadError if nothing passes, and ProbeUnavailableError if there is no verdict.
     """
-    wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout)
+    wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
     library = calls.already_met(wanted)
     if library is None:
         with Mirror() as mirror:
@@ -62,6 +63,7 @@ async def aload(
     check: hints.CheckFunction | None = None,
     scope: hints.Scope = "local",
     timeout: float | None = None,
+    strict: bool | None = None,
 ) -> Library:
     """Do what `load` does, without blocking the event loop on a probe.
 
@@ -69,7 +71,7 @@ async def aload(
     """
     from .loading.background import load_in_thread
 
-    wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout)
+    wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
     return calls.already_met(wanted) or await load_in_thread(wanted, Mirror())
 
 
@@ -83,9 +85,10 @@ def probe(
     check: hints.CheckFunction | None = None,
     scope: hints.Scope = "local",
     timeout: float | None = None,
+    strict: bool | None = None,
 ) -> ProbeResult:
     """Say what `load` would do, and load nothing."""
-    wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout)
+    wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
     with Mirror() as mirror:
         return calls.probe_result(calls.dry_run(wanted, mirror))
 
@@ -97,12 +100,13 @@ def load_all(
     cuda: int | None = None,
     scope: hints.Scope = "local",
     timeout: float | None = None,
+    strict: bool | None = None,
 ) -> dict[hints.Any, Library]:
     """Load a set of libraries that were verified together, or none of them.
 
     `targets` may map each target to its own `version`, `symbols` and `check`.
     """
-    wanted = request.parse_many(targets, search, cuda, scope, timeout)
+    wanted = request.parse_many(targets, search, cuda, scope, timeout, strict)
     with Mirror() as mirror:
         libraries = calls.load_all(list(wanted.values()), mirror)
     return dict(zip(wanted, libraries, strict=True))
@@ -112,7 +116,7 @@ def find(
     target: hints.Path, *, search: hints.Paths = (), cuda: int | None = None
 ) -> list[Candidate]:
     """List the files that a load would try, best first. No library's code is run."""
-    wanted = request.parse(target, search, cuda=cuda, timeout=request.DEFAULT_TIMEOUT)
+    wanted = request.parse(target, search, cuda=cuda, timeout=request.DEFAULT_TIMEOUT, strict=False)
     with os_errors_as_unavailable():
         if wanted.cuda is None:
             loaded_majors = HostSnapshot.take().cuda_majors()

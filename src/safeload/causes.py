@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         "not-a-file",  # a folder, a dangling link, a device
         "over-limit",  # a table is larger than any real library's
         "ruled-out",  # the file has already failed, or spoils a set
+        "unnameable",  # the loader would take its path to mean another file
         "wrong-architecture",
     ]
 
@@ -168,6 +169,12 @@ class CheckFailed(Unmet):
     detail: str
 
 
+class Hazardous(Cause):
+    """The library loads, but has a hazard, and the request is strict."""
+
+    hazards: tuple[str, ...]
+
+
 # What other libraries cause
 
 
@@ -210,3 +217,10 @@ class HostOnlySymbol(Unproven):
     """The candidate needs a global symbol that the host has and a child lacks."""
 
     symbol: str
+
+
+class AmbiguousDependency(Unproven):
+    """The host's loader might skip the folder of the file that a child's takes, for another."""
+
+    childs_file: str
+    other_file: str

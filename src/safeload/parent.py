@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import marshal
 import time
+from _weakref import ref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgpack
 
+from ._util.shortages import SHORTAGES
 from ._util.text import printable
 from .causes import ChildDeath, StepError
 from .child import interpreter
@@ -77,6 +80,15 @@ class Replies:
         raise ValueError("a message is not a reply")
 
 
+# Each process that is not closed yet, with a weak reference that closes it if its Child is freed.
+_unclosed: dict[process.Process, object] = {}
+
+
+def _close(child: process.Process, _reference: object = None) -> None:
+    child.close()
+    _unclosed.pop(child, None)
+
+
 class Child:
     """A spawned Python that runs `child_probe`.
 
@@ -100,14 +112,34 @@ class Child:
         environment = dict(environment)
         command = interpreter.command(environment, runs_python)
         self._program = command[0]
+        self._process = process.Process()
+        # Ctrl-C can arrive just before a `close`, or before the caller has stored this object.
+        _unclosed[self._process] = ref(self, partial(_close, self._process))
         try:
-            self._process = process.Process(command, environment, list(arguments))
-        except OSError as error:
-            raise self._unavailable(error.strerror or str(error)) from error
+            self._process.start(command, environment, list(arguments))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                reason = error.strerror or str(error)
+                raise self._unavailable(reason, is_shortage=error.errno in SHORTAGES) from error
+            raise
 
     def close(self) -> None:
         """Kill the child and its descendants."""
-        self._process.close()
+        try:
+            _close(self._process)
+        except BaseException:
+            _close(self._process)  # an interrupt must not leave the work half done
+            raise
+
+    def exit(self, timeout: float) -> ChildDeath | None:
+        """Have an idle child exit normally. Return how that went wrong, if it did."""
+        _, failure = self.run([("exit",)], timeout)
+        if not isinstance(failure, ChildDeath):
+            return None
+        # The status is None if other code has reaped the child.
+        is_clean = failure.status == "exited" and not failure.exit_code
+        return None if is_clean else failure
 
     def take_output(self) -> str:
         """Return the last few KiB that the child has printed since the previous call."""
@@ -184,10 +216,13 @@ class Child:
         self._replies.feed(data)
         return bool(data)
 
-    def _unavailable(self, reason: str) -> ProbeUnavailableError:
+    def _unavailable(self, reason: str, is_shortage: bool = False) -> ProbeUnavailableError:
         problem = f"cannot start a child with {self._program}: {reason}"
         last_line = self.take_output().strip().rpartition("\n")[2]
         if last_line:
             problem += f": {last_line}"
-        advice = "If that is not a plain Python of the host's version, set SAFELOAD_PYTHON to one."
+        if is_shortage:
+            advice = "Out of processes, file descriptors or memory: free some, or raise the limit."
+        else:
+            advice = "If that is no plain Python of the host's version, set SAFELOAD_PYTHON to one."
         return ProbeUnavailableError(f"{printable(problem)}\n  {advice}")

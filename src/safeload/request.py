@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 DEFAULT_TIMEOUT = 90.0 if sys.platform == "win32" else 30.0  # virus scans are slow
 _LONGEST_TIMEOUT = 1e300  # stands for infinity, which arithmetic on deadlines cannot take
 _CUDA_MAJORS = range(1, 100)
+_SWITCH_VALUES = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("", "0", "false", "no", "off"), False),
+}
 _MEMBER_KEYS = ("version", "symbols", "check")
 
 
@@ -34,6 +38,7 @@ class Request(Record):
     check: hints.CheckFunction | None = None
     is_global: bool = False
     timeout: float = DEFAULT_TIMEOUT
+    is_strict: bool = False
 
 
 def parse(
@@ -45,6 +50,7 @@ def parse(
     check: hints.CheckFunction | None = None,
     scope: str = "local",
     timeout: float | None = None,
+    strict: bool | None = None,
 ) -> Request:
     """Turn the arguments of `load` into a Request, or raise TypeError or ValueError."""
     loader.require_supported()
@@ -59,6 +65,7 @@ def parse(
         check,
         _parse_scope(scope),
         parse_timeout(timeout),
+        _parse_strict(strict),
     )
 
 
@@ -68,9 +75,10 @@ def parse_many(
     cuda: int | None = None,
     scope: str = "local",
     timeout: float | None = None,
+    strict: bool | None = None,
 ) -> dict[Any, Request]:
     """Turn the arguments of `load_all` into a Request for each target."""
-    shared: dict[str, Any] = {"cuda": cuda, "scope": scope, "timeout": timeout}
+    shared: dict[str, Any] = {"cuda": cuda, "scope": scope, "timeout": timeout, "strict": strict}
     # This checks the shared arguments even with no targets, and reads an iterator only once.
     shared["search"] = parse("any", search, **shared).search
     requests = {}
@@ -96,6 +104,9 @@ def _parse_target(target: hints.Path) -> Target:
     if not text.strip():
         raise ValueError("the target is empty: give a library's name or path")
     if isinstance(target, os.PathLike) or os.sep in text or "/" in text:
+        expanded = loader.expand_tokens(text)  # as dlopen would
+        if expanded != text and not os.path.lexists(text):
+            text = expanded
         return Target.for_path(paths.absolute(text))
     text = text.strip()
     if loader.is_file_name(text):
@@ -160,6 +171,17 @@ def parse_seconds(value: object, name: str) -> float:
     if not value > 0:  # NaN fails this too
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
     return float(min(value, _LONGEST_TIMEOUT))
+
+
+def _parse_strict(strict: bool | None) -> bool:
+    if strict is None:
+        text = os.environ.get("SAFELOAD_STRICT", "").strip()
+        if text.lower() not in _SWITCH_VALUES:
+            raise ValueError(f"SAFELOAD_STRICT must be 1 or 0, not {text!r}")
+        return _SWITCH_VALUES[text.lower()]
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be True, False or None, not {strict!r}")
+    return strict
 
 
 def _parse_scope(scope: str) -> bool:

@@ -36,7 +36,11 @@ class Candidate(_Result):
 
 
 class Attempt(_Result):
-    """The verdict on one candidate. `culprit` is the loaded library to blame, if known."""
+    """The verdict on one candidate.
+
+    `culprit` is the loaded library to blame, if known.
+    `hazards` names the harm that the library does although it loads.
+    """
 
     path: str
     found_via: str
@@ -46,6 +50,7 @@ class Attempt(_Result):
     exit_code: int | None = None
     output: str = ""
     culprit: str | None = None
+    hazards: tuple[str, ...] = ()
 
 
 class ProbeResult(_Result):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from . import request
 from ._util.lazy import LazyModule
@@ -25,7 +25,8 @@ else:
 class Loader:
     """Pays for mirroring the host once for a run of loads. Threads may share a Loader.
 
-    `search`, `cuda` and `timeout` are defaults for its calls. A call's own `search` comes first.
+    `search`, `cuda`, `timeout` and `strict` are defaults for its calls.
+    A call's own `search` comes first.
     The child ends on `close`, after `idle` seconds without a call, and with this process.
     """
 
@@ -35,10 +36,13 @@ class Loader:
         cuda: int | None = None,
         timeout: float | None = None,
         idle: float = 60,
+        *,
+        strict: bool | None = None,
     ) -> None:
-        self._search = request.parse("any", search, cuda=cuda, timeout=timeout).search
-        self._cuda = cuda
-        self._timeout = timeout
+        self._defaults = {"cuda": cuda, "timeout": timeout, "strict": strict}
+        self._search = request.parse(
+            "any", search, cuda=cuda, timeout=timeout, strict=strict
+        ).search
         self._keeper = _MirrorKeeper(request.parse_seconds(idle, "idle"))
 
     def __enter__(self) -> Loader:
@@ -71,6 +75,7 @@ class Loader:
         """Do what `safeload.probe` does. The child then holds more than the host, so it ends."""
         wanted = self._parse(target, **keywords)
         with self._keeper.take() as mirror:
+            mirror.is_warm = False
             return calls.probe_result(calls.dry_run(wanted, mirror))
 
     def load_all(
@@ -81,33 +86,24 @@ class Loader:
         cuda: int | None = None,
         scope: hints.Scope = "local",
         timeout: float | None = None,
+        strict: bool | None = None,
     ) -> dict[hints.Any, Library]:
         """Do what `safeload.load_all` does, with the warm child."""
-        search, cuda, timeout = self._with_defaults(search, cuda, timeout)
-        wanted = request.parse_many(targets, search, cuda, scope, timeout)
+        keywords = self._with_defaults(search=search, cuda=cuda, timeout=timeout, strict=strict)
+        wanted = request.parse_many(targets, scope=scope, **keywords)
         with self._keeper.borrow() as mirror:
             libraries = calls.load_all(list(wanted.values()), mirror)
         return dict(zip(wanted, libraries, strict=True))
 
-    def _parse(
-        self,
-        target: hints.Path,
-        search: hints.Paths = (),
-        cuda: int | None = None,
-        timeout: float | None = None,
-        **others: hints.Any,
-    ) -> Request:
-        search, cuda, timeout = self._with_defaults(search, cuda, timeout)
-        return request.parse(target, search, cuda=cuda, timeout=timeout, **others)
+    def _parse(self, target: hints.Path, **keywords: hints.Any) -> Request:
+        return request.parse(target, **self._with_defaults(**keywords))
 
-    def _with_defaults(
-        self, search: hints.Paths, cuda: int | None, timeout: float | None
-    ) -> tuple[tuple[str, ...], int | None, float | None]:
-        return (
-            request.parse_search(search) + self._search,
-            self._cuda if cuda is None else cuda,
-            self._timeout if timeout is None else timeout,
-        )
+    def _with_defaults(self, **keywords: hints.Any) -> dict[str, hints.Any]:
+        keywords["search"] = request.parse_search(keywords.get("search")) + self._search
+        for name, default in self._defaults.items():
+            if keywords.get(name) is None:
+                keywords[name] = default
+        return keywords
 
 
 class _MirrorKeeper:
@@ -137,11 +133,9 @@ class _MirrorKeeper:
     def borrow(self) -> Iterator[Mirror]:
         """Lend the mirror for one call. It is kept for the next, unless this call fails."""
         mirror = self.take()
-        try:
-            yield mirror
-        except BaseException:
-            mirror.discard_child()
-            raise
+        with ExitStack() as on_failure:
+            yield on_failure.enter_context(mirror)
+            on_failure.pop_all()
         self._keep(mirror)
 
     def _keep(self, mirror: Mirror) -> None:
@@ -149,7 +143,7 @@ class _MirrorKeeper:
         timer.daemon = True
         kept, _ = self._kept.setdefault(os.getpid(), (mirror, timer))
         if kept is not mirror:  # another thread's mirror got there first
-            mirror.discard_child()
+            mirror.end_child()
             return
         try:
             timer.start()
@@ -159,4 +153,4 @@ class _MirrorKeeper:
             self._end_child()
 
     def _end_child(self) -> None:
-        self.take().discard_child()
+        self.take().end_child()

@@ -43,6 +43,12 @@ class TestRealPackages:
             == [("mixed-release", "error")]
         )
 
+    def test_sqlite_has_no_hazard_beside_torch(self, on_path):
+        on_path("torch")
+        __import__("torch")
+        sqlite = safeload.load("sqlite3", strict=True)
+        assert (sqlite.reused, sqlite.attempts[0].hazards) == (False, ())
+
     def test_no_false_alarm_with_torch(self, on_path):
         on_path("torch")
         for name in ("torch", "scipy.linalg", "sklearn.cluster"):

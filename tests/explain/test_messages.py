@@ -29,6 +29,7 @@ ALONE = [
     (causes.BadFile(LIB, "linker-script", "is a script"), "bad-file", "is a script", "load the versioned file that the script names"),
     (causes.BadFile(DEP, "linker-script", "is a script"), "bad-file", f"needs {DEP}, which is a script", None),
     (causes.BadFile(LIB, "wrong-architecture", "is for Arm"), "wrong-architecture", "is for Arm", "install the build for this processor"),
+    (causes.BadFile(LIB, "unnameable", "has $LIB in its path"), "bad-file", "has $LIB in its path", "rename that folder"),
     (causes.TooManyDependencies(64, 2048), "load-error", "has dependencies past the limit of 64 levels or 2,048 files", None),
     (causes.BrokenRule(RULE), "rejected", "the rule's words", "the rule's fix"),
     (causes.MissingDependency(LIB, "x.so"), "missing-dependency", f"{LIB} needs x.so, which was not found", "install x.so, or name its folder in search= or SAFELOAD_PATH"),
@@ -50,6 +51,8 @@ ALONE = [
     (causes.Impostor("cudart", soname="x.so"), "rejected", "is not cudart: it calls itself x.so", None),
     (causes.Impostor("cudart", symbol_prefix="cuda"), "rejected", "is not cudart: it exports no cuda* function", None),
     (causes.CheckFailed("check", "it returned False"), "rejected", "failed its check: it returned False", None),
+    (causes.Hazardous(("working-directory",)), "rejected", "has the hazard working-directory (it changes the working directory), and the load is strict", "use another build, or accept the hazard with strict=False"),
+    (causes.AmbiguousDependency(DEP, OLD.path), "conflict", f"cannot be probed: a child takes {DEP}, but its folder is newer than this process, which may take {OLD.path}", "restart this process"),
     (causes.SpoilsSet("other"), "rejected", "loads, but other does not load beside it", None),
     (causes.HostOnlySymbol("f"), "conflict", "cannot be probed: it needs f, which only this process has", None),
 ]

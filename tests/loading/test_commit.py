@@ -1,12 +1,14 @@
 """The host loads only what passed, even if things change between the probe and the load."""
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import safeload
 from support import (
+    HANG,
     PART,
     SEGFAULT,
     USES_PART,
@@ -93,3 +95,29 @@ def test_library_that_takes_a_lock_is_free_for_the_host(copies):
     copies.build(takes_lock(copies, "abort();"))
     with safeload.Loader(search=copies.search) as loader:
         assert loader.load("widget").path == str(copies.first)
+
+
+@linux
+def test_a_set_that_the_host_refuses_half_way_unloads_no_running_code(copies):
+    part = copies.other("host", "part")
+    preload(part)
+    os.replace(build(copies.root / "new" / part.name, PART), part)  # only a child gets this one
+    spins = f"static void spin(void) {{ {HANG} }}" + on_load(
+        "long t; pthread_create(&t, 0, spin, 0);"
+    )
+    running = copies.other("first", "running", spins)
+    with pytest.raises(safeload.LoadError):
+        safeload.load_all([running, copies.build(USES_PART, part)])
+    assert (is_loaded(running), is_loaded(copies.first)) == (True, False)
+
+
+def test_the_handle_is_wrapped_without_opening_the_path_again(copies):
+    """Some releases of CPython ignore `CDLL(handle=)`. An audit event shows each open by name."""
+    opened = []
+    sys.addaudithook(lambda event, arguments: event == "ctypes.dlopen" and opened.append(arguments))
+    library = safeload.load(copies.second)
+    assert (library.cdll.answer(), library.cdll._handle) == (42, library.handle)
+    assert (library.cdll._name, str(copies.second) in map(str, sum(opened, ()))) == (
+        library.path,
+        False,
+    )

@@ -4,11 +4,22 @@ import asyncio
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 import safeload
-from support import c_string, children, is_loaded, leave_mark, marks, on_load, statuses, wait_until
+from support import (
+    c_string,
+    children,
+    is_loaded,
+    leave_mark,
+    marks,
+    on_load,
+    preload,
+    statuses,
+    wait_until,
+)
 
 pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
@@ -92,3 +103,35 @@ def test_a_fork_in_the_middle_of_a_probe_probes_for_itself(copies, runs, tmp_pat
         assert os.waitpid(pid, 0)[1] == 0
         assert statuses(future.result()) == ["ok"]
         assert len(children()) == 1  # our warm child is still ours
+
+
+@pytest.mark.parametrize("how", ["threads", "asyncio"])
+def test_of_two_concurrent_loads_that_clash_one_fails(copies, how):
+    registry = copies.other(
+        "first", "registry", "static int n; void claim(void) { if (n++) abort(); }"
+    )
+    preload(registry)
+    source = "void claim(void);" + on_load("nap(200); claim();")
+    files = [copies.other("first", name, source, registry) for name in "ab"]
+
+    async def both():
+        load = safeload.aload if how == "asyncio" else partial(asyncio.to_thread, safeload.load)
+        return await asyncio.gather(*map(load, files), return_exceptions=True)
+
+    winner, error = sorted(asyncio.run(both()), key=lambda each: isinstance(each, Exception))
+    assert error.attempts[0].culprit == winner.path
+
+
+@linux
+def test_concurrent_loads_start_at_most_about_two_children_each(copies, runs):
+    preload(copies.other("host", "counter", on_load(leave_mark(runs))))
+    files = [copies.other("first", f"global{n}", f"int only{n};") for n in range(16)]
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(partial(safeload.load, scope="global"), files))
+    assert 16 < marks(runs) <= 3 * 16
+
+
+def test_aload_outside_asyncio_loads_nothing(copies):
+    with pytest.raises(RuntimeError, match="needs a running asyncio loop"):
+        safeload.aload(copies.second).send(None)
+    assert (is_loaded(copies.second), children()) == (False, [])

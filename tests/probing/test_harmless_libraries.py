@@ -4,14 +4,15 @@ import psutil
 import pytest
 
 import safeload
-from support import HANG, c_string, is_gone, on_load, wait_until
+from support import HANG, c_string, is_gone, on_exit, on_load, wait_until
 
 linux = pytest.mark.linux
 
 
 def test_hang_at_unload_is_no_fault(copies):
-    copies.build(f"__attribute__((destructor)) static void unload(void) {{ {HANG} }}")
-    assert safeload.probe(copies.first, timeout=float("inf")).ok
+    copies.build(on_exit(HANG))
+    result = safeload.probe(copies.first, timeout=float("inf"))
+    assert (result.ok, result.attempts[0].hazards) == (True, ("fails-at-exit",))
 
 
 def test_flood_of_output_is_no_fault(copies, capfd):

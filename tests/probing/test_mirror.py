@@ -16,11 +16,13 @@ from support import (
     SEGFAULT,
     USES_PART,
     USES_SLOT,
+    build,
     command,
     leave_mark,
     marks,
     on_load,
     preload,
+    python,
     runpath,
     system_libraries,
 )
@@ -94,6 +96,34 @@ def test_lazily_bound_host_library_is_replayed(copies):
     assert ctypes.CDLL(None).dlopen(bytes(part), os.RTLD_LAZY)
     copies.build(USES_PART, part)
     copies.takes_first()
+
+
+@linux
+@pytest.mark.parametrize(("binding", "status"), [("RTLD_NOW", "ok"), ("RTLD_LAZY", "crashed")])
+def test_a_host_library_binds_when_it_did_in_the_host(copies, binding, status):
+    source = "static int y; int *slot(void) { return &y; } int *get(void) { return slot(); }"
+    early = copies.other("host", "early", source, flags=["-Wl,-z,lazy"])
+    assert ctypes.CDLL(None).dlopen(bytes(early), getattr(os, binding))
+    preload(copies.other("host", "later", NULL_SLOT), "global")
+    copies.build("int *get(void);" + on_load("*get() = 1;"), early)
+    assert safeload.probe(copies.first).attempts[0].status == status
+
+
+@linux
+@pytest.mark.parametrize("soname", ["", "libdep.so.1"])
+@pytest.mark.parametrize(("opened_by", "status"), [("name", "crashed"), ("path", "ok")])
+def test_a_host_library_serves_the_name_that_it_was_opened_by(copies, soname, opened_by, status):
+    old = build(copies.root / "old/libdep.so", NULL_SLOT, soname=soname)
+    new = build(copies.root / "first/libdep.so", "static int y; int *slot(void) { return &y; }")
+    rpath = ["-Wl,--disable-new-dtags,-rpath,$ORIGIN"]
+    copies.build("int *slot(void);" + on_load("*slot() = 1;"), new, flags=rpath)
+    code = """
+        import ctypes
+        ctypes.CDLL(sys.argv[1])
+        print(safeload.probe(sys.argv[2]).attempts[0].status)
+    """
+    name = old.name if opened_by == "name" else old
+    assert python(code, name, copies.first, env={"LD_LIBRARY_PATH": old.parent}) == status
 
 
 @linux

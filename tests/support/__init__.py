@@ -13,12 +13,25 @@ from .compiling import (
     file_name,
     leave_mark,
     marks,
+    on_exit,
     on_load,
     runpath,
     takes_lock,
 )
 from .files import install, mutations, reports, stand_in, touch, wheel
-from .hosting import Copies, crowd, failure, found, is_loaded, kinds, preload, rivals, statuses
+from .hosting import (
+    CLAIMS,
+    Copies,
+    crowd,
+    failure,
+    found,
+    is_loaded,
+    kinds,
+    preload,
+    records,
+    rivals,
+    statuses,
+)
 from .machine import LIB, PACKAGES, ROOT, WINDOWS, need, package
 from .processes import (
     as_json,

@@ -22,6 +22,10 @@ def on_load(statements):
     return f"__attribute__((constructor)) static void on_load(void) {{ {statements} }}\n"
 
 
+def on_exit(statements):
+    return f"__attribute__((destructor)) static void unload(void) {{ {statements} }}\n"
+
+
 ANSWER = "int answer(void) { return 42; }\n"
 SEGFAULT = "*(volatile int *)0 = 1;"
 HANG = "for (;;) nap(100);"
@@ -56,13 +60,18 @@ def takes_lock(copies, otherwise):
 
 
 def build(path, source="", *links, flags=(), soname=None, exports=ANSWER, language="c"):
-    """Compile a library that exports `answer`, linked against the libraries `links`."""
+    """Compile a library that exports `answer`, linked against the libraries `links`.
+
+    Its soname is its file's name, unless `soname` gives another, or is "" for none.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     code = path.with_name("source.txt")
     code.write_text(_PRELUDE + source + exports)
     arguments = ["-shared", "-w", f"-x{language}", code, "-xnone", "-o", path]
     if not WINDOWS:
-        arguments += ["-fPIC", f"-Wl,-soname,{soname or path.name}", "-Wl,--no-as-needed"]
+        arguments += ["-fPIC", "-Wl,--no-as-needed"]
+        if soname != "":
+            arguments.append(f"-Wl,-soname,{soname or path.name}")
     compile_c([*arguments, *links, *flags], "g++" if language == "c++" else "gcc")
     code.unlink()
     return path

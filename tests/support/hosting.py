@@ -30,6 +30,11 @@ def statuses(result):
     return [attempt.status for attempt in result.attempts]
 
 
+def records(caplog):
+    """The level and the facts of each record that is about a verdict."""
+    return [(each.levelname, each.safeload) for each in caplog.records if hasattr(each, "safeload")]
+
+
 def kinds(found):
     return [(conflict.kind, conflict.severity) for conflict in found]
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import safeload
-from support import SEGFAULT, children, on_load, python, script
+from support import PART, SEGFAULT, USES_PART, children, command, need, on_load, python, script
 
 pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
@@ -25,6 +25,9 @@ linux = pytest.mark.linux
         "os.environ.update(HOME='/nonexistent', TMPDIR='/proc')",
         "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')",
         "open('struct.py', 'w').write('raise SystemExit')",
+        "os.environ['PYTHONHOME'] = '/another/python'",
+        "import gevent.monkey; gevent.monkey.patch_all()",
+        "import eventlet; eventlet.monkey_patch()",
         "sys.executable = '/bin/false'",
         "sys.executable = ''; sys.frozen = True",
     ],
@@ -35,6 +38,53 @@ def test_a_load_works_in_a_host_set_up_as_services_are(copies, tmp_path, setting
     code += "lib = safeload.load('widget', search=sys.argv[1:], check=lambda lib: True)\n"
     code += "os.write(out, os.fsencode(lib.path))"
     assert python(code, *copies.search, cwd=tmp_path) == str(copies.second)
+
+
+@pytest.mark.parametrize("check", ["None", "lambda library: True"])
+def test_a_python_home_that_was_set_later_reaches_only_the_library(copies, check):
+    copies.build(on_load('if (!getenv("PYTHONHOME")) abort();'))
+    code = (
+        f"os.environ['PYTHONHOME'] = '/none'; print(safeload.probe(sys.argv[1], check={check}).ok)"
+    )
+    assert python(code, copies.first) == "True"
+
+
+@linux
+@pytest.mark.parametrize("framework", ["gevent", "eventlet"])
+def test_greenlets_and_their_thread_pools_get_true_verdicts(copies, framework):
+    copies.build(on_load(SEGFAULT))
+    said = command(script("load_in_greenlets"), framework, *copies.search)
+    assert said.stdout.split() == ["11"] * 6 + [str(copies.second)], said.stderr
+
+
+@linux
+def test_a_host_under_address_sanitizer_can_load(copies):
+    runtime = command("-print-file-name=libasan.so", program=["gcc"]).stdout.strip()
+    need(os.path.isabs(runtime), "gcc's libasan")
+    code = "safeload.loaded(); print(safeload.load(sys.argv[1]).cdll.answer())"
+    env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    assert python(code, copies.second, env=env) == "42"
+
+
+@linux
+def test_a_translated_locale_changes_no_verdict(copies, tmp_path):
+    need(os.path.exists("/usr/share/i18n/locales/de_DE"), "Debian's package locales")
+    command("-i", "de_DE", "-f", "UTF-8", tmp_path / "de_DE.UTF-8", program=["localedef"])
+    part = copies.other("gone", "part", PART)
+    files = [copies.build(USES_PART, part), copies.other("first", "needy", USES_PART)]
+    part.unlink()
+    code = """
+        import locale
+        locale.setlocale(locale.LC_ALL, "")
+        print(os.strerror(2).split()[0], *[safeload.probe(f).attempts[0].status for f in sys.argv[1:]])
+    """
+    env = {"LOCPATH": tmp_path, "LC_ALL": "de_DE.UTF-8", "LANGUAGE": "de"}
+    assert python(code, *files, env=env) == "Datei missing-dependency undefined-symbol"
+
+
+@pytest.mark.parametrize("call", ["probe", "Loader.probe"])
+def test_an_interrupt_at_any_moment_leaks_nothing(copies, call):
+    assert python(script("interrupt_probes"), copies.second, call) == "nothing leaked"
 
 
 @linux
@@ -63,7 +113,8 @@ def test_out_of_descriptors_is_no_verdict(copies):
         )
         try:
             outcomes.append(safeload.probe("widget", search=copies.search).ok)
-        except safeload.ProbeUnavailableError:
+        except safeload.ProbeUnavailableError as error:
+            assert "SAFELOAD_PYTHON" not in str(error)
             outcomes.append(None)
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import re
+import time
 
 import pytest
 
@@ -11,8 +13,10 @@ from support import (
     SEGFAULT,
     USES_PART,
     build,
+    command,
     failure,
     file_name,
+    is_loaded,
     on_load,
     preload,
     python,
@@ -99,3 +103,73 @@ def test_a_dependency_installed_since_the_loader_last_looked_is_found(copies):
     )
     copies.build(USES_PART, part := copies.other("new", "part", PART), flags=runpath(part.parent))
     copies.takes_first()
+
+
+@linux
+@pytest.mark.parametrize("soname", ["libpart.so", ""])
+@pytest.mark.parametrize("how", ["renamed", "parent-renamed", "linked"])
+def test_a_folder_that_came_into_place_never_lets_an_unprobed_copy_in(
+    copies, tmp_path, how, soname
+):
+    """The host's loader has given up on the new folder, so it would take the old, fatal copy."""
+    build(tmp_path / "old/libpart.so", on_load("abort();"), soname=soname)
+    good = build(tmp_path / "staged/lib/libpart.so", soname=soname)
+    copies.build(flags=["-lpart", f"-L{good.parent}"])
+    moves = {
+        "renamed": "os.mkdir('new'); os.rename('staged/lib', 'new/lib')",
+        "parent-renamed": "os.rename('staged', 'new')",
+        "linked": "os.symlink('staged', 'new')",
+    }
+    code = f"""
+        {moves[how]}
+        try:
+            print(safeload.load(sys.argv[1]).cdll.answer())
+        except safeload.ProbeUnavailableError as error:
+            print(str(error).rpartition("Fix: ")[2])
+    """
+    time.sleep(0.05)  # the start time of a process is known only to 10 ms
+    env = {"LD_LIBRARY_PATH": f"{tmp_path / 'new/lib'}:{tmp_path / 'old'}"}
+    said = python(code, copies.first, env=env, cwd=tmp_path)
+    assert said == ("42" if soname else "restart this process.")
+
+
+@linux
+def test_every_tunable_reaches_the_child(copies):
+    model = '__attribute__((tls_model("initial-exec")))'
+    copies.build(f"__thread char big[8192] {model}; char *use(void) {{ return big; }}")
+    code = "os.environ.pop('GLIBC_TUNABLES', 0); print(safeload.probe(sys.argv[1]).ok)"
+    tunables = "glibc.malloc.arena_max=2:glibc.rtld.optional_static_tls=65536"
+    assert python(code, copies.first) == "False"
+    assert python(code, copies.first, env={"GLIBC_TUNABLES": tunables}) == "True"
+
+
+@linux
+def test_the_copy_for_this_processor_is_taken_as_ctypes_takes_it(tmp_path):
+    folders = ["", "glibc-hwcaps/x86-64-v2", "glibc-hwcaps/x86-64-v3", "glibc-hwcaps/power10"]
+    for number, folder in enumerate(folders):
+        build(
+            tmp_path / folder / "libwidget.so", exports=f"int answer(void) {{ return {number}; }}"
+        )
+    env = {"LD_LIBRARY_PATH": tmp_path}
+    plain = python("import ctypes; print(ctypes.CDLL('libwidget.so').answer())", env=env)
+    assert python("print(safeload.load('libwidget.so').cdll.answer())", env=env) == plain != "3"
+
+
+@linux
+@pytest.mark.parametrize("token", ["$LIB", "${PLATFORM}"])
+def test_tokens_in_a_runpath_mean_what_they_mean_to_the_loader(copies, tmp_path, token):
+    part = copies.other("staged", "part", PART)
+    copies.build(USES_PART, part, flags=runpath(f"{tmp_path}/sub/{token}"))
+    trace = command("-c", f"import ctypes; ctypes.CDLL('{copies.first}')", env={"LD_DEBUG": "libs"})
+    tried = re.findall(rf"trying file=({tmp_path}/sub/.*)", trace.stderr)
+    os.renames(part, tried[-1])
+    copies.other("second", "part", on_load("abort();"))  # which a search would find
+    copies.takes_first()
+    assert is_loaded(tried[-1])
+
+
+@linux
+def test_a_path_with_a_token_in_it_is_never_opened(tmp_path):
+    """The loader would open another file than the one that was read."""
+    (attempt,) = failure(build(tmp_path / "$LIB" / "libwidget.so")).attempts
+    assert (attempt.status, "rename that folder" in attempt.message) == ("bad-file", True)

@@ -25,12 +25,14 @@ def env(copies):
 
 
 @linux
-def test_gunicorn_workers_load_after_a_preload(copies, env, tmp_path):
+@pytest.mark.parametrize("worker", ["sync", "gevent", "eventlet"])
+def test_gunicorn_workers_load_after_a_preload(copies, env, tmp_path, worker):
     shutil.copy(script("wsgi_app"), tmp_path / "app.py")
     env |= {"HOME": str(tmp_path), "EARLY": str(copies.other("host", "early"))}
     with socket.create_server(("127.0.0.1", 0)) as listener:
         arguments = [
             "--preload",
+            f"--worker-class={worker}",
             "--workers",
             "2",
             "--bind",

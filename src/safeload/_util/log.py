@@ -7,20 +7,20 @@ from .text import printable
 _warned: set[str] = set()
 
 
-def info(message: str) -> None:
-    """Log at the INFO level."""
+def info(message: str, **attributes: object) -> None:
+    """Log at the INFO level. The record gets `attributes`."""
     # If nobody has imported logging, nobody has asked it for INFO records.
     if "logging" in sys.modules:
         import logging
 
-        logging.getLogger("safeload").info("%s", printable(message))
+        logging.getLogger("safeload").info("%s", printable(message), extra=attributes)
 
 
-def warn(message: str) -> None:
-    """Log at the WARNING level."""
+def warn(message: str, **attributes: object) -> None:
+    """Log at the WARNING level. The record gets `attributes`."""
     import logging
 
-    logging.getLogger("safeload").warning("%s", printable(message))
+    logging.getLogger("safeload").warning("%s", printable(message), extra=attributes)
 
 
 def warn_once(message: str) -> None:

@@ -8,11 +8,11 @@ _BLANKS_AND_QUOTES = " \t\r\n\"'"
 
 
 def tidy(path: str) -> str:
-    """Remove blanks and quotes around a path, unless a file really has that name."""
-    bare = path.strip(_BLANKS_AND_QUOTES)
-    if bare != path and os.path.lexists(path):
+    """Remove blanks and quotes around a path, and expand "~", unless a file has that very name."""
+    tidied = os.path.expanduser(path.strip(_BLANKS_AND_QUOTES))
+    if tidied != path and os.path.lexists(path):
         return path
-    return bare
+    return tidied
 
 
 def absolute(path: str) -> str:

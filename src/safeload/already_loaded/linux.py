@@ -8,12 +8,14 @@ import sys
 assert sys.platform != "win32"
 
 from .._util import files, paths
+from ..binary.elf import Elf
 from ..results import Module
 from ..system import loader
 from ..system.loader import linux_startup
 from . import linux_link_map, linux_maps, linux_scope
 from .linux_link_map import Link
 from .linux_maps import MappedFile
+from .linux_memory import Memory
 from .loaded_library import UNKNOWN_RANK, LoadedLibrary
 
 
@@ -23,11 +25,12 @@ def libraries() -> list[LoadedLibrary]:
     mapped_at = _mapped_files_at([link.dynamic for link in links])
     ranks = linux_scope.global_ranks()
     # A link with no file is the vDSO, or was unloaded just now.
-    found = [
-        _describe(link, mapped_at[link.dynamic], ranks)
-        for link in links
-        if link.dynamic in mapped_at
-    ]
+    with Memory() as memory:
+        found = [
+            _describe(link, mapped_at[link.dynamic], ranks, memory)
+            for link in links
+            if link.dynamic in mapped_at
+        ]
     count = _count_preloaded(found)
     return [library._replace(preloaded=True) for library in found[:count]] + found[count:]
 
@@ -46,7 +49,9 @@ def _mapped_files_at(addresses: list[int]) -> dict[int, MappedFile]:
     return found
 
 
-def _describe(link: Link, mapped: MappedFile, ranks: dict[int, int]) -> LoadedLibrary:
+def _describe(
+    link: Link, mapped: MappedFile, ranks: dict[int, int], memory: Memory
+) -> LoadedLibrary:
     file, deleted = mapped.locate()
 
     # The loader's name is preferred, because it keeps $ORIGIN as it was. But the name may be
@@ -66,10 +71,20 @@ def _describe(link: Link, mapped: MappedFile, ranks: dict[int, int]) -> LoadedLi
         identity, soname = binary.identity, binary.soname
     else:
         identity, soname = mapped.identity, linux_link_map.soname_of(link)
-    is_global = link.address in ranks if ranks else linux_scope.is_global(binary, mapped)
-    rank = ranks.get(link.address, UNKNOWN_RANK)
-    path = binary.path if binary else file
-    return LoadedLibrary(path, file, link.name, identity, soname, binary, deleted, is_global, rank)
+    is_lazy = isinstance(binary, Elf) and linux_link_map.is_bound_lazily(link, binary, memory)
+    return LoadedLibrary(
+        path=binary.path if binary else file,
+        file=file,
+        loaded_as=link.name,
+        identity=identity,
+        soname=soname,
+        binary=binary,
+        deleted=deleted,
+        is_global=link.address in ranks if ranks else linux_scope.is_global(binary, mapped),
+        rank=ranks.get(link.address, UNKNOWN_RANK),
+        is_lazy=is_lazy,
+        aliases=link.aliases,
+    )
 
 
 def _count_preloaded(found: list[LoadedLibrary]) -> int:

@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import struct
 import sys
+from collections.abc import Callable
 
 assert sys.platform != "win32"
 
-from ..system.native.linux import libc
+from .._util import descriptors
+from ..system.native.linux import library_of
 
 PAGE = 4096
+
+
+@functools.cache
+def _write() -> Callable[[int, int, int], int]:
+    """Return libc's own `write`. AddressSanitizer's aborts on reading past a string's end."""
+    libc_path, _ = library_of("getpid")
+    write = ctypes.PyDLL(os.fsdecode(libc_path)).write
+    write.restype = ctypes.c_ssize_t
+    write.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
+    return write
 
 
 class Memory:
@@ -21,22 +34,22 @@ class Memory:
     """
 
     def __init__(self) -> None:
-        self._reader, self._writer = os.pipe()
-        self._buffer = ctypes.create_string_buffer(PAGE)
+        self._reader, self._writer = descriptors.pipe()
 
     def __enter__(self) -> Memory:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._reader)
-        os.close(self._writer)
+        self._reader.close()
+        self._writer.close()
 
     def read(self, address: int, count: int) -> bytes:
         """Read up to a page of bytes."""
-        written = libc().write(self._writer, address, count)
-        if written <= 0 or libc().read(self._reader, self._buffer, written) != count:
+        written = _write()(self._writer.fileno(), address, count)
+        data = self._reader.read(written) if written > 0 else b""
+        if len(data) != count:
             raise LookupError(address)
-        return ctypes.string_at(self._buffer, count)
+        return data
 
     def unpack(self, layout: str, address: int) -> tuple[int, ...]:
         """Read the integers of a `struct` layout."""

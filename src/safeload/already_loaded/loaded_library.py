@@ -26,11 +26,20 @@ class LoadedLibrary(Record):
     is_global: bool = False
     rank: int = UNKNOWN_RANK  # its position in the global scope
     preloaded: bool = False  # by LD_PRELOAD
+    is_lazy: bool = False  # its calls are bound at their first use
+    aliases: tuple[str, ...] | None = None  # the names that it was asked for by, if known
 
     @property
     def key(self) -> str:
-        """The name under which the library serves every later dependent."""
+        """The library's soname, or else its file's name."""
         return loader.name_key(self.soname or os.path.basename(self.path))
+
+    @property
+    def served_keys(self) -> list[str]:
+        """The names under which the library serves every later dependent."""
+        if self.aliases is None:
+            return [self.key]
+        return [self.key, *self.aliases] if self.soname else list(self.aliases)
 
     @property
     def needs(self) -> list[str]:

@@ -6,7 +6,9 @@ import os
 import stat
 import struct
 from collections.abc import Iterator
+from functools import partial
 
+from .._util import descriptors
 from .._util.paths import long
 from .._util.shortages import SHORTAGES
 from ..causes import BadFile, Unusable
@@ -24,6 +26,8 @@ MAX_SYMBOLS = 2_000_000  # the largest real libraries have a few hundred thousan
 MAX_NAME = 1 << 20
 MAX_NAMES = 256 << 20  # all the names read in one pass
 _BLOCK = 4096
+# Non-blocking, in case a FIFO has taken the file's place since it was checked.
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
 class BadBinary(Unusable):
@@ -65,12 +69,11 @@ class Source:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
         try:
-            self._descriptor = os.open(long(path), flags)
+            self._file = descriptors.open_file(partial(os.open, long(path), _OPEN_FLAGS), "r")
         except OSError as error:
             raise _unreadable(self.path, error) from None
-        self.size = os.fstat(self._descriptor).st_size
+        self.size = os.fstat(self._file.fileno()).st_size
         self._blocks: dict[int, bytes] = {}
         self._name_bytes = 0
 
@@ -78,7 +81,7 @@ class Source:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._descriptor)
+        self._file.close()
 
     def require(self, end: int) -> None:
         """Raise BadBinary unless the file has at least `end` bytes."""
@@ -91,8 +94,8 @@ class Source:
         """Read exactly `count` bytes."""
         self.require(offset + count)
         try:
-            os.lseek(self._descriptor, offset, os.SEEK_SET)
-            data = os.read(self._descriptor, count)
+            self._file.seek(offset)
+            data = self._file.read(count) or b""
         except OSError as error:
             raise _unreadable(self.path, error) from None
         if len(data) < count:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import sys
 
-from .._util import paths
+from .._util import files, paths
 from ..errors import ProbeUnavailableError
 from ..system import process
-from .protocol import DEPTH_VARIABLE
+from .protocol import DEPTH_VARIABLE, WITHHELD_PREFIX
 
 MAX_DEPTH = 6  # children of children; a marked test that isolates a function that loads needs 3
 
@@ -40,10 +40,23 @@ def command(environment: dict[str, str], runs_python: bool) -> list[str]:
     # Only a true child lowers this again, so a host program started by mistake cannot loop.
     environment[DEPTH_VARIABLE] = str(MAX_DEPTH)
 
-    flags = ["-I", "-S"]
+    # PYTHONHOME may have been set since the host started, for some other Python.
+    home = environment.get("PYTHONHOME", "").split(os.pathsep)[0]
+    needs_home = bool(home) and files.identity(home) == files.identity(sys.base_prefix)
+    if not needs_home:
+        _withhold(environment, ["PYTHONHOME"])
+
     if runs_python:
         flags = [f"-{letter}" for name, letter in _SHARED_FLAGS.items() if getattr(sys.flags, name)]
         flags += ["-u", f"-Xutf8={sys.flags.utf8_mode}", *["-O"] * sys.flags.optimize]
+    elif needs_home:  # which -I would ignore, along with these others
+        flags = ["-S"]
+        others = [
+            name for name in environment if name.startswith("PYTHON") and name != "PYTHONHOME"
+        ]
+        _withhold(environment, others)
+    else:
+        flags = ["-I", "-S"]
     if sys.dont_write_bytecode:
         flags.append("-B")
     return [
@@ -54,6 +67,13 @@ def command(environment: dict[str, str], runs_python: bool) -> list[str]:
         _PACKAGE,
         str(level),
     ]
+
+
+def _withhold(environment: dict[str, str], names: list[str]) -> None:
+    """Hide variables from the child's Python. The child restores them for the libraries."""
+    for name in names:
+        if name in environment:
+            environment[WITHHELD_PREFIX + name] = environment.pop(name)
 
 
 def _find_interpreter(environment: dict[str, str]) -> str:

@@ -4,7 +4,8 @@ The host sends a list of steps, each `(verb, *arguments)`. The child answers eac
 starts the next, so the first step with no answer is the one that killed the child.
 
 An answer is `[None, value]`, or `[error text, error number or None]`. An error ends the list,
-except in a replay. Paths, and text from outside, travel as bytes.
+except in a replay. The step "exit" has no answer.
+Paths, and text from outside, travel as bytes.
 
 The child trusts the host, so steps are in `marshal`'s format. The host does not trust the child,
 so answers are in msgpack's, which can be read safely. Importing msgpack would make a child start a
@@ -16,6 +17,7 @@ import sys
 
 VERSION = 2
 DEPTH_VARIABLE = "_SAFELOAD_DEPTH"  # counts children of children
+WITHHELD_PREFIX = "_SAFELOAD_LATER_"  # hides a variable from the child until its Python has started
 
 
 def greeting() -> bytes:

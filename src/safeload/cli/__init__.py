@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     probe = command("probe", commands.probe, "say whether libraries would load, and why not")
     probe.add_argument("targets", nargs="+", metavar="TARGET", help="a name, a file or a folder")
     probe.add_argument("--timeout", type=float, metavar="SECONDS", help="for each candidate")
+    probe.add_argument("--strict", action="store_true", default=None, help="fail on a hazard")
 
     find = command("find", commands.find, "print the path that would be tried first")
     find.add_argument("target", metavar="TARGET", help="a name or a soname")

@@ -22,7 +22,12 @@ from .terminal import Terminal, styled_status
 
 def probe(options: Namespace, terminal: Terminal) -> bool:
     """Probe names, files and the libraries in folders, each in a child of its own."""
-    keywords = {"search": options.search, "cuda": options.cuda, "timeout": options.timeout}
+    keywords = {
+        "search": options.search,
+        "cuda": options.cuda,
+        "timeout": options.timeout,
+        "strict": options.strict,
+    }
     targets = [each for target in options.targets for each in _expand_folder(target)]
     requests = [request.parse(target, **keywords) for target in targets]
     reports = run_all(try_probe, requests, terminal)
@@ -34,7 +39,7 @@ def probe(options: Namespace, terminal: Terminal) -> bool:
 
     terminal.table(("TARGET", "VERDICT", "VERSION", "FROM", "PATH"), map(_row, requests, reports))
     for wanted, report in zip(requests, reports, strict=True):
-        if not report.ok or len(report.verdicts) > 1:
+        if not report.ok or len(report.verdicts) > 1 or report.hazards:
             terminal.line()
             terminal.lines(_details(wanted, report))
     if len(targets) > 1:

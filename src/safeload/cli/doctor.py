@@ -97,6 +97,8 @@ def _show_problems(report: DoctorReport, terminal: Terminal) -> None:
             troubles.append(("error", f"{library.name}: {summary}", verdicts))
         elif library.chosen and len(verdicts) > 1:
             troubles.append(("warning", f"{library.name}: a copy was passed over", verdicts))
+        elif library.probe.hazards:
+            troubles.append(("warning", f"{library.name}: it has a hazard", verdicts))
 
     terminal.line(styled("Problems: ", "heading"), "" if troubles or report.problems else "none")
     for severity, summary, shown in troubles:

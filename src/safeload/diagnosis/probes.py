@@ -33,6 +33,12 @@ class ProbeReport:
         return passing(self.verdicts) or self.verdicts[0]
 
     @property
+    def hazards(self) -> tuple[str, ...]:
+        """The hazards of the candidate that passed."""
+        verdict = passing(self.verdicts)
+        return verdict.hazards if verdict else ()
+
+    @property
     def status(self) -> str:
         """One word for a table."""
         if self.main_verdict:

@@ -38,12 +38,10 @@ def explain(verdict: Verdict) -> Explanation:
         from .messages import explain_cause
 
         return explain_cause(verdict.cause, verdict.candidate.path, verdict.culprit)
-    if verdict.skipped_preload:
-        return Explanation(
-            "ok",
-            f"dependency {verdict.skipped_preload} failed to load on its own; "
-            "loaded without preloading it",
-        )
+    if verdict.hazards or verdict.skipped_preload:
+        from .messages import explain_doubts
+
+        return explain_doubts(verdict.hazards, verdict.skipped_preload)
     return Explanation("ok", "")
 
 
@@ -65,4 +63,5 @@ def _attempt_for(verdict: Verdict) -> Attempt:
         exit_code=death.exit_code if death else None,
         output=verdict.output,
         culprit=verdict.culprit.path if verdict.culprit else None,
+        hazards=verdict.hazards,
     )

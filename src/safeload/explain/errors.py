@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from .. import catalog
 from .._util import files
 from .._util.text import printable, printable_lines
-from .._util.wording import near_name, plural
+from .._util.wording import near_name, plural, shell_command
 from ..errors import LoadError, NotFoundError, ProbeUnavailableError, SafeloadError
 from ..probing.verdict import Verdict
 from ..request import Request
 from ..search import places
+from ..search.folder import files_in
 from ..search.target import Target
 from ..system import loader
 from . import attempts_for, explain, remedies
@@ -86,6 +88,10 @@ def _search_report(request: Request) -> list[str]:
     target = request.target
     searched = list(dict.fromkeys(places.library_folders(target, request.search)))
     lines = places.describe(searched)
+    in_working_directory = files_in(os.curdir, target)
+    if in_working_directory:
+        path = shell_command(in_working_directory[0])
+        return [*lines, f"  Fix: the working directory is never searched, so ask for {path}"]
     is_catalog_name = target.entry and target.stems
     guess = None if is_catalog_name else near_name(target.name, _known_names(target, searched))
     if guess:

@@ -6,6 +6,31 @@ from .. import catalog, causes
 from ..already_loaded import LoadedLibrary
 from . import Explanation, remedies
 
+_HAZARDS = {
+    "fails-at-exit": "with it loaded, a normal exit crashes or hangs",
+    "floating-point": "it changes flush-to-zero, rounding or traps, which safeload undoes",
+    "signals": "it changes how SIGINT, SIGTERM or SIGPIPE is handled, or arms a timer",
+    "working-directory": "it changes the working directory",
+    "descriptors": "it closes or replaces stdin, stdout or stderr",
+    "replaced-dependency": "it binds to a loaded library whose file has since been replaced, "
+    "so the child tested another file",
+}
+
+
+def explain_doubts(hazards: tuple[str, ...], skipped_preload: str | None) -> Explanation:
+    """Explain what is amiss with a candidate that passed."""
+    doubts = [_describe_hazards(hazards)] if hazards else []
+    if skipped_preload:
+        doubts.append(
+            f"dependency {skipped_preload} failed to load on its own; loaded without preloading it"
+        )
+    return Explanation("ok", "; ".join(doubts))
+
+
+def _describe_hazards(hazards: tuple[str, ...]) -> str:
+    described = " and ".join(f"{hazard} ({_HAZARDS[hazard]})" for hazard in hazards)
+    return f"has the {'hazard' if len(hazards) == 1 else 'hazards'} {described}"
+
 
 def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None) -> Explanation:
     """Explain why the candidate at `path` failed. The problem's subject is that file."""
@@ -32,6 +57,15 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
             return _broken_rule(cause, culprit)
         case causes.Unmet():
             return Explanation("rejected", _unmet(cause))
+        case causes.Hazardous():
+            problem = f"{_describe_hazards(cause.hazards)}, and the load is strict"
+            return Explanation("rejected", problem, remedies.for_hazards(cause.hazards))
+        case causes.AmbiguousDependency():
+            problem = (
+                f"cannot be probed: a child takes {cause.childs_file}, but its folder is newer "
+                f"than this process, which may take {cause.other_file}"
+            )
+            return Explanation("conflict", problem, "restart this process")
         case causes.SpoilsSet():
             return Explanation("rejected", f"loads, but {cause.member} does not load beside it")
         case causes.Unproven():

@@ -34,11 +34,20 @@ def repair(cause: BadFile, is_dependency: bool) -> str | None:
             return reinstall(cause.file)
         case "forbidden":
             return "let this user read the file"
+        case "unnameable":
+            return "rename that folder"
         case "wrong-architecture":
             return "install the build for this processor"
         case "linker-script" if not is_dependency:
             return "load the versioned file that the script names"
     return None
+
+
+def for_hazards(hazards: tuple[str, ...]) -> str:
+    """Say what to do about a library that a strict load refuses."""
+    if hazards == ("replaced-dependency",):
+        return "restart this process"
+    return "use another build, or accept the hazard with strict=False"
 
 
 def call_earlier(culprit: LoadedLibrary) -> str:

@@ -24,6 +24,7 @@ from ..causes import (
 from ..errors import ProbeUnavailableError, UnsafeImportError
 from ..explain import attempts_for
 from ..explain.errors import trail
+from ..loading.log import CallLog
 from ..parent import StepFailure
 from ..planning.plan import Plan
 from ..planning.snapshot import HostSnapshot
@@ -53,6 +54,16 @@ def check_name(name: str) -> None:
 
 
 def _raise_if_unsafe(name: str, timeout: float) -> None:
+    log = CallLog()
+    with log.if_no_verdict([name]):
+        verdict = _judge(name, timeout)
+    log.verdicts(name, [verdict], is_loaded=False)
+    if not verdict.passed:
+        text = f"cannot import {name} safely\n{trail([verdict])}"
+        raise UnsafeImportError(text, attempts_for([verdict]), name)
+
+
+def _judge(name: str, timeout: float) -> Verdict:
     trial, snapshot = ImportTrial(name), HostSnapshot.take()
     with Mirror() as mirror:
         verdict = trial.probe(mirror, snapshot, timeout)
@@ -63,7 +74,7 @@ def _raise_if_unsafe(name: str, timeout: float) -> None:
         if trial.is_found and not child_found_it:
             reason = "only this process can find it, and it has no file"
             raise ProbeUnavailableError(f"{no_verdict}: {reason}")
-        return
+        return verdict
     if verdict.is_unproven:
         raise ProbeUnavailableError(f"{no_verdict}\n{trail([verdict])}")
 
@@ -73,8 +84,7 @@ def _raise_if_unsafe(name: str, timeout: float) -> None:
         if verdict.culprit is None and _involves(cause, library):
             reason = f"it needs {printable(library.path)}, which a child cannot load"
             raise ProbeUnavailableError(f"{no_verdict}: {reason}")
-    text = f"cannot import {name} safely\n{trail([verdict])}"
-    raise UnsafeImportError(text, attempts_for([verdict]), name)
+    return verdict
 
 
 def _involves(cause: Cause, library: LoadedLibrary) -> bool:

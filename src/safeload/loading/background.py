@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import threading
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 
-from ..errors import ProbeUnavailableError
+from ..errors import ProbeUnavailableError, SafeloadError
 from ..probing.mirror import Mirror
 from ..request import Request
 from ..results import Library
 from . import calls
+from .state import state
+
+_STACK_IF_UNLIMITED = 64 << 20
+
+
+class _NotInAsyncioError(SafeloadError, RuntimeError):
+    """`aload` is being run by another event loop, or by none."""
 
 
 async def load_in_thread(request: Request, mirror: AbstractContextManager[Mirror]) -> Library:
@@ -19,6 +27,12 @@ async def load_in_thread(request: Request, mirror: AbstractContextManager[Mirror
 
     The thread enters `mirror`, and so ends the child even if this coroutine is never resumed.
     """
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise _NotInAsyncioError(
+            "aload needs a running asyncio loop. Elsewhere, call safeload.load on a worker thread."
+        ) from None
     is_cancelled = threading.Event()
     # An error travels as the result, because asyncio gives some kinds of error other meanings.
     done: Future[Library | BaseException] = Future()
@@ -35,7 +49,7 @@ async def load_in_thread(request: Request, mirror: AbstractContextManager[Mirror
 
     done.set_running_or_notify_cancel()
     try:
-        threading.Thread(target=work, name="safeload", daemon=True).start()
+        _start_with_full_stack(threading.Thread(target=work, name="safeload", daemon=True))
     except RuntimeError as error:
         raise ProbeUnavailableError(f"no verdict: {error}") from error
     try:
@@ -47,3 +61,22 @@ async def load_in_thread(request: Request, mirror: AbstractContextManager[Mirror
     if isinstance(result, BaseException):
         raise result
     return result
+
+
+def _start_with_full_stack(thread: threading.Thread) -> None:
+    """Start a thread with as much stack as the main thread has, since constructors run on it.
+
+    A thread's usual stack is only 2 MB under `ulimit -s unlimited`, and a program can lower it.
+    """
+    size = 0  # on Windows, the program's default
+    if sys.platform != "win32":
+        import resource
+
+        limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
+        size = _STACK_IF_UNLIMITED if limit == resource.RLIM_INFINITY else limit
+    with state.pending_lock:  # the size is one setting for the whole process
+        usual_size = threading.stack_size(size)
+        try:
+            thread.start()
+        finally:
+            threading.stack_size(usual_size)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from .._util.shortages import os_errors_as_unavailable
 from ..errors import ProbeUnavailableError, SafeloadError
@@ -17,7 +18,7 @@ from . import concurrency
 from .choice import Choice
 from .commit import HostChanged, HostRefused
 from .load import load
-from .log import log_load
+from .log import CallLog, warn_of_doubts
 from .state import state
 from .trial import Trial
 
@@ -35,16 +36,25 @@ def load_all(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
     """Load one library for each request, or raise."""
     if not requests:
         return []
+
+    def work() -> list[Library]:
+        choices = _logged(requests, lambda: _load_in_rounds(requests, mirror), CallLog())
+        if not choices[-1].passed:
+            raise _error_for(choices[-1])
+        return [_remember(choice) for choice in choices]
+
     with os_errors_as_unavailable():
-        return concurrency.share(
-            requests, lambda: _load_in_rounds(requests, mirror), mirror.is_cancelled
-        )
+        return concurrency.share(requests, work, mirror.is_cancelled)
 
 
 def dry_run(request: Request, mirror: Mirror) -> tuple[Verdict, ...]:
     """Return the verdicts that a load would reach. The child is then unfit for another call."""
+
+    def work() -> list[Choice]:
+        return [load(Trial(request, HostSnapshot.take(), mirror, {}), dry_run=True)]
+
     with os_errors_as_unavailable():
-        choice = load(Trial(request, HostSnapshot.take(), mirror, {}), dry_run=True)
+        (choice,) = _logged([request], work, CallLog(is_question=True))
         if not choice.passed and any(verdict.is_unproven for verdict in choice.verdicts):
             raise _error_for(choice)
         return choice.verdicts
@@ -60,28 +70,41 @@ def probe_result(verdicts: Sequence[Verdict]) -> ProbeResult:
     return ProbeResult(False, None, None, attempts)
 
 
-def _load_in_rounds(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
+def _logged(
+    requests: Sequence[Request], choose: Callable[[], list[Choice]], log: CallLog
+) -> list[Choice]:
+    """Call `choose`, and log its verdicts, or that it reached none."""
+    with log.if_no_verdict([request.target.name for request in requests]):
+        choices = choose()
+    for choice in choices:
+        log.choice(choice)
+    return choices
+
+
+def _load_in_rounds(requests: Sequence[Request], mirror: Mirror) -> list[Choice]:
     """Load, and start over with a new snapshot whenever the commit cannot go ahead."""
-    started = time.monotonic()
     ruled_out: dict[str, Verdict] = {}
+    turn: AbstractContextManager[None] = nullcontext()  # the first round waits for no other load
     rounds = 0
     while rounds < MAX_ROUNDS:
-        commits_before = state.commit_count
-        snapshot = HostSnapshot.take()
-        try:
-            choices = _load_once(requests, snapshot, mirror, ruled_out)
-        except HostRefused as refusal:
-            ruled_out[refusal.verdict.candidate.path] = refusal.verdict
-        except HostChanged:
-            # Don't count retries caused by another thread's successful load.
-            if state.commit_count == commits_before:
-                rounds += 1
-        else:
-            if not choices[-1].passed:
-                raise _error_for(choices[-1])
-            log_load(choices, snapshot, time.monotonic() - started)
-            return [_remember(choice) for choice in choices]
-        mirror.discard_child()
+        with turn:
+            started, commits_before = time.monotonic(), state.commit_count
+            snapshot = HostSnapshot.take()
+            try:
+                choices = _load_once(requests, snapshot, mirror, ruled_out)
+            except HostRefused as refusal:
+                ruled_out[refusal.verdict.candidate.path] = refusal.verdict
+            except HostChanged:
+                # Don't count retries caused by another thread's successful load.
+                if state.commit_count == commits_before:
+                    rounds += 1
+            else:
+                if choices[-1].passed:
+                    warn_of_doubts(choices, snapshot)
+                return choices
+        mirror.end_child()
+        # The next round should take about as long as this one.
+        turn = concurrency.retry_turn(1 + 2 * (time.monotonic() - started), mirror.is_cancelled)
 
     names = ", ".join(request.target.name for request in requests)
     raise ProbeUnavailableError(

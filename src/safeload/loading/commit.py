@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Sequence
 
@@ -34,8 +33,7 @@ class HostRefused(Exception):
 
 def commit(choices: Sequence[Choice], snapshot: HostSnapshot, mirror: Mirror) -> list[Choice]:
     """Load what passed in a mirror of `snapshot`, and return the choices with their libraries."""
-    if not mirror.is_warm:
-        mirror.discard_child()  # the child may hold a lock that the library is about to take
+    mirror.make_way()  # the child may hold a lock that the library is about to take
     with state.commit_lock:
         if mirror.is_cancelled():
             raise Cancelled
@@ -53,7 +51,7 @@ def _still_hold(verdicts: Sequence[Verdict], then: HostSnapshot, now: HostSnapsh
     if any(each.reused_copy and each.reused_copy.loaded_as not in loaded_now for each in verdicts):
         return False
     plans = [verdict.plan for verdict in verdicts if verdict.plan]
-    if plans and _global_scope(now) != _global_scope(then):
+    if plans and (_global_scope(now) != _global_scope(then) or _has_new_commit(then, now)):
         return False
     gained_keys = now.by_key.keys() - then.by_key.keys()
     for plan in plans:
@@ -65,6 +63,12 @@ def _still_hold(verdicts: Sequence[Verdict], then: HostSnapshot, now: HostSnapsh
 
 def _global_scope(snapshot: HostSnapshot) -> list[str]:
     return [library.loaded_as for library in snapshot.loaded if library.is_global]
+
+
+def _has_new_commit(then: HostSnapshot, now: HostSnapshot) -> bool:
+    """Say whether another call has loaded a library. Even two local ones can clash."""
+    gained = {each.identity for each in now.loaded} - {each.identity for each in then.loaded}
+    return not gained.isdisjoint(state.opened_files)
 
 
 def _is_current(plan: Plan, now: HostSnapshot, gained_keys: set[str]) -> bool:
@@ -79,26 +83,25 @@ def _is_current(plan: Plan, now: HostSnapshot, gained_keys: set[str]) -> bool:
 
 
 def _open_all(choices: Sequence[Choice], snapshot: HostSnapshot) -> None:
-    """Open every plan as the child did. If one fails, close what was opened."""
-    handles: list[int] = []
-    try:
-        for choice in choices:
-            verdict = choice.chosen
-            if verdict.reused_copy:
-                if not native.pin(verdict.reused_copy.loaded_as, choice.request.is_global):
-                    raise HostChanged  # another thread has just unloaded the library
-            elif verdict.plan:
-                _open_plan(verdict.plan, snapshot, handles)
-    except BaseException:
-        for handle in reversed(handles):
-            native.close_library(handle)
-        raise
+    """Open every plan as the child did.
+
+    If one fails, what was opened stays loaded, because a constructor may have started a thread.
+    """
+    for choice in choices:
+        verdict = choice.chosen
+        if verdict.reused_copy:
+            if not native.pin(verdict.reused_copy.loaded_as, choice.request.is_global):
+                raise HostChanged  # another thread has just unloaded the library
+        elif verdict.plan:
+            _open_plan(verdict.plan, snapshot)
 
 
-def _open_plan(plan: Plan, snapshot: HostSnapshot, handles: list[int]) -> None:
+def _open_plan(plan: Plan, snapshot: HostSnapshot) -> None:
+    state.opened_files.update(binary.identity for binary in plan.files)
     for call in plan.opens:
         try:
-            handles.append(native.open_library(*call.arguments))
+            with native.KeepFloatMode():
+                native.open_library(*call.arguments)
         except native.LoaderError as error:
             from ..probing import blame
 
@@ -125,5 +128,5 @@ def _library_for(choice: Choice) -> Library:
         found_via=verdict.candidate.found_via,
         reused=reused is not None,
         attempts=attempts_for(choice.verdicts),
-        cdll=ctypes.CDLL(path, handle=handle),
+        cdll=native.as_cdll(path, handle),
     )

@@ -1,15 +1,22 @@
-"""Concurrent loads of one library share one probe. Loads of different libraries do not wait."""
+"""Keeps concurrent loads from repeating each other's work.
+
+Nothing here is needed for safety: the commit checks that a verdict covers what others have loaded.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from ..errors import SafeloadError
-from ..parent import TICK, Cancelled
+from ..parent import Cancelled
 from ..request import Request
 from ..results import Library
 from .state import state
+
+_POLL_SECONDS = 0.005
 
 
 class PendingLoad:
@@ -19,7 +26,7 @@ class PendingLoad:
         self.requests = requests
         self.targets = {(request.target.name, request.target.file) for request in requests}
         self.thread = threading.get_ident()
-        self.is_done = threading.Event()
+        self.is_done = False
         self.result: list[Library] | SafeloadError | None = None  # None if it was interrupted
 
 
@@ -30,9 +37,8 @@ def share(
     own = PendingLoad(requests)
     try:
         while other := _register_unless_taken(own):
-            while not other.is_done.wait(TICK):
-                if is_cancelled():
-                    raise Cancelled
+            while not other.is_done:
+                _pause(is_cancelled)
             if other.requests == requests and other.result is not None:
                 return _result_of(other.result)
         libraries = own.result = work()
@@ -41,20 +47,24 @@ def share(
         own.result = error
         raise
     finally:
-        with state.pending_lock:
-            if own in state.pending:
-                state.pending.remove(own)
-        own.is_done.set()
+        own.is_done = True
+        _drop_finished_loads()
 
 
 def _register_unless_taken(own: PendingLoad) -> PendingLoad | None:
     """Register a load, or return the other thread's load that it must wait for."""
     with state.pending_lock:
+        _drop_finished_loads()
         for other in state.pending:
             if other.thread != own.thread and not other.targets.isdisjoint(own.targets):
                 return other
         state.pending.append(own)
         return None
+
+
+def _drop_finished_loads() -> None:
+    with state.pending_lock:
+        state.pending = [load for load in state.pending if not load.is_done]
 
 
 def _result_of(result: list[Library] | SafeloadError) -> list[Library]:
@@ -63,3 +73,31 @@ def _result_of(result: list[Library] | SafeloadError) -> list[Library]:
 
         raise copy.copy(result)  # a traceback belongs to one thread
     return result
+
+
+@contextmanager
+def retry_turn(seconds: float, is_cancelled: Callable[[], bool]) -> Iterator[None]:
+    """Wait for the turn to probe again, and keep that turn for at most `seconds`.
+
+    Each commit voids every other probe in progress. If all of those started over at once, N loads
+    would take N²/2 children. In turns they take 2N. The limit keeps a hang from holding others up.
+    """
+    while True:
+        with state.pending_lock:
+            if time.monotonic() >= state.turn_ends:
+                state.turn_ends = own_end = time.monotonic() + seconds
+                break
+        _pause(is_cancelled)
+    try:
+        yield
+    finally:
+        with state.pending_lock:
+            if state.turn_ends == own_end:
+                state.turn_ends = 0
+
+
+def _pause(is_cancelled: Callable[[], bool]) -> None:
+    # Not an Event: under eventlet, one cannot be shared between threads and greenlets.
+    if is_cancelled():
+        raise Cancelled
+    time.sleep(_POLL_SECONDS)

@@ -31,7 +31,7 @@ def load(trial: Trial, *, dry_run: bool = False) -> Choice:
                 verdicts.append(plan_or_verdict)
             else:
                 # Step 4: probe. A child replays the host's libraries, carries out the plan, and
-                # runs the checks. If the child dies, the next candidate gets a new child.
+                # runs the checks. It then exits normally, which shows the last of the hazards.
                 verdicts.append(trial.probe(plan_or_verdict))
             if _ends_search(verdicts[-1]):
                 break

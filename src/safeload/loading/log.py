@@ -1,56 +1,117 @@
-"""What a successful load writes to the log."""
+"""Writes one log record for each verdict of a call, and warnings about what was loaded."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from .. import catalog
 from .._util import log
+from .._util.shortages import os_errors_as_unavailable
+from ..errors import ProbeUnavailableError
 from ..explain import explain
 from ..planning.snapshot import HostSnapshot
+from ..probing.verdict import Verdict, passing
 from .choice import Choice
 
 
-def log_load(choices: Sequence[Choice], snapshot: HostSnapshot, seconds: float) -> None:
-    """Log each library that was loaded, what was passed over for it, and any doubt about it."""
+class CallLog:
+    """The log of one call.
+
+    A call that only asks a question logs at the INFO level, since its caller gets the answer.
+    """
+
+    def __init__(self, is_question: bool = False) -> None:
+        self._is_question = is_question
+        self._started = time.monotonic()
+
+    def choice(self, choice: Choice) -> None:
+        """Log the verdict on each of a target's candidates, or that it has none."""
+        request = choice.request
+        if not choice.verdicts:
+            self._record(request.target.name, None, "not-found", "not found", is_warning=True)
+        # A caller who asks for a release expects other releases to be passed over.
+        is_filtering = bool(choice.passed and (request.version or request.cuda))
+        is_loaded = choice.library is not None
+        self.verdicts(request.target.name, choice.verdicts, is_loaded, is_filtering)
+
+    def verdicts(
+        self, target: str, verdicts: Sequence[Verdict], is_loaded: bool, is_filtering: bool = False
+    ) -> None:
+        """Log each verdict. `is_loaded` says that the host has loaded the one that passed."""
+        for verdict in verdicts:
+            if verdict.passed:
+                self._log_pass(target, verdict, is_loaded)
+                continue
+            explanation = explain(verdict)
+            action = "passed over" if passing(verdicts) else "cannot load"
+            text = f"{action} {verdict.candidate.path} ({explanation.status}): "
+            text += ". ".join([explanation.problem, *explanation.conclusions])
+            is_expected = is_filtering and explanation.status == "rejected" and not verdict.hazards
+            self._record(target, verdict, explanation.status, text, is_warning=not is_expected)
+
+    @contextmanager
+    def if_no_verdict(self, targets: Sequence[str]) -> Iterator[None]:
+        """Log a record for each target if the `with` block cannot reach a verdict."""
+        try:
+            with os_errors_as_unavailable():
+                yield
+        except ProbeUnavailableError as error:
+            for target in targets:
+                with suppress(OSError, ImportError):  # the same shortage can stop `import logging`
+                    self._record(target, None, "no-verdict", str(error), is_warning=True)
+            raise
+
+    def _log_pass(self, target: str, verdict: Verdict, is_loaded: bool) -> None:
+        if not is_loaded:
+            action = "would load"
+        elif verdict.reused_copy:
+            action = "reused"
+        else:
+            action = "loaded"
+        name = f"{target} {verdict.version}" if verdict.version else target
+        origin = f"{verdict.candidate.path} ({verdict.candidate.found_via})"
+        text = f"{action} {name} from {origin} in {self._seconds() * 1000:.0f} ms"
+        doubts = explain(verdict).problem
+        if doubts:
+            text += f": {doubts}"
+        self._write(text, target, verdict, "ok", is_warning=is_loaded and bool(doubts))
+
+    def _record(
+        self, target: str, verdict: Verdict | None, status: str, text: str, is_warning: bool
+    ) -> None:
+        self._write(f"{target}: {text}", target, verdict, status, is_warning)
+
+    def _write(
+        self, message: str, target: str, verdict: Verdict | None, status: str, is_warning: bool
+    ) -> None:
+        facts = {
+            "target": target,
+            "path": verdict.candidate.path if verdict else None,
+            "status": status,
+            "hazards": verdict.hazards if verdict else (),
+            "seconds": self._seconds(),
+        }
+        write = log.warn if is_warning and not self._is_question else log.info
+        write(message, safeload=facts)
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._started
+
+
+def warn_of_doubts(choices: Sequence[Choice], snapshot: HostSnapshot) -> None:
+    """Warn of a loaded library whose file has changed, or whose CUDA major does not fit."""
     majors = snapshot.cuda_majors()
     for choice in choices:
-        _log_passed_over(choice)
-        _warn_of_doubts(choice, majors)
-
         name, verdict = choice.request.target.name, choice.chosen
-        if verdict.version:
-            name += f" {verdict.version}"
-        action = "reused" if verdict.reused_copy else "loaded"
-        origin = f"{verdict.candidate.path} ({verdict.candidate.found_via})"
-        log.info(f"{action} {name} from {origin} in {seconds * 1000:.0f} ms")
-
-
-def _log_passed_over(choice: Choice) -> None:
-    request = choice.request
-    for verdict in choice.verdicts[:-1]:
-        explanation = explain(verdict)
-        # A caller who asks for a release expects other releases to be passed over.
-        is_expected = explanation.status == "rejected" and (request.version or request.cuda)
-        write = log.info if is_expected else log.warn
-        write(
-            f"{request.target.name}: passed over {verdict.candidate.path} "
-            f"({explanation.status}): {explanation.problem}"
-        )
-
-
-def _warn_of_doubts(choice: Choice, majors: set[int]) -> None:
-    """Warn about the chosen library, and add its CUDA major to those that are loaded."""
-    name, verdict = choice.request.target.name, choice.chosen
-    path, cuda = verdict.candidate.path, verdict.cuda
-    if verdict.skipped_preload:
-        log.warn(f"{name}: {explain(verdict).problem}")
-    if verdict.reused_copy and verdict.reused_copy.deleted:
-        log.warn_once(f"{name}: reusing {path} as it was before it changed on disk")
-    if cuda is None or verdict.reused_copy or choice.request.cuda:
-        return
-    if majors and cuda not in majors:
-        log.warn(f"{name}: {path} is for CUDA {cuda}, beside CUDA {max(majors)}")
-    elif driver := catalog.driver_too_old_for(cuda):
-        log.warn(f"{name}: {path} is for CUDA {cuda}, too new for driver {driver}")
-    majors.add(cuda)
+        path, cuda = verdict.candidate.path, verdict.cuda
+        if verdict.reused_copy and verdict.reused_copy.deleted:
+            log.warn_once(f"{name}: reusing {path} as it was before it changed on disk")
+        if cuda is None or verdict.reused_copy or choice.request.cuda:
+            continue
+        if majors and cuda not in majors:
+            log.warn(f"{name}: {path} is for CUDA {cuda}, beside CUDA {max(majors)}")
+        elif driver := catalog.driver_too_old_for(cuda):
+            log.warn(f"{name}: {path} is for CUDA {cuda}, too new for driver {driver}")
+        majors.add(cuda)

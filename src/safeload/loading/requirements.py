@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 
 from .. import catalog
@@ -59,6 +58,6 @@ def unmet_in_memory(request: Request, library: LoadedLibrary) -> Unmet | None:
     if not request.symbols:
         return None
     handle = native.pin(library.loaded_as, False)
-    in_memory = ctypes.CDLL(library.loaded_as, handle=handle) if handle else None
+    in_memory = native.as_cdll(library.loaded_as, handle) if handle else None
     missing = [name for name in request.symbols if not hasattr(in_memory, name)]
     return MissingExports(tuple(missing)) if missing else None

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ..causes import SpoilsSet
 from ..planning.snapshot import HostSnapshot
+from ..probing.exits import exit_failure
 from ..probing.mirror import Mirror
 from ..probing.verdict import Verdict
 from ..request import Request
@@ -54,22 +55,32 @@ class SetLoad:
 
     def _backtrack(self, majors: Collection[int]) -> list[Choice]:
         ruled_out = dict(self._ruled_out)
-        first = choices = self._choose_in_order(ruled_out, majors)
+        first = choices = self._choose(ruled_out, majors)
         while not choices[-1].passed:
             spoiler = _spoiler(choices, ruled_out)
             if spoiler is None:
                 return first  # whose failure names the culprit among the preferred files
             ruled_out[spoiler.candidate.path] = spoiler
-            choices = self._choose_in_order(ruled_out, majors)
+            choices = self._choose(ruled_out, majors)
+        return choices
+
+    def _choose(self, ruled_out: Mapping[str, Verdict], majors: Collection[int]) -> list[Choice]:
+        """Choose with one child for all members. Only if its exit fails does each get its own."""
+        choices = self._choose_in_order(ruled_out, majors, checks_exit=False)
+        if not choices[-1].passed or self._mirror.is_warm:
+            return choices
+        if exit_failure(self._mirror, self._snapshot, self._requests[-1].timeout):
+            return self._choose_in_order(ruled_out, majors, checks_exit=True)
         return choices
 
     def _choose_in_order(
-        self, ruled_out: Mapping[str, Verdict], majors: Collection[int]
+        self, ruled_out: Mapping[str, Verdict], majors: Collection[int], checks_exit: bool
     ) -> list[Choice]:
         choices = []
         snapshot = self._snapshot
         for request in self._requests:
-            choice = load(Trial(request, snapshot, self._mirror, ruled_out, majors), dry_run=True)
+            trial = Trial(request, snapshot, self._mirror, ruled_out, majors, checks_exit)
+            choice = load(trial, dry_run=True)
             choices.append(choice)
             if not choice.passed:
                 break

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
 import os
-import threading
 
 from .._util.files import Identity
 from ..results import Library
@@ -20,14 +20,17 @@ class LoadState:
         # A library stays loaded, even in a fork, so these stay true.
         self.met_requests: dict[object, Library] = {}
         self.releases: dict[Identity, tuple[str | None, int | None]] = {}  # version, CUDA major
+        self.opened_files: set[Identity] = set()  # by a commit, dependencies included
         self.commit_count = 0
         self.forget_threads()
 
     def forget_threads(self) -> None:
         """Drop what other threads were doing. They do not exist in a fork."""
-        self.commit_lock = threading.RLock()
-        self.pending_lock = threading.RLock()
+        # Real locks even under gevent and eventlet. No greenlet yields while it holds one.
+        self.commit_lock = _thread.RLock()
+        self.pending_lock = _thread.RLock()
         self.pending: list[PendingLoad] = []
+        self.turn_ends = 0.0  # when the next load may probe again; see `retry_turn`
 
 
 state = LoadState()

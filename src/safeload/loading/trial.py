@@ -10,12 +10,13 @@ from functools import partial
 from .. import catalog
 from .._util.record import Record
 from ..binary import Binary
-from ..causes import ChildDeath, SonameTaken, Unusable
+from ..causes import ChildDeath, Hazardous, SonameTaken, Unusable
 from ..child import sending
 from ..errors import ProbeUnavailableError
 from ..planning.dependencies import DependencyFinder
 from ..planning.plan import Plan, make_plan, read_library
 from ..planning.snapshot import HostSnapshot
+from ..probing.exits import check_exit
 from ..probing.mirror import Mirror
 from ..probing.probe import Check, probe
 from ..probing.verdict import Verdict
@@ -38,6 +39,7 @@ class Trial(Record):
     mirror: Mirror
     ruled_out: Mapping[str, Verdict]  # files that must not be used, by path, and why
     majors: Collection[int] = ()  # the CUDA majors to prefer, if not those that are loaded
+    checks_exit: bool = True  # have the child exit after a pass, unless it is warm
 
     def start_child(self) -> None:
         """Let the child start up while the host searches and plans."""
@@ -111,10 +113,12 @@ class Trial(Record):
         self, failure: Verdict, mirror: Mirror, snapshot: HostSnapshot, timeout: float
     ) -> Verdict:
         """Try a failed candidate in another host, with no requirement but the one that failed."""
-        request = self.request._replace(version=None, cuda=None, symbols=(), timeout=timeout)
+        request = self.request._replace(
+            version=None, cuda=None, symbols=(), timeout=timeout, is_strict=False
+        )
         if not (isinstance(failure.cause, ChildDeath) and failure.cause.check == _CALLERS_CHECK):
             request = request._replace(check=None)
-        trial = Trial(request, snapshot, mirror, {})
+        trial = Trial(request, snapshot, mirror, {}, checks_exit=False)
         plan = trial.plan(failure.candidate)
         return plan if isinstance(plan, Verdict) else trial.probe(plan)
 
@@ -164,7 +168,15 @@ class Trial(Record):
             return Verdict(plan.candidate, error.cause)
         if unmet:
             return Verdict(plan.candidate, unmet, output=verdict.output)
-        return verdict._replace(version=version, cuda=cuda)
+        return self._weigh_hazards(verdict._replace(version=version, cuda=cuda), plan)
+
+    def _weigh_hazards(self, verdict: Verdict, plan: Plan) -> Verdict:
+        """Complete a pass's hazards by having its child exit. A strict request allows none."""
+        if self.checks_exit and plan.files and not self.mirror.is_warm:
+            verdict = check_exit(verdict, self.mirror, self.snapshot, self.request.timeout)
+        if verdict.passed and verdict.hazards and self.request.is_strict:
+            return verdict._replace(cause=Hazardous(verdict.hazards), plan=None)
+        return verdict
 
     def _callers_checks(self, binary: Binary) -> list[Check]:
         if self.request.check is None:

@@ -74,10 +74,10 @@ class DependencyFinder(Record):
         """Yield the files that might serve, best first."""
         is_coupled = target.entry is not None and target.entry.is_coupled
         loaders_folder = os.path.dirname(loader_choice or "")
-        own_folders = map(files.identity, loader.own_folders(dependent))
+        own_folders = map(files.identity, loader.with_variants(loader.own_folders(dependent)))
         if loader_choice and files.identity(loaders_folder) in own_folders:
             yield loader_choice
-        for folder in _folders_of(dependent):
+        for folder in loader.with_variants(_folders_of(dependent)):
             sibling = os.path.join(folder, target.name)
             if not os.path.exists(sibling):
                 continue

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from .._util import files, paths
 from .._util.record import Record
 from ..binary import Binary, Binding
-from ..causes import TooManyDependencies, Unusable
+from ..causes import AmbiguousDependency, TooManyDependencies, Unusable
 from ..system import loader
 from .dependencies import DependencyFinder
 from .order import dependencies_first
@@ -92,14 +92,23 @@ class DependencyGraph:
             return None
         if loader_choice and provider.identity == files.identity(loader_choice):
             provider = loader.read(loader_choice)  # spelled as the loader will spell it
-            is_avoided = loader_choice in self._finder.avoided
-            if not is_avoided and self._host_may_overlook(loader_choice, chain[0]):
-                self.preloads.add(provider)
+            if self._host_may_overlook(loader_choice, chain[0]):
+                self._make_sure_of(provider, name, chain, is_late)
         else:
             self.preloads.add(provider)
         self._queue.append((provider, *chain))
         self._providers[loader.name_key(name)] = provider
         return provider
+
+    def _make_sure_of(self, provider: Binary, name: str, chain: Chain, is_late: bool) -> None:
+        """Keep the host's loader from taking another file than the child's, for one name."""
+        if provider.path not in self._finder.avoided and provider.soname == name:
+            self.preloads.add(provider)
+            return
+        # The name is left to the loader. With no other copy, the host's can only refuse the load.
+        for other in loader.resolve_all(name, chain, is_late):
+            if files.identity(other) != provider.identity:
+                raise Unusable(AmbiguousDependency(provider.path, other))
 
     def _host_may_overlook(self, path: str, dependent: Binary) -> bool:
         """Say whether the host's loader might skip a file that a child's loader would take."""
@@ -113,7 +122,7 @@ class DependencyGraph:
         for library in self._snapshot.loaded:
             if library.binary:
                 searched += loader.own_folders(library.binary)
-        return folder in map(paths.absolute, filter(None, searched))
+        return folder in map(paths.absolute, loader.with_variants(filter(None, searched)))
 
     def _preload_what_preloads_would_miss(self) -> None:
         """A preloaded file inherits no RPATH, so preload any dependency it can no longer find."""

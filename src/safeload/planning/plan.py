@@ -87,6 +87,9 @@ def plan_for_loaded(candidate: Candidate, is_global: bool) -> Plan:
 
 
 def _open(binary: Binary, is_global: bool) -> Open:
+    if loader.expand_tokens(binary.path, origin="") != binary.path:
+        detail = "has $LIB, $PLATFORM or $ORIGIN in its path, which the loader would replace"
+        raise BadBinary(binary.path, detail, "unnameable")
     entry = catalog.entry_of(binary)
     return Open(binary.path, is_global, deepbind=entry is not None and entry.deepbind)
 

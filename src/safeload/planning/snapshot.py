@@ -40,7 +40,9 @@ class HostSnapshot:
         self.planned = [library for plan in plans for library in _as_loaded(plan)]
         self.libraries = [*self.loaded, *self.planned]
         # The first copy of a soname serves every later dependent, whatever their RUNPATH says.
-        self.by_key = {library.key: library for library in reversed(self.libraries)}
+        self.by_key = {
+            key: library for library in reversed(self.libraries) for key in library.served_keys
+        }
         self._by_identity = {library.identity: library for library in self.libraries}
         self._settings: Settings | None = None
 
@@ -81,18 +83,23 @@ class HostSnapshot:
         """List the libraries whose soname or file name answers to a target."""
         copies = []
         for library in self.libraries:
-            names = {library.key, os.path.basename(library.path), os.path.basename(library.file)}
+            names = {
+                library.key,
+                os.path.basename(library.path),
+                os.path.basename(library.file),
+                *library.served_keys,
+            }
             if any(map(target.matches, names)):
                 copies.append(library)
         return copies
 
-    def in_dependency_order(self) -> list[LoadedLibrary]:
-        """List every library after its dependencies."""
+    def with_dependencies(self, libraries: Iterable[LoadedLibrary]) -> list[LoadedLibrary]:
+        """List some libraries and all that they need, each after its dependencies."""
 
         def dependencies_of(library: LoadedLibrary) -> list[LoadedLibrary]:
             return [self.by_key[key] for key in library.needs if key in self.by_key]
 
-        return dependencies_first(self.libraries, dependencies_of)
+        return dependencies_first(libraries, dependencies_of)
 
     def cuda_majors(self) -> set[int]:
         """Return the CUDA majors of the catalog's libraries that are loaded."""

@@ -46,7 +46,7 @@ class CulpritSearch:
         symptom = verdict.cause
         if symptom is None or verdict.culprit or not _may_be_the_hosts_fault(symptom):
             return verdict
-        suspects = self._snapshot.in_dependency_order()
+        suspects = self._snapshot.with_dependencies(self._snapshot.libraries)
         seconds = self._deadline - time.monotonic()
         if seconds <= 0:
             return verdict

@@ -13,7 +13,7 @@ from ..child import sending
 from ..errors import ProbeUnavailableError
 from ..parent import Child, Step, StepFailure, never, was_killed
 from ..planning.snapshot import HostSnapshot
-from ..system import process, refusals
+from ..system import native, process, refusals
 from . import replay
 from .replay import File, file_of
 
@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 
 # A host library that hangs is left out, and a very short timeout must not decide that.
 MIN_REPLAY_SECONDS = 2
+MIN_EXIT_SECONDS = 2
 # One death may be another process's doing. It takes this many to believe a SIGKILL, or any other.
-_KILLS_TO_BELIEVE, _DEATHS_TO_BELIEVE = 3, 2
+KILLS_TO_BELIEVE, _DEATHS_TO_BELIEVE = 3, 2
 _FOOTPRINT = ("footprint",)
 
 Holdings = dict[File, bool]  # the files that a child has opened, and whether each is global
@@ -41,34 +42,57 @@ class Mirror:
         self.is_cancelled = is_cancelled
         self.is_warm = is_warm
         self.unreplayed: list[LoadedLibrary] = []  # the host's libraries that the child lacks
+        self.aliases: dict[str, bool] = {}  # the host's, and whether the child has each too
         self._child: Child | None = None
         self._started_with: object = None
         self._holdings: Holdings = {}
         self._refused: set[File] = set()  # the files that the child's loader would not replay
         self._is_new = False
+        self._is_idle = False  # the child has loaded something, and waits for more steps
+        self._is_spent = False  # the child is no longer like the host, whatever it holds
 
     def __enter__(self) -> Mirror:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.discard_child()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None and not isinstance(error, Exception):  # Ctrl-C, or a cancellation
+            self._is_idle = False
+        self.end_child()
 
-    def discard_child(self) -> None:
-        """End the child. The mirror starts another when it next needs one."""
-        child, self._child = self._child, None
-        if child:
+    def end_child(self, timeout: float = MIN_EXIT_SECONDS) -> ChildDeath | None:
+        """End the child, and return how its exit failed if it did.
+
+        An idle child exits normally, so that libraries remove their files. Any other is killed.
+        The mirror starts another child when it next needs one.
+        """
+        child = self._child
+        if child is None:
+            return None
+        is_idle, self._is_idle = self._is_idle, False
+        child.is_cancelled = self.is_cancelled
+        try:
+            return child.exit(timeout) if is_idle else None
+        finally:
+            self._child = None
             child.close()
+
+    def make_way(self) -> None:
+        """End the child before the host loads, unless it is warm and holds nothing in the way."""
+        if self._is_spent or not self.is_warm:
+            self.end_child()
 
     def start(self, snapshot: HostSnapshot, runs_python: bool) -> Child:
         """Make sure that a child with the host's settings runs. This does not wait for it."""
         settings = snapshot.settings()
-        if self._child is None or self._started_with != (settings, runs_python):
-            self.discard_child()
+        if self._child is None or self._is_spent or self._started_with != (settings, runs_python):
+            self.end_child()
             self._child = Child(settings.environment, settings.arguments, runs_python=runs_python)
             self._started_with = settings, runs_python
             self._holdings = {}
             self._refused = set()
+            self.aliases = {}
             self._is_new = True
+            self._is_spent = False
         self._child.is_cancelled = self.is_cancelled
         return self._child
 
@@ -80,15 +104,17 @@ class Mirror:
         Returns the value of each step that passed, how the next step failed, and the output.
         """
         memory_kills = None
-        for attempt in range(_KILLS_TO_BELIEVE):
+        for attempt in range(KILLS_TO_BELIEVE):
             if attempt:
                 memory_kills = process.memory_kills()
             child = self._follow(snapshot, steps, max(timeout, MIN_REPLAY_SECONDS))
             values, failure, is_reusable = self._run_steps(child, steps, timeout)
             output = child.take_output()
             _add_opened(self._holdings, steps)
-            if failure or not is_reusable:
-                self.discard_child()
+            self._is_idle = not isinstance(failure, ChildDeath)
+            self._is_spent = failure is not None or not is_reusable
+            if not self._is_idle:
+                self.end_child()
             if not was_killed(failure):
                 break
         _raise_if_out_of_memory(failure, memory_kills)
@@ -102,9 +128,9 @@ class Mirror:
         while True:
             replayable, left_out = replay.split(snapshot.loaded, seconds)
             if self._has_anything_extra(snapshot, replayable, steps):
-                self.discard_child()
+                self.end_child()
             child = self.start(snapshot, runs_python)
-            was_new, self._is_new = self._is_new, False
+            was_new, self._is_new, self._is_idle = self._is_new, False, False
             memory_kills = process.memory_kills() if deaths else None
 
             victim, death = self._replay(child, replayable, seconds, runs_python)
@@ -113,7 +139,7 @@ class Mirror:
                 self.unreplayed = left_out + refused
                 return child
 
-            self.discard_child()
+            self.end_child()
             if not was_new:  # the child may have been stopped or killed while it was idle
                 continue
             _raise_if_out_of_memory(death, memory_kills)
@@ -142,10 +168,12 @@ class Mirror:
             (library, is_global)
             for library, is_global in replay.in_order(libraries)
             if not _covers(self._holdings, file_of(library), is_global)
+            or any(name not in self.aliases for name in replay.aliases_of(library))
         ]
         # The first step shows that the child lives, before a library can be blamed for its death.
         first_step = sending.adoption() if runs_python else _FOOTPRINT
-        answer = child.send([first_step, *replay.steps_for(replays)], seconds)
+        last_step = "prepare", native.thread_stack_size()
+        answer = child.send([first_step, *replay.steps_for(replays), last_step], seconds)
         answer = answer or child.receive(seconds)
         if isinstance(answer, StepError):
             raise ProbeUnavailableError(f"the child could not set itself up: {answer.text}")
@@ -156,11 +184,17 @@ class Mirror:
             answer = child.receive(seconds)
             if isinstance(answer, ChildDeath):
                 return library, answer
-            self._holdings[file_of(library)] = is_global
+            _hold(self._holdings, file_of(library), is_global)
+            missing_aliases = os.fsdecode(answer).split("/") if isinstance(answer, bytes) else []
+            for name in replay.aliases_of(library):
+                self.aliases[name] = name not in missing_aliases
             if isinstance(answer, StepError):
                 refusals.interpret(answer, library.path, (), ())  # raises if it was a shortage
                 self._refused.add(file_of(library))
                 replay.warn(f"{library.path} cannot be loaded again: {answer.text}")
+        answer = child.receive(seconds)
+        if isinstance(answer, ChildDeath):  # a library's timer or thread has ended the child
+            return replays[-1][0] if replays else None, answer
         child.take_output()  # the host's libraries printed this, and not the candidate
         return None, None
 
@@ -171,7 +205,8 @@ class Mirror:
         if _runs_python(steps):  # the user's code may have changed anything
             return *child.run(steps, timeout), False
         if not self.is_warm:
-            return *child.run(steps, timeout), True
+            values, failure = child.run(steps, timeout)
+            return values, failure, not any(map(_had_effects, steps, values))
 
         watched: list[Step] = [_FOOTPRINT]
         for step in steps:
@@ -181,6 +216,8 @@ class Mirror:
         if failure:
             # A step has not really passed if the child died before the footprint after it.
             return values[: len(footprints) - 1], failure, False
+        if any(map(_had_effects, steps, values)):
+            return values, None, False
         return values, None, all(map(_left_no_trace, steps, footprints, footprints[1:]))
 
 
@@ -193,12 +230,20 @@ def _covers(holdings: Holdings, file: File, is_global: bool) -> bool:
     return file in holdings and (holdings[file] or not is_global)
 
 
+def _hold(holdings: Holdings, file: File, is_global: bool) -> None:
+    holdings[file] = is_global or holdings.get(file, False)
+
+
 def _add_opened(holdings: Holdings, steps: Sequence[Step]) -> None:
     for verb, *arguments in steps:
         if verb == "open":
-            path, is_global = os.fsdecode(arguments[0]), arguments[1]
-            file = path, files.identity(path)
-            holdings[file] = is_global or holdings.get(file, False)
+            path = os.fsdecode(arguments[0])
+            _hold(holdings, (path, files.identity(path)), is_global=arguments[1])
+
+
+def _had_effects(step: Step, value: object) -> bool:
+    """Say whether an open changed the process, or may have made a file such as a pid file."""
+    return step[0] == "open" and bool(value)
 
 
 def _left_no_trace(step: Step, before: object, after: object) -> bool:
@@ -216,7 +261,7 @@ def _left_no_trace(step: Step, before: object, after: object) -> bool:
 def _deaths_to_believe(death: ChildDeath) -> int:
     if death.status == "timeout":
         return 1
-    return _KILLS_TO_BELIEVE if was_killed(death) else _DEATHS_TO_BELIEVE
+    return KILLS_TO_BELIEVE if was_killed(death) else _DEATHS_TO_BELIEVE
 
 
 def _give_up_on(victim: LoadedLibrary | None, death: ChildDeath, seconds: float) -> None:

@@ -6,13 +6,17 @@ import os
 from collections.abc import Sequence
 
 from .._util.record import Record
+from ..already_loaded import LoadedLibrary
 from ..causes import CheckFailed, ChildDeath, UnreplayableLibrary
 from ..errors import ProbeUnavailableError
 from ..parent import Step, StepFailure
 from ..planning.plan import Plan
 from ..planning.snapshot import HostSnapshot
+from ..system import loader
 from .mirror import Mirror
 from .verdict import Verdict
+
+_HAZARDOUS_EFFECTS = ("floating-point", "signals", "working-directory", "descriptors")
 
 
 class Check(Record):
@@ -33,14 +37,15 @@ def probe(
     steps = [*setups, *opens, *[check.step for check in checks]]
     values, failure, output = mirror.run(snapshot, steps, timeout)
 
-    for library in mirror.unreplayed:
-        if library.path in plan.borrowed:  # then the child's result says nothing about the host
-            return Verdict(plan.candidate, UnreplayableLibrary(), library)
+    lacking = _what_the_child_lacked(plan, snapshot, mirror)
+    if lacking:  # then the child's result says nothing about the host
+        return Verdict(plan.candidate, UnreplayableLibrary(), lacking)
 
     first_check = len(setups) + len(opens)
     if failure is None:
         answers = tuple(values[first_check:])
-        return Verdict(plan.candidate, plan=plan, answers=answers, output=output)
+        hazards = _hazards(values[first_check - len(plan.opens) : first_check], plan, snapshot)
+        return Verdict(plan.candidate, plan=plan, answers=answers, output=output, hazards=hazards)
 
     failed_step = len(values)
     if failed_step < len(setups):
@@ -51,6 +56,35 @@ def probe(
     else:
         verdict = _failed_check(failure, checks[failed_step - first_check], plan, snapshot)
     return verdict._replace(output=output)
+
+
+def _what_the_child_lacked(
+    plan: Plan, snapshot: HostSnapshot, mirror: Mirror
+) -> LoadedLibrary | None:
+    """Find a library that the plan relies on, and that the child did not have by that name."""
+    for library in mirror.unreplayed:
+        if library.path in plan.borrowed:
+            return library
+    for binary in plan.files:
+        for name in binary.needed:
+            if not mirror.aliases.get(name, True):
+                return snapshot.by_key.get(name)
+    return None
+
+
+def _hazards(opens_values: Sequence[object], plan: Plan, snapshot: HostSnapshot) -> tuple[str, ...]:
+    """List the hazards among the effects of a plan's opens, and those of what it binds to."""
+    effects = [name for value in opens_values if isinstance(value, list) for name in value]
+    hazards = [name for name in _HAZARDOUS_EFFECTS if name in effects]
+    if plan.files and any(library.deleted for library in snapshot.loaded):
+        borrowed = [library for library in snapshot.libraries if library.path in plan.borrowed]
+        # The runtimes stay compatible across an upgrade, and nearly every library binds to them.
+        if any(
+            library.deleted and not loader.is_runtime(library.key)
+            for library in snapshot.with_dependencies(borrowed)
+        ):
+            hazards.append("replaced-dependency")
+    return tuple(hazards)
 
 
 def _failed_open(failure: StepFailure, path: str, plan: Plan, snapshot: HostSnapshot) -> Verdict:

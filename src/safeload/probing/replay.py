@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .._util import log
 from .._util.files import Identity
@@ -43,7 +43,29 @@ def in_order(libraries: Sequence[LoadedLibrary]) -> list[Replay]:
 
 def steps_for(replays: Sequence[Replay]) -> list[Step]:
     """Turn opens into steps for a child."""
-    return [("replay", os.fsencode(library.path), is_global) for library, is_global in replays]
+    # Opening a library binds all that it brings in. A library with no calls of its own to bind
+    # shows no binding time, so it takes that of the dependencies that were loaded after it.
+    lazy_paths: set[str] = set()
+    lazy_keys: set[str] = set()
+    for library, _ in reversed(replays):
+        if library.is_lazy or not lazy_keys.isdisjoint(library.needs):
+            lazy_paths.add(library.path)
+            lazy_keys.update(library.served_keys)
+    return [
+        (
+            "replay",
+            os.fsencode(library.path),
+            is_global,
+            library.path in lazy_paths,
+            list(map(os.fsencode, aliases_of(library))),
+        )
+        for library, is_global in replays
+    ]
+
+
+def aliases_of(library: LoadedLibrary) -> list[str]:
+    """List the names that a library serves in the host, and would not after an open by path."""
+    return [name for name in library.aliases or () if name != library.soname]
 
 
 def split(
@@ -61,13 +83,17 @@ def split(
     # A dependent of a left-out library would bring that library back, or find another copy.
     kept = [library for library in libraries if library.path not in left_out]
     while left_out:
-        unserved = {library.key for library in left_out.values()} - {each.key for each in kept}
+        unserved = _served_by(left_out.values()) - _served_by(kept)
         dependents = [library for library in kept if not unserved.isdisjoint(library.needs)]
         if not dependents:
             break
         left_out |= {library.path: library for library in dependents}
         kept = [library for library in kept if library.path not in left_out]
     return kept, list(left_out.values())
+
+
+def _served_by(libraries: Iterable[LoadedLibrary]) -> set[str]:
+    return {key for library in libraries for key in library.served_keys}
 
 
 def leave_out(library: LoadedLibrary, fate: str, seconds: float) -> None:

@@ -22,6 +22,7 @@ class Verdict(Record):
     plan: Plan | None = None  # the plan that passed
     answers: tuple[object, ...] = ()  # the value of each check
     output: str = ""
+    hazards: tuple[str, ...] = ()
     failed_file: str | None = None  # the file of the plan that did not open, unless it hung
 
     # From the load

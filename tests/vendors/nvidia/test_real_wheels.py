@@ -1,6 +1,7 @@
 """NVIDIA's own files. Each test has a fresh process; none needs a GPU."""
 
 import ctypes
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ from support import (
     PACKAGES,
     ROOT,
     WINDOWS,
+    cli,
     failure,
     forbid_children,
     is_loaded,
@@ -184,6 +186,14 @@ class TestLargeWheels:
         assert attempt.status == "missing-dependency"
         assert "libcuda.so.1" in attempt.message
         assert "install the NVIDIA driver" in attempt.message
+
+    def test_no_library_of_cuda_13_has_a_hazard(self):
+        folders = {path.parent for path in package("all13").rglob("lib*.so*")}
+        done = cli("probe", "--strict", "--json", *folders, env={"PYTHONPATH": package("all13")})
+        results = json.loads(done.stdout)
+        attempts = [attempt for result in results for attempt in result["attempts"]]
+        assert [attempt for attempt in attempts if attempt["hazards"]] == []
+        assert sum(result["ok"] for result in results) > 40
 
     def test_nvblas_captures_no_blas_call(self, on_path):
         on_path("all13")

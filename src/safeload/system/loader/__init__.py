@@ -9,6 +9,8 @@ Names:
 - `pattern(stem)` shows people which files "foo" stands for.
 - `name_key(name)` is equal for two names that the loader treats as one.
 - `is_virtual(name)` says that a dependency is not a file at all.
+- `is_runtime(name)` recognises the C and C++ runtimes.
+- `expand_tokens(path, origin)` replaces the variables that the loader would replace in a path.
 
 Folders:
 
@@ -16,9 +18,10 @@ Folders:
 - `own_folders(binary)` lists the folders that a library names for itself.
 - `is_system(folder)` recognises one of the system's folders.
 - `may_be_overlooked(folder)` says that this process's loader might skip a folder.
-- `resolve(name, dependents, is_late)` is the file that the loader would open for `dependents[0]`.
-  The other dependents brought that one in. A late dependency is one that a library opens while
-  it runs.
+- `with_variants(folders)` adds the subfolders that the loader prefers on this processor.
+- `resolve_all(name, dependents, is_late)` yields the files that the loader would open for
+  `dependents[0]`, best first. The other dependents brought that one in. A late dependency is one
+  that a library opens while it runs.
 
 `child_settings(preloaded)` returns the environment, and the arguments for `native.become_child`,
 that give a child's loader the same rules as the host's.
@@ -29,7 +32,9 @@ that give a child's loader the same rules as the host's.
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 
+from ...binary import Binary
 from ...errors import ProbeUnavailableError
 from .binaries import read as read
 from .binaries import try_read as try_read
@@ -50,8 +55,16 @@ system_folders = _system.system_folders
 own_folders = _system.own_folders
 is_system = _system.is_system
 may_be_overlooked = _system.may_be_overlooked
-resolve = _system.resolve
+is_runtime = _system.is_runtime
+expand_tokens = _system.expand_tokens
+with_variants = _system.with_variants
+resolve_all = _system.resolve_all
 child_settings = _system.child_settings
+
+
+def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:
+    """Return the file that the loader would open for a name."""
+    return next(resolve_all(name, dependents, is_late), None)
 
 
 def require_supported() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..._util import files
 from ..._util.record import Record
@@ -66,8 +66,8 @@ def try_read(path: str) -> Binary | None:
         return None
 
 
-def first_acceptable(paths: Iterable[str]) -> str | None:
-    """Return the file at which a loader would stop searching.
+def acceptable(paths: Iterable[str]) -> Iterator[str]:
+    """Yield the files at which a loader would stop searching.
 
     A loader skips a file that is absent, unreadable or for another processor.
     It stops at any other file, even a damaged one.
@@ -80,5 +80,4 @@ def first_acceptable(paths: Iterable[str]) -> str | None:
         except BadBinary as error:
             if error.cause.defect in ("wrong-architecture", "forbidden"):
                 continue
-        return path
-    return None
+        yield path

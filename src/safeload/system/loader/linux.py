@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 assert sys.platform != "win32"
 
 from ..._util import files, paths
 from ..._util.versions import numbers_in
 from ...binary import Binary
-from ..native.linux import libc
 from . import linux_cache
-from .binaries import Name, first_acceptable, is_hash
-from .linux_startup import expand_origin, parse_environment, starting_environment, startup
+from .binaries import Name, acceptable, is_hash
+from .linux_environment import loader_variables, other_variables
+from .linux_startup import startup
+from .linux_variants import expand_tokens as expand_tokens
+from .linux_variants import with_variants as with_variants
 
 HAS_SCOPES = True
-_READ_AT_START = ("LD_", "GLIBC_TUNABLES")
+_RUNTIMES = ("c", "m", "dl", "rt", "util", "pthread", "gcc_s", "stdc++", "c++", "c++abi")
 
 
 def parse_name(file_name: str) -> Name | None:
@@ -55,21 +56,28 @@ def is_virtual(name: str) -> bool:
     return False
 
 
+def is_runtime(name: str) -> bool:
+    """Say whether a soname is the loader's, or a part of the C or C++ runtime."""
+    parsed = parse_name(name)
+    return name.startswith("ld-") or (parsed is not None and parsed.stems[0] in _RUNTIMES)
+
+
 def library_path() -> list[str]:
     """List the folders of LD_LIBRARY_PATH, as it was when the process started."""
     # The loader reads an empty entry as ".". safeload never searches the working directory.
-    return [folder for folder in startup().library_path if os.path.isabs(folder)]
+    return with_variants(filter(os.path.isabs, startup().library_path))
 
 
 def system_folders(is_wanted: Callable[[str], bool]) -> list[str]:
     """List the program's RPATH, the cache's folders that hold a wanted name, and the defaults."""
     cached = [os.path.dirname(path) for name, path in linux_cache.read().items() if is_wanted(name)]
-    return [*startup().program_rpath, *cached, *startup().defaults]
+    return with_variants([*startup().program_rpath, *cached, *startup().defaults])
 
 
 def own_folders(binary: Binary) -> list[str]:
     """List a library's RUNPATH, or else its RPATH."""
-    return expand_origin(binary.runpath or binary.rpath, binary.path)
+    origin = os.path.dirname(binary.path)
+    return [expand_tokens(folder, origin) for folder in binary.runpath or binary.rpath]
 
 
 def is_system(folder: str) -> bool:
@@ -80,26 +88,37 @@ def is_system(folder: str) -> bool:
 
 
 def may_be_overlooked(folder: str) -> bool:
-    """Say whether a folder has changed since the process started.
+    """Say whether a folder may have come into being since the process started.
 
     glibc never looks again in a folder that it once found absent. A new child's loader would.
     """
-    return os.stat(folder).st_ctime > startup().time and not is_system(folder)
+    started = startup().time
+    is_new = os.stat(folder).st_ctime > started
+    path = folder
+    while not is_new and path != "/":
+        # A folder above may have been renamed into place, or a link to one may have been made.
+        # A folder that merely gained a file has had its mtime set along with its ctime.
+        status = os.lstat(path)
+        was_moved = os.path.islink(path) or status.st_ctime_ns != status.st_mtime_ns
+        is_new = status.st_ctime > started and was_moved
+        path = os.path.dirname(path)
+    return is_new and not is_system(folder)
 
 
-def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:
-    """Return the file that ld.so would open for a name."""
+def resolve_all(
+    name: str, dependents: Sequence[Binary] = (), is_late: bool = False
+) -> Iterator[str]:
+    """Yield each file at which ld.so would stop its search for a name."""
+    name = expand_tokens(name, os.path.dirname(dependents[0].path) if dependents else None)
     if "/" in name:
-        return first_acceptable([paths.absolute(name)])
-    folders = _folders_before_cache(dependents)
-    found = first_acceptable([paths.absolute(os.path.join(folder, name)) for folder in folders])
-    if found:
-        return found
-    remaining = [os.path.join(folder, name) for folder in startup().defaults]
+        yield from acceptable([paths.absolute(name)])
+        return
+    folders = with_variants(_folders_before_cache(dependents))
+    yield from acceptable(paths.absolute(os.path.join(folder, name)) for folder in folders)
     cached = linux_cache.read().get(name)
-    if cached:
-        remaining.insert(0, cached)
-    return first_acceptable(remaining)
+    folders = [os.path.dirname(cached)] if cached else []
+    folders += startup().defaults
+    yield from acceptable(os.path.join(folder, name) for folder in with_variants(folders))
 
 
 def _folders_before_cache(dependents: Sequence[Binary]) -> list[str]:
@@ -118,13 +137,7 @@ def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]
 
     Constructors see the variables as they are now. The loader read its own once, at the start.
     """
-    environment = {}
-    for name, value in parse_environment(_c_environment()).items():
-        if not name.startswith(_READ_AT_START):
-            environment[name] = value
-    for name, value in starting_environment().items():
-        if name.startswith(_READ_AT_START):
-            environment[name] = value
+    environment = other_variables() | loader_variables()
 
     # setproctitle wipes the starting environment, and setuid hides it. The loader knows these two.
     from_loader = {
@@ -136,12 +149,3 @@ def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]
         if entries:
             environment[name] = ":".join(entries)
     return environment, []
-
-
-def _c_environment() -> list[bytes]:
-    """Read libc's `environ`. Unlike `os.environ`, it has what native code has set."""
-    pointers = ctypes.POINTER(ctypes.c_char_p).in_dll(libc(), "environ")
-    entries: list[bytes] = []
-    while pointers and (entry := pointers[len(entries)]) is not None:
-        entries.append(entry)
-    return entries

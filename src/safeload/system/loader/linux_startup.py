@@ -8,14 +8,15 @@ import os
 import struct
 import sys
 import time
-from collections.abc import Iterable
 
 assert sys.platform != "win32"
 
 from ..._util import files, paths
 from ..._util.record import Record
-from ..native.linux import libc, library_of
+from ..native.linux import libc, loader_path
 from .binaries import try_read
+from .linux_environment import loader_variables
+from .linux_variants import expand_tokens
 
 _RTLD_DI_SERINFO, _RTLD_DI_SERINFOSIZE = 4, 5
 _MUSL_DEFAULTS = "/lib:/usr/local/lib:/usr/lib"
@@ -38,43 +39,22 @@ def startup() -> Startup:
     program = try_read("/proc/self/exe")
     rpath: list[str] = []
     if program and not program.runpath:
-        folders = expand_origin(program.rpath, paths.real("/proc/self/exe"))
+        origin = os.path.dirname(paths.real("/proc/self/exe"))
+        folders = [expand_tokens(folder, origin) for folder in program.rpath]
         rpath = list(dict.fromkeys(folder.rstrip("/") for folder in folders))
     library_path, defaults = _glibc_folders(rpath) or _musl_folders()
     needs = program.needed if program else ()
     return Startup(tuple(rpath), tuple(library_path), tuple(defaults), needs, _start_time())
 
 
-def expand_origin(folders: Iterable[str], path: str) -> list[str]:
-    """Replace $ORIGIN in the search folders of the file at `path`."""
-    origin = os.path.dirname(path)
-    return [folder.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for folder in folders]
-
-
-def starting_environment() -> dict[str, str]:
-    """Return the variables that the process started with, as far as they can still be read."""
-    return parse_environment(files.contents("/proc/self/environ").split(b"\0"))
-
-
-def parse_environment(entries: Iterable[bytes]) -> dict[str, str]:
-    """Turn NAME=VALUE entries into a dictionary."""
-    variables = {}
-    for entry in entries:
-        name, equals, value = os.fsdecode(entry).partition("=")
-        if name and equals:
-            variables[name] = value
-    return variables
-
-
 def _glibc_folders(rpath: list[str]) -> tuple[list[str], list[str]] | None:
     """Return LD_LIBRARY_PATH's folders and the default ones, or None if this is not glibc."""
-    loader_path = library_of("_r_debug")[0] or library_of("getpid")[0]
-    folders = _search_path(loader_path)
+    folders = _search_path(os.fsencode(loader_path()))
     if folders is None:
         return None
     # The list joins three, unlabelled: the program's RPATH, LD_LIBRARY_PATH and the defaults.
     # The defaults are compiled into ld.so, as one run of "folder/\0".
-    image = files.contents(os.fsdecode(loader_path))
+    image = files.contents(loader_path())
     as_compiled = [os.fsencode(folder) + b"/\0" for folder in folders]
     defaults_start = 0
     while b"".join(as_compiled[defaults_start:]) not in image:
@@ -98,7 +78,7 @@ def _search_path(library: bytes) -> list[str] | None:
 
 def _musl_folders() -> tuple[list[str], list[str]]:
     """Return the same two lists for musl, which has no call that tells them."""
-    library_path = starting_environment().get("LD_LIBRARY_PATH", "")
+    library_path = loader_variables().get("LD_LIBRARY_PATH", "")
     configured = os.fsdecode(files.contents(f"/etc/ld-musl-{os.uname().machine}.path"))
     defaults = configured.replace("\n", ":") or _MUSL_DEFAULTS
     return list(filter(None, library_path.split(":"))), list(filter(None, defaults.split(":")))

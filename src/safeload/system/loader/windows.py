@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 assert sys.platform == "win32"
 
@@ -16,7 +16,7 @@ from ..._util import paths
 from ..._util.versions import numbers_in
 from ...binary import Binary
 from ..native.windows import kernel32
-from .binaries import Name, first_acceptable, is_hash
+from .binaries import Name, acceptable, is_hash
 
 HAS_SCOPES = False
 _SEARCH_APPLICATION_DIR, _SEARCH_USER_DIRS = 0x200, 0x400
@@ -68,6 +68,21 @@ def is_virtual(name: str) -> bool:
     return name.lower().startswith(("api-ms-win-", "ext-ms-"))
 
 
+def is_runtime(name: str) -> bool:
+    """Say whether a DLL is a part of the C or C++ runtime."""
+    return name.lower().startswith(("ucrtbase", "msvcrt", "msvcp", "vcruntime"))
+
+
+def expand_tokens(path: str, origin: str | None = None) -> str:
+    """Return the path as it is, since Windows replaces nothing in it."""
+    return path
+
+
+def with_variants(folders: Iterable[str]) -> list[str]:
+    """Return the folders as they are, since Windows has no subfolders by processor."""
+    return list(folders)
+
+
 def library_path() -> list[str]:
     """List the absolute folders of PATH."""
     entries = map(paths.tidy, os.environ.get("PATH", "").split(os.pathsep))
@@ -94,8 +109,10 @@ def may_be_overlooked(folder: str) -> bool:
     return False
 
 
-def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:
-    """Return the file that Windows would open for a name."""
+def resolve_all(
+    name: str, dependents: Sequence[Binary] = (), is_late: bool = False
+) -> Iterator[str]:
+    """Yield each file at which Windows would stop its search for a name."""
     if is_late:  # a plain LoadLibrary, which does not look beside its caller
         folders = _dll_directories(_SEARCH_APPLICATION_DIR)
     elif dependents:  # the folder of the DLL that was asked for serves all that the DLL brings in
@@ -103,7 +120,7 @@ def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False)
     else:
         folders = _dll_directories()
     folders.append(_system_directory())
-    return first_acceptable([os.path.join(folder, name) for folder in folders])
+    return acceptable([os.path.join(folder, name) for folder in folders])
 
 
 def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import os
 import sys
@@ -14,6 +15,8 @@ import resource
 from .error import LoaderError
 
 REQUESTS, REPLIES, LIFELINE = 3, 4, 5  # the descriptors that a child starts with
+# A flag on the child's stdin, which shows whether a library has opened /dev/null in its place.
+STDIN_MARK = os.O_APPEND
 SIGKILL = 9  # importing `signal` would import `enum`
 _RTLD_DI_LINKMAP = 2
 _IONBF = 2
@@ -22,12 +25,11 @@ _pointer, _text, _int, _size = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, c
 _SIGNATURES = {
     "dlopen": (_pointer, _text, _int),
     "dlerror": (_text,),
-    "dlclose": (_int, _pointer),
+    "newlocale": (_pointer, _int, _text, _pointer),
+    "uselocale": (_pointer, _pointer),
     "dlsym": (_pointer, _pointer, _text),
     "dlinfo": (_int, _pointer, _int, _pointer),
     "dladdr": (_int, _pointer, _pointer),
-    "read": (ctypes.c_ssize_t, _int, _pointer, _size),
-    "write": (ctypes.c_ssize_t, _int, _pointer, _size),
     "setvbuf": (_int, _pointer, _pointer, _int, _size),
 }
 _program: ctypes.PyDLL | None = None
@@ -52,6 +54,22 @@ def libc() -> ctypes.PyDLL:
     return _program
 
 
+class Untranslated:
+    """Within a `with` block, libc gives this thread its messages in English."""
+
+    def __enter__(self) -> None:
+        # libc has one shared object for the C locale, so nothing is allocated here.
+        self._previous = libc().uselocale(libc().newlocale(0, b"C", None))
+
+    def __exit__(self, *_: object) -> None:
+        libc().uselocale(self._previous)
+
+
+def loader_path() -> str:
+    """Return the path of ld.so. On musl, that is libc."""
+    return os.fsdecode(library_of("_r_debug")[0] or library_of("getpid")[0])
+
+
 def first_link() -> int:
     """Return the address of the program's own `link_map`, which starts the chain."""
     link = _size()
@@ -68,13 +86,42 @@ def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: boo
         flags |= getattr(os, "RTLD_DEEPBIND", 0)  # musl has none
     handle: int | None = libc().dlopen(path, flags)
     if not handle:
-        raise LoaderError(os.fsdecode(libc().dlerror() or b"dlopen failed"))
+        with Untranslated():
+            raise LoaderError(os.fsdecode(libc().dlerror() or b"dlopen failed"))
     return handle
 
 
-def close_library(handle: int) -> None:
-    """Drop one reference to a library."""
-    libc().dlclose(handle)
+def as_cdll(path: str, handle: int) -> ctypes.CDLL:
+    """Wrap a handle. Some releases of CPython ignore `handle=`, and would open the path again."""
+    library = ctypes.CDLL(None)
+    library._name, library._handle = path, handle
+    return library
+
+
+def add_alias(handle: int, name: bytes) -> bool:
+    """Ask for a library by a name. If the search ends at its file, the loader notes the name."""
+    return bool(libc().dlopen(name, os.RTLD_NOLOAD | os.RTLD_LAZY) == handle)
+
+
+def thread_stack_size() -> int | None:
+    """Return the size of this thread's stack, or None if a main thread's is no larger."""
+    if _thread.get_native_id() == os.getpid():
+        return None
+    attributes, size = (_size * 16)(), _size()  # more than any `pthread_attr_t` needs
+    libc().pthread_self.restype = _pointer
+    if libc().pthread_getattr_np(_pointer(libc().pthread_self()), attributes):
+        return None
+    libc().pthread_attr_getstacksize(attributes, ctypes.byref(size))
+    libc().pthread_attr_destroy(attributes)
+    limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    return size.value if limit == resource.RLIM_INFINITY or size.value < limit else None
+
+
+def limit_stack(size: int) -> int:
+    """Limit the growth of the main thread's stack, and return the previous limit."""
+    previous, hard_limit = resource.getrlimit(resource.RLIMIT_STACK)
+    resource.setrlimit(resource.RLIMIT_STACK, (size, hard_limit))
+    return previous
 
 
 def pin(name: str, is_global: bool) -> int | None:
@@ -175,6 +222,11 @@ def footprint() -> tuple[int, int]:
         libraries += 1
         link = LinkMap.from_address(link).next
     return libraries, len(_descriptors())
+
+
+def exit_normally() -> None:
+    """End this process through libc, which runs every destructor."""
+    libc().exit(0)
 
 
 def leave() -> None:

@@ -16,7 +16,6 @@ from .error import LoaderError
 _pointer, _text, _dword, _bool = ctypes.c_void_p, ctypes.c_wchar_p, ctypes.c_uint32, ctypes.c_int
 _SIGNATURES = {
     "LoadLibraryExW": (_pointer, _text, _pointer, _dword),
-    "FreeLibrary": (_bool, _pointer),
     "GetModuleHandleExW": (_bool, _dword, _text, _pointer),
     "AddDllDirectory": (_pointer, _text),
     "GetSystemDirectoryW": (_dword, _pointer, _dword),
@@ -28,6 +27,7 @@ _SIGNATURES = {
     "OpenProcess": (_pointer, _dword, _bool, _dword),
     "TerminateProcess": (_bool, _pointer, _dword),
     "DuplicateHandle": (_bool, _pointer, _pointer, _pointer, _pointer, _dword, _bool, _dword),
+    "GetStdHandle": (_pointer, ctypes.c_int32),
     "CloseHandle": (_bool, _pointer),
     "CreateJobObjectW": (_pointer, _pointer, _text),
     "SetInformationJobObject": (_bool, _pointer, _dword, _pointer, _dword),
@@ -39,6 +39,9 @@ _SIGNATURES = {
 kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 for _name, (_result, *_arguments) in _SIGNATURES.items():
     getattr(kernel32, _name).restype, getattr(kernel32, _name).argtypes = _result, _arguments
+
+c_runtime = ctypes.CDLL("ucrtbase")
+c_runtime.signal.restype = _pointer
 
 THIS_PROCESS = -1
 LIST_MODULES_ALL = 3
@@ -63,9 +66,26 @@ def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: boo
     return handle
 
 
-def close_library(handle: int) -> None:
-    """Drop one reference to a library."""
-    kernel32.FreeLibrary(handle)
+def as_cdll(path: str, handle: int) -> ctypes.CDLL:
+    """Wrap a handle. Some releases of CPython ignore `handle=`, and would open the path again."""
+    library = ctypes.CDLL("kernel32")
+    library._name, library._handle = path, handle
+    return library
+
+
+def thread_stack_size() -> int | None:
+    """Return None, since a child's stack is the program's default, which threads have too."""
+    return None
+
+
+def limit_stack(size: int) -> int:
+    """Do nothing, since a thread's stack is fixed when the thread starts."""
+    return size
+
+
+def add_alias(handle: int, name: bytes) -> bool:
+    """Return False, since a DLL answers to its file's name alone."""
+    return False
 
 
 def pin(name: str, is_global: bool) -> int | None:
@@ -111,6 +131,11 @@ def footprint() -> tuple[int, int]:
     )
     kernel32.GetProcessHandleCount(THIS_PROCESS, ctypes.byref(handles))
     return size.value // ctypes.sizeof(_pointer), handles.value
+
+
+def exit_normally() -> None:
+    """End this process through the C runtime, which lets every DllMain run."""
+    c_runtime.exit(0)
 
 
 def leave() -> None:

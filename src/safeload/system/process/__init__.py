@@ -1,12 +1,14 @@
 """A child process that has a channel of its own, and never outlives the host.
 
-`Process(command, environment, arguments)` starts the child, or raises OSError. `arguments` go to
-`native.become_child`. No method blocks for longer than it is told to:
+No method of `Process` blocks for longer than it is told to:
 
+- `start(command, environment, arguments)` spawns the child, or raises OSError. `arguments` go to
+  `native.become_child`. The caller must call `close`, even if this fails or is interrupted.
 - `send(data)` queues bytes for the child.
 - `receive(seconds)` returns what has arrived on the channel, on stdout and on stderr.
 - `ending()` is None while the child runs. Then it is (signal, exit code), each None if unknown.
-- `close()` kills the child and its descendants, and frees everything. It may be called again.
+- `close()` kills the child and its descendants, and frees everything. If it is interrupted,
+  calling it again completes the work.
 
 Functions:
 

@@ -1,115 +1,129 @@
-"""A child in a process group of its own. The package's docstring has the contract."""
+"""A child in a process group of its own. The package's docstring has the contract.
+
+gevent and eventlet replace functions of `os`, `select` and `time` with ones that run their event
+loop. gevent's loop reaps every child, and so would take the signal that a child died of. This file
+therefore calls `posix` and libc, which neither of them patches.
+"""
 
 from __future__ import annotations
 
+import _thread
+import ctypes
 import os
-import select
 import sys
 import time
 from contextlib import suppress
+from functools import partial
+from io import FileIO
 
 assert sys.platform != "win32"
 
 import fcntl
+import posix
 
-from ..._util import files
-from ..._util.locks import ForkLock
-from ..native.linux import LIFELINE, REPLIES, REQUESTS, SIGKILL
+from ..._util import descriptors, files
+from ..native.linux import LIFELINE, REPLIES, REQUESTS, SIGKILL, STDIN_MARK
 
 Ending = tuple[int | None, int | None]
 
 _REAP_SECONDS = 5  # a process that is stuck in the kernel must not hold up the host for ever
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.05
+_POLLIN, _POLLOUT = 1, 4
 
 # Held while pipes are made or closed, so that a fork sees each Process whole.
-_pipes_lock = ForkLock()
+_pipes_lock = _thread.RLock()
 _live: set[Process] = set()
+_ppoll = ctypes.CDLL(None).ppoll  # unlike `select`, it takes descriptors past 1023
+
+
+class _PollEntry(ctypes.Structure):
+    _fields_ = (("fd", ctypes.c_int), ("events", ctypes.c_short), ("revents", ctypes.c_short))
 
 
 class Process:
-    """A running child, and the host's ends of its pipes."""
+    """A child, and the host's ends of its pipes."""
 
-    def __init__(self, command: list[str], environment: dict[str, str], arguments: list[str]):
-        self.pid = 0
-        self._descriptors: list[int] = []
-        self._readable: list[int] = []
+    def __init__(self) -> None:
+        self._pids: list[int] = []  # the child's, from its start until it is reaped
+        self._files: list[FileIO] = []
+        self._readable: list[FileIO] = []
         self._unsent = memoryview(b"")
+        self._pause = _FIRST_PAUSE
+
+    def start(self, command: list[str], environment: dict[str, str], arguments: list[str]) -> None:
+        """Spawn the child."""
         with _pipes_lock:
             _live.add(self)
-            try:
-                self._spawn(command + arguments, environment)
-            except BaseException:
-                self.close()
-                raise
-
-    def _spawn(self, command: list[str], environment: dict[str, str]) -> None:
-        requests, lifeline, replies, out, err = (self._pipe() for _ in range(5))
-        childs_ends = {1: out[1], 2: err[1], REPLIES: replies[1], LIFELINE: lifeline[0]}
-        # The host keeps the reading end of the requests too, so that sending never raises SIGPIPE.
-        copies = childs_ends | {REQUESTS: requests[0]}
-        actions: list[tuple[int | str, ...]] = [
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
-        ]
-        actions += [(os.POSIX_SPAWN_DUP2, old, new) for new, old in copies.items()]
-        # Not `subprocess`: importing it takes a third as long as the child's whole start.
-        program = command[0]
-        try:
-            self.pid = os.posix_spawn(
-                program, command, environment, file_actions=actions, setsid=True
-            )
-        except NotImplementedError:  # in a Python that was built for glibc before 2.26, as conda's
-            self.pid = os.posix_spawn(
-                program, command, environment, file_actions=actions, setpgroup=0
-            )
-        for descriptor in childs_ends.values():
-            self._descriptors.remove(descriptor)
-            os.close(descriptor)
+            requests, lifeline, replies, out, err = (self._pipe() for _ in range(5))
+            childs_ends = {1: out[1], 2: err[1], REPLIES: replies[1], LIFELINE: lifeline[0]}
+            # The host keeps the reading end of the requests too, so sending never raises SIGPIPE.
+            self._spawn(command + arguments, environment, childs_ends | {REQUESTS: requests[0]})
+            for file in childs_ends.values():
+                file.close()
         self._requests = requests[1]
         self._streams = replies[0], out[0], err[0]
         self._readable = list(self._streams)
-        os.set_blocking(self._requests, False)
+        os.set_blocking(self._requests.fileno(), False)
 
-    def _pipe(self) -> list[int]:
+    def _pipe(self) -> list[FileIO]:
         """Make a pipe whose descriptors are above those that the child's ends are moved to."""
-        ends = os.pipe()
+        ends = descriptors.pipe()
+        self._files += ends
+        for index, end in enumerate(ends):
+            if end.fileno() <= LIFELINE:
+                copy = partial(fcntl.fcntl, end, fcntl.F_DUPFD_CLOEXEC, LIFELINE + 1)
+                ends[index] = descriptors.open_file(copy, end.mode)
+                self._files.append(ends[index])
+                end.close()
+        return ends
+
+    def _spawn(
+        self, command: list[str], environment: dict[str, str], inherited: dict[int, FileIO]
+    ) -> None:
+        actions: list[tuple[int | str, ...]] = [
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY | STDIN_MARK, 0),
+            *[(os.POSIX_SPAWN_DUP2, file.fileno(), number) for number, file in inherited.items()],
+        ]
+        # Not `subprocess`: importing it takes a third as long as the child's whole start.
+        spawn = partial(posix.posix_spawn, command[0], command, environment, file_actions=actions)
         try:
-            for end in ends:
-                self._descriptors.append(fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, LIFELINE + 1))
-        finally:
-            for end in ends:
-                os.close(end)
-        return self._descriptors[-2:]
+            descriptors.call_and_append(self._pids, partial(spawn, setsid=True))
+        except NotImplementedError:  # in a Python that was built for glibc before 2.26, as conda's
+            descriptors.call_and_append(self._pids, partial(spawn, setpgroup=0))
 
     def send(self, data: bytes) -> None:
         """Queue bytes for the child. `receive` writes them as the pipe has room."""
-        if self.pid:  # else the descriptors are closed, and their numbers may be in use again
+        if self._files:
             self._unsent = memoryview(bytes(self._unsent) + data)
 
     def receive(self, seconds: float) -> list[bytes]:
         """Wait up to `seconds`, and return the new bytes of the channel, stdout and stderr."""
-        poller = select.poll()  # select.select fails past descriptor 1023
-        for descriptor in self._readable:
-            poller.register(descriptor, select.POLLIN)
+        waiting = dict.fromkeys(self._readable, _POLLIN)
         if self._unsent:
-            poller.register(self._requests, select.POLLOUT)
-        if self._streams[0] not in self._readable:
-            seconds = min(seconds, 0.002)  # the child closed its channel, so is probably dying
+            waiting[self._requests] = _POLLOUT
+        if self._streams[0] not in self._readable:  # the channel has closed, so the end is near
+            seconds = min(seconds, self._next_pause())
         arrived = dict.fromkeys(self._streams, b"")
-        for descriptor, _ in poller.poll(seconds * 1000):
-            if descriptor == self._requests:
-                self._unsent = self._unsent[os.write(descriptor, self._unsent) :]
-            elif data := os.read(descriptor, 65536):
-                arrived[descriptor] = data
-            else:
-                self._readable.remove(descriptor)
+        for file in _wait_for(waiting, seconds):
+            if file is self._requests:
+                self._unsent = self._unsent[file.write(self._unsent) or 0 :]
+                continue
+            arrived[file] = file.read(65536)
+            if not arrived[file]:
+                self._readable.remove(file)
         return list(arrived.values())
+
+    def _next_pause(self) -> float:
+        self._pause = min(self._pause * 1.2, _LONGEST_PAUSE)
+        return self._pause
 
     def ending(self) -> Ending | None:
         """Return (signal, exit code), or None while the child runs."""
-        if not self.pid:
+        if not self._pids:
             return None, None
         try:
             # WNOWAIT leaves a zombie, so that the id cannot be reused before the group is killed.
-            result = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            result = posix.waitid(os.P_PID, self._pids[0], os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:  # SIGCHLD is ignored, or the host reaps every child itself
             return None, None
         if result is None:
@@ -121,43 +135,59 @@ class Process:
     def close(self) -> None:
         """Kill the child's process group, and wait for the group to be gone."""
         # Once other code has reaped the child, its id may belong to another process.
-        group = self.pid if self.ending() != (None, None) else 0
+        group = self._pids[0] if self.ending() != (None, None) else 0
         if group:
             with suppress(ProcessLookupError, PermissionError):  # the host may have changed user
                 os.killpg(group, SIGKILL)
         with _pipes_lock:
-            self._disown()  # this cuts the lifeline, which kills a child that `killpg` could not
+            self._close_pipes()  # this cuts the lifeline, which kills what `killpg` could not
         if group:
-            _reap(group)
-
-    def _disown(self) -> None:
+            self._reap(group)
+        self._pids = []
         _live.discard(self)
-        self.pid = 0
+
+    def _close_pipes(self) -> None:
         self._readable = []
         self._unsent = memoryview(b"")
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        for file in self._files:
+            file.close()
+        self._files = []
+
+    def _reap(self, group: int) -> None:
+        """Wait for a whole group. When the host is process 1, orphans become its children."""
+        deadline = time.monotonic() + _REAP_SECONDS
+        self._pause = _FIRST_PAUSE
+        with suppress(ChildProcessError):  # no member of the group is left
+            while time.monotonic() < deadline:
+                reaped, _ = posix.waitpid(-group, os.WNOHANG)
+                if not reaped:
+                    _wait_for({}, self._next_pause())
 
 
-def _reap(group: int) -> None:
-    """Wait for a whole group. When the host is process 1, orphans become its children."""
-    deadline = time.monotonic() + _REAP_SECONDS
-    pause = 0.0001
-    with suppress(ChildProcessError):  # no member of the group is left
-        while time.monotonic() < deadline:
-            reaped, _ = os.waitpid(-group, os.WNOHANG)
-            if not reaped:
-                time.sleep(pause)
-                pause = min(pause * 1.2, 0.05)
+def _wait_for(events: dict[FileIO, int], seconds: float) -> list[FileIO]:
+    """Return the files that are ready, once one is, or the time is up, or a signal arrives."""
+    wanted = [_PollEntry(file.fileno(), mask) for file, mask in events.items()]
+    entries = (_PollEntry * len(wanted))(*wanted)
+    timeout = (ctypes.c_long * 2)(*divmod(int(seconds * 1e9), 10**9))
+    _ppoll(entries, ctypes.c_ulong(len(entries)), timeout, None)
+    return [file for file, entry in zip(events, entries, strict=True) if entry.revents]
 
 
 def _after_fork() -> None:
     """A fork must not keep a lifeline open, nor talk to its parent's children."""
-    for process in list(_live):
-        process._disown()
+    global _pipes_lock
+    _pipes_lock = _thread.RLock()
+    while _live:
+        process = _live.pop()
+        process._pids = []
+        process._close_pipes()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=lambda: _pipes_lock.acquire(),
+    after_in_parent=lambda: _pipes_lock.release(),
+    after_in_child=_after_fork,
+)
 
 
 def is_crash(ending: Ending) -> bool:
@@ -172,10 +202,10 @@ def was_killed(ending: Ending) -> bool:
 
 def describe(ending: Ending) -> str:
     """Describe an ending, in words that follow "the child"."""
-    import signal
-
     number, code = ending
     if number is not None:
+        import signal
+
         names = {member.value: member.name for member in signal.Signals}
         return f"died of {names.get(number, f'signal {number}')}"
     if code is not None:

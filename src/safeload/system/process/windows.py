@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 assert sys.platform == "win32"
@@ -54,17 +55,23 @@ class _ExtendedLimits(ctypes.Structure):
 class Process:
     """A running child, and the host's ends of its pipes."""
 
-    def __init__(self, command: list[str], environment: dict[str, str], arguments: list[str]):
-        self.pid = 0
+    def __init__(self) -> None:
         self._descriptors: list[int] = []
         self._job: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._sender: threading.Thread | None = None
-        try:
-            self._spawn(command, environment, arguments)
-        except BaseException:
-            self.close()
-            raise
+        self._lock = threading.Lock()  # keeps starting and closing apart
+        self._is_closed = False
+
+    def start(self, command: list[str], environment: dict[str, str], arguments: list[str]) -> None:
+        """Spawn the child."""
+
+        def spawn() -> None:
+            with self._lock:
+                if not self._is_closed:
+                    self._spawn(command, environment, arguments)
+
+        _call_uninterrupted(spawn)
 
     def _spawn(self, command: list[str], environment: dict[str, str], arguments: list[str]) -> None:
         self._job = kernel32.CreateJobObjectW(None, None)
@@ -85,7 +92,6 @@ class Process:
             stderr=err[1],
             creationflags=subprocess.CREATE_NO_WINDOW | _CREATE_SUSPENDED,
         )
-        self.pid = self._process.pid
         self._handle = int(self._process._handle)  # type: ignore[attr-defined]
         if not kernel32.AssignProcessToJobObject(self._job, self._handle):
             raise last_error()
@@ -136,6 +142,14 @@ class Process:
 
     def close(self) -> None:
         """Terminate the job, and wait for it to be empty."""
+        self._is_closed = True
+        _call_uninterrupted(self._close)
+
+    def _close(self) -> None:
+        with self._lock:
+            self._terminate()
+
+    def _terminate(self) -> None:
         if self._job:
             kernel32.TerminateJobObject(self._job, 1)
             self._await_empty_job()
@@ -148,7 +162,8 @@ class Process:
             self._process = None
         if self._sender:
             os.close(self._descriptors.pop(0))  # with no reader left, a blocked write fails
-            self._sender.join(_REAP_SECONDS)
+            if self._sender.is_alive():
+                self._sender.join(_REAP_SECONDS)
             self._sender = None
         while self._descriptors:
             os.close(self._descriptors.pop())
@@ -163,6 +178,30 @@ class Process:
             if not known or not counts[10]:  # ActiveProcesses
                 return
             time.sleep(0.001)
+
+
+def _call_uninterrupted(function: Callable[[], None]) -> None:
+    """Call a function where Ctrl-C cannot stop it half way: off the main thread."""
+    errors = []
+
+    def call() -> None:
+        try:
+            function()
+        except Exception as error:
+            errors.append(error)
+
+    if threading.current_thread() is threading.main_thread() and not sys.is_finalizing():
+        thread = threading.Thread(target=call)
+        try:
+            thread.start()
+        except RuntimeError:  # out of threads
+            call()
+        else:
+            thread.join()
+    else:
+        call()
+    if errors:
+        raise errors[0]
 
 
 def is_crash(ending: Ending) -> bool:

@@ -1,4 +1,4 @@
-"""The messages of glibc and musl. They are in English, because Python leaves LC_MESSAGES alone."""
+"""The messages of glibc and musl. `native` asks for them in English, whatever the locale."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from ..._util import paths
 from ..._util.shortages import SHORTAGES
 from ...binary import BadBinary, Binary, Binding
 from ...causes import Cause, LoaderRefusal, MissingDependency, StepError, UndefinedSymbol
+from ..native.linux import Untranslated
 
-_ABSENT = os.strerror(errno.ENOENT)
+_ABSENT = "No such file or directory"
 _MISSING_LIBRARY = (
     rf"(?P<name>.+): cannot open shared object file: {_ABSENT}",
     rf"Error loading shared library (?P<name>.+): {_ABSENT}.*",
@@ -91,7 +92,9 @@ def _provider_of(symbol: str, path: str, bindings: Sequence[Binding]) -> str | N
 
 def _raise_if_shortage(text: str, path: str) -> None:
     for number in SHORTAGES:
-        if text.endswith(os.strerror(number)):
+        with Untranslated():
+            words = os.strerror(number)
+        if text.endswith(words):
             raise OSError(number, text)
     if not any(words in text for words in _NO_ROOM):
         return

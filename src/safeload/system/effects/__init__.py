@@ -1,0 +1,19 @@
+"""What a library's start-up code can change in the process. Only a child imports this package.
+
+`observe()` returns a value for each of "signals", "working-directory", "descriptors" and "files".
+If a value differs after a library has loaded, the library has had that effect. The first three
+are hazards. "files" changes when a file may have been written.
+
+`undo_replay()` takes back the effects of the host's own libraries. The host has outlived those,
+so they must neither end the child later nor hide the same effect of a candidate.
+"""
+
+import sys
+
+if sys.platform == "win32":
+    from . import windows as _system
+else:
+    from . import linux as _system
+
+observe = _system.observe
+undo_replay = _system.undo_replay

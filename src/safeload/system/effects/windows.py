@@ -1,0 +1,42 @@
+"""Effects on a Windows process. The package's docstring has the contract."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+
+assert sys.platform == "win32"
+
+from ..native.windows import c_runtime, kernel32
+
+_SIGINT, _SIGTERM = 2, 15
+_SIG_GET = 2  # asks for the handler, and changes nothing
+_STANDARD_HANDLES = {0: -10, 1: -11, 2: -12}
+
+_first_directory = os.getcwd()
+
+
+def observe() -> dict[str, object]:
+    """Return the state that each effect would change. Console handlers cannot be listed."""
+    return {
+        "signals": [
+            c_runtime.signal(number, ctypes.c_void_p(_SIG_GET)) for number in (_SIGINT, _SIGTERM)
+        ],
+        "working-directory": os.getcwd(),
+        "descriptors": [_open_file(descriptor) for descriptor in _STANDARD_HANDLES],
+        "files": os.stat(os.curdir).st_mtime_ns,
+    }
+
+
+def undo_replay() -> None:
+    """Go back to the host's working directory."""
+    os.chdir(_first_directory)
+
+
+def _open_file(descriptor: int) -> object:
+    try:
+        kind = os.fstat(descriptor).st_mode
+    except OSError:
+        return None
+    return kind, kernel32.GetStdHandle(_STANDARD_HANDLES[descriptor])

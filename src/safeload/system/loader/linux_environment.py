@@ -1,0 +1,63 @@
+"""This process's variables: as they are now, and as the loader read them at the start."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterable
+
+assert sys.platform != "win32"
+
+from ..._util import files
+from ..native.linux import libc
+
+_TUNABLES = "GLIBC_TUNABLES"
+# The variables that glibc reads once. Those for malloc are other names for tunables.
+_READ_AT_START = (
+    *("LD_", _TUNABLES, "MALLOC_ARENA_", "MALLOC_CHECK_", "MALLOC_MMAP_"),
+    *("MALLOC_PERTURB_", "MALLOC_TOP_PAD_", "MALLOC_TRIM_"),
+)
+
+
+def loader_variables() -> dict[str, str]:
+    """Return the variables that glibc read when the process started."""
+    at_start = _parse(_rejoin_tunables(files.contents("/proc/self/environ").split(b"\0")))
+    # setproctitle wipes that file, and setuid hides it. The present values are then the best guess.
+    variables = at_start or _current()
+    return {name: value for name, value in variables.items() if name.startswith(_READ_AT_START)}
+
+
+def other_variables() -> dict[str, str]:
+    """Return all other variables, as a constructor would see them now."""
+    variables = _current()
+    return {name: value for name, value in variables.items() if not name.startswith(_READ_AT_START)}
+
+
+def _current() -> dict[str, str]:
+    """Read libc's `environ`. Unlike `os.environ`, it has what native code has set."""
+    pointers = ctypes.POINTER(ctypes.c_char_p).in_dll(libc(), "environ")
+    entries: list[bytes] = []
+    while pointers and (entry := pointers[len(entries)]) is not None:
+        entries.append(entry)
+    return _parse(entries)
+
+
+def _rejoin_tunables(entries: Iterable[bytes]) -> list[bytes]:
+    """Undo the work of glibc before 2.39, which overwrites the colons in GLIBC_TUNABLES."""
+    joined = [b""]
+    for entry in entries:
+        if joined[-1].startswith(f"{_TUNABLES}=".encode()) and entry.startswith(b"glibc."):
+            joined[-1] += b":" + entry
+        else:
+            joined.append(entry)
+    return joined
+
+
+def _parse(entries: Iterable[bytes]) -> dict[str, str]:
+    variables = {}
+    for entry in entries:
+        name, equals, value = os.fsdecode(entry).partition("=")
+        if name and equals:
+            variables[name] = value
+    return variables
