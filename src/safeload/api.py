@@ -102,7 +102,7 @@ def load_all(
     timeout: float | None = None,
     strict: bool | None = None,
 ) -> dict[hints.Any, Library]:
-    """Load a set of libraries that were verified together, or none of them.
+    """Load a set of libraries, once all have passed together.
 
     `targets` may map each target to its own `version`, `symbols` and `check`.
     """

@@ -134,12 +134,14 @@ class Child:
 
     def exit(self, timeout: float) -> ChildDeath | None:
         """Have an idle child exit normally. Return how that went wrong, if it did."""
-        _, failure = self.run([("exit",)], timeout)
-        if not isinstance(failure, ChildDeath):
-            return None
-        # The status is None if other code has reaped the child.
-        is_clean = failure.status == "exited" and not failure.exit_code
-        return None if is_clean else failure
+        started = time.monotonic()
+        answer = self.send([("exit",)], timeout) or self.receive(timeout)
+        has_answered = False
+        while not isinstance(answer, ChildDeath):
+            has_answered, answer = True, self.receive(timeout, started)
+        # The status is None if other code has reaped the child. Then only the answer can tell.
+        is_clean = answer.exit_code == 0 or (answer.exit_code is None and has_answered)
+        return None if answer.status == "exited" and is_clean else answer
 
     def take_output(self) -> str:
         """Return the last few KiB that the child has printed since the previous call."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 from collections.abc import Iterator
@@ -125,6 +126,7 @@ class _MirrorKeeper:
         mirror, timer = self._kept.pop(os.getpid(), (Mirror(), None))
         if timer:
             timer.cancel()
+            atexit.unregister(self._end_child)
         mirror.is_warm = not self._is_closed
         mirror.is_cancelled = never
         return mirror
@@ -145,6 +147,7 @@ class _MirrorKeeper:
         if kept is not mirror:  # another thread's mirror got there first
             mirror.end_child()
             return
+        atexit.register(self._end_child)  # or the child would be killed, with no clean-up
         try:
             timer.start()
         except RuntimeError:  # out of threads, so nothing would end an idle child

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -129,6 +130,18 @@ def test_concurrent_loads_start_at_most_about_two_children_each(copies, runs):
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(partial(safeload.load, scope="global"), files))
     assert 16 < marks(runs) <= 3 * 16
+
+
+def test_quick_loads_do_not_starve_a_slow_one(copies, runs):
+    copies.build(on_load(leave_mark(runs) + "nap(700);"))
+    others = [copies.other("first", f"quick{n}") for n in range(12)]
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(copies.load)
+        while others and not slow.done():
+            safeload.load(others.pop())
+            time.sleep(0.2)
+        assert statuses(slow.result()) == ["ok"]
+    assert marks(runs) <= 4  # two children and the host, and one more on a busy machine
 
 
 def test_aload_outside_asyncio_loads_nothing(copies):

@@ -27,10 +27,13 @@ def test_aload_has_the_main_threads_stack(copies, limit):
 def test_a_thread_with_a_small_stack_gets_a_verdict_for_that_stack(copies):
     copies.build(USES_3_MB)
     code = """
-        import threading, concurrent.futures
+        import ctypes, threading, concurrent.futures
+        ctypes.CDLL(sys.argv.pop())  # whose replay grows the child's stack
         threading.stack_size(1 << 20)
         pool = concurrent.futures.ThreadPoolExecutor()
         library = pool.submit(safeload.load, "widget", search=sys.argv[1:]).result()
         print([attempt.status for attempt in library.attempts])
     """
-    assert python(code, *copies.search) == "['crashed', 'ok']"
+    assert (
+        python(code, *copies.search, copies.other("host", "deep", USES_3_MB)) == "['crashed', 'ok']"
+    )

@@ -1,5 +1,8 @@
 """A child that has passed exits normally, and a library that spoils the exit has a hazard."""
 
+import os
+import signal
+
 import pytest
 
 import safeload
@@ -49,6 +52,13 @@ def test_a_failing_exit_is_a_hazard(copies, fate):
 def test_an_atexit_handler_counts_too(copies):
     copies.build(on_load("atexit(abort);"))
     assert safeload.probe(copies.first).attempts[0].hazards == FAILS
+
+
+@linux
+def test_a_library_that_cannot_be_unloaded_has_no_hazard(copies):
+    starts = 'puts("starting"); long t; pthread_create(&t, 0, spin, 0); nap(20);'
+    copies.build("static void spin(void) { for (;;); }" + on_load(starts))
+    assert safeload.probe(copies.first).attempts[0].hazards == ()
 
 
 def test_a_slow_exit_is_no_hazard(copies):
@@ -104,3 +114,48 @@ def test_a_warm_child_exits_normally_when_it_is_closed(copies, runs):
     """
     assert python(code, copies.first, runs) == "() False"
     assert (marks(runs), children()) == (2, [])  # the child's exit, and the host's
+
+
+def test_a_warm_child_exits_normally_when_the_host_does(copies, runs):
+    copies.build(on_exit(leave_mark(runs)))
+    python("loader = safeload.Loader(); loader.load(sys.argv[1])", copies.first)
+    assert marks(runs) == 2
+
+
+def test_a_pid_file_is_removed_although_the_hosts_destructors_crash(copies, tmp_path):
+    files = [copies.other("first", name, keeps_pid_file(tmp_path / name)) for name in "ab"]
+    code = """
+import ctypes, safeload, sys
+ctypes.CDLL(sys.argv[1])
+print([safeload.load(path).attempts[0].hazards for path in sys.argv[2:]], flush=True)
+"""
+    unclean = copies.other("host", "other", on_exit("abort();"))
+    assert command("-c", code, unclean, *files, cwd=tmp_path).stdout.strip() == "[(), ()]"
+
+
+@pytest.mark.safeload
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_pid_file_that_a_failed_exit_leaves_never_ends_the_host(copies, tmp_path, is_warm):
+    os.chdir(tmp_path)
+    copies.build(
+        on_load('if (!access("pid", 0)) abort(); fclose(fopen("pid", "w"));') + on_exit("abort();")
+    )
+    with pytest.raises(safeload.LoadError):
+        (safeload.Loader() if is_warm else safeload).load(copies.first)
+
+
+@linux
+def test_a_destructor_runs_after_python_has_finalised(copies):
+    copies.build("int Py_IsInitialized(void);" + on_exit("if (!Py_IsInitialized()) abort();"))
+    assert safeload.probe(copies.first).attempts[0].hazards == FAILS
+
+
+@linux
+@pytest.mark.safeload
+def test_a_failing_exit_is_seen_in_a_host_that_ignores_sigchld(copies):
+    copies.build(on_exit("abort();"))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    assert [safeload.probe(path).attempts[0].hazards for path in (copies.first, copies.second)] == [
+        FAILS,
+        (),
+    ]

@@ -161,11 +161,12 @@ def test_a_host_librarys_hazard_is_not_the_candidates_and_hides_none(copies):
 
 @fresh
 @linux
-def test_binding_to_a_replaced_library_is_a_hazard(copies):
+@pytest.mark.parametrize("scope", ["local", "global"])
+def test_binding_to_a_replaced_library_is_a_hazard(copies, scope):
     part = copies.other("host", "part", PART)
-    preload(part)
+    preload(part, scope)
     os.replace(build(copies.root / "new" / part.name, PART), part)
-    copies.build(USES_PART, part)
+    copies.build(USES_PART, *[part] if scope == "local" else [])
     assert hazards(safeload.probe(copies.first)) == ("replaced-dependency",)
     assert "restart this process" in copies.falls_through("rejected", strict=True).message
 

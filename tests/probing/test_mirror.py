@@ -127,6 +127,15 @@ def test_a_host_library_serves_the_name_that_it_was_opened_by(copies, soname, op
 
 
 @linux
+def test_a_name_that_a_dependent_gave_a_host_library_is_replayed(copies):
+    part = build(copies.root / "first/libpart.so", PART, soname="")
+    flags = [f"-L{part.parent}", "-lpart", *runpath("$ORIGIN")]
+    preload(part), preload(copies.other("first", "user", USES_PART, flags=flags))
+    copies.build(USES_PART, flags=flags)
+    copies.takes_first()
+
+
+@linux
 def test_host_library_loaded_by_a_relative_path_is_replayed(copies, monkeypatch):
     part = copies.other("host", "part", PART)
     monkeypatch.chdir(part.parent)

@@ -4,7 +4,7 @@ The host sends a list of steps, each `(verb, *arguments)`. The child answers eac
 starts the next, so the first step with no answer is the one that killed the child.
 
 An answer is `[None, value]`, or `[error text, error number or None]`. An error ends the list,
-except in a replay. The step "exit" has no answer.
+except in a replay. The answer to "exit" comes, if at all, as the process ends.
 Paths, and text from outside, travel as bytes.
 
 The child trusts the host, so steps are in `marshal`'s format. The host does not trust the child,

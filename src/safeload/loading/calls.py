@@ -104,7 +104,7 @@ def _load_in_rounds(requests: Sequence[Request], mirror: Mirror) -> list[Choice]
                 return choices
         mirror.end_child()
         # The next round should take about as long as this one.
-        turn = concurrency.retry_turn(1 + 2 * (time.monotonic() - started), mirror.is_cancelled)
+        turn = concurrency.retry_turn(1 + 2 * (time.monotonic() - started), mirror)
 
     names = ", ".join(request.target.name for request in requests)
     raise ProbeUnavailableError(

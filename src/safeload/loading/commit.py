@@ -15,6 +15,7 @@ from ..probing.mirror import Mirror
 from ..probing.verdict import Verdict
 from ..results import Library
 from ..system import loader, native
+from . import concurrency
 from .choice import Choice
 from .state import state
 
@@ -33,7 +34,9 @@ class HostRefused(Exception):
 
 def commit(choices: Sequence[Choice], snapshot: HostSnapshot, mirror: Mirror) -> list[Choice]:
     """Load what passed in a mirror of `snapshot`, and return the choices with their libraries."""
-    mirror.make_way()  # the child may hold a lock that the library is about to take
+    if not mirror.keeps_child:
+        mirror.end_child()  # the child may hold a lock that the library is about to take
+    concurrency.await_turn(mirror)
     with state.commit_lock:
         if mirror.is_cancelled():
             raise Cancelled

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from ..errors import SafeloadError
 from ..parent import Cancelled
+from ..probing.mirror import Mirror
 from ..request import Request
 from ..results import Library
 from .state import state
@@ -76,24 +77,33 @@ def _result_of(result: list[Library] | SafeloadError) -> list[Library]:
 
 
 @contextmanager
-def retry_turn(seconds: float, is_cancelled: Callable[[], bool]) -> Iterator[None]:
+def retry_turn(seconds: float, mirror: Mirror) -> Iterator[None]:
     """Wait for the turn to probe again, and keep that turn for at most `seconds`.
 
     Each commit voids every other probe in progress. If all of those started over at once, N loads
     would take N²/2 children. In turns they take 2N. The limit keeps a hang from holding others up.
     """
-    while True:
+    while state.turn_holder is not mirror:
+        await_turn(mirror)
         with state.pending_lock:
-            if time.monotonic() >= state.turn_ends:
-                state.turn_ends = own_end = time.monotonic() + seconds
-                break
-        _pause(is_cancelled)
+            if _is_turn_free():
+                state.turn_holder, state.turn_ends = mirror, time.monotonic() + seconds
     try:
         yield
     finally:
         with state.pending_lock:
-            if state.turn_ends == own_end:
-                state.turn_ends = 0
+            if state.turn_holder is mirror:
+                state.turn_holder = None
+
+
+def await_turn(mirror: Mirror) -> None:
+    """Wait while another load has the turn. Quick loads would otherwise starve a slow one."""
+    while state.turn_holder is not mirror and not _is_turn_free():
+        _pause(mirror.is_cancelled)
+
+
+def _is_turn_free() -> bool:
+    return state.turn_holder is None or time.monotonic() >= state.turn_ends
 
 
 def _pause(is_cancelled: Callable[[], bool]) -> None:

@@ -30,7 +30,8 @@ class CallLog:
         """Log the verdict on each of a target's candidates, or that it has none."""
         request = choice.request
         if not choice.verdicts:
-            self._record(request.target.name, None, "not-found", "not found", is_warning=True)
+            name = request.target.name
+            self._write(f"{name}: not found", name, None, "not-found", is_warning=True)
         # A caller who asks for a release expects other releases to be passed over.
         is_filtering = bool(choice.passed and (request.version or request.cuda))
         is_loaded = choice.library is not None
@@ -46,10 +47,10 @@ class CallLog:
                 continue
             explanation = explain(verdict)
             action = "passed over" if passing(verdicts) else "cannot load"
-            text = f"{action} {verdict.candidate.path} ({explanation.status}): "
+            text = f"{target}: {action} {verdict.candidate.path} ({explanation.status}): "
             text += ". ".join([explanation.problem, *explanation.conclusions])
             is_expected = is_filtering and explanation.status == "rejected" and not verdict.hazards
-            self._record(target, verdict, explanation.status, text, is_warning=not is_expected)
+            self._write(text, target, verdict, explanation.status, is_warning=not is_expected)
 
     @contextmanager
     def if_no_verdict(self, targets: Sequence[str]) -> Iterator[None]:
@@ -60,7 +61,7 @@ class CallLog:
         except ProbeUnavailableError as error:
             for target in targets:
                 with suppress(OSError, ImportError):  # the same shortage can stop `import logging`
-                    self._record(target, None, "no-verdict", str(error), is_warning=True)
+                    self._write(f"{target}: {error}", target, None, "no-verdict", is_warning=True)
             raise
 
     def _log_pass(self, target: str, verdict: Verdict, is_loaded: bool) -> None:
@@ -77,11 +78,6 @@ class CallLog:
         if doubts:
             text += f": {doubts}"
         self._write(text, target, verdict, "ok", is_warning=is_loaded and bool(doubts))
-
-    def _record(
-        self, target: str, verdict: Verdict | None, status: str, text: str, is_warning: bool
-    ) -> None:
-        self._write(f"{target}: {text}", target, verdict, status, is_warning)
 
     def _write(
         self, message: str, target: str, verdict: Verdict | None, status: str, is_warning: bool

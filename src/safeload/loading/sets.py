@@ -1,4 +1,4 @@
-"""Loads several targets so that they work together, or loads none of them."""
+"""Loads several targets once all have passed together."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class SetLoad:
     def _choose(self, ruled_out: Mapping[str, Verdict], majors: Collection[int]) -> list[Choice]:
         """Choose with one child for all members. Only if its exit fails does each get its own."""
         choices = self._choose_in_order(ruled_out, majors, checks_exit=False)
-        if not choices[-1].passed or self._mirror.is_warm:
+        if not choices[-1].passed or self._mirror.keeps_child:
             return choices
         if exit_failure(self._mirror, self._snapshot, self._requests[-1].timeout):
             return self._choose_in_order(ruled_out, majors, checks_exit=True)

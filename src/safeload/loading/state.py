@@ -26,11 +26,12 @@ class LoadState:
 
     def forget_threads(self) -> None:
         """Drop what other threads were doing. They do not exist in a fork."""
-        # Real locks even under gevent and eventlet. No greenlet yields while it holds one.
+        # Real locks even under gevent and eventlet, whose thread pools may load too.
         self.commit_lock = _thread.RLock()
         self.pending_lock = _thread.RLock()
         self.pending: list[PendingLoad] = []
-        self.turn_ends = 0.0  # when the next load may probe again; see `retry_turn`
+        self.turn_holder: object = None  # see `retry_turn`
+        self.turn_ends = 0.0
 
 
 state = LoadState()

@@ -39,7 +39,7 @@ class Trial(Record):
     mirror: Mirror
     ruled_out: Mapping[str, Verdict]  # files that must not be used, by path, and why
     majors: Collection[int] = ()  # the CUDA majors to prefer, if not those that are loaded
-    checks_exit: bool = True  # have the child exit after a pass, unless it is warm
+    checks_exit: bool = True  # have the child exit after a pass, unless the mirror keeps it
 
     def start_child(self) -> None:
         """Let the child start up while the host searches and plans."""
@@ -172,7 +172,7 @@ class Trial(Record):
 
     def _weigh_hazards(self, verdict: Verdict, plan: Plan) -> Verdict:
         """Complete a pass's hazards by having its child exit. A strict request allows none."""
-        if self.checks_exit and plan.files and not self.mirror.is_warm:
+        if self.checks_exit and plan.files and not self.mirror.keeps_child:
             verdict = check_exit(verdict, self.mirror, self.snapshot, self.request.timeout)
         if verdict.passed and verdict.hazards and self.request.is_strict:
             return verdict._replace(cause=Hazardous(verdict.hazards), plan=None)

@@ -42,7 +42,8 @@ class Mirror:
         self.is_cancelled = is_cancelled
         self.is_warm = is_warm
         self.unreplayed: list[LoadedLibrary] = []  # the host's libraries that the child lacks
-        self.aliases: dict[str, bool] = {}  # the host's, and whether the child has each too
+        self.missing_aliases: list[str] = []  # the names that only the host's libraries serve
+        self._aliases: set[str] = set()  # those that the child has been told of
         self._child: Child | None = None
         self._started_with: object = None
         self._holdings: Holdings = {}
@@ -50,6 +51,7 @@ class Mirror:
         self._is_new = False
         self._is_idle = False  # the child has loaded something, and waits for more steps
         self._is_spent = False  # the child is no longer like the host, whatever it holds
+        self.has_made_files = False  # an open may have made one, such as a pid file
 
     def __enter__(self) -> Mirror:
         return self
@@ -58,6 +60,11 @@ class Mirror:
         if error is not None and not isinstance(error, Exception):  # Ctrl-C, or a cancellation
             self._is_idle = False
         self.end_child()
+
+    @property
+    def keeps_child(self) -> bool:
+        """Whether the child may live on while the host loads."""
+        return self.is_warm and not self._is_spent
 
     def end_child(self, timeout: float = MIN_EXIT_SECONDS) -> ChildDeath | None:
         """End the child, and return how its exit failed if it did.
@@ -76,10 +83,15 @@ class Mirror:
             self._child = None
             child.close()
 
-    def make_way(self) -> None:
-        """End the child before the host loads, unless it is warm and holds nothing in the way."""
-        if self._is_spent or not self.is_warm:
-            self.end_child()
+    def unload(self, timeout: float) -> ChildDeath | None:
+        """Have an idle child run the destructors of what it was asked to open. It is then spent."""
+        if self._child is None or not self._is_idle:
+            return None
+        self._is_idle, self._is_spent = False, True
+        self._child.is_cancelled = self.is_cancelled
+        _, failure = self._child.run([("unload",)], timeout)
+        self._is_idle = not isinstance(failure, ChildDeath)
+        return failure if isinstance(failure, ChildDeath) else None
 
     def start(self, snapshot: HostSnapshot, runs_python: bool) -> Child:
         """Make sure that a child with the host's settings runs. This does not wait for it."""
@@ -90,7 +102,8 @@ class Mirror:
             self._started_with = settings, runs_python
             self._holdings = {}
             self._refused = set()
-            self.aliases = {}
+            self._aliases = set()
+            self.has_made_files = False
             self._is_new = True
             self._is_spent = False
         self._child.is_cancelled = self.is_cancelled
@@ -111,6 +124,7 @@ class Mirror:
             values, failure, is_reusable = self._run_steps(child, steps, timeout)
             output = child.take_output()
             _add_opened(self._holdings, steps)
+            self.has_made_files |= any(map(_may_have_made_files, steps, values))
             self._is_idle = not isinstance(failure, ChildDeath)
             self._is_spent = failure is not None or not is_reusable
             if not self._is_idle:
@@ -168,7 +182,7 @@ class Mirror:
             (library, is_global)
             for library, is_global in replay.in_order(libraries)
             if not _covers(self._holdings, file_of(library), is_global)
-            or any(name not in self.aliases for name in replay.aliases_of(library))
+            or any(name not in self._aliases for name in replay.aliases_of(library))
         ]
         # The first step shows that the child lives, before a library can be blamed for its death.
         first_step = sending.adoption() if runs_python else _FOOTPRINT
@@ -185,9 +199,7 @@ class Mirror:
             if isinstance(answer, ChildDeath):
                 return library, answer
             _hold(self._holdings, file_of(library), is_global)
-            missing_aliases = os.fsdecode(answer).split("/") if isinstance(answer, bytes) else []
-            for name in replay.aliases_of(library):
-                self.aliases[name] = name not in missing_aliases
+            self._aliases.update(replay.aliases_of(library))
             if isinstance(answer, StepError):
                 refusals.interpret(answer, library.path, (), ())  # raises if it was a shortage
                 self._refused.add(file_of(library))
@@ -195,6 +207,7 @@ class Mirror:
         answer = child.receive(seconds)
         if isinstance(answer, ChildDeath):  # a library's timer or thread has ended the child
             return replays[-1][0] if replays else None, answer
+        self.missing_aliases = os.fsdecode(answer).split("\0") if isinstance(answer, bytes) else []
         child.take_output()  # the host's libraries printed this, and not the candidate
         return None, None
 
@@ -244,6 +257,10 @@ def _add_opened(holdings: Holdings, steps: Sequence[Step]) -> None:
 def _had_effects(step: Step, value: object) -> bool:
     """Say whether an open changed the process, or may have made a file such as a pid file."""
     return step[0] == "open" and bool(value)
+
+
+def _may_have_made_files(step: Step, value: object) -> bool:
+    return step[0] == "open" and isinstance(value, list) and "files" in value
 
 
 def _left_no_trace(step: Step, before: object, after: object) -> bool:

@@ -67,7 +67,7 @@ def _what_the_child_lacked(
             return library
     for binary in plan.files:
         for name in binary.needed:
-            if not mirror.aliases.get(name, True):
+            if name in mirror.missing_aliases:
                 return snapshot.by_key.get(name)
     return None
 
@@ -76,15 +76,27 @@ def _hazards(opens_values: Sequence[object], plan: Plan, snapshot: HostSnapshot)
     """List the hazards among the effects of a plan's opens, and those of what it binds to."""
     effects = [name for value in opens_values if isinstance(value, list) for name in value]
     hazards = [name for name in _HAZARDOUS_EFFECTS if name in effects]
-    if plan.files and any(library.deleted for library in snapshot.loaded):
-        borrowed = [library for library in snapshot.libraries if library.path in plan.borrowed]
-        # The runtimes stay compatible across an upgrade, and nearly every library binds to them.
-        if any(
-            library.deleted and not loader.is_runtime(library.key)
-            for library in snapshot.with_dependencies(borrowed)
-        ):
-            hazards.append("replaced-dependency")
+    if plan.files and _binds_to_replaced_library(plan, snapshot):
+        hazards.append("replaced-dependency")
     return tuple(hazards)
+
+
+def _binds_to_replaced_library(plan: Plan, snapshot: HostSnapshot) -> bool:
+    # The runtimes stay compatible across an upgrade, and nearly every library binds to them.
+    replaced = [
+        each for each in snapshot.loaded if each.deleted and not loader.is_runtime(each.key)
+    ]
+    if not replaced:
+        return False
+    borrowed = [library for library in snapshot.libraries if library.path in plan.borrowed]
+    if any(library in replaced for library in snapshot.with_dependencies(borrowed)):
+        return True
+    # A global library also serves those that do not name it.
+    providers = [library.binary for library in replaced if library.is_global and library.binary]
+    if not providers:
+        return False
+    symbols = {symbol for binary in plan.files for _, symbol in binary.imports()}
+    return any(not symbols.isdisjoint(provider.exports()) for provider in providers)
 
 
 def _failed_open(failure: StepFailure, path: str, plan: Plan, snapshot: HostSnapshot) -> Verdict:

@@ -15,6 +15,7 @@ from ..native.linux import STDIN_MARK, libc
 
 _INTERVAL_TIMERS = (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
 _SIGACTION_WORDS = 32  # more than any `struct sigaction` has. The handler is the first.
+_LOCK_FOLDERS = list(filter(os.path.isdir, ["/run", "/run/lock", "/dev/shm"]))
 
 _first_directory = os.readlink("/proc/self/cwd")
 _first_status = os.stat("/proc/self/cwd")
@@ -33,7 +34,11 @@ def observe() -> dict[str, object]:
         ),
         "working-directory": (directory.st_dev, directory.st_ino),
         "descriptors": [_open_file(descriptor) for descriptor in (0, 1, 2)],
-        "files": (directory.st_mtime_ns, _proc_values("io", b"syscw:")),
+        "files": (
+            _proc_values("io", b"syscw:"),
+            directory.st_mtime_ns,
+            [os.stat(folder).st_mtime_ns for folder in _LOCK_FOLDERS],
+        ),
     }
 
 

@@ -5,7 +5,7 @@ Every probe waits for its child to import this package, so it does without even 
 In both processes:
 
 - `open_library(path, is_global, deepbind=False, lazy=False)` returns a handle, or raises
-  LoaderError. Nothing ever closes a library, since its code may be running.
+  LoaderError. The host never closes a library, since its code may be running.
 - `KeepFloatMode` undoes a library's change to the calling thread's floating-point mode.
 - `as_cdll(path, handle)` wraps a handle for ctypes, without opening the path again.
 - `pin(name, is_global)` makes a loaded library stay for good, and returns its handle. It returns
@@ -18,9 +18,10 @@ In a child:
 - `become_child(arguments)` ties the child's life to the host's. It returns the descriptors for
   requests and for replies.
 - `add_alias(handle, name)` makes a loaded library serve another name, and says whether it could.
-- `limit_stack(size)` limits the stack, and returns the previous limit.
+- `close_library(handle)` gives a handle back.
 - `footprint()` counts the child's libraries and descriptors.
-- `exit_normally()` ends the child as a C program ends, with every library's destructors.
+- `write_at_exit(descriptor, data)` has bytes written after the last destructor, where an exit
+  status can be lost.
 - `leave()` ends the child without running any destructor.
 """
 
@@ -39,8 +40,8 @@ open_library = _system.open_library
 as_cdll = _system.as_cdll
 thread_stack_size = _system.thread_stack_size
 add_alias = _system.add_alias
-limit_stack = _system.limit_stack
-exit_normally = _system.exit_normally
+close_library = _system.close_library
+write_at_exit = _system.write_at_exit
 pin = _system.pin
 has_global_symbol = _system.has_global_symbol
 become_child = _system.become_child

@@ -117,11 +117,9 @@ def thread_stack_size() -> int | None:
     return size.value if limit == resource.RLIM_INFINITY or size.value < limit else None
 
 
-def limit_stack(size: int) -> int:
-    """Limit the growth of the main thread's stack, and return the previous limit."""
-    previous, hard_limit = resource.getrlimit(resource.RLIMIT_STACK)
-    resource.setrlimit(resource.RLIMIT_STACK, (size, hard_limit))
-    return previous
+def close_library(handle: int) -> None:
+    """Give a handle back."""
+    libc().dlclose(_pointer(handle))
 
 
 def pin(name: str, is_global: bool) -> int | None:
@@ -224,9 +222,12 @@ def footprint() -> tuple[int, int]:
     return libraries, len(_descriptors())
 
 
-def exit_normally() -> None:
-    """End this process through libc, which runs every destructor."""
-    libc().exit(0)
+def write_at_exit(descriptor: int, data: bytes) -> None:
+    """Leave bytes in a stdio buffer, which libc flushes as the very last step of `exit`."""
+    libc().fdopen.restype = _pointer
+    stream = libc().fdopen(descriptor, b"w")
+    if stream:
+        libc().fwrite(data, _size(1), _size(len(data)), _pointer(stream))
 
 
 def leave() -> None:

@@ -78,9 +78,9 @@ def thread_stack_size() -> int | None:
     return None
 
 
-def limit_stack(size: int) -> int:
-    """Do nothing, since a thread's stack is fixed when the thread starts."""
-    return size
+def close_library(handle: int) -> None:
+    """Give a handle back."""
+    kernel32.FreeLibrary(_pointer(handle))
 
 
 def add_alias(handle: int, name: bytes) -> bool:
@@ -133,9 +133,8 @@ def footprint() -> tuple[int, int]:
     return size.value // ctypes.sizeof(_pointer), handles.value
 
 
-def exit_normally() -> None:
-    """End this process through the C runtime, which lets every DllMain run."""
-    c_runtime.exit(0)
+def write_at_exit(descriptor: int, data: bytes) -> None:
+    """Do nothing, since Windows never loses an exit status."""
 
 
 def leave() -> None:
