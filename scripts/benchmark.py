@@ -1,6 +1,6 @@
 """safeload, cuda-pathfinder and plain ctypes, in turns and in fresh processes.
 
-    benchmark.py FOLDER_WITH_TORCH [ROUNDS]
+    benchmark.py FOLDER_WITH_TORCH [ROUNDS [loads | guard]]
 
 Run it through scripts/benchmark, which installs what it needs. Linux only.
 """
@@ -46,6 +46,20 @@ print(time.perf_counter() - start)
 """
 RESIDENT = "; print(int(open('/proc/self/statm').read().split()[1]) * 4096)"
 
+GUARDED_IMPORTS = ("import torch", "import scipy.stats, sklearn.ensemble, pyarrow")
+GUARD = "import safeload; safeload.guard(); "
+CHILDS_MEMORY = """
+import psutil
+(child,) = psutil.Process().children()
+print(child.memory_full_info().rss, child.memory_full_info().uss)
+"""
+FOUR_MODULES = ("torch", "scipy.stats", "sklearn.ensemble", "pyarrow")
+THROUGH_A_LOADER = """
+import sys, safeload
+with safeload.Loader() as loader:
+    for name in sys.argv[1:]: loader.import_module(name)
+"""
+
 
 def run(code, *arguments, env=None):
     """The process's duration, and the numbers that it printed."""
@@ -79,9 +93,29 @@ def show(case, measured, ratio, target, unit=""):
     print(f"| {case} | {measured} | {ratio:.2f}{unit} | {target}{unit} | {verdict} |", flush=True)
 
 
-def main(torch_folder, rounds="21"):
-    rounds = int(rounds)
-    print("| Case | Medians | Result | Target | |\n|---|---|---|---|---|")
+def measure_guard(rounds, env):
+    for code in GUARDED_IMPORTS:
+        cases = [lambda each=each: run(each + RESIDENT, env=env) for each in (GUARD + code, code)]
+        (guarded, ours), (plain, theirs) = medians(rounds, *cases)
+        show(f"Guarded `{code}`", f"{guarded:.2f} s, plain {plain:.2f} s", guarded / plain, 1.35)
+        _, resident, own = run(GUARD + code + CHILDS_MEMORY, env=env)
+        measured = (
+            f"{ours / 1e6:.0f} MB; the child {resident / 1e6:.0f} MB, {own / 1e6:.0f} MB unshared"
+        )
+        show("Memory that the guard adds to that host", measured, (ours - theirs) / 1e6, 10, " MB")
+
+    codes = THROUGH_A_LOADER, "import " + ", ".join(FOUR_MODULES)
+    cases = [lambda code=code: run(code, *FOUR_MODULES, env=env) for code in codes]
+    (guarded,), (plain,) = medians(rounds, *cases)
+    show(
+        "Four imports through a Loader",
+        f"{guarded:.2f} s, plain {plain:.2f} s",
+        guarded / plain,
+        2.2,
+    )
+
+
+def measure_loads(rounds, env):
     for name, target in WHOLE_PROCESS.items():
         path = safeload.find(name)[0].path
         codes = [code.format(name=name, path=path) for code in LOADERS.values()]
@@ -94,7 +128,6 @@ def main(torch_folder, rounds="21"):
 
     with tempfile.TemporaryDirectory() as folder:
         files = small_libraries(Path(folder), 1001)
-        env = os.environ | {"PYTHONPATH": torch_folder}
         ((_, first, *_, ten),) = medians(5, lambda: run(TEN_LOADS, *files[:10], env=env))
         measured = f"ten {ten * 1000:.0f} ms, the first {first * 1000:.0f} ms"
         show("Ten loads through a Loader, beside torch", measured, ten / first, 2)
@@ -113,6 +146,15 @@ def main(torch_folder, rounds="21"):
     (_, ours), (_, plain) = medians(5, *[lambda code=code: run(code) for code in codes])
     measured = f"{ours / 1e6:.1f} MB, ctypes {plain / 1e6:.1f} MB"
     show("Memory added to the host", measured, (ours - plain) / 1e6, 5, " MB")
+
+
+def main(torch_folder, rounds="21", part=None):
+    env = os.environ | {"PYTHONPATH": torch_folder}
+    print("| Case | Medians | Result | Target | |\n|---|---|---|---|---|")
+    if part != "guard":
+        measure_loads(int(rounds), env)
+    if part != "loads":
+        measure_guard(max(int(rounds) // 3, 1), env)
 
 
 if __name__ == "__main__":

@@ -41,10 +41,19 @@ LARGE = {
     ],
     "tensorflow": ["tensorflow==2.21.0", "triton==3.7.1"],
     "torch": ["torch==2.14.1", "scipy", "scikit-learn", "pyarrow"],
+    "popular": [  # beside the two sets above
+        *("jax", "opencv-python-headless", "pandas", "polars", "PySide6-Essentials", "grpcio"),
+        *("cryptography", "numba", "lxml", "pillow", "matplotlib", "h5py", "psycopg2-binary"),
+        *("pyzmq", "orjson", "pydantic", "regex", "tokenizers", "safetensors", "shapely"),
+        *("duckdb", "zstandard", "bcrypt", "pynacl", "aiohttp", "uvloop", "soundfile", "lightgbm"),
+        *("onnxruntime", "scipy", "scikit-learn", "pyarrow", "hypothesis"),
+    ],
+    "onnxruntime-gpu": ["onnxruntime-gpu==1.23.2"],
+    "service": ["fastapi", "uvicorn", "libclang"],
 }
 CONDA = ["cuda-version=12.9", "cuda-libraries-dev", "cuda-nvcc-tools", "cuda-nvvm-impl"]
 CONDA += ["cuda-cupti-dev", "cuda-cudart-static", "cuda-cccl", "cutensor", "tbb"]
-_FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch")
+_FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch", "popular", "onnxruntime-gpu", "service")
 _TAG = "py{}.{}".format(*sys.version_info)
 
 
@@ -154,8 +163,8 @@ def windows_packages(site, version):
     python = development()
     install(python, SMALL | {"intel": INTEL}, WORK / "packages-windows", options)
     needs = ["msgpack", "psutil", "packaging", "cloudpickle", "pyelftools", "pefile", "colorama"]
-    needs += ["pytest", "pytest-timeout", "pytest-xdist"]
-    if not (Path(site) / "pytest").exists():
+    needs += ["pytest", "pytest-timeout", "pytest-xdist", "cffi"]
+    if not (Path(site) / "cffi").exists():
         pip(python, "--target", site, *options, *needs)
     for record in Path(site).glob("safeload-*.dist-info"):  # pip leaves another version's behind
         shutil.rmtree(record)

@@ -23,7 +23,8 @@ FUNCTIONS = {
     "locate": "(kind, name)",
     "loaded": "(pid=None)",
     "conflicts": "(pid=None)",
-    "import_module": "(name)",
+    "guard": "(*, strict=None, timeout=None)",
+    "import_module": "(name, *, timeout=None)",
     "run_isolated": "(func, *args, load=(), timeout=None)",
     "Loader": "(search=(), cuda=None, timeout=None, idle=60, *, strict=None)",
 }
@@ -44,6 +45,7 @@ ERRORS = {  # the base classes, and the attributes
     "ChildDiedError": ("SafeloadError", "signal exit_code output"),
 }
 FLAGS = {
+    "run": "--strict --timeout",
     "doctor": "--json --import",
     "probe": "--json --search --cuda --timeout --strict",
     "find": "--json --kind --all --search --cuda",
@@ -75,7 +77,7 @@ def keys(result):
 
 
 def test_the_public_names_are_these_and_no_others():
-    assert sorted(safeload.__all__) == sorted([*FUNCTIONS, *RESULTS, *ERRORS])
+    assert sorted(safeload.__all__) == sorted([*FUNCTIONS, *RESULTS, *ERRORS, "Guard"])
 
 
 def test_functions_keep_their_parameters():
@@ -93,6 +95,7 @@ def test_a_loader_takes_the_keywords_of_the_functions():
     }
     with safeload.Loader() as loader:
         assert parameters(loader.load_all) == LOAD_ALL
+        assert parameters(loader.import_module) == FUNCTIONS["import_module"]
         assert inspect.iscoroutinefunction(loader.aload)
         assert not loader.probe(target="nosuchthing", **defaults).ok
         with pytest.raises(safeload.NotFoundError):
@@ -151,7 +154,7 @@ def test_doctor_keeps_its_json_keys(tmp_path):
         assert set(report["driver"]) == {"path", "version"}
         assert set(report["libraries"][0]) == copy | {"name", "ok", "attempts", "error", "shadowed"}
     assert set(machine["libraries"][0]["shadowed"][0]) == copy
-    assert set(imported["imports"][0]) == {"module", "ok", "error", "attempts"}
+    assert set(imported["imports"][0]) == {"module", "ok", "error", "attempts", "output"}
 
 
 def test_the_version_is_the_same_everywhere():

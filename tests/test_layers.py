@@ -17,7 +17,7 @@ ENGINE = [
     "catalog",
     "already_loaded",
     "search",
-    "request planning",
+    "request planning hooks",
     "parent child_probe child",
     "probing",
     "explain",
@@ -25,6 +25,7 @@ ENGINE = [
 ]
 ABOVE_THE_ENGINE = [
     "vendors",
+    "guarding",
     "isolation",
     "diagnosis",
     "api warm",

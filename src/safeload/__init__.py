@@ -11,6 +11,7 @@ from .api import (
     aload,
     conflicts,
     find,
+    guard,
     import_module,
     load,
     load_all,
@@ -27,6 +28,7 @@ from .errors import (
     SafeloadError,
     UnsafeImportError,
 )
+from .guarding import Guard
 from .results import Attempt, Candidate, Conflict, Library, Module, ProbeResult
 from .warm import Loader
 
@@ -37,6 +39,7 @@ __all__ = [
     "Candidate",
     "ChildDiedError",
     "Conflict",
+    "Guard",
     "Library",
     "LoadError",
     "Loader",
@@ -49,6 +52,7 @@ __all__ = [
     "aload",
     "conflicts",
     "find",
+    "guard",
     "import_module",
     "load",
     "load_all",

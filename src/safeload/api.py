@@ -10,6 +10,7 @@ from . import already_loaded, request
 from ._util.lazy import LazyModule
 from ._util.shortages import os_errors_as_unavailable
 from .errors import SafeloadError
+from .guarding import Guard
 from .loading import calls
 from .planning.snapshot import HostSnapshot
 from .probing.mirror import Mirror
@@ -160,10 +161,25 @@ def conflicts(pid: int | None = None) -> list[Conflict]:
     """List the problems among the libraries of this process, or of another. Errors come first."""
     from .diagnosis.conflicts import conflicts_among
 
-    return conflicts_among(loaded(pid))
+    modules = loaded(pid)
+    libraries = already_loaded.libraries() if pid in (None, os.getpid()) else []
+    return conflicts_among(modules, HostSnapshot(libraries).importer_of)
 
 
-def import_module(name: str) -> ModuleType:
+def guard(*, strict: bool | None = None, timeout: float | None = None) -> Guard:
+    """From now on, open every extension module and ctypes or cffi library in a child first.
+
+    A file that is damaged, or that crashes, hangs or exits there, is not opened here. Its import
+    raises UnsafeImportError instead, and ctypes and cffi raise LoadError.
+    With `strict`, nothing is opened that has not passed without a hazard.
+    """
+    from .guarding import policy
+
+    loader.require_supported()
+    return policy.guard_process(policy.settle(strict, timeout))
+
+
+def import_module(name: str, *, timeout: float | None = None) -> ModuleType:
     """Import a module, once it has been imported in a child that mirrors this process.
 
     Raises UnsafeImportError if it crashed, hung or exited there, or the loader refused it.
@@ -171,7 +187,7 @@ def import_module(name: str) -> ModuleType:
     from .isolation.imports import guarded_import
 
     loader.require_supported()
-    return guarded_import(name, request.parse_timeout(None))
+    return guarded_import(name, Mirror(), None, timeout)
 
 
 def run_isolated(

@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from ._hints import Status
 
     Defect = Literal[
-        "damaged",  # or in a format that is no library at all
+        "damaged",
         "forbidden",  # this user may not read the file
         "linker-script",
         "not-a-file",  # a folder, a dangling link, a device
+        "other-format",  # a program, a text file, or another system's library
         "over-limit",  # a table is larger than any real library's
         "ruled-out",  # the file has already failed, or spoils a set
         "unnameable",  # the loader would take its path to mean another file
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 
 IMPORT_CHECK = "import"  # the name of the check that imports a module
+MODULE_INIT = "initialisation"  # in place of a check: an extension module's own init function
 
 
 class Cause(Record):
@@ -79,8 +81,9 @@ class SonameTaken(Cause):
 class MissingDependency(Cause):
     """No file has the name that `dependent` needs."""
 
-    dependent: str
+    dependent: str | None  # None if the name is the very one that a call asked the loader for
     name: str
+    is_loaders_search: bool = False  # only the system loader looked, and not safeload
 
 
 class UndefinedSymbol(Cause):
@@ -195,7 +198,7 @@ class Interference(Cause):
 
     symptom: Cause
     works_if_first: bool | None  # None if there was no time to find out
-    module: str | None = None  # set if the candidate is an import
+    module: str | None = None  # the import that opens the candidate, if one does
 
 
 # Why there is no verdict
@@ -211,6 +214,13 @@ class UnreplayableLibrary(Unproven):
 
 class LoadedFileGone(Unproven):
     """A check needs the loaded library's file, which was deleted or replaced."""
+
+
+class ImportRaised(Unproven):
+    """The child's import ended in an ordinary exception, which the host's might not."""
+
+    text: str
+    is_absent: bool = False  # the child did not find the top-level module at all
 
 
 class HostOnlySymbol(Unproven):

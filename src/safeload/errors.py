@@ -10,6 +10,7 @@ class SafeloadError(Exception):
 
     __module__ = "safeload"
     _summary = ""  # the headline of a long message, for a report that has room for one line
+    _ends_search = False  # the guard has blocked this file, so cffi must not try another instead
 
 
 class LoadError(SafeloadError, OSError):

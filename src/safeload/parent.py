@@ -14,7 +14,7 @@ from ._util.shortages import SHORTAGES
 from ._util.text import printable
 from .causes import ChildDeath, StepError
 from .child import interpreter
-from .child.protocol import greeting
+from .child.protocol import decode, greeting
 from .errors import ProbeUnavailableError
 from .system import process
 
@@ -27,6 +27,7 @@ StepFailure = StepError | ChildDeath
 
 MAX_MESSAGE = 1 << 20
 MAX_OUTPUT = 8192
+MAX_EVENTS = 100_000
 MIN_START_SECONDS = 5  # a short timeout is meant for the library, not for Python's start
 TICK = 0.05  # how soon a cancellation, or a death that closed no pipe, is noticed
 _GRACE_SECONDS = 1  # for reading what is already in the pipe at the deadline
@@ -52,6 +53,7 @@ class Replies:
     """Cuts a byte stream into replies. Anything that is not a reply raises ValueError."""
 
     def __init__(self, limit: int = MAX_MESSAGE) -> None:
+        self.events: list[Any] = []
         # Unpacker allocates a container at its declared length, so lengths are capped too.
         self._unpacker = msgpack.Unpacker(
             max_buffer_size=limit, read_size=4096, max_array_len=8, max_map_len=0, max_ext_len=0
@@ -66,18 +68,22 @@ class Replies:
 
     def next(self) -> tuple[str | None, Any] | None:
         """Return (None, value) or (error text, error number). None until a reply is complete."""
-        try:
-            message = self._unpacker.unpack()
-        except msgpack.OutOfData:
-            return None
-        except msgpack.UnpackException as error:
-            raise ValueError(repr(error)) from None
-        match message:
-            case [None, value]:
-                return None, value
-            case [bytes(text), int() | None as code]:
-                return text.decode("utf-8", "surrogatepass"), code
-        raise ValueError("a message is not a reply")
+        while True:
+            try:
+                message = self._unpacker.unpack()
+            except msgpack.OutOfData:
+                return None
+            except msgpack.UnpackException as error:
+                raise ValueError(repr(error)) from None
+            match message:
+                case [None, value]:
+                    return None, value
+                case [bytes(text), int() | None as code]:
+                    return decode(text), code
+                case [True, event] if len(self.events) < MAX_EVENTS:
+                    self.events.append(event)
+                case _:
+                    raise ValueError("a message is not a reply")
 
 
 # Each process that is not closed yet, with a weak reference that closes it if its Child is freed.
@@ -98,7 +104,6 @@ class Child:
     def __init__(
         self,
         environment: dict[str, str],
-        arguments: Sequence[str] = (),
         *,
         runs_python: bool = False,
         limit: int = MAX_MESSAGE,
@@ -116,7 +121,7 @@ class Child:
         # Ctrl-C can arrive just before a `close`, or before the caller has stored this object.
         _unclosed[self._process] = ref(self, partial(_close, self._process))
         try:
-            self._process.start(command, environment, list(arguments))
+            self._process.start(command, environment)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -132,8 +137,14 @@ class Child:
             _close(self._process)  # an interrupt must not leave the work half done
             raise
 
+    def is_reachable(self) -> bool:
+        """Say whether this process still has the child's pipes."""
+        return self._process.is_reachable()
+
     def exit(self, timeout: float) -> ChildDeath | None:
         """Have an idle child exit normally. Return how that went wrong, if it did."""
+        if not self.is_reachable():
+            return None
         started = time.monotonic()
         answer = self.send([("exit",)], timeout) or self.receive(timeout)
         has_answered = False
@@ -147,6 +158,11 @@ class Child:
         """Return the last few KiB that the child has printed since the previous call."""
         output, self._output = self._output, b""
         return output.decode(errors="replace")
+
+    def take_events(self) -> list[Any]:
+        """Return the events that the child has sent since the previous call."""
+        events, self._replies.events = self._replies.events, []
+        return events
 
     def run(self, steps: Sequence[Step], timeout: float) -> tuple[list[Any], StepFailure | None]:
         """Return the value of each step that passed, and how the next step failed if it did."""

@@ -65,7 +65,7 @@ def parse(
         check,
         _parse_scope(scope),
         parse_timeout(timeout),
-        _parse_strict(strict),
+        parse_strict(strict),
     )
 
 
@@ -173,7 +173,8 @@ def parse_seconds(value: object, name: str) -> float:
     return float(min(value, _LONGEST_TIMEOUT))
 
 
-def _parse_strict(strict: bool | None) -> bool:
+def parse_strict(strict: bool | None) -> bool:
+    """Return the argument, or else SAFELOAD_STRICT."""
     if strict is None:
         text = os.environ.get("SAFELOAD_STRICT", "").strip()
         if text.lower() not in _SWITCH_VALUES:

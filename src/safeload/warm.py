@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 
 from . import request
 from ._util.lazy import LazyModule
@@ -95,6 +96,13 @@ class Loader:
         with self._keeper.borrow() as mirror:
             libraries = calls.load_all(list(wanted.values()), mirror)
         return dict(zip(wanted, libraries, strict=True))
+
+    def import_module(self, name: str, *, timeout: float | None = None) -> ModuleType:
+        """Do what `safeload.import_module` does. The child keeps the imports for the next call."""
+        from .isolation.imports import guarded_import
+
+        keywords = self._with_defaults(timeout=timeout)
+        return guarded_import(name, self._keeper.borrow(), keywords["strict"], keywords["timeout"])
 
     def _parse(self, target: hints.Path, **keywords: hints.Any) -> Request:
         return request.parse(target, **self._with_defaults(**keywords))

@@ -16,7 +16,7 @@ class Acme(catalog.Vendor):
     )
     layout = catalog.Layout(folders=(LIB,), variables=("ACME_HOME",))
 
-    def binding_conflicts(self, bindings):
+    def binding_conflicts(self, bindings, importer_of):
         for dependent, provider in bindings:
             if "recalled" in provider.path:
                 paths = (dependent.path, provider.path)

@@ -2,7 +2,7 @@
 
 import os
 
-from support import WINDOWS, as_json, cli, file_name, package
+from support import WINDOWS, as_json, build, cli, file_name, on_exit, package
 
 
 def test_doctor_shows_chosen_shadowed_and_broken_copies(tmp_path):
@@ -29,7 +29,7 @@ def test_doctor_fails_for_a_library_with_no_usable_copy(tmp_path):
     assert (done.returncode, "error custabilizer: no usable copy" in done.stdout) == (1, True)
 
 
-def test_doctor_imports_in_order_until_one_fails(tmp_path):
+def test_doctor_imports_in_order_and_goes_on_after_a_failure(tmp_path):
     cudart = next(package("cuda13").rglob("cudart*.dll" if WINDOWS else "libcudart.so*"))
     (tmp_path / "fine.py").write_text(
         f"import ctypes; print('noise'); ctypes.CDLL({str(cudart)!r})"
@@ -45,7 +45,9 @@ def test_doctor_imports_in_order_until_one_fails(tmp_path):
     assert [(each["module"], each["ok"]) for each in report["imports"]] == [
         ("fine", True),
         ("fatal", False),
+        ("os", True),
     ]
+    assert [each["name"] for each in report["libraries"]] == ["cudart"]
     assert report["imports"][1]["attempts"][0]["exit_code"] == 3
     assert "ModuleNotFoundError" in cli("doctor", "--import", "nosuchmodule").stdout
     assert "No NVIDIA library" in cli("doctor", "--import", "json").stdout
@@ -54,3 +56,24 @@ def test_doctor_imports_in_order_until_one_fails(tmp_path):
 def test_doctor_shows_what_the_chosen_major_rules_out():
     done = cli("doctor", env={"PYTHONPATH": package("cuda13"), "SAFELOAD_CUDA": 9})
     assert (done.returncode, "CUDA 9 was asked for" in done.stdout) == (1, True)
+
+
+def test_doctor_keeps_a_packages_advice_and_output(tmp_path):
+    (tmp_path / "fussy.py").write_text(
+        "import ctypes; print('looking for a backend')\n"
+        "try: ctypes.CDLL('libbackend.so.3')\n"
+        "except OSError: pass\n"
+        "raise ImportError('no backend\\nRead INSTALL.txt')"
+    )
+    screen = cli("doctor", "--import", "fussy", env={"PYTHONPATH": tmp_path}).stdout
+    for words in ("no backend", "| Read INSTALL.txt", "| looking for a", "needs libbackend.so.3"):
+        assert words in screen
+
+
+def test_doctor_names_the_import_that_spoils_the_exit(tmp_path):
+    library = build(tmp_path / file_name("late"), on_exit("abort();"))
+    (tmp_path / "late.py").write_text(f"import ctypes; ctypes.CDLL({str(library)!r})")
+    imports = ["--import", "json", "--import", "late", "--import", "csv"]
+    (problem,) = as_json("doctor", *imports, env={"PYTHONPATH": tmp_path})["problems"]
+    assert (problem["kind"], problem["severity"]) == ("hazard", "warning")
+    assert (problem["paths"], "import late" in problem["message"]) == ([str(library)], True)

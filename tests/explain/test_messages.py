@@ -9,6 +9,7 @@ from safeload.already_loaded import LoadedLibrary
 from safeload.explain import attempts_for, explain
 from safeload.explain.errors import trail
 from safeload.probing.verdict import Verdict
+from safeload.system import loader
 from support import WINDOWS, file_name, touch, wheel
 
 LIB, DEP = "/none/lib.so", "/none/dep.so"
@@ -55,6 +56,10 @@ ALONE = [
     (causes.AmbiguousDependency(DEP, OLD.path), "conflict", f"cannot be probed: a child takes {DEP}, but its folder is newer than this process, which may take {OLD.path}", "restart this process"),
     (causes.SpoilsSet("other"), "rejected", "loads, but other does not load beside it", None),
     (causes.HostOnlySymbol("f"), "conflict", "cannot be probed: it needs f, which only this process has", None),
+    (causes.ImportRaised("KeyError: 1"), "conflict", "cannot be probed: its import raised KeyError: 1", None),
+    (causes.MissingDependency(None, LIB, True), "missing-dependency", "was not found", None),
+    (causes.MissingDependency(LIB, "x.so", True), "missing-dependency", f"{LIB} needs x.so, which was not found", f"install x.so, or if it is installed, {loader.HOW_TO_ADD_A_FOLDER}"),
+    (CRASH._replace(check=causes.MODULE_INIT), "crashed", "the child died of SIGSEGV in its initialisation", None),
 ]
 WITH_A_CULPRIT = [
     (causes.BrokenRule(RULE), "conflict", "the rule's words", "the rule's fix"),
@@ -103,6 +108,25 @@ def test_an_attempt_keeps_the_signal_the_output_and_the_culprit():
         "It works in an empty process, but not beside /old/dep.so",
         "Fix: load it before whatever loads /old/dep.so.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("cause", "remedy"),
+    [
+        (causes.Interference(CRASH, True, "late"), "import late before early"),
+        (
+            causes.Interference(CRASH, True, "early.x"),
+            "import early.x before whatever loads /old/dep.so",
+        ),
+        (causes.Interference(CRASH, True), "load it before importing early"),
+        (
+            causes.SonameTaken("dep.so"),
+            "make this call before importing early, or remove that copy",
+        ),
+    ],
+)
+def test_a_remedy_names_the_import_that_loaded_the_culprit(cause, remedy):
+    assert explain(verdict(cause, OLD._replace(importer="early"))).remedy == remedy
 
 
 def test_a_librarys_own_words_cannot_pass_for_a_remedy():

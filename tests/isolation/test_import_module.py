@@ -16,9 +16,17 @@ from support import (
     build,
     file_name,
     forbid_children,
+    leave_mark,
+    marks,
+    native_package,
+    on_load,
     preload,
     python,
+    rival_packages,
     rivals,
+    statuses,
+    truncate,
+    wheel,
 )
 
 pytestmark = pytest.mark.safeload
@@ -133,3 +141,101 @@ def test_no_verdict_on_an_import_that_needs_what_only_the_host_has(copies, modul
     name = module(f"ctypes.CDLL({str(copies.build(USES_PART))!r})")
     with pytest.raises(safeload.ProbeUnavailableError, match="needs part"):
         safeload.import_module(name)
+
+
+def unsafe(name, **keywords):
+    with pytest.raises(safeload.UnsafeImportError) as caught:
+        safeload.import_module(name, **keywords)
+    return caught.value
+
+
+def test_the_timeout_is_an_argument_too(module):
+    assert statuses(unsafe(module("time.sleep(999)"), timeout=1)) == ["timeout"]
+    with pytest.raises(ValueError, match="positive"):
+        safeload.import_module("json", timeout=0)
+
+
+def test_a_damaged_dependency_is_named_with_its_fix(site):
+    part = build(site / "fast" / file_name("part"), PART)
+    core = native_package(site, "fast", USES_PART, part)
+    wheel(site, "fast", "2.3", core, part)
+    truncate(part)
+    (attempt,) = unsafe("fast").attempts
+    assert (attempt.path, attempt.status) == (str(core), "bad-file")
+    assert str(part) in attempt.message
+    assert "--force-reinstall --no-deps fast==2.3" in attempt.message
+
+
+@pytest.mark.parametrize("when", ["on_load", "on_init", "on_exec"])
+def test_a_clash_between_packages_names_both(site, when):
+    early, late = rival_packages(site, when)
+    __import__("early")
+    (attempt,) = unsafe("late").attempts
+    assert (attempt.path, attempt.culprit) == (str(late), str(early))
+    assert "they fail in either order" in attempt.message
+
+
+def test_a_clash_within_one_import_is_found(site, module):
+    early, late = rival_packages(site)
+    (attempt,) = unsafe(module("import early, late")).attempts
+    assert (attempt.path, attempt.culprit) == (str(late), str(early))
+
+
+def test_the_advised_order_of_imports_works(site):
+    state = "int flag; int is_set(void) { return flag; } void set(void) { flag = 1; }"
+    sources = {"setter": "set()", "fussy": "if (is_set()) abort()"}
+    for name, on_init in sources.items():
+        native_package(
+            site, name, "", build(site / name / file_name("state"), state), on_init=on_init
+        )
+    __import__("setter")
+    assert "Fix: import fussy before setter." in str(unsafe("fussy"))
+    assert python("import fussy, setter; print('fine')", env={"PYTHONPATH": site}) == "fine"
+
+
+def test_a_swallowed_failure_explains_the_packages_own_error(copies, module):
+    candidate = copies.build(USES_PART, copies.other("gone", "part", PART))
+    source = f"try: ctypes.CDLL({str(candidate)!r})\nexcept OSError: pass\n"
+    assert safeload.import_module(module(source, "patient")).ctypes
+    error = unsafe(module(source + "raise ImportError('install a backend')"))
+    assert (error.attempts[0].path, statuses(error)) == (str(candidate), ["missing-dependency"])
+    assert "install a backend" in str(error)
+
+
+def test_an_import_that_only_the_host_can_finish_is_guarded(copies, module):
+    __import__(module("backend = None", "settings")).backend = str(
+        copies.build(on_load("abort();"))
+    )
+    with pytest.raises(safeload.LoadError):
+        safeload.import_module(module("import settings; ctypes.CDLL(settings.backend.strip())"))
+
+
+def test_a_load_that_the_child_did_not_make_is_guarded(copies, module):
+    __import__(module("backend = None", "settings")).backend = str(
+        copies.build(on_load("abort();"))
+    )
+    with pytest.raises(safeload.LoadError):
+        safeload.import_module(
+            module("import settings; settings.backend and ctypes.CDLL(settings.backend)")
+        )
+
+
+def test_a_loader_replays_each_import_once(site, runs):
+    for name in "abc":
+        native_package(site, name, on_init=leave_mark(runs))
+    code = """
+        import a
+        with safeload.Loader() as loader:
+            loader.import_module("b"), loader.import_module("c")
+    """
+    python(code, env={"PYTHONPATH": site})
+    assert marks(runs) == 6  # in the host, and in one child
+
+
+def test_a_package_that_dies_in_a_second_process_is_done_without(site, module, caplog):
+    native_package(site, "jealous")
+    with (site / "jealous/__init__.py").open("a") as source:
+        source.write(f"import os\nif os.getpid() != {os.getpid()}: os._exit(1)")
+    __import__("jealous")
+    assert safeload.import_module(module("answer = 42")).answer == 42
+    assert "importing jealous again" in caplog.text

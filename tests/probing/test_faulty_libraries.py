@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from support import HANG, SEGFAULT, WINDOWS, children, leave_mark, marks, on_load
+from support import HANG, SEGFAULT, WINDOWS, children, leave_mark, marks, on_load, python
 
 pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
@@ -88,4 +88,7 @@ def test_a_fork_of_the_child_cannot_answer_for_it(copies):
 def test_a_failed_candidate_never_runs_in_the_host(copies, tmp_path):
     copies.build(on_load(leave_mark(tmp_path / "runs") + SEGFAULT))
     copies.falls_through("crashed")
-    assert marks(tmp_path / "runs") == 1  # nor is it bisected, since the load succeeded
+    # The second run is beside the host's imports. There is no bisection, since the load succeeded.
+    assert marks(tmp_path / "runs") == 2
+    python("safeload.load('widget', search=sys.argv[1:])", *copies.search)
+    assert marks(tmp_path / "runs") == 3  # a host with no native package needs no second opinion

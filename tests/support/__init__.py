@@ -10,13 +10,17 @@ from .compiling import (
     build,
     c_string,
     compile_c,
+    extension,
     file_name,
     leave_mark,
     marks,
+    native_package,
+    needs_variable,
     on_exit,
     on_load,
     runpath,
     takes_lock,
+    truncate,
 )
 from .files import install, mutations, reports, stand_in, touch, wheel
 from .hosting import (
@@ -29,6 +33,7 @@ from .hosting import (
     kinds,
     preload,
     records,
+    rival_packages,
     rivals,
     statuses,
 )

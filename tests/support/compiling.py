@@ -4,6 +4,8 @@ import ctypes
 import os
 import shutil
 import subprocess
+import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 from .machine import WINDOWS, WINE, need
@@ -52,6 +54,13 @@ def marks(path):
     return path.stat().st_size if path.exists() else 0
 
 
+def needs_variable(name):
+    """C that aborts without a variable. MinGW's `getenv` has only a copy from the start."""
+    if WINDOWS:
+        return f'if (!GetEnvironmentVariableA("{name}", 0, 0)) abort();'
+    return f'if (!getenv("{name}")) abort();'
+
+
 def takes_lock(copies, otherwise):
     file = c_string(copies.root / "lock")
     return on_load(
@@ -74,6 +83,32 @@ def build(path, source="", *links, flags=(), soname=None, exports=ANSWER, langua
             arguments.append(f"-Wl,-soname,{soname or path.name}")
     compile_c([*arguments, *links, *flags], "g++" if language == "c++" else "gcc")
     code.unlink()
+    return path
+
+
+def extension(folder, name, source="", *links, on_init="", on_exec=""):
+    """Compile an extension module. The few declarations stand in for Python.h, which is slow."""
+    source += f"""
+        static int run(void *module) {{ {on_exec}; return 0; }}
+        static void *slots[4] = {{(void *)2, run}}, *definition[13] = {{[5] = "{name}", [9] = slots}};
+        void *PyModuleDef_Init(void *);
+        void *PyInit_{name}(void) {{ {on_init}; return PyModuleDef_Init(definition); }}
+    """
+    if WINDOWS:
+        links += (Path(sys.base_prefix, f"python3{sys.version_info.minor}.dll"),)
+    path = folder / f"{name}{EXTENSION_SUFFIXES[0]}"
+    return build(path, source, *links, flags=runpath("$ORIGIN"), soname="")
+
+
+def native_package(site, name, source="", *links, **options):
+    """Make a package that imports its extension module `_core`, and return that module's file."""
+    core = extension(site / name, "_core", source, *links, **options)
+    (site / name / "__init__.py").write_text("from . import _core\n")
+    return core
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size // 8 if WINDOWS else 5000)
     return path
 
 

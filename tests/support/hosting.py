@@ -8,7 +8,7 @@ import pytest
 
 import safeload
 
-from .compiling import SEGFAULT, build, file_name, on_load
+from .compiling import SEGFAULT, build, file_name, native_package, on_load
 from .machine import WINDOWS
 
 CLAIMS = "void claim(void);" + on_load("claim();")
@@ -98,3 +98,15 @@ def rivals(copies, fate=SEGFAULT):
     preload(registry), preload(rival)
     crowd(copies)
     return rival, copies.build(CLAIMS, registry)
+
+
+def rival_packages(site, when="on_load"):
+    """Make the packages `early` and `late`. Whichever is imported second aborts, `when` it claims."""
+    source = "static int n; void claim(void) { if (n++) abort(); }"
+    options = {} if when == "on_load" else {when: "claim()"}
+    cores = []
+    for name in ("early", "late"):
+        registry = build(site / name / file_name("registry"), source)  # the first copy serves both
+        code = "void claim(void);" if options else CLAIMS
+        cores.append(native_package(site, name, code, registry, **options))
+    return cores

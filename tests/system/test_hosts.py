@@ -7,7 +7,18 @@ import psutil
 import pytest
 
 import safeload
-from support import PART, SEGFAULT, USES_PART, children, command, need, on_load, python, script
+from support import (
+    PART,
+    SEGFAULT,
+    USES_PART,
+    children,
+    command,
+    need,
+    needs_variable,
+    on_load,
+    python,
+    script,
+)
 
 pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
@@ -42,7 +53,7 @@ def test_a_load_works_in_a_host_set_up_as_services_are(copies, tmp_path, setting
 
 @pytest.mark.parametrize("check", ["None", "lambda library: True"])
 def test_a_python_home_that_was_set_later_reaches_only_the_library(copies, check):
-    copies.build(on_load('if (!getenv("PYTHONHOME")) abort();'))
+    copies.build(on_load(needs_variable("PYTHONHOME")))
     code = (
         f"os.environ['PYTHONHOME'] = '/none'; print(safeload.probe(sys.argv[1], check={check}).ok)"
     )

@@ -4,23 +4,37 @@ import sys
 
 from .text import printable
 
+DEBUG, INFO, WARNING, ERROR = 10, 20, 30, 40
+
 _warned: set[str] = set()
 
 
-def info(message: str, **attributes: object) -> None:
-    """Log at the INFO level. The record gets `attributes`."""
-    # If nobody has imported logging, nobody has asked it for INFO records.
-    if "logging" in sys.modules:
-        import logging
-
-        logging.getLogger("safeload").info("%s", printable(message), extra=attributes)
-
-
-def warn(message: str, **attributes: object) -> None:
-    """Log at the WARNING level. The record gets `attributes`."""
+def write(level: int, message: str, **attributes: object) -> None:
+    """Log a message. The record gets `attributes`."""
+    # If nobody has imported logging, nobody has asked it for routine records.
+    if (level == DEBUG and not is_debugging()) or (level == INFO and "logging" not in sys.modules):
+        return
     import logging
 
-    logging.getLogger("safeload").warning("%s", printable(message), extra=attributes)
+    logging.getLogger("safeload").log(level, "%s", printable(message), extra=attributes)
+
+
+def is_debugging() -> bool:
+    """Say whether DEBUG records are wanted, without making the logger.
+
+    The guard starts before a program sets up its logging, and `dictConfig` disables the loggers
+    that exist by then.
+    """
+    root = getattr(sys.modules.get("logging"), "root", None)  # the import may be half done
+    if root is None or not hasattr(root, "manager"):
+        return False
+    logger = root.manager.loggerDict.get("safeload")
+    return bool((logger if hasattr(logger, "isEnabledFor") else root).isEnabledFor(DEBUG))
+
+
+def warn(message: str) -> None:
+    """Log at the WARNING level."""
+    write(WARNING, message)
 
 
 def warn_once(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Finds modules without importing them, or their parents."""
+"""Looks at modules without importing them, or their parents."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
+MAIN_MODULES = ("__main__", "__mp_main__")  # the second is multiprocessing's copy of the first
+
 
 def find_spec(name: str, folders: list[str] | None = None) -> ModuleSpec | None:
     """Ask each finder for a module. `folders` are those of its parent package, if it has one."""
@@ -16,3 +18,32 @@ def find_spec(name: str, folders: list[str] | None = None) -> ModuleSpec | None:
         if spec:
             return spec
     return None
+
+
+def imported_spec(name: str) -> ModuleSpec | None:
+    """Return the spec of a module in `sys.modules`. `getattr` would make a lazy module load."""
+    try:
+        spec: ModuleSpec = object.__getattribute__(sys.modules[name], "__dict__")["__spec__"]
+        return spec if spec.name == name else None
+    except (KeyError, AttributeError):
+        return None
+
+
+def lineage(name: str) -> list[str]:
+    """Return ["a", "a.b"] for "a.b"."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+
+
+def top_package(name: str) -> str:
+    """Return the outermost package of a module, skipping a namespace such as `google`."""
+    for package in lineage(name):
+        spec = imported_spec(package)
+        if spec is None or spec.origin:
+            return package
+    return name
+
+
+def is_being_imported(name: str) -> bool:
+    """Say whether a module, or a package above it, has begun to run and not yet finished."""
+    return any(getattr(imported_spec(each), "_initializing", False) for each in lineage(name))

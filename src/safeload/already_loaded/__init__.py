@@ -5,7 +5,7 @@
 `modules(pid)` lists any process's as `Module` records, in load order as far as that shows from
 outside. It raises ProcessLookupError or PermissionError.
 
-Neither lists the program itself.
+Neither lists the program itself. `importers` ties libraries to the imports that loaded them.
 """
 
 import sys

@@ -11,7 +11,7 @@ assert sys.platform != "win32"
 
 from ..binary import BadBinary, Binary
 from ..binary.elf import Elf
-from ..system.native.linux import first_link, global_address
+from ..system.native.linux import first_link, global_address, global_scope
 from .linux_maps import MappedFile
 from .linux_memory import Memory
 
@@ -26,17 +26,13 @@ def global_ranks() -> dict[int, int]:
     """Map each link's address to its position in the global scope. Empty if that cannot be read.
 
     A library joins the scope when it is made global, which may be long after it was loaded. Only
-    glibc's private state has that order. `_rtld_global` starts with the chain, its length and
-    the scope. The state is believed only if both lists start with the program itself.
+    glibc's private state has that order. It is believed only if it starts with the program itself.
     """
-    state, program = global_address("_rtld_global"), first_link()
-    if not state:
+    scope, program = global_scope(), first_link()
+    if not scope:
         return {}
     with Memory() as memory:
         try:
-            first, _, scope = memory.unpack("NIN", state)
-            if first != program:
-                return {}
             start, count = memory.unpack("NI", scope)
             size = struct.calcsize("N")
             end = start + min(count, _MAX_SCOPE) * size

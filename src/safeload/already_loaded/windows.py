@@ -1,7 +1,4 @@
-"""On Windows the list comes from EnumProcessModulesEx.
-
-That call takes no lock, so modules may come and go while the list is read.
-"""
+"""On Windows the list comes from EnumProcessModulesEx."""
 
 from __future__ import annotations
 
@@ -15,11 +12,10 @@ from .._util import files, paths
 from ..errors import ProbeUnavailableError
 from ..results import Module
 from ..system import loader
-from ..system.native.windows import LIST_MODULES_ALL, THIS_PROCESS, kernel32, last_error
+from ..system.native.windows import THIS_PROCESS, kernel32, last_error
+from ..system.native.windows_changes import module_handles, module_names
 from .loaded_library import LoadedLibrary
 
-_MAX_TRIES = 100
-_LONGEST_PATH = 32768
 _QUERY_AND_READ = 0x400 | 0x10
 _STILL_ACTIVE = 259
 _INVALID_PARAMETER = 87
@@ -67,28 +63,8 @@ def _open_process(pid: int) -> int:
 
 
 def _module_names(process: int) -> list[str]:
-    buffer = ctypes.create_unicode_buffer(_LONGEST_PATH)
-    names = []
-    # The first module is the program. The handles are borrowed, and must not be closed.
-    for module in _module_handles(process)[1:]:
-        if process == THIS_PROCESS:
-            length = kernel32.GetModuleFileNameW(module, buffer, _LONGEST_PATH)
-        else:
-            length = kernel32.K32GetModuleFileNameExW(process, module, buffer, _LONGEST_PATH)
-        if length:  # else the module has been unloaded since
-            names.append(buffer.value)
-    return names
-
-
-def _module_handles(process: int) -> list[int]:
-    capacity, size = 256, ctypes.c_uint32()
-    for _ in range(_MAX_TRIES):
-        handles = (ctypes.c_void_p * capacity)()
-        if kernel32.K32EnumProcessModulesEx(
-            process, handles, ctypes.sizeof(handles), ctypes.byref(size), LIST_MODULES_ALL
-        ):
-            count = size.value // ctypes.sizeof(ctypes.c_void_p)
-            if count <= capacity:
-                return [handle for handle in handles[:count] if handle]
-            capacity = 2 * count
-    raise ProbeUnavailableError(f"cannot list a process's libraries: {last_error().strerror}")
+    try:
+        return module_names(process, module_handles(process)[1:])
+    except OSError as error:
+        reason = error.strerror
+        raise ProbeUnavailableError(f"cannot list a process's libraries: {reason}") from None

@@ -89,7 +89,10 @@ def _not_a_library(path: str, start: bytes) -> BadBinary:
     is_text = b"\0" not in start and not start.startswith(tuple(_OTHER_FORMATS))
     if is_text and any(word in start for word in (b"ld script", b"GROUP", b"INPUT")):
         return BadBinary(path, f"is a linker script, {ending}", "linker-script")
-    return BadBinary(path, f"is {_describe(start)}, {ending}")
+    is_blank = not start[:16].strip(b"\0")  # as a full disk or a crash leaves a file
+    return BadBinary(
+        path, f"is {_describe(start)}, {ending}", "damaged" if is_blank else "other-format"
+    )
 
 
 def _describe(start: bytes) -> str:

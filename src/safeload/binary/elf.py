@@ -63,7 +63,8 @@ class Elf(Binary):
         source.require(max((offset + size for offset, _, size in self._loaded), default=0))
         dynamic = next((row[2] for row in segments if row[0] == PT_DYNAMIC), None)
         if dynamic is None:
-            raise BadBinary(self.path, "is not a shared library: it has no dynamic section")
+            detail = "is not a shared library: it has no dynamic section"
+            raise BadBinary(self.path, detail, "other-format")
 
         self._tags: dict[int, int] = {}
         needed = []

@@ -4,7 +4,7 @@ A vendor describes each library in an `Entry`, its folders in a `Layout`, and ev
 subclass of `Vendor`. It then calls `register`.
 """
 
-from .describing import describe, warning
+from .describing import describe, origin, warning
 from .entry import Entry
 from .layout import Layout
 from .registry import (
@@ -29,10 +29,11 @@ from .releases import (
     release_order,
     version_of,
 )
-from .vendor import Vendor
+from .vendor import ImporterOf, Vendor
 
 __all__ = [
     "Entry",
+    "ImporterOf",
     "Layout",
     "Vendor",
     "binding_conflicts",
@@ -45,6 +46,7 @@ __all__ = [
     "entry_of",
     "has_parts",
     "is_part_of",
+    "origin",
     "owner_of",
     "owner_of_path",
     "packaged_version",

@@ -25,3 +25,8 @@ def warning(kind: str, binaries: Sequence[Binary], problem: str, remedy: str) ->
     listed = " and ".join(map(describe, binaries))
     paths = tuple(binary.path for binary in binaries)
     return Conflict(kind, "warning", paths, f"{problem}: {listed}", remedy)
+
+
+def origin(path: str, importer: str | None) -> str:
+    """Name what loads a library, in words that follow "before"."""
+    return f"importing {importer}" if importer else f"whatever loads {path}"

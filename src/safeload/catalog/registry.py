@@ -9,7 +9,7 @@ from ..binary import Binary, Binding
 from ..results import Conflict
 from ..system import loader
 from .entry import Entry
-from .vendor import Vendor
+from .vendor import ImporterOf, Vendor
 
 vendors: list[Vendor] = []
 _vendor_by_entry_name: dict[str, Vendor] = {}
@@ -79,10 +79,12 @@ def vendors_searched_for(entry: Entry | None) -> list[Vendor]:
     return [vendor_of(entry), *searched]
 
 
-def binding_conflicts(bindings: Sequence[Binding]) -> Iterator[Conflict]:
+def binding_conflicts(
+    bindings: Sequence[Binding], importer_of: ImporterOf = lambda path: None
+) -> Iterator[Conflict]:
     """Apply every vendor's rules on which file may serve which dependent."""
     for vendor in vendors:
-        yield from vendor.binding_conflicts(bindings)
+        yield from vendor.binding_conflicts(bindings, importer_of)
 
 
 def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:

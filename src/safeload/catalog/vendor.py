@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from .._util import paths
 from ..binary import Binary, Binding
@@ -12,6 +12,8 @@ from ..results import Conflict
 from ..system import loader
 from .entry import Entry
 from .layout import Layout
+
+ImporterOf = Callable[[str], str | None]  # names the import that loaded a path, if that is known
 
 
 class Vendor:
@@ -27,7 +29,9 @@ class Vendor:
 
     # Rules
 
-    def binding_conflicts(self, bindings: Sequence[Binding]) -> Iterable[Conflict]:
+    def binding_conflicts(
+        self, bindings: Sequence[Binding], importer_of: ImporterOf
+    ) -> Iterable[Conflict]:
         """Find the bindings that cannot work. Each conflict's `paths` are those of one binding.
 
         A load applies these rules before the host opens anything.

@@ -44,7 +44,7 @@ def command(environment: dict[str, str], runs_python: bool) -> list[str]:
     home = environment.get("PYTHONHOME", "").split(os.pathsep)[0]
     needs_home = bool(home) and files.identity(home) == files.identity(sys.base_prefix)
     if not needs_home:
-        _withhold(environment, ["PYTHONHOME"])
+        withhold(environment, ["PYTHONHOME"])
 
     if runs_python:
         flags = [f"-{letter}" for name, letter in _SHARED_FLAGS.items() if getattr(sys.flags, name)]
@@ -54,7 +54,7 @@ def command(environment: dict[str, str], runs_python: bool) -> list[str]:
         others = [
             name for name in environment if name.startswith("PYTHON") and name != "PYTHONHOME"
         ]
-        _withhold(environment, others)
+        withhold(environment, others)
     else:
         flags = ["-I", "-S"]
     if sys.dont_write_bytecode:
@@ -69,7 +69,7 @@ def command(environment: dict[str, str], runs_python: bool) -> list[str]:
     ]
 
 
-def _withhold(environment: dict[str, str], names: list[str]) -> None:
+def withhold(environment: dict[str, str], names: list[str]) -> None:
     """Hide variables from the child's Python. The child restores them for the libraries."""
     for name in names:
         if name in environment:

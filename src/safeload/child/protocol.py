@@ -5,6 +5,7 @@ starts the next, so the first step with no answer is the one that killed the chi
 
 An answer is `[None, value]`, or `[error text, error number or None]`. An error ends the list,
 except in a replay. The answer to "exit" comes, if at all, as the process ends.
+While a step runs, the child may also send `[True, event]`; see `importing`.
 Paths, and text from outside, travel as bytes.
 
 The child trusts the host, so steps are in `marshal`'s format. The host does not trust the child,
@@ -15,9 +16,13 @@ quarter slower, so the child has its own few lines to write that format.
 import struct
 import sys
 
-VERSION = 2
+VERSION = 3
+EVENT = True
+MAX_TEXT = 8192
 DEPTH_VARIABLE = "_SAFELOAD_DEPTH"  # counts children of children
+REIMPORT_VARIABLE = "_SAFELOAD_REIMPORT"  # set while a child repeats one of its host's imports
 WITHHELD_PREFIX = "_SAFELOAD_LATER_"  # hides a variable from the child until its Python has started
+RUN_VARIABLE = "_SAFELOAD_RUN"  # how `safeload run` tells each Python to start the guard
 
 
 def greeting() -> bytes:
@@ -25,6 +30,16 @@ def greeting() -> bytes:
     bits = sys.maxsize.bit_length() + 1
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     return f"{bits}-bit Python {version}, protocol {VERSION}".encode()
+
+
+def encode(text: str) -> bytes:
+    """Prepare text from outside for the channel."""
+    return text[:MAX_TEXT].encode("utf-8", "surrogatepass")
+
+
+def decode(data: bytes) -> str:
+    """Undo `encode`."""
+    return data.decode("utf-8", "surrogatepass")
 
 
 def pack(value: object) -> bytes:

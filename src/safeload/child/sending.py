@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from functools import partial
 
 from .._util.modules import find_spec
@@ -13,7 +14,12 @@ if TYPE_CHECKING:
     from .._hints import CheckFunction
     from ..parent import Step
 
-PYTHON_VERBS = ("unpickle", "check", "import", "call")
+_PYTHON_VERBS = ("unpickle", "check", "import", "reimport", "call")
+
+
+def needs_python(steps: Sequence[Step]) -> bool:
+    """Say whether any of the steps runs the user's Python."""
+    return any(step[0] in _PYTHON_VERBS for step in steps)
 
 
 def adoption() -> Step:

@@ -12,7 +12,7 @@ from typing import Any
 from .. import __version__
 from ..errors import SafeloadError
 from ..vendors.nvidia.extras import FILES
-from . import commands, doctor
+from . import commands, doctor, run
 from .terminal import Terminal
 
 _INTERRUPTED = 130
@@ -50,10 +50,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"safeload {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
+    summary = "run an unchanged program, and guard every native load of its Python code"
+    sub = subparsers.add_parser("run", help=summary, description=summary)
+    sub.add_argument("--strict", action="store_true", default=None, help="open only what passed")
+    sub.add_argument("--timeout", type=float, metavar="SECONDS", help="for each load")
+    sub.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARG...]")
+    sub.set_defaults(run=run.run, json=False)
+
+    def command(name: str, function: object, summary: str) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=summary, description=summary)
         sub.add_argument("--json", action="store_true", help="print JSON, and nothing else")
-        sub.set_defaults(run=run)
+        sub.set_defaults(run=function)
         return sub
 
     def repeatable(sub: argparse.ArgumentParser, flag: str, **details: Any) -> None:

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from .. import request
+from ..causes import ChildDeath
 from ..diagnosis.imports import examine_imports
 from ..diagnosis.machine import examine_machine
 from ..diagnosis.probes import try_probe
-from ..diagnosis.report import Copy, DoctorReport, LibraryReport
+from ..diagnosis.report import Copy, DoctorReport, ImportReport, LibraryReport
 from ..explain import explain
 from ..explain.errors import trail
 from ..probing.verdict import Verdict
@@ -20,6 +21,8 @@ from ..system import loader
 from .commands import show_conflicts
 from .parallel import run_all
 from .terminal import Terminal, styled, styled_status
+
+_OUTPUT_LINES = 12
 
 
 def run(options: Namespace, terminal: Terminal) -> bool:
@@ -87,9 +90,9 @@ def _show_shadowed(libraries: Sequence[LibraryReport], terminal: Terminal) -> No
 
 def _show_problems(report: DoctorReport, terminal: Terminal) -> None:
     troubles: list[tuple[str, str, Sequence[Verdict]]] = []  # severity, summary, verdicts
-    for each in report.imports:
-        if each.error:
-            troubles.append(("error", f"import {each.module}: {each.error}", each.verdicts))
+    troubles += [
+        ("error", _import_failure(each), each.verdicts) for each in report.imports if each.error
+    ]
     for library in report.libraries:
         verdicts = library.probe.verdicts
         if library.has_failed:
@@ -102,7 +105,19 @@ def _show_problems(report: DoctorReport, terminal: Terminal) -> None:
 
     terminal.line(styled("Problems: ", "heading"), "" if troubles or report.problems else "none")
     for severity, summary, shown in troubles:
-        terminal.line(styled_status(severity), f" {summary}")
+        headline, _, rest = summary.partition("\n")
+        terminal.line(styled_status(severity), f" {headline}")
+        if rest:
+            terminal.lines(rest)
         if shown:
             terminal.lines(trail(shown))
     show_conflicts(report.problems, terminal)
+
+
+def _import_failure(report: ImportReport) -> str:
+    """Quote a failed import's exception in full, since that is where a package gives advice."""
+    headline, *rest = (report.error or "").strip().splitlines()
+    if not any(isinstance(verdict.symptom, ChildDeath) for verdict in report.verdicts):
+        rest += report.output.splitlines()[-_OUTPUT_LINES:]  # a death's verdict shows it already
+    quoted = [f"  | {line}" for line in rest if line.strip()]
+    return "\n".join([f"import {report.module}: {headline}", *quoted])

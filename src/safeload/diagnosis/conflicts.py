@@ -9,17 +9,18 @@ from contextlib import suppress
 from .. import catalog
 from .._util.files import Identity
 from ..binary import BadBinary, Binary
+from ..catalog import ImporterOf
 from ..results import Conflict, Module
 from ..system import loader
 
 
-def conflicts_among(modules: Sequence[Module]) -> list[Conflict]:
+def conflicts_among(modules: Sequence[Module], importer_of: ImporterOf) -> list[Conflict]:
     """List the conflicts among libraries that are given in load order. Errors come first."""
     # The file at a replaced path says nothing about the library that is loaded.
     headers = [loader.try_read(module.path) for module in modules if not module.deleted]
     binaries = [binary for binary in headers if binary]
     found = [
-        *_broken_bindings(binaries),
+        *_broken_bindings(binaries, importer_of),
         *catalog.process_conflicts(binaries),
         *_duplicates(binaries),
         *_replaced(modules),
@@ -27,7 +28,7 @@ def conflicts_among(modules: Sequence[Module]) -> list[Conflict]:
     return sorted(dict.fromkeys(found), key=lambda conflict: conflict.severity != "error")
 
 
-def _broken_bindings(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+def _broken_bindings(binaries: Sequence[Binary], importer_of: ImporterOf) -> Iterator[Conflict]:
     providers: dict[str, Binary] = {}
     for binary in binaries:
         if binary.soname:
@@ -39,7 +40,7 @@ def _broken_bindings(binaries: Sequence[Binary]) -> Iterator[Conflict]:
         keys = dict.fromkeys([*map(loader.name_key, dependent.needed), *parts])
         bindings = [(dependent, providers[key]) for key in keys if key in providers]
         with suppress(BadBinary):  # a symbol table is damaged, or has changed since it was loaded
-            yield from catalog.binding_conflicts(bindings)
+            yield from catalog.binding_conflicts(bindings, importer_of)
 
 
 def _duplicates(binaries: Sequence[Binary]) -> Iterator[Conflict]:

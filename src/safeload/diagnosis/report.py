@@ -83,11 +83,12 @@ def _lacks_driver(verdict: Verdict) -> bool:
 
 @dataclass(frozen=True)
 class ImportReport:
-    """How one import went. It has a verdict only if native code made it fail."""
+    """How one import went. It has verdicts only if it failed, and native code had a part."""
 
     module: str
     error: str | None = None
     verdicts: Sequence[Verdict] = ()
+    output: str = ""  # the last of what the import printed
 
     def to_dict(self) -> dict[str, Any]:
         """Return an item of "imports"."""
@@ -97,6 +98,7 @@ class ImportReport:
             "ok": not self.error,
             "error": self.error,
             "attempts": attempts,
+            "output": self.output,
         }
 
 

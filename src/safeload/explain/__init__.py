@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from .._util.record import Record
 from .._util.text import printable_lines
-from ..causes import ChildDeath, Interference
+from ..causes import ChildDeath
 from ..probing.verdict import Verdict
 from ..results import Attempt
 
@@ -52,8 +52,7 @@ def attempts_for(verdicts: Iterable[Verdict]) -> tuple[Attempt, ...]:
 
 def _attempt_for(verdict: Verdict) -> Attempt:
     explanation = explain(verdict)
-    symptom = verdict.cause.symptom if isinstance(verdict.cause, Interference) else verdict.cause
-    death = symptom if isinstance(symptom, ChildDeath) else None
+    death = verdict.symptom if isinstance(verdict.symptom, ChildDeath) else None
     return Attempt(
         path=verdict.candidate.path,
         found_via=verdict.candidate.found_via,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .. import catalog, causes
 from ..already_loaded import LoadedLibrary
+from ..already_loaded.importers import importer_of
 from . import Explanation, remedies
 
 _HAZARDS = {
@@ -41,9 +42,7 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
             limits = f"{cause.max_depth} levels or {cause.max_files:,} files"
             return Explanation("load-error", f"has dependencies past the limit of {limits}")
         case causes.MissingDependency():
-            problem = f"{cause.dependent} needs {cause.name}, which was not found"
-            remedy = remedies.install(catalog.by_file_name(cause.name), cause.name)
-            return Explanation("missing-dependency", problem, remedy)
+            return _missing_dependency(cause)
         case causes.UndefinedSymbol():
             return _undefined_symbol(cause, culprit)
         case causes.StartupException():
@@ -97,6 +96,16 @@ def _bad_file(cause: causes.BadFile, path: str) -> Explanation:
     return Explanation("bad-file", problem, remedy)
 
 
+def _missing_dependency(cause: causes.MissingDependency) -> Explanation:
+    problem = "was not found"
+    if cause.dependent:
+        problem = f"{cause.dependent} needs {cause.name}, which {problem}"
+    if cause.is_loaders_search:
+        return Explanation("missing-dependency", problem, remedies.show_to_loader(cause.name))
+    remedy = remedies.install(catalog.by_file_name(cause.name), cause.name)
+    return Explanation("missing-dependency", problem, remedy)
+
+
 def _undefined_symbol(cause: causes.UndefinedSymbol, culprit: LoadedLibrary | None) -> Explanation:
     needed = [cause.symbol] if cause.symbol else []
     if cause.version:
@@ -133,6 +142,8 @@ def _death(cause: causes.ChildDeath, path: str) -> Explanation:
     problem = f"the child {cause.fate} {when}"
     if cause.status == "timeout":
         return Explanation("timeout", problem, "if it is only slow, raise the timeout")
+    if cause.check == causes.MODULE_INIT:  # which runs other modules' code too
+        return Explanation(cause.status, problem)
     return Explanation(cause.status, problem, remedies.reinstall(file))
 
 
@@ -170,10 +181,14 @@ def _unproven(cause: causes.Unproven, culprit: LoadedLibrary | None) -> str:
             return f"a child cannot load {culprit.path}"
         case causes.LoadedFileGone():
             return "the file that was loaded is gone"
+        case causes.ImportRaised():
+            return f"its import raised {cause.text}"
         case causes.HostOnlySymbol():
             return f"it needs {cause.symbol}, which only this process has"
     raise NotImplementedError(cause)
 
 
 def _describe(library: LoadedLibrary) -> str:
-    return catalog.describe(library.intact) if library.intact else library.path
+    description = catalog.describe(library.intact) if library.intact else library.path
+    importer = importer_of(library)
+    return f"{description}, which import {importer} loaded" if importer else description

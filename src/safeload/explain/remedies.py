@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
+
 from .. import catalog
+from .._util.modules import top_package
 from .._util.wording import shell_command
 from ..already_loaded import LoadedLibrary
+from ..already_loaded.importers import finished_importer_of
 from ..causes import BadFile, Interference
+from ..system import loader
 
 
 def install(entry: catalog.Entry | None, name: str) -> str:
@@ -13,6 +18,16 @@ def install(entry: catalog.Entry | None, name: str) -> str:
     if entry is None:
         return f"install {name}, or name its folder in search= or SAFELOAD_PATH"
     return catalog.vendor_of(entry).install_advice(entry)
+
+
+def show_to_loader(name: str) -> str | None:
+    """Say how to get a library that other code asks the system loader for."""
+    if os.path.dirname(name):
+        return None
+    entry = catalog.by_file_name(name)
+    if entry and entry.is_driver:
+        return install(entry, name)
+    return f"install {name}, or if it is installed, {loader.HOW_TO_ADD_A_FOLDER}"
 
 
 def reinstall(path: str) -> str:
@@ -30,7 +45,7 @@ def reinstall(path: str) -> str:
 def repair(cause: BadFile, is_dependency: bool) -> str | None:
     """Say what to do about a bad file, if anything is known to help."""
     match cause.defect:
-        case "damaged":
+        case "damaged" | "other-format":
             return reinstall(cause.file)
         case "forbidden":
             return "let this user read the file"
@@ -52,20 +67,32 @@ def for_hazards(hazards: tuple[str, ...]) -> str:
 
 def call_earlier(culprit: LoadedLibrary) -> str:
     """Say how to get ahead of a loaded copy."""
-    return f"make this call before whatever loads {culprit.path}, or remove that copy"
+    return f"make this call before {_origin(culprit)}, or remove that copy"
 
 
 def load_first(better_copy: str, culprit: LoadedLibrary) -> str:
     """Say how to put a better dependency in the culprit's place."""
-    return f"call safeload.load({better_copy!r}) before whatever loads {culprit.path}"
+    return f"call safeload.load({better_copy!r}) before {_origin(culprit)}"
 
 
 def keep_apart(cause: Interference, culprit: LoadedLibrary) -> str:
     """Say how to use a library that fails beside the culprit."""
     if cause.works_if_first:
-        action = f"import {cause.module}" if cause.module else "load it"
-        return f"{action} before whatever loads {culprit.path}"
+        return _go_first(cause.module, culprit)
     apart = "use it in a process of its own, as with safeload.run_isolated"
     if cause.works_if_first is None:
         return apart
     return f"they fail in either order, so {apart}"
+
+
+def _go_first(module: str | None, culprit: LoadedLibrary) -> str:
+    importer = finished_importer_of(culprit)
+    if module is None:
+        return f"load it before {catalog.origin(culprit.path, importer)}"
+    if importer and importer != top_package(module):
+        return f"import {module} before {importer}"
+    return f"import {module} before {catalog.origin(culprit.path, None)}"
+
+
+def _origin(culprit: LoadedLibrary) -> str:
+    return catalog.origin(culprit.path, finished_importer_of(culprit))

@@ -16,8 +16,9 @@ from ..causes import ChildDeath, StepError
 from ..child import sending
 from ..errors import ChildDiedError, SafeloadError
 from ..loading import calls
-from ..parent import Child, Step
+from ..parent import Child, Step, StepFailure
 from ..probing.mirror import Mirror
+from ..probing.replica import Outcome
 from ..request import Request
 
 T = TypeVar("T")
@@ -77,13 +78,11 @@ class FreshProcess:
 
     def call_pickled(self, pickled: bytes, description: str, timeout: float | None) -> Any:
         """Do what `call` does, for a function from `sending.pickled`."""
-        if not self._is_set_up:
-            self._is_set_up = True
-            self._run(sending.adoption(), description, _STARTUP_SECONDS)
-        self._child.take_output()  # an earlier call printed this
-        answer = self._run(("call", pickled), description, timeout or float("inf"))
+        outcome = self.run(("call", pickled), timeout or float("inf"))
+        if outcome.failure:
+            raise self._error_for(outcome.failure, outcome.output, description)
 
-        has_returned, packed, traceback = pickle.loads(answer)
+        has_returned, packed, traceback = pickle.loads(outcome.values[0])
         try:
             value = pickle.loads(packed)
         except Exception as error:
@@ -97,20 +96,32 @@ class FreshProcess:
             return value
         raise value from RemoteTraceback(f"in the child process\n{traceback.rstrip()}")
 
-    def _run(self, step: Step, description: str, timeout: float) -> Any:
-        values, failure = self._child.run([step], timeout)
+    def run(self, step: Step, timeout: float) -> Outcome:
+        """Run one step in the process."""
+        failure = None
+        if not self._is_set_up:
+            self._is_set_up = True
+            _, failure = self._child.run([sending.adoption()], _STARTUP_SECONDS)
+        values: list[Any] = []
         if failure is None:
-            return values[0]
+            self._child.take_output()  # an earlier step printed this
+            values, failure = self._child.run([step], timeout)
+        return Outcome(values, failure, self._child.take_output(), self._child.take_events())
+
+    def exit(self, timeout: float) -> ChildDeath | None:
+        """Have the process exit normally. Return how that went wrong, if it did."""
+        return self._child.exit(timeout)
+
+    def _error_for(self, failure: StepFailure, output: str, description: str) -> Exception:
         if isinstance(failure, StepError):  # the function or its result could not be pickled
-            raise TypeError(failure.text)
+            return TypeError(failure.text)
         self.death = failure
-        output = self._child.take_output()
         summary = f"the process for {description} {failure.fate}"
         lines = [f"  | {line}" for line in _telling_lines(output) if line.strip()]
         text = printable_lines([summary, *lines])
         error = ChildDiedError(text, failure.signal, failure.exit_code, output)
         error._summary = printable(summary)
-        raise error
+        return error
 
 
 def _telling_lines(output: str) -> list[str]:

@@ -1,156 +1,103 @@
-"""Tries an import in a mirrored child before the host does it."""
+"""Imports a module in a mirrored child, and then in the host under the guard."""
 
 from __future__ import annotations
 
 import importlib
-import os
 import sys
-from importlib.machinery import ModuleSpec
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType
 
-from .._util.modules import find_spec
 from .._util.shortages import os_errors_as_unavailable
 from .._util.text import printable
-from ..already_loaded import LoadedLibrary
-from ..causes import (
-    IMPORT_CHECK,
-    Cause,
-    ChildDeath,
-    Interference,
-    LoaderRefusal,
-    MissingDependency,
-    UndefinedSymbol,
-)
+from ..causes import ImportRaised
 from ..errors import ProbeUnavailableError, UnsafeImportError
 from ..explain import attempts_for
 from ..explain.errors import trail
+from ..guarding import policy
+from ..guarding.rehearsal import Rehearsal
+from ..guarding.screening import Policy
+from ..loading import openings
 from ..loading.log import CallLog
-from ..parent import StepFailure
-from ..planning.plan import Plan
+from ..loading.state import state
 from ..planning.snapshot import HostSnapshot
-from ..probing.culprit import CulpritSearch
 from ..probing.mirror import Mirror
-from ..probing.probe import Check, probe
 from ..probing.verdict import Verdict
-from ..results import Candidate
-from ..system import refusals
+from .import_trial import ImportTrial, check_name
+from .record import ImportRecord
 
 
-def guarded_import(name: str, timeout: float) -> ModuleType:
+def guarded_import(
+    name: str, mirror: AbstractContextManager[Mirror], strict: bool | None, timeout: float | None
+) -> ModuleType:
     """Import a module, unless that fails in a child in a way that would harm the host."""
     check_name(name)
-    if name not in sys.modules:
-        with os_errors_as_unavailable():
-            _raise_if_unsafe(name, timeout)
-    return importlib.import_module(name)
+    settled = policy.settle(strict, timeout)
+    if name in sys.modules:
+        return importlib.import_module(name)
 
-
-def check_name(name: str) -> None:
-    """Raise TypeError or ValueError unless `name` is a module's absolute name."""
-    if not isinstance(name, str):
-        raise TypeError(f"the module's name must be a string, not {name!r}")
-    if not all(name.split(".")) or not name.isprintable():
-        raise ValueError(f"the module's name must be absolute, such as 'a.b', not {name!r}")
-
-
-def _raise_if_unsafe(name: str, timeout: float) -> None:
-    log = CallLog()
+    log, trial, commit_count = CallLog(), ImportTrial(name), state.commit_count
     with log.if_no_verdict([name]):
-        verdict = _judge(name, timeout)
+        openings.await_others()
+        snapshot = HostSnapshot.take().with_imports()
+        with mirror as entered:
+            verdict = trial.probe(entered, snapshot, settled.timeout)
+            if not (verdict.passed and entered.keeps_child):
+                entered.end_child()
+
+        if isinstance(verdict.cause, ImportRaised):
+            if verdict.cause.is_absent and trial.is_found:
+                reason = "only this process can find it, and it has no file"
+                raise ProbeUnavailableError(f"no verdict on importing {name}: {reason}")
+        elif verdict.is_unproven:
+            raise ProbeUnavailableError(f"no verdict on importing {name}\n{trail([verdict])}")
+        elif not verdict.passed:
+            verdict = trial.find_culprit(verdict, snapshot, settled.timeout)
+
+    if isinstance(verdict.cause, ImportRaised):
+        with os_errors_as_unavailable():
+            swallowed = trial.swallowed_failures(verdict, snapshot)
+        return _import_unproven(name, settled, swallowed)
     log.verdicts(name, [verdict], is_loaded=False)
     if not verdict.passed:
-        text = f"cannot import {name} safely\n{trail([verdict])}"
-        raise UnsafeImportError(text, attempts_for([verdict]), name)
+        raise _unsafe(name, [verdict], exception_of(verdict))
+    # A child that imports does not look for hazards, so a strict guard probes every load.
+    rehearsal = None if settled.is_strict else _rehearsal(verdict, commit_count)
+    with policy.guard_thread(settled, rehearsal):
+        return importlib.import_module(name)
 
 
-def _judge(name: str, timeout: float) -> Verdict:
-    trial, snapshot = ImportTrial(name), HostSnapshot.take()
-    with Mirror() as mirror:
-        verdict = trial.probe(mirror, snapshot, timeout)
-    no_verdict = f"no verdict on importing {name}"
-
-    if verdict.cause is None:
-        (child_found_it,) = verdict.answers
-        if trial.is_found and not child_found_it:
-            reason = "only this process can find it, and it has no file"
-            raise ProbeUnavailableError(f"{no_verdict}: {reason}")
-        return verdict
-    if verdict.is_unproven:
-        raise ProbeUnavailableError(f"{no_verdict}\n{trail([verdict])}")
-
-    cause = verdict.cause
-    verdict = trial.find_culprit(verdict, snapshot, timeout)
-    for library in mirror.unreplayed:
-        if verdict.culprit is None and _involves(cause, library):
-            reason = f"it needs {printable(library.path)}, which a child cannot load"
-            raise ProbeUnavailableError(f"{no_verdict}: {reason}")
-    return verdict
+def exception_of(verdict: Verdict) -> str | None:
+    """Return the exception in which a child's import ended. It may have the package's advice."""
+    match verdict.answers:
+        case [[_, _, bytes(text), _]] if text:
+            return text.decode(errors="replace")
+    return None
 
 
-def _involves(cause: Cause, library: LoadedLibrary) -> bool:
-    """Say whether the system loader's refusal names a library."""
-    match cause:
-        case MissingDependency():
-            named = [cause.dependent, cause.name]
-        case UndefinedSymbol():  # a symbol's version is often its library's soname
-            named = [cause.dependent, cause.provider or "", cause.version or ""]
-        case LoaderRefusal():
-            named = [cause.text]
-        case _:
-            named = []
-    return any(library.key in words for words in named)
+def _rehearsal(verdict: Verdict, commit_count: int) -> Rehearsal:
+    loads = ImportRecord.read(verdict.events).loads.values()
+    return Rehearsal({load.call.arguments: load.added or () for load in loads}, commit_count)
 
 
-class ImportTrial:
-    """The import of one module, as a plan with no files and a check that imports."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        specs = _specs_along(name)
-        self.is_found = bool(specs)
-        module_files = [_file_of(spec) for spec in specs]
-        innermost_file = next(filter(None, reversed(module_files)), name)
-        top_file = module_files[0] if module_files else None
-        self._plan = Plan(Candidate(innermost_file, "path"))
-        step = "import", name.encode(), os.fsencode(top_file) if top_file else None
-        self._check = Check(IMPORT_CHECK, step, opens_libraries=True)
-
-    def probe(self, mirror: Mirror, snapshot: HostSnapshot, timeout: float) -> Verdict:
-        """Import the module in a mirror of the snapshot."""
-        return probe(mirror, snapshot, self._plan, [self._check], timeout)
-
-    def verdict_on(self, failure: StepFailure, output: str) -> Verdict:
-        """Judge a failure that this import met in some other child."""
-        candidate = self._plan.candidate
-        if isinstance(failure, ChildDeath):
-            return Verdict(candidate, failure._replace(check=IMPORT_CHECK), output=output)
-        cause = refusals.interpret(failure, candidate.path, (), ())
-        return Verdict(candidate, cause, output=output)
-
-    def find_culprit(self, verdict: Verdict, snapshot: HostSnapshot, timeout: float) -> Verdict:
-        """Add to a failure the library of the snapshot that causes it, if there is one."""
-        verdict = CulpritSearch(snapshot, timeout).run(verdict, self.probe, [self._check])
-        if isinstance(verdict.cause, Interference):
-            return verdict._replace(cause=verdict.cause._replace(module=self._name))
-        return verdict
+def _import_unproven(name: str, settled: Policy, swallowed: Sequence[Verdict]) -> ModuleType:
+    """Import a module that raised an ordinary exception in the child, and may do so here."""
+    try:
+        with policy.guard_thread(settled, None):
+            return importlib.import_module(name)
+    except Exception as error:
+        # The import system's own errors have a name. A package's "no backend was found" has none.
+        if swallowed and type(error) is ImportError and error.name is None:
+            raise _unsafe(name, swallowed, f"ImportError: {error}") from error
+        if swallowed and not isinstance(error, ImportError) and sys.version_info >= (3, 11):
+            error.add_note(f"safeload saw these loads fail during the import:\n{trail(swallowed)}")
+        raise
 
 
-def _file_of(spec: ModuleSpec) -> str | None:
-    return os.path.abspath(spec.origin) if spec.origin and spec.has_location else None
-
-
-def _specs_along(name: str) -> list[ModuleSpec]:
-    """List the specs of a module's parents and of the module, as far as no import is needed."""
-    parts = name.split(".")
-    specs: list[ModuleSpec] = []
-    for count in range(1, len(parts) + 1):
-        dotted = ".".join(parts[:count])
-        try:
-            folders = list(specs[-1].submodule_search_locations or ()) if specs else None
-            spec = getattr(sys.modules.get(dotted), "__spec__", None) or find_spec(dotted, folders)
-        except (ImportError, KeyError, AttributeError):  # some finders need the parent imported
-            break
-        if spec is None:
-            break
-        specs.append(spec)
-    return specs
+def _unsafe(name: str, verdicts: Sequence[Verdict], exception: str | None) -> UnsafeImportError:
+    lines = [f"cannot import {name} safely", trail(verdicts)]
+    refusals = [verdict.refusal.text for verdict in verdicts if verdict.refusal]
+    if exception and exception.partition(": ")[2] not in refusals:  # the package had more to say
+        lines.append("  The import raised:")
+        lines += [f"  | {printable(line)}" for line in exception.strip().splitlines()]
+    return UnsafeImportError("\n".join(lines), attempts_for(verdicts), name)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+from .._util.log import INFO
 from .._util.shortages import os_errors_as_unavailable
 from ..errors import ProbeUnavailableError, SafeloadError
 from ..explain import attempts_for
@@ -54,7 +55,7 @@ def dry_run(request: Request, mirror: Mirror) -> tuple[Verdict, ...]:
         return [load(Trial(request, HostSnapshot.take(), mirror, {}), dry_run=True)]
 
     with os_errors_as_unavailable():
-        (choice,) = _logged([request], work, CallLog(is_question=True))
+        (choice,) = _logged([request], work, CallLog(failure=INFO))
         if not choice.passed and any(verdict.is_unproven for verdict in choice.verdicts):
             raise _error_for(choice)
         return choice.verdicts

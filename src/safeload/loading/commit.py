@@ -15,7 +15,7 @@ from ..probing.mirror import Mirror
 from ..probing.verdict import Verdict
 from ..results import Library
 from ..system import loader, native
-from . import concurrency
+from . import concurrency, openings
 from .choice import Choice
 from .state import state
 
@@ -40,6 +40,7 @@ def commit(choices: Sequence[Choice], snapshot: HostSnapshot, mirror: Mirror) ->
     with state.commit_lock:
         if mirror.is_cancelled():
             raise Cancelled
+        openings.await_others()
         verdicts = [choice.chosen for choice in choices]
         if not _still_hold(verdicts, snapshot, HostSnapshot.take()):
             raise HostChanged

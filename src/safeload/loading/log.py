@@ -17,13 +17,14 @@ from .choice import Choice
 
 
 class CallLog:
-    """The log of one call.
+    """The log of one call, with the level of its routine records and of its failures.
 
-    A call that only asks a question logs at the INFO level, since its caller gets the answer.
+    A call that only asks a question logs its failures at INFO, since its caller gets the answer.
     """
 
-    def __init__(self, is_question: bool = False) -> None:
-        self._is_question = is_question
+    def __init__(self, routine: int = log.INFO, failure: int = log.WARNING) -> None:
+        self.routine = routine
+        self.failure = failure
         self._started = time.monotonic()
 
     def choice(self, choice: Choice) -> None:
@@ -31,7 +32,7 @@ class CallLog:
         request = choice.request
         if not choice.verdicts:
             name = request.target.name
-            self._write(f"{name}: not found", name, None, "not-found", is_warning=True)
+            self._write(f"{name}: not found", name, None, "not-found", self.failure)
         # A caller who asks for a release expects other releases to be passed over.
         is_filtering = bool(choice.passed and (request.version or request.cuda))
         is_loaded = choice.library is not None
@@ -50,7 +51,8 @@ class CallLog:
             text = f"{target}: {action} {verdict.candidate.path} ({explanation.status}): "
             text += ". ".join([explanation.problem, *explanation.conclusions])
             is_expected = is_filtering and explanation.status == "rejected" and not verdict.hazards
-            self._write(text, target, verdict, explanation.status, is_warning=not is_expected)
+            level = self.routine if is_expected else self.failure
+            self._write(text, target, verdict, explanation.status, level)
 
     @contextmanager
     def if_no_verdict(self, targets: Sequence[str]) -> Iterator[None]:
@@ -61,8 +63,12 @@ class CallLog:
         except ProbeUnavailableError as error:
             for target in targets:
                 with suppress(OSError, ImportError):  # the same shortage can stop `import logging`
-                    self._write(f"{target}: {error}", target, None, "no-verdict", is_warning=True)
+                    self.no_verdict(target, str(error), self.failure)
             raise
+
+    def no_verdict(self, target: str, reason: str, level: int) -> None:
+        """Log that a target has no verdict."""
+        self._write(f"{target}: {reason}", target, None, "no-verdict", level)
 
     def _log_pass(self, target: str, verdict: Verdict, is_loaded: bool) -> None:
         if not is_loaded:
@@ -77,10 +83,11 @@ class CallLog:
         doubts = explain(verdict).problem
         if doubts:
             text += f": {doubts}"
-        self._write(text, target, verdict, "ok", is_warning=is_loaded and bool(doubts))
+        level = log.WARNING if is_loaded and doubts else self.routine
+        self._write(text, target, verdict, "ok", level)
 
     def _write(
-        self, message: str, target: str, verdict: Verdict | None, status: str, is_warning: bool
+        self, message: str, target: str, verdict: Verdict | None, status: str, level: int
     ) -> None:
         facts = {
             "target": target,
@@ -89,8 +96,7 @@ class CallLog:
             "hazards": verdict.hazards if verdict else (),
             "seconds": self._seconds(),
         }
-        write = log.warn if is_warning and not self._is_question else log.info
-        write(message, safeload=facts)
+        log.write(level, message, safeload=facts)
 
     def _seconds(self) -> float:
         return time.monotonic() - self._started

@@ -11,6 +11,7 @@ from ..results import Library
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .concurrency import PendingLoad
+    from .openings import Opening
 
 
 class LoadState:
@@ -30,6 +31,7 @@ class LoadState:
         self.commit_lock = _thread.RLock()
         self.pending_lock = _thread.RLock()
         self.pending: list[PendingLoad] = []
+        self.openings: set[Opening] = set()
         self.turn_holder: object = None  # see `retry_turn`
         self.turn_ends = 0.0
 

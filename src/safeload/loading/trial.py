@@ -133,7 +133,7 @@ class Trial(Record):
 
     def _static_conflict(self, plan: Plan) -> Verdict | None:
         """Find a binding that cannot work, although a child might survive making it."""
-        conflict = next(catalog.binding_conflicts(plan.bindings), None)
+        conflict = next(catalog.binding_conflicts(plan.bindings, self.snapshot.importer_of), None)
         if conflict:
             from ..probing import blame
 

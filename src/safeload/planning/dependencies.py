@@ -53,6 +53,10 @@ class DependencyFinder(Record):
         self._raise_if_sibling_is_bad(name, dependent)
         return None
 
+    def may_preload(self, path: str) -> bool:
+        """Say whether a plan may open a dependency by its path."""
+        return path not in self.avoided
+
     def late_names(self, dependent: Binary, loaded_names: Iterable[str]) -> list[str]:
         """List the files that a library will ask for by name while it runs."""
         names = [name for name in dependent.delayed if _comes_with_dependent(name)]
@@ -116,6 +120,27 @@ class DependencyFinder(Record):
         yield from _in_installation(target, dependent)
         if catalog.cuda_of(dependent):  # else a copy from elsewhere might be of any major
             yield from self._searched(target)
+
+
+class LoaderChoice(DependencyFinder):
+    """Takes the system loader's own choice, which is all that other code's loads get.
+
+    `search` has the DLL directories that the loading process had, and this one lacks.
+    """
+
+    def choose(self, name: str, dependent: Binary, loader_choice: str | None) -> Binary | None:
+        """Return the loader's file. Raises Unusable if that is bad."""
+        in_folders = filter(os.path.isfile, [os.path.join(each, name) for each in self.search])
+        path = loader_choice or next(in_folders, None)
+        return loader.read(path) if path else None
+
+    def may_preload(self, path: str) -> bool:
+        """Return False, since only the call itself is made."""
+        return False
+
+    def late_names(self, dependent: Binary, loaded_names: Iterable[str]) -> list[str]:
+        """Return no names, since the load itself opens none of those."""
+        return []
 
 
 def _serves(binary: Binary, key: str) -> bool:

@@ -102,7 +102,7 @@ class DependencyGraph:
 
     def _make_sure_of(self, provider: Binary, name: str, chain: Chain, is_late: bool) -> None:
         """Keep the host's loader from taking another file than the child's, for one name."""
-        if provider.path not in self._finder.avoided and provider.soname == name:
+        if self._finder.may_preload(provider.path) and provider.soname == name:
             self.preloads.add(provider)
             return
         # The name is left to the loader. With no other copy, the host's can only refuse the load.

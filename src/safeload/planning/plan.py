@@ -23,6 +23,14 @@ class Open(Record):
     path: str
     is_global: bool = False
     deepbind: bool = False
+    flags: int | None = None  # set for a call of other code's, whose `path` may be a bare name
+
+    @property
+    def step(self) -> tuple[object, ...]:
+        """The step that has a child make this call."""
+        if self.flags is None:
+            return "open", *self.arguments
+        return "open_as", os.fsencode(self.path), self.flags
 
     @property
     def arguments(self) -> tuple[bytes, bool, bool]:
@@ -51,7 +59,7 @@ def read_library(path: str) -> Binary:
     """Read a candidate's header. Raises BadBinary unless the file is a library."""
     binary = loader.read(path)
     if not binary.is_library:
-        raise BadBinary(path, "is a program, not a library")
+        raise BadBinary(path, "is a program, not a library", "other-format")
     return binary
 
 

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from .. import already_loaded, catalog
 from .._util import files
+from .._util.modules import is_being_imported
 from .._util.record import Record
 from ..already_loaded import LoadedLibrary
 from ..search.target import Target
-from ..system import loader
+from ..system import loader, native
 from .order import dependencies_first
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from .plan import Plan
+
+Imports = Mapping[str, Sequence[str]]  # by a library's path: its package, and the module that it is
 
 
 class Settings(Record):
     """What a child takes over from the host, other than libraries."""
 
     environment: dict[str, str]
-    arguments: list[str]  # for `native.become_child`
+    dll_directories: list[str]
     # A child inherits these two. They decide which files it can open.
     working_directory: files.Identity | None
     user_and_group: tuple[int, ...]
@@ -32,9 +37,19 @@ class HostSnapshot:
     """The host's libraries and settings.
 
     In a `load_all`, the files of the earlier members' `plans` count as loaded too.
+    With `imports`, a child imports those modules before it replays the library at that path.
     """
 
-    def __init__(self, loaded: Iterable[LoadedLibrary], plans: Sequence[Plan] = ()) -> None:
+    change_counts: list[int] | None = None  # set if this is the whole of this process
+    _settings: Settings | None = None
+
+    def __init__(
+        self,
+        loaded: Iterable[LoadedLibrary],
+        plans: Sequence[Plan] = (),
+        imports: Imports | None = None,
+    ) -> None:
+        self.imports = imports
         self.loaded = tuple(loaded)
         self.plans = tuple(plans)
         self.planned = [library for plan in plans for library in _as_loaded(plan)]
@@ -44,27 +59,57 @@ class HostSnapshot:
             key: library for library in reversed(self.libraries) for key in library.served_keys
         }
         self._by_identity = {library.identity: library for library in self.libraries}
-        self._settings: Settings | None = None
 
     @classmethod
     def take(cls) -> HostSnapshot:
         """Look at this process now."""
-        return cls(already_loaded.libraries())
+        counts = native.change_counts()
+        snapshot = cls(already_loaded.libraries())
+        snapshot.change_counts = counts
+        return snapshot
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is all of this process, and not a part or another process."""
+        return self.change_counts is not None
+
+    def with_imports(self) -> HostSnapshot:
+        """Return the snapshot with the finished imports of this process that own its libraries."""
+        owned = self._owning_imports().items()
+        imports = {path: names for path, names in owned if not any(map(is_being_imported, names))}
+        return self._derive(self.plans, imports)
+
+    def unfinished_imports(self) -> list[str]:
+        """List the packages that own libraries, and that are still being imported."""
+        packages = dict.fromkeys(names[0] for names in self._owning_imports().values())
+        return list(filter(is_being_imported, packages))
+
+    def _owning_imports(self) -> Imports:
+        from ..already_loaded.importers import modules_by_library
+
+        return modules_by_library(self.loaded)
 
     def after(self, plan: Plan) -> HostSnapshot:
         """Return the snapshot as it would be once a plan had been carried out."""
-        return HostSnapshot(self.loaded, (*self.plans, plan))
+        return self._derive((*self.plans, plan), self.imports)
+
+    def _derive(self, plans: Sequence[Plan], imports: Imports | None) -> HostSnapshot:
+        snapshot = HostSnapshot(self.loaded, plans, imports)
+        snapshot.change_counts = self.change_counts
+        return snapshot
 
     def settings(self) -> Settings:
         """Return what a child must start with. This is read when it is first needed."""
         if self._settings is None:
-            preloaded = [library.path for library in self.loaded if library.preloaded]
-            environment, arguments = loader.child_settings(preloaded)
+            environment, dll_directories = loader.child_settings(self._preloaded())
             ids = tuple(
                 [getattr(os, name)() for name in ("geteuid", "getegid") if hasattr(os, name)]
             )
-            self._settings = Settings(environment, arguments, files.identity(os.curdir), ids)
+            self._settings = Settings(environment, dll_directories, files.identity(os.curdir), ids)
         return self._settings
+
+    def _preloaded(self) -> list[str]:
+        return [library.path for library in self.loaded if library.preloaded]
 
     def library_named(self, path: str) -> LoadedLibrary | None:
         """Return the library that was loaded from a path, whichever file the path holds now."""
@@ -78,6 +123,12 @@ class HostSnapshot:
         # The loader goes by the name first, and then by the file.
         identity = files.identity(path)
         return self.library_named(path) or (self._by_identity.get(identity) if identity else None)
+
+    def importer_of(self, path: str) -> str | None:
+        """Name the import that loaded the library at a path, if that is known."""
+        from ..already_loaded.importers import finished_importer_of
+
+        return finished_importer_of(self.library_at(path))
 
     def copies_of(self, target: Target) -> list[LoadedLibrary]:
         """List the libraries whose soname or file name answers to a target."""
@@ -110,16 +161,28 @@ class HostSnapshot:
         return {major for major in majors if major}
 
 
+class LazySnapshot(HostSnapshot):
+    """This process, whose libraries are listed only if something asks for them.
+
+    A mirror that is in step with the host needs only the settings and the counts.
+    """
+
+    def __init__(self) -> None:
+        self.plans, self.imports = (), None
+        self.change_counts = native.change_counts()
+
+    def __getattr__(self, name: str) -> Any:
+        vars(self).update(vars(HostSnapshot.take()))
+        return object.__getattribute__(self, name)
+
+    def _preloaded(self) -> list[str]:
+        if not _preloaded_once:
+            _preloaded_once.append(super()._preloaded())
+        return _preloaded_once[0]
+
+
+_preloaded_once: list[list[str]] = []  # LD_PRELOAD's libraries never change
+
+
 def _as_loaded(plan: Plan) -> list[LoadedLibrary]:
-    return [
-        LoadedLibrary(
-            path=binary.path,
-            file=binary.path,
-            loaded_as=binary.path,
-            identity=binary.identity,
-            soname=binary.soname,
-            binary=binary,
-            is_global=plan.is_global,
-        )
-        for binary in plan.files
-    ]
+    return [LoadedLibrary.for_file(binary, plan.is_global) for binary in plan.files]

@@ -30,8 +30,8 @@ def for_refusal(error: StepError, path: str, plan: Plan, snapshot: HostSnapshot)
     """Judge a plan in which the child's loader, or the host's, would not open `path`."""
     cause = refusals.interpret(error, path, plan.bindings, plan.missing)
     if isinstance(cause, UndefinedSymbol):
-        return for_undefined_symbol(cause, plan, snapshot)
-    return Verdict(plan.candidate, cause)
+        return for_undefined_symbol(cause, plan, snapshot)._replace(refusal=error)
+    return Verdict(plan.candidate, cause, refusal=error)
 
 
 def for_undefined_symbol(cause: UndefinedSymbol, plan: Plan, snapshot: HostSnapshot) -> Verdict:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ..already_loaded import LoadedLibrary
 from ..causes import (
@@ -16,7 +16,7 @@ from ..causes import (
 )
 from ..parent import Cancelled, never
 from ..planning.plan import Plan
-from ..planning.snapshot import HostSnapshot
+from ..planning.snapshot import HostSnapshot, Imports
 from . import replay
 from .mirror import Mirror
 from .probe import Check, probe
@@ -27,14 +27,26 @@ Experiment = Callable[[Mirror, HostSnapshot, float], Verdict]
 
 
 class CulpritSearch:
-    """The searches after one failed call. Together they may take `timeout` seconds."""
+    """The searches after one failed call. Together they may take `timeout` seconds.
+
+    `base` names the libraries without which the candidate cannot be tried at all.
+    `module` is the import that opens the candidate, if one does.
+    """
 
     def __init__(
-        self, snapshot: HostSnapshot, timeout: float, is_cancelled: Callable[[], bool] = never
+        self,
+        snapshot: HostSnapshot,
+        timeout: float,
+        is_cancelled: Callable[[], bool] = never,
+        base: Collection[str] = (),
+        module: str | None = None,
     ) -> None:
         self._snapshot = snapshot
         self._deadline = time.monotonic() + timeout
         self._is_cancelled = is_cancelled
+        self._module = module
+        self._base = snapshot.with_dependencies(filter(None, map(snapshot.by_key.get, base)))
+        self._imports: Imports | None = None  # set once libraries alone prove not to be the cause
 
     def run(
         self, verdict: Verdict, experiment: Experiment, checks: Sequence[Check] = ()
@@ -57,7 +69,7 @@ class CulpritSearch:
         culprit = works_if_first = None
         try:
             with Mirror(self._must_stop) as mirror:
-                alone = experiment(mirror, HostSnapshot([]), seconds)
+                alone = experiment(mirror, self._host_with([]), seconds)
                 if alone.plan and alone.passed:
                     culprit = self._bisect(suspects, experiment, mirror, seconds)
                     if culprit:
@@ -67,22 +79,32 @@ class CulpritSearch:
                 raise
         if culprit is None:
             return verdict
-        return verdict._replace(cause=Interference(symptom, works_if_first), culprit=culprit)
+        cause = Interference(symptom, works_if_first, self._module)
+        return verdict._replace(cause=cause, culprit=culprit)
 
     def _must_stop(self) -> bool:
         return self._is_cancelled() or time.monotonic() > self._deadline
+
+    def _host_with(self, libraries: Sequence[LoadedLibrary]) -> HostSnapshot:
+        chosen = {library.path for library in (*self._base, *libraries)}
+        in_load_order = [each for each in self._snapshot.libraries if each.path in chosen]
+        return HostSnapshot(in_load_order, imports=self._imports)
 
     def _bisect(
         self, suspects: list[LoadedLibrary], experiment: Experiment, mirror: Mirror, seconds: float
     ) -> LoadedLibrary | None:
         """Return the first suspect that brings the failure back, with all those before it."""
+        # Replaying imports is slow, so the search does without them if it can.
+        if self._snapshot.imports and experiment(mirror, self._host_with(suspects), seconds).passed:
+            self._imports = self._snapshot.imports
+            suspects = [each for each in self._snapshot.libraries if each.path in self._imports]
+
         passing_count = 0
         failing_count = len(suspects) + 1  # so that a failure that does not recur blames nobody
         while failing_count - passing_count > 1:
             count = (passing_count + failing_count) // 2
-            chosen = {library.path for library in suspects[:count]}
-            in_load_order = [each for each in self._snapshot.libraries if each.path in chosen]
-            if experiment(mirror, HostSnapshot(in_load_order), seconds).passed:
+            chosen = self._snapshot.with_dependencies(suspects[:count]) if self._imports else None
+            if experiment(mirror, self._host_with(chosen or suspects[:count]), seconds).passed:
                 passing_count = count
             else:
                 failing_count = count
@@ -96,10 +118,11 @@ class CulpritSearch:
         """Say whether the candidate and the host's libraries all load, in that order."""
         libraries = self._snapshot.libraries
         # An empty plan shows which of the libraries a child can load at all.
-        probe(mirror, HostSnapshot(libraries), Plan(plan.candidate), [], seconds)
-        replayable = [library for library in libraries if library not in mirror.unreplayed]
-        replays = [Check("replay", step) for step in replay.steps_for(replay.in_order(replayable))]
-        return probe(mirror, HostSnapshot([]), plan, [*checks, *replays], seconds).passed
+        probe(mirror, self._host_with(libraries), Plan(plan.candidate), [], seconds)
+        replays = replay.in_order([each for each in libraries if each not in mirror.unreplayed])
+        lessons = replay.steps_for(replays, self._imports, (), seconds)
+        checks = [*checks, *[Check("replay", step) for _, step in lessons]]
+        return probe(mirror, self._host_with([]), plan, checks, seconds).passed
 
 
 def _may_be_the_hosts_fault(cause: Cause) -> bool:

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 
 from .._util.record import Record
 from ..already_loaded import LoadedLibrary
-from ..causes import CheckFailed, ChildDeath, UnreplayableLibrary
+from ..causes import CheckFailed, ChildDeath, StartupException, UnreplayableLibrary
+from ..child.protocol import REIMPORT_VARIABLE
 from ..errors import ProbeUnavailableError
 from ..parent import Step, StepFailure
 from ..planning.plan import Plan
 from ..planning.snapshot import HostSnapshot
 from ..system import loader
+from . import traces
 from .mirror import Mirror
 from .verdict import Verdict
-
-_HAZARDOUS_EFFECTS = ("floating-point", "signals", "working-directory", "descriptors")
 
 
 class Check(Record):
@@ -25,37 +25,95 @@ class Check(Record):
     name: str  # for messages
     step: Step
     setup: Step | None = None  # runs before the plan
-    opens_libraries: bool = False  # if so, an error from the step is the system loader's
 
 
 def probe(
     mirror: Mirror, snapshot: HostSnapshot, plan: Plan, checks: Sequence[Check], timeout: float
 ) -> Verdict:
     """Carry out a plan and then its checks, in a child that mirrors the snapshot."""
-    setups = [check.setup for check in checks if check.setup]
-    opens = [("open", *call.arguments) for each in (*snapshot.plans, plan) for call in each.opens]
-    steps = [*setups, *opens, *[check.step for check in checks]]
-    values, failure, output = mirror.run(snapshot, steps, timeout)
+    verdict = _probe_once(mirror, snapshot, plan, checks, timeout)
+    if _is_crash(verdict) and snapshot.is_whole and snapshot.imports is None:
+        return _second_opinion(mirror, snapshot, plan, checks, timeout) or verdict
+    return verdict
 
+
+def _is_crash(verdict: Verdict) -> bool:
+    if isinstance(verdict.cause, ChildDeath):
+        return verdict.cause.status != "timeout"
+    return isinstance(verdict.cause, StartupException)
+
+
+def _second_opinion(
+    mirror: Mirror, snapshot: HostSnapshot, plan: Plan, checks: Sequence[Check], timeout: float
+) -> Verdict | None:
+    """Return the pass of a child that has replayed the host's imports too, if that child passes.
+
+    A plug-in may crash only because its package has not been initialised.
+    """
+    with_imports = snapshot.with_imports()
+    # A package may load its plug-in while it is being imported. If that load is a call of
+    # safeload's, the child repeats the call, and must not import the package yet again.
+    unfinished = [] if REIMPORT_VARIABLE in os.environ else snapshot.unfinished_imports()
+    if not with_imports.imports and not unfinished:
+        return None
+    setups = [("reimport", name) for name in unfinished]
+    try:
+        verdict = _probe_once(mirror, with_imports, plan, checks, timeout, setups)
+    except ProbeUnavailableError:
+        return None
+    return verdict if verdict.passed else None
+
+
+def _probe_once(
+    mirror: Mirror,
+    snapshot: HostSnapshot,
+    plan: Plan,
+    checks: Sequence[Check],
+    timeout: float,
+    first_steps: Sequence[Step] = (),
+) -> Verdict:
+    setups = [*first_steps, *[check.setup for check in checks if check.setup]]
+    opens = [call.step for each in (*snapshot.plans, plan) for call in each.opens]
+    steps = [*setups, *opens, *[check.step for check in checks]]
+    outcome = mirror.run(snapshot, steps, timeout)
+    failure, values = outcome.failure, outcome.values
+
+    first_check, failed_step = len(setups) + len(opens), len(values)
+    if failure is None:
+        own_values = values[first_check - len(plan.opens) : first_check]
+        verdict = _pass(plan, own_values, answers=values[first_check:])
+    elif failed_step < len(setups):
+        reason = failure.fate if isinstance(failure, ChildDeath) else failure.text
+        raise ProbeUnavailableError(f"the child could not take in the check: {reason}")
+    elif failed_step < first_check:
+        verdict = _failed_open(failure, os.fsdecode(steps[failed_step][1]), plan, snapshot)
+    else:
+        verdict = _failed_check(failure, checks[failed_step - first_check], plan)
+    verdict = verdict._replace(output=outcome.output, events=outcome.events)
+    return weigh_gaps(verdict, plan, snapshot, mirror)
+
+
+def _pass(plan: Plan, opens_values: Sequence[object], answers: Sequence[object]) -> Verdict:
+    effects, added = [], []
+    for call, value in zip(plan.opens, opens_values, strict=True):
+        effects += traces.effects_of(call.step, value)
+        added += traces.added_by(value)
+    hazards = tuple([name for name in traces.HAZARDOUS_EFFECTS if name in effects])
+    return Verdict(
+        plan.candidate, plan=plan, answers=tuple(answers), hazards=hazards, added=tuple(added)
+    )
+
+
+def weigh_gaps(verdict: Verdict, plan: Plan, snapshot: HostSnapshot, mirror: Mirror) -> Verdict:
+    """Correct a verdict on a plan that relies on something in which the child differed."""
+    if mirror.is_exact:
+        return verdict
     lacking = _what_the_child_lacked(plan, snapshot, mirror)
     if lacking:  # then the child's result says nothing about the host
         return Verdict(plan.candidate, UnreplayableLibrary(), lacking)
-
-    first_check = len(setups) + len(opens)
-    if failure is None:
-        answers = tuple(values[first_check:])
-        hazards = _hazards(values[first_check - len(plan.opens) : first_check], plan, snapshot)
-        return Verdict(plan.candidate, plan=plan, answers=answers, output=output, hazards=hazards)
-
-    failed_step = len(values)
-    if failed_step < len(setups):
-        reason = failure.fate if isinstance(failure, ChildDeath) else failure.text
-        raise ProbeUnavailableError(f"the child could not take in the check: {reason}")
-    if failed_step < first_check:
-        verdict = _failed_open(failure, os.fsdecode(steps[failed_step][1]), plan, snapshot)
-    else:
-        verdict = _failed_check(failure, checks[failed_step - first_check], plan, snapshot)
-    return verdict._replace(output=output)
+    if verdict.passed and plan.files and _binds_to_replaced_library(plan, snapshot):
+        return verdict._replace(hazards=(*verdict.hazards, "replaced-dependency"))
+    return verdict
 
 
 def _what_the_child_lacked(
@@ -70,15 +128,6 @@ def _what_the_child_lacked(
             if name in mirror.missing_aliases:
                 return snapshot.by_key.get(name)
     return None
-
-
-def _hazards(opens_values: Sequence[object], plan: Plan, snapshot: HostSnapshot) -> tuple[str, ...]:
-    """List the hazards among the effects of a plan's opens, and those of what it binds to."""
-    effects = [name for value in opens_values if isinstance(value, list) for name in value]
-    hazards = [name for name in _HAZARDOUS_EFFECTS if name in effects]
-    if plan.files and _binds_to_replaced_library(plan, snapshot):
-        hazards.append("replaced-dependency")
-    return tuple(hazards)
 
 
 def _binds_to_replaced_library(plan: Plan, snapshot: HostSnapshot) -> bool:
@@ -100,23 +149,16 @@ def _binds_to_replaced_library(plan: Plan, snapshot: HostSnapshot) -> bool:
 
 
 def _failed_open(failure: StepFailure, path: str, plan: Plan, snapshot: HostSnapshot) -> Verdict:
-    from . import blame
-
     if not isinstance(failure, ChildDeath):
+        from . import blame
+
         return blame.for_refusal(failure, path, plan, snapshot)._replace(failed_file=path)
     # Trying other dependencies after a hang would multiply the timeout.
     failed_file = None if failure.status == "timeout" else path
     return Verdict(plan.candidate, failure._replace(file=path), failed_file=failed_file)
 
 
-def _failed_check(
-    failure: StepFailure, check: Check, plan: Plan, snapshot: HostSnapshot
-) -> Verdict:
-    from . import blame
-
-    path = plan.candidate.path
+def _failed_check(failure: StepFailure, check: Check, plan: Plan) -> Verdict:
     if isinstance(failure, ChildDeath):
-        return Verdict(plan.candidate, failure._replace(file=path, check=check.name))
-    if check.opens_libraries:
-        return blame.for_refusal(failure, path, plan, snapshot)
+        return Verdict(plan.candidate, failure._replace(file=plan.candidate.path, check=check.name))
     return Verdict(plan.candidate, CheckFailed(check.name, failure.text))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .._util.record import Record
 from ..already_loaded import LoadedLibrary
-from ..causes import Cause, Unproven
+from ..causes import Cause, Interference, StepError, Unproven
 from ..planning.plan import Plan
 from ..results import Candidate
 
@@ -24,6 +24,9 @@ class Verdict(Record):
     output: str = ""
     hazards: tuple[str, ...] = ()
     failed_file: str | None = None  # the file of the plan that did not open, unless it hung
+    refusal: StepError | None = None  # the system loader's own words for that
+    added: tuple[str, ...] = ()  # the files that the plan's opens brought in
+    events: Sequence[object] = ()  # what the child reported while it imported a module
 
     # From the load
     version: str | None = None
@@ -35,6 +38,11 @@ class Verdict(Record):
     def passed(self) -> bool:
         """Whether the host may load the candidate."""
         return self.cause is None
+
+    @property
+    def symptom(self) -> Cause | None:
+        """The failure as it showed, before a culprit was found for it."""
+        return self.cause.symptom if isinstance(self.cause, Interference) else self.cause
 
     @property
     def is_unproven(self) -> bool:

@@ -1,8 +1,9 @@
 """What a library's start-up code can change in the process. Only a child imports this package.
 
-`observe()` returns a value for each of "signals", "working-directory", "descriptors" and "files".
-If a value differs after a library has loaded, the library has had that effect. The first three
-are hazards. "files" changes when a file may have been written.
+`observe()` returns a value for each of "signals", "working-directory", "descriptors", "files" and
+perhaps "writes". If a value differs after a library has loaded, the library has had that effect.
+The first three are hazards. "files" changes when a file is made in a folder that often holds lock
+files, and "writes" when anything is written anywhere.
 
 `undo_replay()` takes back the effects of the host's own libraries. The host has outlived those,
 so they must neither end the child later nor hide the same effect of a candidate.

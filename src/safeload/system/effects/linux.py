@@ -11,7 +11,8 @@ assert sys.platform != "win32"
 
 import fcntl
 
-from ..native.linux import STDIN_MARK, libc
+from ..native.linux import libc
+from ..native.linux_child import STDIN_MARK
 
 _INTERVAL_TIMERS = (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
 _SIGACTION_WORDS = 32  # more than any `struct sigaction` has. The handler is the first.
@@ -34,11 +35,8 @@ def observe() -> dict[str, object]:
         ),
         "working-directory": (directory.st_dev, directory.st_ino),
         "descriptors": [_open_file(descriptor) for descriptor in (0, 1, 2)],
-        "files": (
-            _proc_values("io", b"syscw:"),
-            directory.st_mtime_ns,
-            [os.stat(folder).st_mtime_ns for folder in _LOCK_FOLDERS],
-        ),
+        "files": [directory.st_mtime_ns, *[os.stat(each).st_mtime_ns for each in _LOCK_FOLDERS]],
+        "writes": _proc_values("io", b"syscw:"),
     }
 
 

@@ -11,7 +11,7 @@ assert sys.platform == "win32"
 from ..native.windows import c_runtime, kernel32
 
 _SIGINT, _SIGTERM = 2, 15
-_SIG_GET = 2  # asks for the handler, and changes nothing
+_SIG_IGN = 1
 _STANDARD_HANDLES = {0: -10, 1: -11, 2: -12}
 
 _first_directory = os.getcwd()
@@ -20,9 +20,7 @@ _first_directory = os.getcwd()
 def observe() -> dict[str, object]:
     """Return the state that each effect would change. Console handlers cannot be listed."""
     return {
-        "signals": [
-            c_runtime.signal(number, ctypes.c_void_p(_SIG_GET)) for number in (_SIGINT, _SIGTERM)
-        ],
+        "signals": [_handler(_SIGINT), _handler(_SIGTERM)],
         "working-directory": os.getcwd(),
         "descriptors": [_open_file(descriptor) for descriptor in _STANDARD_HANDLES],
         "files": os.stat(os.curdir).st_mtime_ns,
@@ -32,6 +30,13 @@ def observe() -> dict[str, object]:
 def undo_replay() -> None:
     """Go back to the host's working directory."""
     os.chdir(_first_directory)
+
+
+def _handler(number: int) -> object:
+    """Read a handler by replacing it for a moment. Wine would take SIG_GET for a new handler."""
+    handler = c_runtime.signal(number, ctypes.c_void_p(_SIG_IGN))
+    c_runtime.signal(number, ctypes.c_void_p(handler))
+    return handler
 
 
 def _open_file(descriptor: int) -> object:

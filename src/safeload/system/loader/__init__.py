@@ -22,11 +22,13 @@ Folders:
 - `resolve_all(name, dependents, is_late)` yields the files that the loader would open for
   `dependents[0]`, best first. The other dependents brought that one in. A late dependency is one
   that a library opens while it runs.
+- `resolve_bare_name(name)` gives the file that ctypes would open for a name with no folder.
 
-`child_settings(preloaded)` returns the environment, and the arguments for `native.become_child`,
+`child_settings(preloaded)` returns the environment and the DLL directories
 that give a child's loader the same rules as the host's.
 
 `HAS_SCOPES` is false if libraries never see each other's symbols without asking.
+`HOW_TO_ADD_A_FOLDER` advises a user whose library lies where the loader does not look.
 """
 
 from __future__ import annotations
@@ -45,6 +47,7 @@ else:
     from . import linux as _system
 
 HAS_SCOPES = _system.HAS_SCOPES
+HOW_TO_ADD_A_FOLDER = _system.HOW_TO_ADD_A_FOLDER
 parse_name = _system.parse_name
 is_file_name = _system.is_file_name
 pattern = _system.pattern
@@ -59,6 +62,7 @@ is_runtime = _system.is_runtime
 expand_tokens = _system.expand_tokens
 with_variants = _system.with_variants
 resolve_all = _system.resolve_all
+resolve_bare_name = _system.resolve_bare_name
 child_settings = _system.child_settings
 
 

@@ -12,13 +12,14 @@ from ..._util import files, paths
 from ..._util.versions import numbers_in
 from ...binary import Binary
 from . import linux_cache
-from .binaries import Name, acceptable, is_hash
+from .binaries import Name, acceptable, is_hash, try_read
 from .linux_environment import loader_variables, other_variables
 from .linux_startup import startup
 from .linux_variants import expand_tokens as expand_tokens
 from .linux_variants import with_variants as with_variants
 
 HAS_SCOPES = True
+HOW_TO_ADD_A_FOLDER = "start the program with its folder in LD_LIBRARY_PATH"
 _RUNTIMES = ("c", "m", "dl", "rt", "util", "pthread", "gcc_s", "stdc++", "c++", "c++abi")
 
 
@@ -121,6 +122,14 @@ def resolve_all(
     yield from acceptable(os.path.join(folder, name) for folder in with_variants(folders))
 
 
+def resolve_bare_name(name: str) -> str | None:
+    """Return the file that ctypes would open for a name with no folder."""
+    import _ctypes
+
+    caller = try_read(getattr(_ctypes, "__file__", ""))  # it may be built into Python
+    return next(resolve_all(name, [caller] if caller else []), None)
+
+
 def _folders_before_cache(dependents: Sequence[Binary]) -> list[str]:
     if dependents and dependents[0].runpath:
         return [*startup().library_path, *own_folders(dependents[0])]
@@ -133,7 +142,7 @@ def _folders_before_cache(dependents: Sequence[Binary]) -> list[str]:
 
 
 def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]:
-    """Return a child's environment, and no arguments.
+    """Return a child's environment, and no DLL directories.
 
     Constructors see the variables as they are now. The loader read its own once, at the start.
     """

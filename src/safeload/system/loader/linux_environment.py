@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -20,27 +21,31 @@ _READ_AT_START = (
 )
 
 
+@functools.cache
 def loader_variables() -> dict[str, str]:
     """Return the variables that glibc read when the process started."""
     at_start = _parse(_rejoin_tunables(files.contents("/proc/self/environ").split(b"\0")))
     # setproctitle wipes that file, and setuid hides it. The present values are then the best guess.
-    variables = at_start or _current()
+    variables = at_start or _parse(_current())
     return {name: value for name, value in variables.items() if name.startswith(_READ_AT_START)}
 
 
 def other_variables() -> dict[str, str]:
     """Return all other variables, as a constructor would see them now."""
-    variables = _current()
+    return _other_variables_in(_current())
+
+
+@functools.lru_cache(maxsize=1)  # the guard asks at every load
+def _other_variables_in(entries: tuple[bytes, ...]) -> dict[str, str]:
+    variables = _parse(entries)
     return {name: value for name, value in variables.items() if not name.startswith(_READ_AT_START)}
 
 
-def _current() -> dict[str, str]:
+def _current() -> tuple[bytes, ...]:
     """Read libc's `environ`. Unlike `os.environ`, it has what native code has set."""
     pointers = ctypes.POINTER(ctypes.c_char_p).in_dll(libc(), "environ")
-    entries: list[bytes] = []
-    while pointers and (entry := pointers[len(entries)]) is not None:
-        entries.append(entry)
-    return _parse(entries)
+    # One call reads it all, so no other thread's `setenv` can move it meanwhile.
+    return tuple(iter(iter(pointers).__next__, None)) if pointers else ()
 
 
 def _rejoin_tunables(entries: Iterable[bytes]) -> list[bytes]:

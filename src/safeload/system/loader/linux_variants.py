@@ -63,7 +63,7 @@ def _diagnostics() -> dict[str, str]:
     output = b""
     loader = process.Process()
     try:
-        loader.start([loader_path(), "--list-diagnostics"], loader_variables(), [])
+        loader.start([loader_path(), "--list-diagnostics"], loader_variables())
         deadline = time.monotonic() + _SECONDS
         while time.monotonic() < deadline:
             has_ended = loader.ending()

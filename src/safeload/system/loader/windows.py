@@ -19,6 +19,7 @@ from ..native.windows import kernel32
 from .binaries import Name, acceptable, is_hash
 
 HAS_SCOPES = False
+HOW_TO_ADD_A_FOLDER = "first give its folder to os.add_dll_directory"
 _SEARCH_APPLICATION_DIR, _SEARCH_USER_DIRS = 0x200, 0x400
 _ntdll = ctypes.WinDLL("ntdll")
 
@@ -121,6 +122,13 @@ def resolve_all(
         folders = _dll_directories()
     folders.append(_system_directory())
     return acceptable([os.path.join(folder, name) for folder in folders])
+
+
+def resolve_bare_name(name: str) -> str | None:
+    """Return the file that ctypes would open for a name with no folder, in any `winmode`."""
+    file_name = name if "." in name else f"{name}.dll"
+    on_path = acceptable(os.path.join(folder, file_name) for folder in library_path())
+    return next(resolve_all(file_name), None) or next(on_path, None)
 
 
 def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]:

@@ -12,6 +12,14 @@ In both processes:
   None if the library is gone, and never loads one.
 - `has_global_symbol(name)` says whether a library opened now could bind that symbol.
 - `thread_stack_size()` is the calling thread's stack, or None if a child's is no larger.
+- `change_counts()` is a few numbers that change when libraries come, go or change their scope.
+
+For the loads that other code makes:
+
+- `flags_for(caller, name, flags)` gives the loader's flags for "import", "ctypes" or "cffi".
+- `has_global_flag(flags)` says whether they make a library global.
+- `runs_no_code(name, flags)` says that the load would only give back a loaded library.
+- `open_as(name, flags)` makes the same load. It returns a handle, or raises LoaderError.
 
 In a child:
 
@@ -19,9 +27,13 @@ In a child:
   requests and for replies.
 - `add_alias(handle, name)` makes a loaded library serve another name, and says whether it could.
 - `close_library(handle)` gives a handle back.
-- `footprint()` counts the child's libraries and descriptors.
+- `Additions` names the libraries that one open has added.
+- `descriptor_count()` counts the child's descriptors that could stand in the host's way.
+- `set_dll_directories(folders)` gives the loader the host's folders, where those can change.
+- `await_request(descriptor, seconds)` says whether the host has sent something within that time.
 - `write_at_exit(descriptor, data)` has bytes written after the last destructor, where an exit
   status can be lost.
+- `limit_exit()` has the child killed in a few seconds, where the system can do that.
 - `leave()` ends the child without running any destructor.
 """
 
@@ -31,22 +43,37 @@ from .error import LoaderError as LoaderError
 
 if sys.platform == "win32":
     from . import windows as _system
+    from . import windows_changes as _changes
+    from . import windows_child as _child
     from . import windows_float as _float
 else:
     from . import linux as _system
+    from . import linux_changes as _changes
+    from . import linux_child as _child
     from . import linux_float as _float
 
 open_library = _system.open_library
 as_cdll = _system.as_cdll
-thread_stack_size = _system.thread_stack_size
-add_alias = _system.add_alias
-close_library = _system.close_library
-write_at_exit = _system.write_at_exit
 pin = _system.pin
 has_global_symbol = _system.has_global_symbol
-become_child = _system.become_child
-footprint = _system.footprint
-leave = _system.leave
+thread_stack_size = _system.thread_stack_size
+change_counts = _changes.change_counts
+
+flags_for = _system.flags_for
+has_global_flag = _system.has_global_flag
+runs_no_code = _system.runs_no_code
+open_as = _system.open_as
+
+become_child = _child.become_child
+add_alias = _system.add_alias
+close_library = _system.close_library
+Additions = _changes.Additions
+descriptor_count = _child.descriptor_count
+set_dll_directories = _child.set_dll_directories
+await_request = _child.await_request
+write_at_exit = _child.write_at_exit
+limit_exit = _child.limit_exit
+leave = _child.leave
 
 
 class KeepFloatMode:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _ctypes
 import _thread
 import ctypes
 import os
@@ -9,17 +10,12 @@ import sys
 
 assert sys.platform != "win32"
 
-import fcntl
 import resource
 
 from .error import LoaderError
 
-REQUESTS, REPLIES, LIFELINE = 3, 4, 5  # the descriptors that a child starts with
-# A flag on the child's stdin, which shows whether a library has opened /dev/null in its place.
-STDIN_MARK = os.O_APPEND
-SIGKILL = 9  # importing `signal` would import `enum`
 _RTLD_DI_LINKMAP = 2
-_IONBF = 2
+_ctypes_dlopen = _ctypes.dlopen  # before any hook replaces it
 
 _pointer, _text, _int, _size = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_size_t
 _SIGNATURES = {
@@ -77,6 +73,19 @@ def first_link() -> int:
     return link.value
 
 
+def global_scope() -> int | None:
+    """Return the address of glibc's private list of the global scope: a pointer, then a count.
+
+    `_rtld_global` starts with the chain, the chain's length and that address. It is believed only
+    if the chain starts with the program itself.
+    """
+    state = global_address("_rtld_global")
+    if not state:
+        return None
+    first, _, scope = (_size * 3).from_address(state)
+    return scope if first == first_link() else None
+
+
 def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
     """Open a library and return its handle."""
     flags = os.RTLD_LAZY if lazy else os.RTLD_NOW
@@ -84,11 +93,55 @@ def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: boo
         flags |= os.RTLD_GLOBAL
     if deepbind:
         flags |= getattr(os, "RTLD_DEEPBIND", 0)  # musl has none
+    return _dlopen(path, flags)
+
+
+def _dlopen(path: bytes, flags: int) -> int:
     handle: int | None = libc().dlopen(path, flags)
     if not handle:
         with Untranslated():
             raise LoaderError(os.fsdecode(libc().dlerror() or b"dlopen failed"))
     return handle
+
+
+def open_as(name: bytes, flags: int) -> int:
+    """Open a library as other code has asked to, and return its handle."""
+    if not flags & os.RTLD_NOW:
+        return _dlopen(name, flags)
+    # A bare name is also looked for in the caller's RUNPATH, so the caller is ctypes itself.
+    try:
+        with Untranslated():
+            return _ctypes_dlopen(os.fsdecode(name), flags)
+    except OSError as error:
+        raise LoaderError(str(error)) from None
+
+
+def runs_no_code(name: bytes, flags: int) -> bool:
+    """Say whether `open_as` could only give back a library that is already loaded."""
+    if flags & os.RTLD_NOLOAD:
+        return True
+    if b"/" in name and os.path.exists(name) and not os.path.isfile(name):
+        return False  # the loader would open the file to identify it, and hang on a FIFO
+    try:
+        close_library(_ctypes_dlopen(os.fsdecode(name), os.RTLD_NOLOAD))
+    except (OSError, UnicodeError):  # ctypes cannot decode every error
+        return False
+    return True
+
+
+def flags_for(caller: str, name: str, flags: int | None) -> int:
+    """Return the flags that reach dlopen, given those that a caller was given."""
+    if caller == "import":
+        return sys.getdlopenflags()
+    flags = flags or 0
+    if caller == "cffi" and flags & os.RTLD_LAZY:
+        return flags
+    return flags | os.RTLD_NOW
+
+
+def has_global_flag(flags: int) -> bool:
+    """Say whether flags put a library in the global scope."""
+    return bool(flags & os.RTLD_GLOBAL)
 
 
 def as_cdll(path: str, handle: int) -> ctypes.CDLL:
@@ -154,82 +207,3 @@ def library_of(symbol: str) -> tuple[bytes, int]:
 def has_global_symbol(name: str) -> bool:
     """Say whether the global scope has a symbol."""
     return global_address(name) is not None
-
-
-def become_child(arguments: list[str]) -> tuple[int, int]:
-    """Prepare this process to be a child, and return the descriptors for requests and replies."""
-    _die_with_host()
-    _close_inherited_descriptors()
-    _disable_core_files()
-    # Unbuffered, so that what a library prints just before a crash reaches the host.
-    libc().setvbuf(_pointer.in_dll(libc(), "stdout"), None, _IONBF, 0)
-    return REQUESTS, REPLIES
-
-
-def _die_with_host() -> None:
-    """Have the kernel kill this process group when the host's end of the lifeline closes.
-
-    That works even inside a constructor that hangs.
-    PR_SET_PDEATHSIG would fire too early, when the thread that spawned the child ends.
-    """
-    fcntl.fcntl(LIFELINE, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(LIFELINE, fcntl.F_SETSIG, SIGKILL)
-    fcntl.fcntl(LIFELINE, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-    try:
-        os.read(LIFELINE, 1)
-    except BlockingIOError:
-        return
-    leave()  # end of file: the host died before the lifeline was armed
-
-
-def _close_inherited_descriptors() -> None:
-    """Close the sockets and locks that the host left inheritable."""
-    for descriptor in _descriptors():
-        try:
-            if descriptor > LIFELINE and os.get_inheritable(descriptor):
-                os.close(descriptor)
-        except OSError:
-            continue  # the descriptor that listed the others is closed already
-    for descriptor in (REQUESTS, REPLIES, LIFELINE):
-        os.set_inheritable(descriptor, False)
-
-
-def _disable_core_files() -> None:
-    # The kernel ignores a limit of 0 when it pipes cores to a program, and honours 1 instead.
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_CORE)
-    soft_limit = 1 if hard_limit and _cores_are_piped() else 0
-    resource.setrlimit(resource.RLIMIT_CORE, (soft_limit, hard_limit))
-
-
-def _cores_are_piped() -> bool:
-    try:
-        with open("/proc/sys/kernel/core_pattern", "rb") as pattern:
-            return pattern.read(1) == b"|"
-    except OSError:
-        return False
-
-
-def _descriptors() -> list[int]:
-    return [int(name) for name in os.listdir("/proc/self/fd")]
-
-
-def footprint() -> tuple[int, int]:
-    """Count this process's libraries and descriptors."""
-    libraries, link = 0, first_link()
-    while link:
-        libraries += 1
-        link = LinkMap.from_address(link).next
-    return libraries, len(_descriptors())
-
-
-def write_at_exit(descriptor: int, data: bytes) -> None:
-    """Leave bytes in a stdio buffer, which libc flushes as the very last step of `exit`."""
-    libc().fdopen.restype = _pointer
-    stream = libc().fdopen(descriptor, b"w")
-    if stream:
-        libc().fwrite(data, _size(1), _size(len(data)), _pointer(stream))
-
-
-def leave() -> None:
-    """End this process without running destructors."""
-    os._exit(0)

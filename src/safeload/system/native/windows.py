@@ -8,8 +8,6 @@ import sys
 
 assert sys.platform == "win32"
 
-import msvcrt
-
 from ..._util.paths import long
 from .error import LoaderError
 
@@ -44,12 +42,9 @@ c_runtime = ctypes.CDLL("ucrtbase")
 c_runtime.signal.restype = _pointer
 
 THIS_PROCESS = -1
-LIST_MODULES_ALL = 3
 # LOAD_LIBRARY_SEARCH_DEFAULT_DIRS and _DLL_LOAD_DIR: neither PATH nor the working directory.
 _SAFE_SEARCH = 0x1000 | 0x100
-_PIN = 1
-_NO_DIALOGS = 0x8003
-_PROCESS_DUP_HANDLE, _SAME_ACCESS = 0x40, 2
+_PIN, _UNCHANGED_REFCOUNT = 1, 2
 
 
 def last_error() -> OSError:
@@ -59,11 +54,34 @@ def last_error() -> OSError:
 
 def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
     """Open a library and return its handle. Windows has no scopes and no lazy binding."""
-    handle: int | None = kernel32.LoadLibraryExW(long(os.fsdecode(path)), None, _SAFE_SEARCH)
+    return open_as(os.fsencode(long(os.fsdecode(path))), _SAFE_SEARCH)
+
+
+def open_as(name: bytes, flags: int) -> int:
+    """Open a library as other code has asked to, and return its handle."""
+    handle: int | None = kernel32.LoadLibraryExW(os.fsdecode(name), None, flags)
     if not handle:
         code = ctypes.get_last_error()
         raise LoaderError(ctypes.FormatError(code).strip(), code & 0xFFFFFFFF)
     return handle
+
+
+def runs_no_code(name: bytes, flags: int) -> bool:
+    """Say whether `open_as` could only give back a library that is already loaded."""
+    handle = ctypes.byref(_pointer())
+    return bool(kernel32.GetModuleHandleExW(_UNCHANGED_REFCOUNT, os.fsdecode(name), handle))
+
+
+def flags_for(caller: str, name: str, flags: int | None) -> int:
+    """Return the flags that reach LoadLibraryExW, given those that a caller was given."""
+    if caller == "import" or (caller == "cffi" and not flags and os.path.dirname(name)):
+        return _SAFE_SEARCH
+    return flags or 0
+
+
+def has_global_flag(flags: int) -> bool:
+    """Return False, since Windows has no global scope."""
+    return False
 
 
 def as_cdll(path: str, handle: int) -> ctypes.CDLL:
@@ -98,45 +116,3 @@ def pin(name: str, is_global: bool) -> int | None:
 def has_global_symbol(name: str) -> bool:
     """Return False, since Windows has no global scope."""
     return False
-
-
-def become_child(arguments: list[str]) -> tuple[int, int]:
-    """Prepare this process to be a child, and return the descriptors for requests and replies."""
-    host_id, requests, replies, *dll_directories = arguments
-    kernel32.SetErrorMode(_NO_DIALOGS)
-    for folder in dll_directories:
-        kernel32.AddDllDirectory(folder)
-    # The handles are copied from the host. Inherited ones would not get past a venv's launcher.
-    host = kernel32.OpenProcess(_PROCESS_DUP_HANDLE, False, int(host_id))
-    descriptors = _copy_handle(host, int(requests)), _copy_handle(host, int(replies))
-    kernel32.CloseHandle(host)
-    return descriptors
-
-
-def _copy_handle(process: int, handle: int) -> int:
-    """Open another process's handle as a descriptor of this process."""
-    copy = _pointer()
-    if not kernel32.DuplicateHandle(
-        process, handle, THIS_PROCESS, ctypes.byref(copy), 0, False, _SAME_ACCESS
-    ):
-        raise last_error()
-    return msvcrt.open_osfhandle(copy.value or 0, os.O_NOINHERIT)
-
-
-def footprint() -> tuple[int, int]:
-    """Count this process's libraries and handles."""
-    size, handles, first = _dword(), _dword(), _pointer()
-    kernel32.K32EnumProcessModulesEx(
-        THIS_PROCESS, ctypes.byref(first), 0, ctypes.byref(size), LIST_MODULES_ALL
-    )
-    kernel32.GetProcessHandleCount(THIS_PROCESS, ctypes.byref(handles))
-    return size.value // ctypes.sizeof(_pointer), handles.value
-
-
-def write_at_exit(descriptor: int, data: bytes) -> None:
-    """Do nothing, since Windows never loses an exit status."""
-
-
-def leave() -> None:
-    """End this process without running destructors."""
-    kernel32.TerminateProcess(THIS_PROCESS, 0)  # os._exit would wait for every DllMain

@@ -2,8 +2,9 @@
 
 No method of `Process` blocks for longer than it is told to:
 
-- `start(command, environment, arguments)` spawns the child, or raises OSError. `arguments` go to
+- `start(command, environment)` spawns the child, or raises OSError. It adds the arguments for
   `native.become_child`. The caller must call `close`, even if this fails or is interrupted.
+- `is_reachable()` says that the pipes are open. A fork closes them, and so may a daemon's code.
 - `send(data)` queues bytes for the child.
 - `receive(seconds)` returns what has arrived on the channel, on stdout and on stderr.
 - `ending()` is None while the child runs. Then it is (signal, exit code), each None if unknown.
@@ -16,6 +17,7 @@ Functions:
 - `was_killed(ending)` says that another process may have caused the ending.
 - `memory_kills()` counts the processes that the system has killed for lack of memory.
 - `direct_interpreter(environment)` is `sys.executable`, bypassing any launcher.
+- `hand_over(command, environment)` runs a program in place of this process, or raises OSError.
 """
 
 import sys
@@ -31,3 +33,4 @@ describe = _system.describe
 was_killed = _system.was_killed
 memory_kills = _system.memory_kills
 direct_interpreter = _system.direct_interpreter
+hand_over = _system.hand_over

@@ -22,7 +22,7 @@ import fcntl
 import posix
 
 from ..._util import descriptors, files
-from ..native.linux import LIFELINE, REPLIES, REQUESTS, SIGKILL, STDIN_MARK
+from ..native.linux_child import LIFELINE, REPLIES, REQUESTS, SIGKILL, STDIN_MARK
 
 Ending = tuple[int | None, int | None]
 
@@ -46,20 +46,22 @@ class Process:
     def __init__(self) -> None:
         self._pids: list[int] = []  # the child's, from its start until it is reaped
         self._files: list[FileIO] = []
+        self._inodes: dict[FileIO, int] = {}  # of the pipes that stay open
         self._readable: list[FileIO] = []
         self._unsent = memoryview(b"")
         self._pause = _FIRST_PAUSE
 
-    def start(self, command: list[str], environment: dict[str, str], arguments: list[str]) -> None:
+    def start(self, command: list[str], environment: dict[str, str]) -> None:
         """Spawn the child."""
         with _pipes_lock:
             _live.add(self)
             requests, lifeline, replies, out, err = (self._pipe() for _ in range(5))
             childs_ends = {1: out[1], 2: err[1], REPLIES: replies[1], LIFELINE: lifeline[0]}
             # The host keeps the reading end of the requests too, so sending never raises SIGPIPE.
-            self._spawn(command + arguments, environment, childs_ends | {REQUESTS: requests[0]})
+            self._spawn(command, environment, childs_ends | {REQUESTS: requests[0]})
             for file in childs_ends.values():
                 file.close()
+            self._inodes = {file: _inode(file) for file in self._files if not file.closed}
         self._requests = requests[1]
         self._streams = replies[0], out[0], err[0]
         self._readable = list(self._streams)
@@ -90,6 +92,15 @@ class Process:
             descriptors.call_and_append(self._pids, partial(spawn, setsid=True))
         except NotImplementedError:  # in a Python that was built for glibc before 2.26, as conda's
             descriptors.call_and_append(self._pids, partial(spawn, setpgroup=0))
+
+    def is_reachable(self) -> bool:
+        """Say whether the host's descriptors still are the child's pipes."""
+        return bool(self._files) and not self._lost_files()
+
+    def _lost_files(self) -> list[FileIO]:
+        """List the pipes that other code has closed, as a daemon closes all its descriptors."""
+        pipes = self._inodes.items()
+        return [file for file, inode in pipes if not file.closed and _inode(file) != inode]
 
     def send(self, data: bytes) -> None:
         """Queue bytes for the child. `receive` writes them as the pipe has room."""
@@ -149,9 +160,13 @@ class Process:
     def _close_pipes(self) -> None:
         self._readable = []
         self._unsent = memoryview(b"")
+        lost = self._lost_files()
         for file in self._files:
-            file.close()
-        self._files = []
+            if file in lost:  # its number may be another file's by now, so it is never to be freed
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(file))
+            else:
+                file.close()
+        self._files, self._inodes = [], {}
 
     def _reap(self, group: int) -> None:
         """Wait for a whole group. When the host is process 1, orphans become its children."""
@@ -162,6 +177,13 @@ class Process:
                 reaped, _ = posix.waitpid(-group, os.WNOHANG)
                 if not reaped:
                     _wait_for({}, self._next_pause())
+
+
+def _inode(file: FileIO) -> int:
+    try:
+        return os.fstat(file.fileno()).st_ino
+    except OSError:
+        return 0
 
 
 def _wait_for(events: dict[FileIO, int], seconds: float) -> list[FileIO]:
@@ -222,3 +244,12 @@ def memory_kills() -> int:
 def direct_interpreter(environment: dict[str, str]) -> str:
     """Return `sys.executable`, which on Linux is no launcher."""
     return sys.executable
+
+
+def hand_over(command: list[str], environment: dict[str, str]) -> None:
+    """Become a program, so that its streams, signals and status need no passing on."""
+    import signal
+
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], command, environment)

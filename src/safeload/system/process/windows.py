@@ -22,7 +22,7 @@ Ending = tuple[int | None, int | None]
 
 _CREATE_SUSPENDED = 4
 _ACCOUNTING, _EXTENDED_LIMITS = 1, 9  # JOBOBJECTINFOCLASS
-_KILL_ON_JOB_CLOSE, _DIE_ON_UNHANDLED_EXCEPTION = 0x2000, 0x400
+_KILL_ON_JOB_CLOSE, _DIE_ON_UNHANDLED_EXCEPTION, _SILENT_BREAKAWAY_OK = 0x2000, 0x400, 0x1000
 _PIPE_SIZE = 1 << 20
 _REAP_SECONDS = 5
 _EXCEPTIONS = {
@@ -63,29 +63,24 @@ class Process:
         self._lock = threading.Lock()  # keeps starting and closing apart
         self._is_closed = False
 
-    def start(self, command: list[str], environment: dict[str, str], arguments: list[str]) -> None:
+    def start(self, command: list[str], environment: dict[str, str]) -> None:
         """Spawn the child."""
 
         def spawn() -> None:
             with self._lock:
                 if not self._is_closed:
-                    self._spawn(command, environment, arguments)
+                    self._spawn(command, environment)
 
         _call_uninterrupted(spawn)
 
-    def _spawn(self, command: list[str], environment: dict[str, str], arguments: list[str]) -> None:
-        self._job = kernel32.CreateJobObjectW(None, None)
-        limits = _ExtendedLimits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
-        if not self._job or not kernel32.SetInformationJobObject(
-            self._job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits)
-        ):
-            raise last_error()
+    def _spawn(self, command: list[str], environment: dict[str, str]) -> None:
+        self._job = _new_job(_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
         requests, replies, out, err = (self._pipe() for _ in range(4))
         self._requests, self._streams = requests[1], (replies[0], out[0], err[0])
         handles = [msvcrt.get_osfhandle(end) for end in (requests[0], replies[1])]
         # Suspended until it is in the job, or a launcher's own child could escape.
         self._process = subprocess.Popen(
-            [*command, *map(str, (os.getpid(), *handles)), *arguments],
+            [*command, *map(str, (os.getpid(), *handles))],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=out[1],
@@ -101,6 +96,10 @@ class Process:
         ends = _winapi.CreatePipe(None, _PIPE_SIZE)
         self._descriptors += [msvcrt.open_osfhandle(end, os.O_NOINHERIT) for end in ends]
         return self._descriptors[-2:]
+
+    def is_reachable(self) -> bool:
+        """Say whether the pipes are open. No program here closes descriptors that it never made."""
+        return bool(self._descriptors)
 
     def send(self, data: bytes) -> None:
         """Queue bytes for the child. A pipe has no write with a deadline, so a thread writes."""
@@ -180,6 +179,19 @@ class Process:
             time.sleep(0.001)
 
 
+def _new_job(flags: int) -> int:
+    job: int | None = kernel32.CreateJobObjectW(None, None)
+    if not job:
+        raise last_error()
+    limits = _ExtendedLimits(flags=flags)
+    size = ctypes.sizeof(limits)
+    if not kernel32.SetInformationJobObject(job, _EXTENDED_LIMITS, ctypes.byref(limits), size):
+        error = last_error()
+        kernel32.CloseHandle(job)
+        raise error
+    return job
+
+
 def _call_uninterrupted(function: Callable[[], None]) -> None:
     """Call a function where Ctrl-C cannot stop it half way: off the main thread."""
     errors = []
@@ -234,3 +246,20 @@ def direct_interpreter(environment: dict[str, str]) -> str:
     if real != sys.executable:
         environment["__PYVENV_LAUNCHER__"] = sys.executable
     return real
+
+
+def hand_over(command: list[str], environment: dict[str, str]) -> None:
+    """Run a program and exit with its status, since Windows cannot replace a process."""
+    import shutil
+    import signal
+
+    # CreateProcess alone would look beside this Python before it looks on PATH.
+    program = subprocess.Popen(
+        [shutil.which(command[0]) or command[0], *command[1:]], env=environment
+    )
+    for number in (signal.SIGINT, signal.SIGBREAK):  # the console sends these to the program too
+        signal.signal(number, signal.SIG_IGN)
+    # Ending this process ends the program, but not what the program has started.
+    job = _new_job(_KILL_ON_JOB_CLOSE | _SILENT_BREAKAWAY_OK)
+    kernel32.AssignProcessToJobObject(job, int(program._handle))  # type: ignore[attr-defined]
+    sys.exit(ctypes.c_int32(program.wait()).value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import sys
@@ -40,11 +39,7 @@ def interpret(
     error: StepError, path: str, bindings: Sequence[Binding], missing: Sequence[tuple[Binary, str]]
 ) -> Cause:
     """Turn a Windows error into a cause."""
-    if error.code is None:
-        code, text = _code_in(error.text), error.text
-    else:
-        code, text = error.code, f"error {error.code}: {error.text}"
-
+    code, text = error.code or 0, f"error {error.code}: {error.text}"
     if code in _SHORTAGES:
         raise OSError(errno.ENOMEM, text)
     if code == _MODULE_NOT_FOUND:
@@ -64,16 +59,6 @@ def interpret(
     if code in (_BAD_FORMAT, _ACCESS_DENIED):
         return LoaderRefusal("bad-file", text)
     return LoaderRefusal("load-error", text)
-
-
-def _code_in(text: str) -> int:
-    """Recognise an error of `import` or ctypes, which give only the system's sentence."""
-    if text.startswith("Could not find module"):
-        return _MODULE_NOT_FOUND
-    for code in (_MODULE_NOT_FOUND, *_SYMBOL_NOT_FOUND, _BAD_FORMAT, _NO_ACCESS):
-        if ctypes.FormatError(code).strip(". \r\n") in text:
-            return code
-    return 0
 
 
 def _missing_import(bindings: Sequence[Binding]) -> UndefinedSymbol | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ...binary import Binary, Binding
-from ...catalog import Entry, Vendor
+from ...catalog import Entry, ImporterOf, Vendor
 from ...installed.owners import Owner
 from ...results import Conflict
 from . import driver, layouts, libraries, release
@@ -31,11 +31,13 @@ class Nvidia(Vendor):
             f"install the {entry.package} wheel for your CUDA, or name its folder in SAFELOAD_PATH"
         )
 
-    def binding_conflicts(self, bindings: Sequence[Binding]) -> Iterable[Conflict]:
+    def binding_conflicts(
+        self, bindings: Sequence[Binding], importer_of: ImporterOf
+    ) -> Iterable[Conflict]:
         """Find dependencies of another major, of another release, or too old."""
         from . import binding_rules
 
-        return binding_rules.conflicts(bindings)
+        return binding_rules.conflicts(bindings, importer_of)
 
     def process_conflicts(self, binaries: Sequence[Binary]) -> Iterable[Conflict]:
         """Find a driver that does not fit, and libraries that may not work together."""

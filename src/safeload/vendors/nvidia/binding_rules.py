@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from ..._util import files
 from ..._util.versions import numbers_in
 from ...binary import Binary, Binding
-from ...catalog import describe, owner_of, version_of
+from ...catalog import ImporterOf, describe, origin, owner_of, version_of
 from ...results import Conflict
 from ...system import loader
 from .libraries import entry_of
@@ -17,7 +17,7 @@ from .release import cuda_of
 _FINGERPRINT_SIZE = 1 << 20  # enough of a file to hold its build id and its symbols
 
 
-def conflicts(bindings: Sequence[Binding]) -> Iterator[Conflict]:
+def conflicts(bindings: Sequence[Binding], importer_of: ImporterOf) -> Iterator[Conflict]:
     """Yield an error for each binding that breaks a rule."""
     for dependent, provider in bindings:
         entry = entry_of(provider)
@@ -25,8 +25,8 @@ def conflicts(bindings: Sequence[Binding]) -> Iterator[Conflict]:
             continue
         conflict = (
             _mixed_major(dependent, provider)
-            or _mixed_release(dependent, provider)
-            or _too_old(dependent, provider, bindings)
+            or _mixed_release(dependent, provider, importer_of)
+            or _too_old(dependent, provider, bindings, importer_of)
         )
         if conflict:
             yield conflict
@@ -52,7 +52,7 @@ def _mixed_major(dependent: Binary, provider: Binary) -> Conflict | None:
     )
 
 
-def _mixed_release(dependent: Binary, provider: Binary) -> Conflict | None:
+def _mixed_release(dependent: Binary, provider: Binary, importer_of: ImporterOf) -> Conflict | None:
     family = _family(dependent)
     if family is None or family != _family(provider) or not _releases_differ(dependent, provider):
         return None
@@ -63,7 +63,7 @@ def _mixed_release(dependent: Binary, provider: Binary) -> Conflict | None:
         f"{describe(dependent)} is bound to {describe(provider)}, "
         "and they must come from one release",
         f"keep a single copy of {family}, or call safeload.load({family!r}) "
-        f"before whatever loads {provider.path}",
+        f"before {origin(provider.path, importer_of(provider.path))}",
     )
 
 
@@ -91,7 +91,9 @@ def _same_contents(first: Binary, second: Binary) -> bool:
     return start == files.contents(second.path, _FINGERPRINT_SIZE)
 
 
-def _too_old(dependent: Binary, provider: Binary, bindings: Sequence[Binding]) -> Conflict | None:
+def _too_old(
+    dependent: Binary, provider: Binary, bindings: Sequence[Binding], importer_of: ImporterOf
+) -> Conflict | None:
     lacking = provider.lacking(_symbols_expected_of(provider, dependent))
     for other_dependent, other_provider in bindings:
         if other_dependent is dependent and other_provider is not provider:
@@ -104,7 +106,7 @@ def _too_old(dependent: Binary, provider: Binary, bindings: Sequence[Binding]) -
         (dependent.path, provider.path),
         f"{describe(dependent)} needs {lacking[0]}, which {describe(provider)} lacks",
         f"upgrade {_package_name(provider)}, "
-        f"or load a newer copy before whatever loads {provider.path}",
+        f"or load a newer copy before {origin(provider.path, importer_of(provider.path))}",
     )
 
 

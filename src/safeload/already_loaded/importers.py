@@ -1,0 +1,100 @@
+"""Ties this process's libraries to its imports."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from importlib.machinery import ExtensionFileLoader
+
+from .._util import paths
+from .._util.files import Identity
+from .._util.modules import MAIN_MODULES, imported_spec, is_being_imported, top_package
+from . import libraries
+from .loaded_library import LoadedLibrary
+
+_OWN_PACKAGES = ("msgpack",)  # safeload imports these, and no other library depends on their state
+
+_witnessed: dict[Identity, str] = {}
+
+
+def witness(identities: Iterable[Identity], importer: str) -> None:
+    """Remember that the import of a package has loaded some files."""
+    _witnessed.update(dict.fromkeys(identities, importer))
+
+
+def importer_of(library: LoadedLibrary) -> str | None:
+    """Return the package whose import loaded a library, if that is known."""
+    known = library.importer or _witnessed.get(library.identity)
+    if known:
+        return known
+    loaded = libraries()
+    identities = [each.identity for each in loaded]
+    if library.identity not in identities:
+        return None
+    # A dependency is listed after the library that was opened, which needs it.
+    opened, keys = library, set(library.served_keys)
+    for earlier in reversed(loaded[: identities.index(library.identity)]):
+        if not keys.isdisjoint(earlier.needs):
+            opened = earlier
+            keys.update(earlier.served_keys)
+    owners = _Owners().of(opened)
+    return _public_name(owners[0]) if owners else None
+
+
+def finished_importer_of(library: LoadedLibrary | None) -> str | None:
+    """Do what `importer_of` does, except for an import that the caller's code is a part of."""
+    importer = importer_of(library) if library else None
+    return None if importer is None or is_being_imported(importer) else importer
+
+
+def modules_by_library(loaded: Iterable[LoadedLibrary]) -> dict[str, list[str]]:
+    """Map a library's path to what a child imports for it: its package, and then itself."""
+    owners, found = _Owners(), {}
+    for library in loaded:
+        names = owners.of(library)
+        top = names[0].partition(".")[0] if names else None
+        if (
+            top
+            and top not in (*_OWN_PACKAGES, *MAIN_MODULES)
+            and top not in sys.stdlib_module_names
+        ):
+            found[library.path] = names
+    return found
+
+
+def _public_name(name: str) -> str:
+    """Return "sqlite3" for "_sqlite3"."""
+    return name[1:] if name.startswith("_") and name[1:] in sys.modules else name
+
+
+class _Owners:
+    """The imported top-level packages and extension modules, by their places on disk."""
+
+    def __init__(self) -> None:
+        self._packages: dict[str, str] = {}  # by folder
+        self._extensions: dict[str, str] = {}  # by file
+        for name in list(sys.modules):
+            spec = imported_spec(name)
+            if spec is None or not isinstance(spec.origin, str):
+                continue
+            if isinstance(spec.loader, ExtensionFileLoader):
+                self._extensions[_key(spec.origin)] = name
+            if spec.submodule_search_locations is not None and top_package(name) == name:
+                self._packages[_key(os.path.dirname(spec.origin))] = name
+
+    def of(self, library: LoadedLibrary) -> list[str]:
+        """List the package that holds a library, and then the extension module that it is."""
+        path = _key(library.path)
+        extension = self._extensions.get(path)
+        if extension:
+            return list(dict.fromkeys([top_package(extension), extension]))
+        while (folder := os.path.dirname(path)) != path:
+            if folder in self._packages:
+                return [self._packages[folder]]
+            path = folder
+        return []
+
+
+def _key(path: str) -> str:
+    return os.path.normcase(paths.absolute(path))

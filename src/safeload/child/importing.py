@@ -1,0 +1,159 @@
+"""The step that imports a module, and tells the host of each native load as it happens.
+
+Every event has the load's number after its kind:
+
+- "call", then the fields of a `Call`
+- "opened", then the new files; or "refused", then the loader's text and error number
+- "returned", once the caller has its library; "running", when a module's second phase starts
+
+The one exception is "folder", which has the path that `os.add_dll_directory` was given.
+"""
+
+from __future__ import annotations
+
+import _imp
+import importlib
+import importlib.util
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from .. import hooks
+from ..hooks.patches import Patches
+from ..system import effects, native
+from .protocol import encode
+
+_MAX_CHAINED_EXCEPTIONS = 20
+
+Report = Callable[..., None]
+# The effects, the outcome, the exception as text, and the number of the load that caused it.
+Imported = tuple[list[str], str, bytes, int | None]
+
+
+def record_import(report: Report, encoded_name: bytes, origin: bytes | None) -> Imported:
+    """Import a module. The outcome is "imported", "absent" or "raised".
+
+    `origin` is the host's file for the top-level module, perhaps from a finder that only the host
+    has. A module that exits ends the child.
+    """
+    name = encoded_name.decode()
+    top = name.partition(".")[0]
+    if origin and top not in sys.modules:
+        _find_as_the_host_does(top, os.fsdecode(origin))
+
+    recorder, files_before = _Recorder(report), effects.observe()["files"]
+    outcome, text, blamed = "imported", "", None
+    try:
+        importlib.import_module(name)
+    except SystemExit as error:
+        _exit_at_once(error.code)
+    except BaseException as error:
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == top
+        outcome = "absent" if is_absent else "raised"
+        text, blamed = f"{type(error).__name__}: {error}", recorder.load_behind(error)
+    finally:
+        recorder.stop()
+    has_made_files = effects.observe()["files"] != files_before
+    return ["files"] if has_made_files else [], outcome, encode(text), blamed
+
+
+def _exit_at_once(code: object) -> None:
+    if not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+        os._exit(1)
+    os._exit(code or 0)
+
+
+def _find_as_the_host_does(name: str, origin: str) -> None:
+    found_here = importlib.util.find_spec(name)
+    hosts = importlib.util.spec_from_file_location(name, origin)
+    if hosts and (found_here is None or found_here.origin != hosts.origin):
+        sys.meta_path.insert(0, _OneModule(hosts))
+
+
+class _OneModule:
+    """A finder for a single module."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        return self._spec if name == self._spec.name else None
+
+
+class _Recorder:
+    """Reports each native load, from now until `stop`."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._numbers = itertools.count()
+        self._refusals: dict[str, int] = {}  # the text of the exception, and the load's number
+        self._modules: dict[str | None, int] = {}
+        self._uninstall = hooks.install(self._record)
+        self._patches = Patches()
+        self._patches.wrap(_imp, "exec_dynamic", self._run_second_phase)
+        self._patches.wrap(os, "add_dll_directory", self._add_folder)
+
+    def stop(self) -> None:
+        self._patches.undo()
+        self._uninstall()
+
+    def load_behind(self, error: BaseException) -> int | None:
+        """Find the refused load that an exception quotes, or that one in its chain does."""
+        for link in itertools.islice(_chain(error), _MAX_CHAINED_EXCEPTIONS):
+            for text, number in reversed(self._refusals.items()):
+                if text in str(link):
+                    return number
+        return None
+
+    def _record(self, call: hooks.Call, proceed: Callable[[], Any]) -> Any:
+        if call.module is None and native.runs_no_code(*call.arguments):
+            return proceed()
+        number = self._modules[call.module] = next(self._numbers)
+        self._report("call", number, *call.arguments, call.module, call.importer)
+        is_refused = not self._open(call, number)
+        try:
+            return proceed()
+        except (OSError, ImportError) as error:
+            if is_refused:
+                self._refusals[str(error)] = number
+            raise
+        finally:
+            self._report("returned", number)
+
+    def _open(self, call: hooks.Call, number: int) -> bool:
+        """Open the library ahead of its caller, which tells the loader's errors from a module's."""
+        additions = native.Additions()
+        try:
+            handle = native.open_as(*call.arguments)
+        except native.LoaderError as error:
+            self._report("refused", number, encode(str(error)), error.code)
+            return False
+        self._report("opened", number, b"\0".join(additions.names(handle)))
+        return True
+
+    def _add_folder(self, add: Callable[[str], object], path: str) -> object:
+        cookie = add(path)
+        self._report("folder", os.fsencode(path))
+        return cookie
+
+    def _run_second_phase(self, run: Callable[[ModuleType], int], module: ModuleType) -> int:
+        number = self._modules.get(getattr(module, "__name__", ""))
+        if number is None:
+            return run(module)
+        self._report("running", number)
+        try:
+            return run(module)
+        finally:
+            self._report("returned", number)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an exception and its causes. An absent module is a cause of its own."""
+    while error is not None and not isinstance(error, ModuleNotFoundError):
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,76 @@
+"""The log records, notes and errors for a guarded load."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from .._util import log
+from .._util.text import printable
+from ..causes import Hazardous
+from ..errors import LoadError, ProbeUnavailableError, SafeloadError, UnsafeImportError
+from ..explain import attempts_for
+from ..hooks import Call
+from ..loading.log import CallLog
+from ..probing import native_calls
+from ..probing.verdict import Verdict
+
+_reasons_warned_of: set[str] = set()
+
+
+class CallReport:
+    """Reports on one call. A program makes hundreds, so the everyday ones are logged at DEBUG."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._target = call.module or call.name
+        self._log = CallLog(routine=log.DEBUG, failure=log.DEBUG)
+
+    def passed(self, verdict: Verdict) -> None:
+        """Log a pass. One with a hazard is a warning."""
+        if verdict.hazards or log.is_debugging():
+            self._log.verdicts(self._target, [verdict], is_loaded=True)
+
+    def refused(self, verdict: Verdict) -> str:
+        """Log a plain refusal, and return the note for the exception that the host will get."""
+        self._log.verdicts(self._target, [verdict], is_loaded=False)
+        return f"safeload tried this in a child first:\n{_trail(verdict)}"
+
+    def blocked(self, verdict: Verdict) -> SafeloadError:
+        """Log a call that must not go ahead, and return the error to raise in its place."""
+        is_harmful = native_calls.is_dangerous(verdict) or isinstance(verdict.cause, Hazardous)
+        if is_harmful:
+            self._log.failure = log.ERROR  # callers often swallow the exception
+        self._log.verdicts(self._target, [verdict], is_loaded=False)
+
+        module = self._call.module
+        headline = f"cannot import {module} safely" if module else f"cannot load {self._target}"
+        if verdict.refusal and not is_harmful:
+            headline = verdict.refusal.text  # callers search the loader's words for a name
+        text = f"{printable(headline)}\n{_trail(verdict)}"
+
+        error: SafeloadError
+        if module:
+            error = UnsafeImportError(text, attempts_for([verdict]), module)
+            error.path = self._call.name
+        else:
+            error = LoadError(text, attempts_for([verdict]))
+        error._ends_search = is_harmful
+        return error
+
+    def lack_of_proof(self, verdict: Verdict) -> ProbeUnavailableError:
+        """Return the error for a call that no child could repeat faithfully."""
+        return ProbeUnavailableError(f"no verdict on {printable(self._target)}\n{_trail(verdict)}")
+
+    def no_verdict(self, error: ProbeUnavailableError) -> None:
+        """Warn that a call goes ahead unguarded. A reason that recurs gets one warning."""
+        reason = str(error)
+        level = log.DEBUG if reason in _reasons_warned_of else log.WARNING
+        _reasons_warned_of.add(reason)
+        with suppress(OSError, ImportError):  # the same shortage can stop `import logging`
+            self._log.no_verdict(self._target, f"loading it unguarded: {reason}", level)
+
+
+def _trail(verdict: Verdict) -> str:
+    from ..explain.errors import trail
+
+    return trail([verdict])

@@ -1,0 +1,123 @@
+"""What the guard does at one load."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from .._util import files, paths
+from .._util.record import Record
+from .._util.shortages import os_errors_as_unavailable
+from ..already_loaded import importers
+from ..causes import Hazardous
+from ..errors import ProbeUnavailableError
+from ..hooks import Call
+from ..loading import openings
+from ..loading.openings import Opening
+from ..loading.state import state
+from ..planning.snapshot import LazySnapshot
+from ..probing import native_calls
+from ..probing.verdict import Verdict
+from ..system import native
+from .rehearsal import Rehearsal
+from .reporting import CallReport
+from .shared_mirror import shared
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_MAX_ROUNDS = 16
+
+# The threads that are screening a load. The guard's own imports must not come back to it.
+_busy: set[int] = set()
+
+
+class Policy(Record):
+    """The settings of one guard."""
+
+    is_strict: bool
+    timeout: float
+    thread: int | None = None  # the only thread that the guard applies to, if there is one
+    rehearsal: Rehearsal | None = None
+
+
+def screen(call: Call, proceed: Callable[[], Any], policy: Policy) -> Any:
+    """Make a call in the child first. Then raise, or have `proceed` make the original call."""
+    thread = threading.get_ident()
+    if thread in _busy or sys.is_finalizing() or native.runs_no_code(*call.arguments):
+        return proceed()
+
+    with Opening(call.arguments) as opening:
+        try:
+            _busy.add(thread)
+            verdict, note = _decide(call, policy, opening)
+        finally:
+            _busy.discard(thread)
+
+        # For an extension module this runs its init function, and so further imports.
+        changes_float_mode = verdict is not None and "floating-point" in verdict.hazards
+        try:
+            with native.KeepFloatMode() if changes_float_mode else nullcontext():
+                return proceed()
+        except (OSError, ImportError) as error:
+            if note and sys.version_info >= (3, 11):
+                error.add_note(note)
+            raise
+
+
+def _decide(call: Call, policy: Policy, opening: Opening) -> tuple[Verdict | None, str | None]:
+    """Raise unless the call may go ahead. Return its verdict, and a note for if it then fails."""
+    report = CallReport(call)
+    try:
+        with os_errors_as_unavailable():
+            verdict = _reach_verdict(call, policy, opening)
+            if verdict.is_unproven:
+                raise report.lack_of_proof(verdict)
+            if verdict.passed:
+                report.passed(verdict)
+                return verdict, None
+            if policy.is_strict or native_calls.is_dangerous(verdict):
+                raise report.blocked(verdict)
+            return verdict, report.refused(verdict)
+    except ProbeUnavailableError as error:
+        if policy.is_strict:
+            raise
+        report.no_verdict(error)
+        return None, None
+
+
+def _reach_verdict(call: Call, policy: Policy, opening: Opening) -> Verdict:
+    """Return a verdict that covers what other threads have loaded. A pass begins the opening."""
+    rehearsal = policy.rehearsal
+    verdict = rehearsal.verdict_on(call) if rehearsal else None
+    if rehearsal and verdict and _begin(call, verdict, opening, rehearsal.commit_count):
+        rehearsal.commit_count += 1
+        return verdict
+
+    with shared.borrow() as mirror:
+        for _ in range(_MAX_ROUNDS):
+            commit_count = state.commit_count
+            openings.await_others()
+            verdict = native_calls.judge(call, mirror, LazySnapshot(), policy.timeout)
+            if verdict.passed and verdict.hazards and policy.is_strict:
+                verdict = verdict._replace(cause=Hazardous(verdict.hazards))
+            # After any failure but a plain refusal, the child has what the host will not have.
+            if not mirror.keeps_child or not (verdict.passed or verdict.refusal):
+                mirror.end_child()
+            if not verdict.passed or _begin(call, verdict, opening, commit_count):
+                return verdict
+            mirror.end_child()
+    raise ProbeUnavailableError("no verdict: other threads loaded a library during every probe")
+
+
+def _begin(call: Call, verdict: Verdict, opening: Opening, commit_count: int) -> bool:
+    identities = list(
+        filter(None, [files.identity(paths.absolute(each)) for each in verdict.added])
+    )
+    has_begun = opening.begin(identities, commit_count)
+    if has_begun and call.importer:
+        importers.witness(identities, call.importer)
+    return has_begun

@@ -1,0 +1,79 @@
+"""How a process becomes a child, waits and ends. The package's docstring has the contract."""
+
+from __future__ import annotations
+
+import _winapi
+import ctypes
+import os
+import sys
+import time
+
+assert sys.platform == "win32"
+
+import msvcrt
+
+from .windows import THIS_PROCESS, kernel32, last_error
+
+_NO_DIALOGS = 0x8003
+_PROCESS_DUP_HANDLE, _SAME_ACCESS = 0x40, 2
+
+_directory_cookies: list[int] = []
+
+
+def become_child(arguments: list[str]) -> tuple[int, int]:
+    """Prepare this process to be a child, and return the descriptors for requests and replies."""
+    host_id, requests, replies = map(int, arguments)
+    kernel32.SetErrorMode(_NO_DIALOGS)
+    # The handles are copied from the host. Inherited ones would not get past a venv's launcher.
+    host = kernel32.OpenProcess(_PROCESS_DUP_HANDLE, False, host_id)
+    descriptors = _copy_handle(host, requests), _copy_handle(host, replies)
+    kernel32.CloseHandle(host)
+    return descriptors
+
+
+def _copy_handle(process: int, handle: int) -> int:
+    """Open another process's handle as a descriptor of this process."""
+    copy = ctypes.c_void_p()
+    if not kernel32.DuplicateHandle(
+        process, handle, THIS_PROCESS, ctypes.byref(copy), 0, False, _SAME_ACCESS
+    ):
+        raise last_error()
+    return msvcrt.open_osfhandle(copy.value or 0, os.O_NOINHERIT)
+
+
+def descriptor_count() -> int:
+    """Count this process's handles."""
+    count = ctypes.c_uint32()
+    kernel32.GetProcessHandleCount(THIS_PROCESS, ctypes.byref(count))
+    return count.value
+
+
+def set_dll_directories(folders: list[str]) -> None:
+    """Replace the folders of the previous call with these."""
+    while _directory_cookies:
+        kernel32.RemoveDllDirectory(ctypes.c_void_p(_directory_cookies.pop()))
+    _directory_cookies.extend(filter(None, map(kernel32.AddDllDirectory, folders)))
+
+
+def await_request(descriptor: int, seconds: float) -> bool:
+    """Wait until the host has sent something. Return False if the time ran out."""
+    started = time.monotonic()
+    while not _winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[-2]:
+        silence = time.monotonic() - started
+        if silence > seconds:
+            return False
+        time.sleep(min(silence / 50, 0.05))  # a pipe cannot be waited for
+    return True
+
+
+def write_at_exit(descriptor: int, data: bytes) -> None:
+    """Do nothing, since Windows never loses an exit status."""
+
+
+def limit_exit() -> None:
+    """Do nothing, since a process that is exiting has no thread left to end it."""
+
+
+def leave() -> None:
+    """End this process without running destructors."""
+    kernel32.TerminateProcess(THIS_PROCESS, 0)  # os._exit would wait for every DllMain

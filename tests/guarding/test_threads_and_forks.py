@@ -1,0 +1,88 @@
+"""The guard under threads, forks and greenlets."""
+
+import ctypes
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import safeload
+from support import (
+    CLAIMS,
+    HANG,
+    children,
+    cli,
+    is_loaded,
+    leave_mark,
+    marks,
+    native_package,
+    on_load,
+    preload,
+    script,
+    wait_until,
+)
+
+pytestmark = pytest.mark.safeload
+linux = pytest.mark.linux
+
+
+def succeeds(load, path):
+    try:
+        return bool(load(str(path)))
+    except safeload.LoadError:
+        return False
+
+
+@pytest.mark.parametrize("other_load", [ctypes.CDLL, safeload.load])
+@pytest.mark.parametrize("milliseconds", [200, 2500])  # the second makes a thread stop waiting
+def test_only_one_of_two_rivals_loads(copies, other_load, milliseconds):
+    source = f"static int n; void claim(void) {{ nap({milliseconds}); if (n++) abort(); }}"
+    preload(registry := copies.other("host", "registry", source))
+    rivals = [copies.other("host", name, CLAIMS, registry) for name in ("one", "two")]
+    with safeload.guard(timeout=8), ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(succeeds, [ctypes.CDLL, other_load], rivals))
+    assert results == list(map(is_loaded, rivals))
+    assert sorted(results) == [False, True]
+
+
+def test_many_threads_import_at_once(site):
+    names = [f"package{number}" for number in range(6)]
+    for name in names:
+        native_package(site, name)
+        with (site / name / "__init__.py").open("a") as source:
+            source.write(f"import decimal, sqlite3, {names[0]}")
+    with safeload.guard(strict=True), ThreadPoolExecutor(len(names)) as pool:
+        assert [module.__name__ for module in pool.map(__import__, names)] == names
+
+
+def test_a_hang_does_not_hold_up_another_thread(copies, runs):
+    copies.build(on_load(leave_mark(runs) + HANG))
+    with safeload.guard(timeout=8):
+        thread = threading.Thread(target=succeeds, args=(ctypes.CDLL, copies.first), daemon=True)
+        thread.start()
+        wait_until(lambda: marks(runs))
+        assert (succeeds(ctypes.CDLL, copies.second), thread.is_alive()) == (True, True)
+
+
+@linux
+def test_a_fork_has_a_child_of_its_own(copies):
+    bad, good = copies.build(on_load("abort();")), copies.other("first", "other")
+    with safeload.guard(strict=True):
+        ctypes.CDLL(str(copies.second))
+        before = children()
+        pid = os.fork()
+        if pid == 0:
+            os._exit([succeeds(ctypes.CDLL, path) for path in (bad, good)] == [False, True])
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+        assert (succeeds(ctypes.CDLL, good), children()) == (True, before)
+
+
+@linux
+@pytest.mark.parametrize("framework", ["gevent", "eventlet"])
+def test_greenlets_are_guarded(copies, framework):
+    bad = copies.build(on_load("abort();"))
+    good = [copies.other("host", f"good{number}") for number in range(3)]
+    done = cli("run", sys.executable, script("guarded_greenlets"), framework, bad, *good)
+    assert done.stdout.split() == ["6", "42", "42", "42"], done.stderr

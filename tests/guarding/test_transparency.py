@@ -1,0 +1,208 @@
+"""A healthy program behaves as it would without the guard."""
+
+import _imp
+import ctypes
+import os
+import sys
+import threading
+
+import cffi
+import psutil
+import pytest
+
+import safeload
+from support import (
+    PART,
+    USES_PART,
+    c_string,
+    children,
+    forbid_children,
+    is_gone,
+    leave_mark,
+    marks,
+    native_package,
+    needs_variable,
+    on_exit,
+    on_load,
+    preload,
+    python,
+    takes_lock,
+    wait_until,
+)
+
+pytestmark = pytest.mark.safeload
+linux = pytest.mark.linux
+
+
+def opened(path, *arguments, **keywords):
+    return ctypes.CDLL(str(path), *arguments, **keywords)
+
+
+def test_closing_the_last_guard_restores_everything(copies):
+    def hooked():
+        return _imp.create_dynamic, dict(vars(ctypes)), cffi.api._load_backend_lib, sys.meta_path[:]
+
+    before = hooked()
+    first, second = safeload.guard(), safeload.guard()
+    first.close(), first.close()
+    with pytest.raises(safeload.LoadError):
+        opened(copies.build(on_load("abort();")))
+    opened(copies.second)
+    second.close()
+    assert (hooked(), children()) == (before, [])
+
+
+def test_an_inner_guard_keeps_the_outer_ones_settings(copies):
+    copies.build(on_load('chdir("/");'))
+    with safeload.guard(strict=True), safeload.guard():
+        with pytest.raises(safeload.LoadError):
+            opened(copies.first)
+        with safeload.guard(strict=False):
+            assert opened(copies.first).answer() == 42
+
+
+@pytest.mark.parametrize("keywords", [{"strict": "yes"}, {"timeout": -1}])
+def test_a_bad_argument_installs_nothing(keywords):
+    original = _imp.create_dynamic
+    with pytest.raises((TypeError, ValueError)):
+        safeload.guard(**keywords)
+    assert _imp.create_dynamic is original
+
+
+@pytest.mark.parametrize("name", [42, "a\0b"])
+def test_a_bad_name_gets_the_usual_error(name):
+    with pytest.raises((TypeError, ValueError)) as plain:
+        ctypes.CDLL(name)
+    with safeload.guard(strict=True), pytest.raises(plain.type):
+        ctypes.CDLL(name)
+
+
+def test_a_loaded_library_needs_no_child(copies, monkeypatch):
+    handle = preload(copies.second)._handle
+    forbid_children(monkeypatch)
+    with safeload.guard(strict=True):
+        assert opened(copies.second)._handle == handle
+
+
+def test_one_child_follows_variables_refusals_and_unguarded_loads(copies, runs, monkeypatch):
+    counter = copies.other("first", "counter", on_load(leave_mark(runs)))
+    part = copies.other("host", "part", PART)
+    user = copies.other("first", "user", USES_PART, part)
+    fussy = copies.other("first", "fussy", on_load(needs_variable("READY")))
+    with safeload.guard(strict=True):
+        opened(counter)
+        with pytest.raises(OSError):
+            opened("libabsent.so")
+        monkeypatch.setenv("READY", "1")
+        opened(fussy)
+        assert marks(runs) == 2
+        safeload.load(part)  # which a child of its own probes
+        opened(user)
+        assert marks(runs) == 3
+
+
+@linux
+def test_the_guard_starts_no_thread(copies):
+    before = psutil.Process().num_threads()
+    with safeload.guard():
+        opened(copies.second)
+        assert (psutil.Process().num_threads(), len(children())) == (before, 1)
+
+
+@linux
+def test_scope_and_binding_flags_reach_the_child(copies, site):
+    part, user = copies.other("host", "part", PART), copies.build(USES_PART)
+    native_package(site, "lazy", "int absent(void); int call(void) { return absent(); }")
+    with safeload.guard(strict=True):
+        opened(part)
+        with pytest.raises(safeload.LoadError, match="undefined symbol: part"):
+            opened(user)
+        opened(part, ctypes.RTLD_GLOBAL)
+        assert opened(user).answer() == 42
+        with pytest.raises(safeload.UnsafeImportError, match="undefined symbol: absent"):
+            __import__("lazy")
+        sys.setdlopenflags(os.RTLD_LAZY)
+        assert __import__("lazy")._core
+
+
+@pytest.mark.windows
+def test_winmode_and_dll_directories_reach_the_child(copies, monkeypatch):
+    copies.build(USES_PART, part := copies.other("host", "part", PART))
+    monkeypatch.setenv("PATH", f"{copies.second.parent}{os.pathsep}{os.environ['PATH']}")
+    other = copies.other("second", "other")
+    with safeload.guard(strict=True):
+        for path in (other.name, copies.first):
+            with pytest.raises(safeload.LoadError):
+                opened(path)
+        assert opened(other.name, winmode=0).answer() == 42
+        with os.add_dll_directory(part.parent):
+            assert opened(copies.first).answer() == 42
+
+
+def test_a_relative_path_follows_the_working_directory(copies):
+    copies.build(on_load("abort();"))
+    with safeload.guard(strict=True):
+        opened(copies.other("host", "other"))
+        os.chdir(copies.second.parent)
+        assert opened(f"./{copies.second.name}").answer() == 42
+
+
+@linux
+def test_a_library_in_memory_is_probed_too(copies):
+    descriptors = [os.memfd_create("library") for _ in range(2)]
+    os.write(descriptors[0], copies.second.read_bytes())
+    os.write(descriptors[1], copies.other("first", "other", on_load("abort();")).read_bytes())
+    with safeload.guard(strict=True):
+        assert opened(f"/proc/self/fd/{descriptors[0]}").answer() == 42
+        with pytest.raises(safeload.LoadError, match="SIGABRT"):
+            opened(f"/proc/self/fd/{descriptors[1]}")
+
+
+@linux
+def test_a_child_that_holds_a_lock_goes_first(copies):
+    copies.build(takes_lock(copies, "abort();"))
+    with safeload.guard():
+        assert opened(copies.first).answer() == 42
+
+
+def test_a_pid_file_is_gone_before_the_host_loads(copies, tmp_path):
+    name = c_string(tmp_path / "pid")
+    start = f'if (!access({name}, 0)) abort(); fclose(fopen({name}, "w"));'
+    copies.build(on_load(start) + on_exit(f"remove({name});"))
+    python("import ctypes; safeload.guard(); ctypes.CDLL(sys.argv[1])", copies.first, cwd=tmp_path)
+    assert not (tmp_path / "pid").exists()
+
+
+def test_the_child_exits_normally_when_the_host_does(copies, runs):
+    copies.build(on_exit(leave_mark(runs)))
+    python("import ctypes; safeload.guard(); ctypes.CDLL(sys.argv[1])", copies.first)
+    assert marks(runs) == 2
+
+
+def test_an_idle_child_ends_by_itself_and_is_replaced(copies):
+    with safeload.guard(strict=True):
+        opened(copies.second)
+        (child,) = children()
+        wait_until(lambda: is_gone(child))
+        with pytest.raises(safeload.LoadError):
+            opened(copies.other("first", "other", on_load("abort();")))
+
+
+@linux
+def test_a_daemon_may_close_every_descriptor(copies):
+    code = """
+        import ctypes
+        safeload.guard(strict=True)
+        ctypes.CDLL(sys.argv[1])
+        os.closerange(3, 1000)
+        files = [open(os.devnull) for _ in range(20)]
+        print(ctypes.CDLL(sys.argv[2]).answer(), {file.read() for file in files})
+    """
+    assert python(code, copies.second, copies.other("first", "other")) == "42 {''}"
+
+
+def test_safeloads_own_calls_work_under_the_guard(copies):
+    copies.build(on_load("abort();"))
+    with safeload.guard(strict=True):
+        copies.falls_through("crashed", "exited", check=lambda library: library.answer() == 42)
+        assert safeload.run_isolated(threading.active_count) == 1
