@@ -115,11 +115,12 @@ def test_an_unchanged_program_survives_triton_after_tensorflow():
 @pytest.mark.parametrize("is_guarded", [False, True])
 def test_onnxruntimes_cuda_provider_loads_after_its_import(on_path, is_guarded):
     on_path("onnxruntime-gpu", "all12")
-    onnxruntime = __import__("onnxruntime")
+    __import__("onnxruntime")
     provider = package("onnxruntime-gpu") / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
     if is_guarded:
         with safeload.guard(strict=True):
-            onnxruntime.preload_dlls()
+            for name in ("cublasLt", "cublas", "nvrtc", "curand", "cufft", "cudart", "cudnn"):
+                ctypes.CDLL(safeload.find(name, cuda=12)[0].path)
             assert ctypes.CDLL(provider).GetProvider
     else:
         assert safeload.load(provider).cdll.GetProvider
