@@ -44,6 +44,7 @@ class _Child:
         self._replies = replies
         self._pid = os.getpid()
         self._opener = Opener()
+        self._is_mirror = False
 
     def run(self, steps: list[tuple[Any, ...]]) -> None:
         for verb, *arguments in steps:
@@ -97,6 +98,7 @@ class _Child:
             native.set_dll_directories(dll_directories)
         self._opener.stack_size = stack_size
         self.idle_seconds = idle_seconds
+        self._is_mirror = True
         return self._footprint()
 
     def _prepare(self) -> bytes:
@@ -110,6 +112,8 @@ class _Child:
     def _exit(self) -> None:
         """Exit as the host would: Python finalises, and then every destructor runs."""
         native.write_at_exit(self._replies, pack([None, None]))
+        if self._is_mirror:
+            gc.freeze()  # collecting a large package's objects would double the time of the exit
         sys.exit()
 
     def _reply_with_error(self, error: Exception) -> None:

@@ -45,7 +45,7 @@ def record_import(report: Report, encoded_name: bytes, origin: bytes | None) -> 
     if origin and top not in sys.modules:
         _find_as_the_host_does(top, os.fsdecode(origin))
 
-    recorder, files_before = _Recorder(report), effects.observe()["files"]
+    recorder, files_before = _Recorder(report), effects.lock_files()
     outcome, text, blamed = "imported", "", None
     try:
         importlib.import_module(name)
@@ -57,7 +57,7 @@ def record_import(report: Report, encoded_name: bytes, origin: bytes | None) -> 
         text, blamed = f"{type(error).__name__}: {error}", recorder.load_behind(error)
     finally:
         recorder.stop()
-    has_made_files = effects.observe()["files"] != files_before
+    has_made_files = bool(effects.lock_files() - files_before - {"__pycache__"})
     return ["files"] if has_made_files else [], outcome, encode(text), blamed
 
 

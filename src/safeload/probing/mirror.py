@@ -110,18 +110,23 @@ class Mirror:
             outcome = replica.run(steps, timeout, is_watched=self.is_warm)
             if not replica.is_idle:
                 self.end_child()
-            if not was_killed(outcome.failure):
+            if not (was_killed(outcome.failure) or replica.was_lost):
                 break
         _raise_if_out_of_memory(outcome.failure, memory_kills)
         return outcome
 
     def _follow(self, snapshot: HostSnapshot, steps: Sequence[Step], seconds: float) -> Replica:
         """Return a child that has replayed the host, leaving out whatever kills it."""
+        needs_python = sending.needs_python(steps)
+        if self._replica and not needs_python and self._replica.is_current(snapshot):
+            self._replica.child.is_cancelled = self.is_cancelled
+            return self._replica
+
         suspect, deaths = None, 0
         while True:
-            if self._replica is None or self._replica.is_new or self._replica.is_spent:
+            if self._replica is None or self._replica.is_new:  # a whole replay lies ahead
                 snapshot = replay.with_needed_imports(snapshot)
-            runs_python = bool(snapshot.imports) or sending.needs_python(steps)
+            runs_python = bool(snapshot.imports) or needs_python
             replica = self.start(snapshot, runs_python)
             was_new = replica.is_new
             memory_kills = process.memory_kills() if deaths else None

@@ -49,10 +49,12 @@ class Replica:
         self.is_new = True
         self.is_idle = False  # the child has loaded something, and waits for more steps
         self.is_spent = False  # the child is no longer like the host, whatever it holds
+        self.was_lost = False  # the child ended while it was idle, so no step is to blame
         self.has_made_files = False  # an open may have made one, such as a pid file
         self._runs_python = runs_python
         self._settings = settings._replace(dll_directories=[])  # those are not inherited
-        self._footprint: object = None
+        self._stack_size: int | None = None
+        self._footprint: object = None  # None if it is out of date
         self._lead: list[int] | None = None  # see `is_in_step`
 
     def can_follow(self, settings: Settings, runs_python: bool) -> bool:
@@ -73,7 +75,8 @@ class Replica:
         variables = _changes(self._settings.environment, settings.environment)
         folders = settings.dll_directories
         new_folders = None if folders == self._settings.dll_directories else folders
-        steps: list[Step] = [("follow", variables, new_folders, native.thread_stack_size(), idle)]
+        self._stack_size = native.thread_stack_size()
+        steps: list[Step] = [("follow", variables, new_folders, self._stack_size, idle)]
         if self._runs_python:
             steps.insert(0, sending.adoption())
         self.is_new = self.is_idle = False
@@ -83,6 +86,16 @@ class Replica:
         if failure is None:
             self._settings, self._footprint = settings, values[-1]
         return failure
+
+    def is_current(self, snapshot: HostSnapshot) -> bool:
+        """Say whether there is nothing to follow and nothing to replay."""
+        return (
+            not self.is_spent
+            and self.is_in_step(snapshot)
+            and self._settings == snapshot.settings()
+            and self._stack_size == native.thread_stack_size()
+            and self.child.is_reachable()
+        )
 
     def is_in_step(self, snapshot: HostSnapshot) -> bool:
         """Say whether the host has made just the child's loads since `mark_in_step`.
@@ -136,6 +149,7 @@ class Replica:
     def run(self, steps: Sequence[Step], timeout: float, is_watched: bool) -> Outcome:
         """Run steps. A child that is to outlive the host's own load must be watched."""
         self.child.take_output()  # the host's libraries printed this, and not the candidate
+        self.is_idle, self._footprint = False, None
         if is_watched:
             values, failure = self._run_watched(steps, timeout)
         else:
@@ -152,13 +166,15 @@ class Replica:
     def _run_watched(
         self, steps: Sequence[Step], timeout: float
     ) -> tuple[list[Any], StepFailure | None]:
-        watched = [each for step in steps for each in (step, _FOOTPRINT)]
+        watched = [_FOOTPRINT, *[each for step in steps for each in (step, _FOOTPRINT)]]
         answers, failure = self.child.run(watched, timeout)
-        values, footprints = answers[::2], answers[1::2]
-        before = [self._footprint, *footprints]
-        self.is_spent |= any(map(traces.changes_footprint, steps, before, footprints))
+        footprints, values = answers[::2], answers[1::2]
+        self.was_lost = not answers
+        self.is_spent |= any(map(traces.changes_footprint, steps, footprints, footprints[1:]))
+        if failure is None:
+            self._footprint = footprints[-1]
         # A step has not really passed if the child died before the footprint after it.
-        return values[: len(footprints)], failure
+        return values[: len(footprints[1:])], failure
 
     def _take_note(self, step: Step, value: object) -> None:
         self.is_spent |= traces.spoils_child(step, value)

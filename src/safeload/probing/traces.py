@@ -14,7 +14,8 @@ from ..system import loader
 HAZARDOUS_EFFECTS = ("floating-point", "signals", "working-directory", "descriptors")
 # A library that keeps a pid file needs one of these, to remove the file or to test its process.
 _PID_FILE_CALLS = frozenset(
-    ("unlink", "unlinkat", "remove", "rmdir", "kill", "_unlink", "DeleteFileA", "DeleteFileW")
+    {"unlink", "unlinkat", "remove", "rmdir", "kill", "shm_unlink", "sem_unlink"}
+    | {"_unlink", "DeleteFileA", "DeleteFileW"}
 )
 _VERBS_WITH_EFFECTS = ("open", "open_as", "import")
 

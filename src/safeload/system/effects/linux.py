@@ -40,6 +40,12 @@ def observe() -> dict[str, object]:
     }
 
 
+def lock_files() -> set[str]:
+    """Name what is in the working directory, and in the folders for locks."""
+    readable = [folder for folder in (os.curdir, *_LOCK_FOLDERS) if os.access(folder, os.R_OK)]
+    return {name for folder in readable for name in os.listdir(folder)}
+
+
 def undo_replay() -> None:
     """Disarm the timers, ignore SIGPIPE again, and go back to the host's working directory."""
     for timer in _INTERVAL_TIMERS:

@@ -27,6 +27,11 @@ def observe() -> dict[str, object]:
     }
 
 
+def lock_files() -> set[str]:
+    """Name what is in the working directory."""
+    return set(os.listdir())
+
+
 def undo_replay() -> None:
     """Go back to the host's working directory."""
     os.chdir(_first_directory)
