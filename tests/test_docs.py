@@ -13,7 +13,10 @@ from support import ROOT, command, package
     "page",
     [
         "README.md",
-        *[f"docs/{page}.md" for page in ("architecture", "guard", "hazards", "services", "testing")],
+        *[
+            f"docs/{page}.md"
+            for page in ("architecture", "guard", "hazards", "services", "testing")
+        ],
     ],
 )
 def test_examples_run(page, tmp_path):

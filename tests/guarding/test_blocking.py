@@ -176,3 +176,21 @@ def test_an_error_is_logged_after_the_program_has_configured_logging(copies):
         except OSError: pass
     """
     assert "Fix: replace the file" in python(code, copies.build(ABORTS), copies.second)
+
+
+@pytest.mark.parametrize("load", [ctypes.CDLL, safeload.load])
+def test_a_crash_in_a_dependency_names_that_file(copies, load):
+    part = copies.other("first", "part", PART + ABORTS)
+    copies.build(USES_PART, part, flags=runpath("$ORIGIN"))
+    with safeload.guard():
+        assert f"while loading {part}" in str(blocked(copies.first, load))
+
+
+@pytest.mark.parametrize("load", [__import__, safeload.import_module])
+def test_no_order_of_imports_is_advised_if_one_makes_the_other(site, load):
+    state = "int flag; int is_set(void) { return flag; } void set(void) { flag = 1; }"
+    for name, start in {"setter": "set();", "fussy": "if (is_set()) abort();"}.items():
+        native_package(site, name, on_load(start), build(site / name / file_name("state"), state))
+    (site / "fussy/__init__.py").write_text("import setter; from . import _core")
+    with safeload.guard(), pytest.raises(ImportError, match="Fix: load it before importing setter"):
+        load("fussy")

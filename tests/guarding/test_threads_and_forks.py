@@ -86,3 +86,16 @@ def test_greenlets_are_guarded(copies, framework):
     good = [copies.other("host", f"good{number}") for number in range(3)]
     done = cli("run", sys.executable, script("guarded_greenlets"), framework, bad, *good)
     assert done.stdout.split() == ["6", "42", "42", "42"], done.stderr
+
+
+@linux
+def test_a_fork_during_another_threads_probe_guards_its_new_threads(copies, runs):
+    slow = copies.other("first", "slow", on_load(leave_mark(runs) + "nap(1000);"))
+    bad = copies.build(on_load("abort();"))
+    with safeload.guard(), ThreadPoolExecutor(1) as pool:
+        pool.submit(ctypes.CDLL, str(slow))
+        wait_until(lambda: marks(runs))
+        pid = os.fork()
+        if pid == 0:
+            os._exit(ThreadPoolExecutor(1).submit(succeeds, ctypes.CDLL, bad).result())
+        assert os.waitpid(pid, 0)[1] == 0

@@ -1,10 +1,10 @@
 """A healthy program behaves as it would without the guard."""
 
-import _imp
 import ctypes
 import os
 import sys
 import threading
+from importlib.machinery import ExtensionFileLoader
 
 import cffi
 import psutil
@@ -16,6 +16,9 @@ from support import (
     USES_PART,
     c_string,
     children,
+    cli,
+    command,
+    extension,
     forbid_children,
     is_gone,
     leave_mark,
@@ -40,7 +43,12 @@ def opened(path, *arguments, **keywords):
 
 def test_closing_the_last_guard_restores_everything(copies):
     def hooked():
-        return _imp.create_dynamic, dict(vars(ctypes)), cffi.api._load_backend_lib, sys.meta_path[:]
+        return (
+            ExtensionFileLoader.create_module,
+            dict(vars(ctypes)),
+            cffi.api._load_backend_lib,
+            sys.meta_path[:],
+        )
 
     before = hooked()
     first, second = safeload.guard(), safeload.guard()
@@ -63,10 +71,10 @@ def test_an_inner_guard_keeps_the_outer_ones_settings(copies):
 
 @pytest.mark.parametrize("keywords", [{"strict": "yes"}, {"timeout": -1}])
 def test_a_bad_argument_installs_nothing(keywords):
-    original = _imp.create_dynamic
+    original = ExtensionFileLoader.create_module
     with pytest.raises((TypeError, ValueError)):
         safeload.guard(**keywords)
-    assert _imp.create_dynamic is original
+    assert ExtensionFileLoader.create_module is original
 
 
 @pytest.mark.parametrize("name", [42, "a\0b"])
@@ -206,3 +214,43 @@ def test_safeloads_own_calls_work_under_the_guard(copies):
     with safeload.guard(strict=True):
         copies.falls_through("crashed", "exited", check=lambda library: library.answer() == 42)
         assert safeload.run_isolated(threading.active_count) == 1
+
+
+def test_a_warning_from_an_init_function_names_the_same_line(tmp_path):
+    warn = 'for (int n = 1; n < 9; n++) PyErr_WarnFormat(0, n, "%d", n)'
+    extension(
+        tmp_path, "old", "int PyErr_WarnFormat(void *, long long, char *, ...);", on_init=warn
+    )
+    plain, guarded = (
+        command("-c", f"{start}; import old", cwd=tmp_path).stderr.splitlines()
+        for start in ("pass", "import safeload; safeload.guard()")
+    )
+    named = [[line for line in lines if line.startswith("<string>")] for lines in (plain, guarded)]
+    assert named[0] == named[1] != []
+
+
+@linux
+def test_a_subinterpreter_is_guarded_too(copies):
+    code = """
+import sys, _testcapi
+_testcapi.run_in_subinterp(f'''
+import ctypes
+print(ctypes.CDLL({sys.argv[1]!r}).answer())
+try: ctypes.CDLL({sys.argv[2]!r})
+except OSError: print("blocked", flush=True)
+''')"""
+    pytest.importorskip("_testcapi")  # a distribution may ship CPython without it
+    done = cli("run", sys.executable, "-c", code, copies.second, copies.build(on_load("abort();")))
+    assert done.stdout.split() == ["42", "blocked"], done.stderr
+
+
+def test_a_program_may_empty_its_module_path(copies):
+    code = """
+        import ctypes
+        safeload.guard()
+        sys.path.clear()
+        for path in ("libabsent.so", sys.argv[1]):
+            try: ctypes.CDLL(path)
+            except OSError as error: print(isinstance(error, safeload.LoadError))
+    """
+    assert python(code, copies.build(on_load("abort();"))).split() == ["False", "True"]

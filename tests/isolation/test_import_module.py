@@ -14,6 +14,7 @@ from support import (
     USES_PART,
     WINDOWS,
     build,
+    extension,
     file_name,
     forbid_children,
     leave_mark,
@@ -239,3 +240,16 @@ def test_a_package_that_dies_in_a_second_process_is_done_without(site, module, c
     __import__("jealous")
     assert safeload.import_module(module("answer = 42")).answer == 42
     assert "importing jealous again" in caplog.text
+
+
+def test_a_submodule_on_a_path_that_only_the_host_has_is_tried(site, tmp_path):
+    native_package(site, "hub")
+    extension(tmp_path / "plug-ins", "plug", on_init="abort()")
+    __import__("hub").__path__.append(str(tmp_path / "plug-ins"))
+    assert "in its initialisation" in str(unsafe("hub.plug"))
+
+
+def test_an_accident_in_a_handler_does_not_blame_an_optional_library(module):
+    __import__(module("", "settings")).fallback = 42
+    source = "import settings\ntry: ctypes.CDLL('libnowhere.so')\n"
+    assert safeload.import_module(module(source + "except OSError: n = settings.fallback")).n == 42

@@ -44,6 +44,14 @@ def top_package(name: str) -> str:
     return name
 
 
+def is_imported_within(inner: str, outer: str) -> bool:
+    """Say whether a package was imported during an import that has not finished yet."""
+    # A module enters `sys.modules` when its import starts, and moves to the end when that ends.
+    names = list(sys.modules)
+    is_known = is_being_imported(outer) and inner in names and outer in names
+    return is_known and names.index(outer) < names.index(inner)
+
+
 def is_being_imported(name: str) -> bool:
     """Say whether a module, or a package above it, has begun to run and not yet finished."""
     return any(getattr(imported_spec(each), "_initializing", False) for each in lineage(name))

@@ -1,7 +1,5 @@
 """Pieces of the sentences in error messages. A healthy load does not import this."""
 
-import difflib
-import shlex
 import sys
 from collections.abc import Iterable
 
@@ -13,6 +11,8 @@ def plural(count: int, noun: str) -> str:
 
 def near_name(name: str, known: Iterable[str]) -> str | None:
     """Return the known name that `name` is probably a misspelling of."""
+    import difflib
+
     by_lower_case = {each.lower(): each for each in known if each != name}
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75)
     return by_lower_case[close[0]] if close else None
@@ -24,4 +24,6 @@ def shell_command(*words: str) -> str:
         import subprocess  # on Linux this would load extension modules into the host
 
         return subprocess.list2cmdline(words)
+    import shlex
+
     return shlex.join(words)

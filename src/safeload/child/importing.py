@@ -18,32 +18,37 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from .. import hooks
+from .._util.modules import lineage
 from ..hooks.patches import Patches
 from ..system import effects, native
 from .protocol import encode
 
 _MAX_CHAINED_EXCEPTIONS = 20
+# A handler that raises one of these has a fault of its own, and is not passing a refusal on.
+_ACCIDENTS = (AttributeError, LookupError, NameError, TypeError)
 
 Report = Callable[..., None]
 # The effects, the outcome, the exception as text, and the number of the load that caused it.
 Imported = tuple[list[str], str, bytes, int | None]
 
 
-def record_import(report: Report, encoded_name: bytes, origin: bytes | None) -> Imported:
+def record_import(report: Report, encoded_name: bytes, origins: list[bytes]) -> Imported:
     """Import a module. The outcome is "imported", "absent" or "raised".
 
-    `origin` is the host's file for the top-level module, perhaps from a finder that only the host
-    has. A module that exits ends the child.
+    `origins` has the host's file for each package above the module, and then for the module. It may
+    come from a finder, or a `__path__`, that only the host has. A module that exits ends the child.
     """
     name = encoded_name.decode()
     top = name.partition(".")[0]
-    if origin and top not in sys.modules:
-        _find_as_the_host_does(top, os.fsdecode(origin))
+    for dotted, origin in zip(lineage(name), origins, strict=False):
+        if origin and dotted not in sys.modules:
+            _find_as_the_host_does(dotted, os.fsdecode(origin))
 
     recorder, files_before = _Recorder(report), effects.lock_files()
     outcome, text, blamed = "imported", "", None
@@ -69,9 +74,14 @@ def _exit_at_once(code: object) -> None:
 
 
 def _find_as_the_host_does(name: str, origin: str) -> None:
-    found_here = importlib.util.find_spec(name)
     hosts = importlib.util.spec_from_file_location(name, origin)
-    if hosts and (found_here is None or found_here.origin != hosts.origin):
+    if hosts is None:
+        return
+    if "." in name:  # its parent has yet to run, and may have its own way to find it
+        sys.meta_path.append(_OneModule(hosts))
+        return
+    found_here = importlib.util.find_spec(name)
+    if found_here is None or found_here.origin != hosts.origin:
         sys.meta_path.insert(0, _OneModule(hosts))
 
 
@@ -110,14 +120,16 @@ class _Recorder:
                     return number
         return None
 
-    def _record(self, call: hooks.Call, proceed: Callable[[], Any]) -> Any:
+    @contextmanager
+    def _record(self, call: hooks.Call) -> Iterator[None]:
         if call.module is None and native.runs_no_code(*call.arguments):
-            return proceed()
+            yield
+            return
         number = self._modules[call.module] = next(self._numbers)
         self._report("call", number, *call.arguments, call.module, call.importer)
         is_refused = not self._open(call, number)
         try:
-            return proceed()
+            yield
         except (OSError, ImportError) as error:
             if is_refused:
                 self._refusals[str(error)] = number
@@ -156,4 +168,4 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
     """Yield an exception and its causes. An absent module is a cause of its own."""
     while error is not None and not isinstance(error, ModuleNotFoundError):
         yield error
-        error = error.__cause__ or error.__context__
+        error = error.__cause__ or (None if isinstance(error, _ACCIDENTS) else error.__context__)

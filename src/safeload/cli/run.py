@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from argparse import Namespace
 
@@ -26,7 +27,10 @@ def run(options: Namespace, terminal: Terminal) -> bool:
         process.hand_over(command, environment)
     except OSError as error:
         is_absent = isinstance(error, FileNotFoundError)
-        reason = "there is no such command" if is_absent else error.strerror
+        reason = error.strerror
+        if is_absent:
+            is_there = shutil.which(command[0])
+            reason = "its interpreter is missing" if is_there else "there is no such command"
         print(printable(f"safeload: cannot run {command[0]}: {reason}"), file=sys.stderr)
         if command[0].endswith(".py") and os.path.isfile(command[0]):
             advice = shell_command("safeload", "run", "python", *command)

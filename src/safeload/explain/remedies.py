@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from .. import catalog
-from .._util.modules import top_package
+from .._util.modules import is_imported_within, top_package
 from .._util.wording import shell_command
 from ..already_loaded import LoadedLibrary
 from ..already_loaded.importers import finished_importer_of
@@ -87,7 +87,7 @@ def keep_apart(cause: Interference, culprit: LoadedLibrary) -> str:
 
 def _go_first(module: str | None, culprit: LoadedLibrary) -> str:
     importer = finished_importer_of(culprit)
-    if module is None:
+    if module is None or (importer and is_imported_within(importer, top_package(module))):
         return f"load it before {catalog.origin(culprit.path, importer)}"
     if importer and importer != top_package(module):
         return f"import {module} before {importer}"

@@ -6,6 +6,7 @@ import _thread
 import os
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from .. import hooks, request
@@ -13,10 +14,6 @@ from . import Guard
 from .rehearsal import Rehearsal
 from .screening import Policy, screen
 from .shared_mirror import shared
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 
 class _Guards:
@@ -76,6 +73,6 @@ def _policy_here() -> Policy | None:
     return None
 
 
-def _intercept(call: hooks.Call, proceed: Callable[[], Any]) -> Any:
+def _intercept(call: hooks.Call) -> AbstractContextManager[None]:
     policy = _policy_here()
-    return screen(call, proceed, policy) if policy else proceed()
+    return screen(call, policy) if policy else nullcontext()

@@ -1,4 +1,8 @@
-"""The log records, notes and errors for a guarded load."""
+"""The log records, notes and errors for a guarded load.
+
+Words take imports, and the program may have left no way to make them: it may have changed its user
+or `sys.path`. That never changes what happens to the call.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,9 @@ from ..hooks import Call
 from ..loading.log import CallLog
 from ..probing import native_calls
 from ..probing.verdict import Verdict
+from ..results import Attempt
+
+_NO_WORDS = (ImportError, AttributeError, OSError)  # the second, if the program shadows a module
 
 _reasons_warned_of: set[str] = set()
 
@@ -28,11 +35,12 @@ class CallReport:
     def passed(self, verdict: Verdict) -> None:
         """Log a pass. One with a hazard is a warning."""
         if verdict.hazards or log.is_debugging():
-            self._log.verdicts(self._target, [verdict], is_loaded=True)
+            self._write(verdict)
 
     def refused(self, verdict: Verdict) -> str:
         """Log a plain refusal, and return the note for the exception that the host will get."""
-        self._log.verdicts(self._target, [verdict], is_loaded=False)
+        if log.is_debugging():
+            self._write(verdict)
         return f"safeload tried this in a child first:\n{_trail(verdict)}"
 
     def blocked(self, verdict: Verdict) -> SafeloadError:
@@ -40,20 +48,23 @@ class CallReport:
         is_harmful = native_calls.is_dangerous(verdict) or isinstance(verdict.cause, Hazardous)
         if is_harmful:
             self._log.failure = log.ERROR  # callers often swallow the exception
-        self._log.verdicts(self._target, [verdict], is_loaded=False)
+        self._write(verdict)
 
         module = self._call.module
         headline = f"cannot import {module} safely" if module else f"cannot load {self._target}"
         if verdict.refusal and not is_harmful:
             headline = verdict.refusal.text  # callers search the loader's words for a name
         text = f"{printable(headline)}\n{_trail(verdict)}"
+        attempts: tuple[Attempt, ...] = ()
+        with suppress(*_NO_WORDS):
+            attempts = attempts_for([verdict])
 
         error: SafeloadError
         if module:
-            error = UnsafeImportError(text, attempts_for([verdict]), module)
+            error = UnsafeImportError(text, attempts, module)
             error.path = self._call.name
         else:
-            error = LoadError(text, attempts_for([verdict]))
+            error = LoadError(text, attempts)
         error._ends_search = is_harmful
         return error
 
@@ -61,16 +72,22 @@ class CallReport:
         """Return the error for a call that no child could repeat faithfully."""
         return ProbeUnavailableError(f"no verdict on {printable(self._target)}\n{_trail(verdict)}")
 
-    def no_verdict(self, error: ProbeUnavailableError) -> None:
+    def no_verdict(self, error: Exception) -> None:
         """Warn that a call goes ahead unguarded. A reason that recurs gets one warning."""
         reason = str(error)
         level = log.DEBUG if reason in _reasons_warned_of else log.WARNING
         _reasons_warned_of.add(reason)
-        with suppress(OSError, ImportError):  # the same shortage can stop `import logging`
+        with suppress(*_NO_WORDS):
             self._log.no_verdict(self._target, f"loading it unguarded: {reason}", level)
+
+    def _write(self, verdict: Verdict) -> None:
+        with suppress(*_NO_WORDS):
+            self._log.verdicts(self._target, [verdict], is_loaded=verdict.passed)
 
 
 def _trail(verdict: Verdict) -> str:
-    from ..explain.errors import trail
+    with suppress(*_NO_WORDS):
+        from ..explain.errors import trail
 
-    return trail([verdict])
+        return trail([verdict])
+    return printable(f"  {verdict.cause!r}")

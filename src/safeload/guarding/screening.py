@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import signal  # noqa: F401  # names a crash, when the program's `sys.path` may no longer find it
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from .._util import files, paths
 from .._util.record import Record
@@ -25,14 +27,12 @@ from .rehearsal import Rehearsal
 from .reporting import CallReport
 from .shared_mirror import shared
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 _MAX_ROUNDS = 16
 
 # The threads that are screening a load. The guard's own imports must not come back to it.
 _busy: set[int] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_busy.clear)  # a new thread may get a dead one's id
 
 
 class Policy(Record):
@@ -44,11 +44,13 @@ class Policy(Record):
     rehearsal: Rehearsal | None = None
 
 
-def screen(call: Call, proceed: Callable[[], Any], policy: Policy) -> Any:
-    """Make a call in the child first. Then raise, or have `proceed` make the original call."""
+@contextmanager
+def screen(call: Call, policy: Policy) -> Iterator[None]:
+    """Make a call in the child first. Then raise, or let the `with` block make the real call."""
     thread = threading.get_ident()
     if thread in _busy or sys.is_finalizing() or native.runs_no_code(*call.arguments):
-        return proceed()
+        yield
+        return
 
     with Opening(call.arguments) as opening:
         try:
@@ -61,7 +63,7 @@ def screen(call: Call, proceed: Callable[[], Any], policy: Policy) -> Any:
         changes_float_mode = verdict is not None and "floating-point" in verdict.hazards
         try:
             with native.KeepFloatMode() if changes_float_mode else nullcontext():
-                return proceed()
+                yield
         except (OSError, ImportError) as error:
             if note and sys.version_info >= (3, 11):
                 error.add_note(note)
@@ -74,19 +76,20 @@ def _decide(call: Call, policy: Policy, opening: Opening) -> tuple[Verdict | Non
     try:
         with os_errors_as_unavailable():
             verdict = _reach_verdict(call, policy, opening)
-            if verdict.is_unproven:
-                raise report.lack_of_proof(verdict)
-            if verdict.passed:
-                report.passed(verdict)
-                return verdict, None
-            if policy.is_strict or native_calls.is_dangerous(verdict):
-                raise report.blocked(verdict)
-            return verdict, report.refused(verdict)
-    except ProbeUnavailableError as error:
+        if verdict.is_unproven:
+            raise report.lack_of_proof(verdict)
+    except (ProbeUnavailableError, ImportError) as error:  # as after a chroot, or a setuid
         if policy.is_strict:
             raise
         report.no_verdict(error)
         return None, None
+
+    if verdict.passed:
+        report.passed(verdict)
+        return verdict, None
+    if policy.is_strict or native_calls.is_dangerous(verdict):
+        raise report.blocked(verdict)
+    return verdict, report.refused(verdict)
 
 
 def _reach_verdict(call: Call, policy: Policy, opening: Opening) -> Verdict:

@@ -8,13 +8,11 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from ..loading.openings import PATIENCE_SECONDS, POLL_SECONDS
 from ..probing.mirror import Mirror
 
 # The child ends by itself, because a timer would need a thread, and servers fork.
 IDLE_SECONDS = 10
-# A thread that waits may hold an import lock which the mirror's user needs, so it gives up soon.
-_PATIENCE_SECONDS = 2
-_POLL_SECONDS = 0.001
 
 
 class SharedMirror:
@@ -31,7 +29,7 @@ class SharedMirror:
     @contextmanager
     def borrow(self) -> Iterator[Mirror]:
         """Lend the mirror, or a spare one if another thread keeps it for too long."""
-        free, mirror = self._free, self._take(_PATIENCE_SECONDS)
+        free, mirror = self._free, self._take(PATIENCE_SECONDS)
         if mirror is None:
             with Mirror(is_warm=True) as spare:
                 yield spare
@@ -60,7 +58,7 @@ class SharedMirror:
             except IndexError:
                 if time.monotonic() >= deadline:
                     return None
-                time.sleep(_POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
 
 
 shared = SharedMirror()

@@ -8,9 +8,11 @@ from __future__ import annotations
 import _ctypes
 import _imp
 import ctypes
+from importlib import _bootstrap
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
 from .calls import Call as Call
-from .calls import Intercept, describe_ctypes, describe_import, intercepted
+from .calls import Intercept, around, describe_ctypes, describe_import, intercepted
 from .cffi import CffiHooks
 from .patches import Patches
 
@@ -28,12 +30,16 @@ _CTYPES_FUNCTIONS = (
 
 
 def install(intercept: Intercept) -> Callable[[], None]:
-    """Send every load through `intercept(call, proceed)`. Return the function that undoes this.
+    """Make every load within `with intercept(call)`. Return the function that undoes this."""
 
-    `proceed()` makes the original call.
-    """
+    # This takes the place of the loader's method, and does not wrap it. An init function that warns
+    # counts stack frames to find its importer, so there must be just as many.
+    def create_module(loader: ExtensionFileLoader, spec: ModuleSpec) -> object:
+        with around(intercept, describe_import, spec):
+            return _bootstrap._call_with_frames_removed(_imp.create_dynamic, spec)  # type: ignore[attr-defined]
+
     patches = Patches()
-    patches.wrap(_imp, "create_dynamic", intercepted(describe_import, intercept))
+    patches.replace(ExtensionFileLoader, "create_module", create_module)
     for module, name in _CTYPES_FUNCTIONS:
         patches.wrap(module, name, intercepted(describe_ctypes, intercept))
     cffi_hooks = CffiHooks(patches, intercept)

@@ -6,7 +6,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 
 from .._util.modules import MAIN_MODULES, top_package
 from .._util.record import Record
@@ -33,25 +33,32 @@ class Call(Record):
         return os.fsencode(self.name), self.flags
 
 
-Intercept = Callable[[Call, Callable[[], "Any"]], "Any"]
+Intercept = Callable[[Call], AbstractContextManager[object]]  # the original call is made within
+
+
+def around(
+    intercept: Intercept, describe: Callable[..., Call], *arguments: Any, **keywords: Any
+) -> AbstractContextManager[object]:
+    """Return the context for a load whose arguments `describe` understands."""
+    try:
+        call = describe(*arguments, **keywords)
+    except (TypeError, ValueError, AttributeError):
+        return nullcontext()  # it names no file, or the original will refuse its arguments
+    return intercept(call)
 
 
 def intercepted(describe: Callable[..., Call], intercept: Intercept) -> Callable[..., Any]:
-    """Return the replacement for a loading function, whose arguments `describe` understands."""
+    """Return the replacement for a loading function."""
 
     def replacement(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        proceed = partial(original, *arguments, **keywords)
-        try:
-            call = describe(*arguments, **keywords)
-        except (TypeError, ValueError, AttributeError):
-            call = None  # it names no file, or the original will refuse its arguments
-        return intercept(call, proceed) if call else proceed()
+        with around(intercept, describe, *arguments, **keywords):
+            return original(*arguments, **keywords)
 
     return replacement
 
 
-def describe_import(spec: ModuleSpec, file: object = None) -> Call:
-    """Describe `_imp.create_dynamic`."""
+def describe_import(spec: ModuleSpec) -> Call:
+    """Describe the creation of an extension module."""
     path = _checked(spec.origin)
     if not os.path.dirname(path):
         path = os.path.join(os.curdir, path)

@@ -47,12 +47,15 @@ class CffiHooks:
         if spec is None:
             return None
 
+        loader_patch = Patches()
+
         def run_and_patch(exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
             exec_module(module)
             if module.__name__ == name:  # a loader for an archive serves other modules too
+                loader_patch.undo()
                 self._patch(name, module)
 
-        self._patches.wrap(spec.loader, "exec_module", run_and_patch)
+        loader_patch.wrap(spec.loader, "exec_module", run_and_patch)
         return spec
 
     def _patch(self, name: str, module: ModuleType) -> None:

@@ -31,8 +31,12 @@ class Patches:
                 return original(*arguments, **keywords)
             return replacement(original, *arguments, **keywords)
 
-        self._replaced.append((owner, name, original, wrapper))
-        _set(owner, name, wrapper)
+        self.replace(owner, name, wrapper)
+
+    def replace(self, owner: object, name: str, function: object) -> None:
+        """Put a function in the place of another."""
+        self._replaced.append((owner, name, getattr(owner, name), function))
+        _set(owner, name, function)
 
     def undo(self) -> None:
         """Put back each function, unless other code has replaced it again since."""

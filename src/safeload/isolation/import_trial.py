@@ -6,12 +6,13 @@ import os
 import sys
 from importlib.machinery import ModuleSpec
 
-from .._util.modules import find_spec, lineage
+from .._util.modules import find_spec, lineage, top_package
 from ..causes import (
     IMPORT_CHECK,
     MODULE_INIT,
     ChildDeath,
     ImportRaised,
+    Interference,
     MissingDependency,
     StartupException,
 )
@@ -46,9 +47,8 @@ class ImportTrial:
         self.is_found = bool(specs)
         module_files = [_file_of(spec) for spec in specs]
         innermost_file = next(filter(None, reversed(module_files)), name)
-        top_file = module_files[0] if module_files else None
         self._plan = Plan(Candidate(innermost_file, "path"))
-        self.step = "import", name.encode(), os.fsencode(top_file) if top_file else None
+        self.step = "import", name.encode(), [os.fsencode(file or "") for file in module_files]
         self._check = Check(IMPORT_CHECK, self.step)
 
     def probe(self, mirror: Mirror, snapshot: HostSnapshot, timeout: float) -> Verdict:
@@ -81,6 +81,11 @@ class ImportTrial:
         if load:  # the culprit may be a library that this very import has loaded
             before = _as_it_was(snapshot, record, load)
             verdict = native_calls.find_culprit(verdict, load.call, before, timeout)
+            is_own_doing = load.call.importer == top_package(self._name)
+            if is_own_doing and isinstance(verdict.cause, Interference):
+                is_nested = verdict.culprit not in snapshot.loaded  # so no order of imports helps
+                module = None if is_nested else verdict.cause.module
+                verdict = verdict._replace(cause=verdict.cause._replace(module=module))
         search = CulpritSearch(snapshot, timeout, module=self._name)
         return search.run(verdict, self.probe, [self._check])
 

@@ -14,9 +14,9 @@ from .._util.files import Identity
 from ..system import native
 from .state import state
 
-# A thread that waits may hold a lock which the other thread needs, so it gives up soon.
-_PATIENCE_SECONDS = 2
-_POLL_SECONDS = 0.001
+# A thread that waits may hold an import lock which the other thread needs, so it gives up soon.
+PATIENCE_SECONDS = 2
+POLL_SECONDS = 0.001
 
 
 class Opening:
@@ -35,7 +35,8 @@ class Opening:
     def begin(self, identities: Iterable[Identity], commit_count: int) -> bool:
         """Count as a commit of some files, unless there has been one since `commit_count`."""
         lock = state.commit_lock
-        is_locked = lock.acquire(timeout=_PATIENCE_SECONDS)
+        if not lock.acquire(timeout=PATIENCE_SECONDS):  # a slow commit is under way
+            return False
         try:
             if state.commit_count != commit_count:
                 return False
@@ -44,15 +45,14 @@ class Opening:
             state.commit_count += 1
             return True
         finally:
-            if is_locked:
-                lock.release()
+            lock.release()
 
 
 def await_others() -> None:
     """Wait until the libraries that other threads are about to open are in the process."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + PATIENCE_SECONDS
     for opening in tuple(state.openings):
         while opening.thread != threading.get_ident() and opening in state.openings:
             if native.runs_no_code(*opening.arguments) or time.monotonic() > deadline:
                 break
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)

@@ -54,6 +54,11 @@ class Plan(Record):
         """Whether the candidate is opened in the global scope."""
         return self.opens[-1].is_global
 
+    def dependencies_before(self, path: str) -> tuple[str, ...]:
+        """List the files whose constructors run before those of one file."""
+        paths = [binary.path for binary in self.files]
+        return tuple(paths[: paths.index(path)]) if path in paths else ()
+
 
 def read_library(path: str) -> Binary:
     """Read a candidate's header. Raises BadBinary unless the file is a library."""

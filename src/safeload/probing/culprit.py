@@ -15,7 +15,7 @@ from ..causes import (
     UndefinedSymbol,
 )
 from ..parent import Cancelled, never
-from ..planning.plan import Plan
+from ..planning.plan import Open, Plan
 from ..planning.snapshot import HostSnapshot, Imports
 from . import replay
 from .mirror import Mirror
@@ -74,6 +74,8 @@ class CulpritSearch:
                     culprit = self._bisect(suspects, experiment, mirror, seconds)
                     if culprit:
                         works_if_first = self._works_if_first(alone.plan, checks, mirror, seconds)
+                else:
+                    verdict = self._blame_dependency(verdict, mirror, seconds)
         except Cancelled:
             if self._is_cancelled():  # else the time is up, and what was found so far stands
                 raise
@@ -84,6 +86,17 @@ class CulpritSearch:
 
     def _must_stop(self) -> bool:
         return self._is_cancelled() or time.monotonic() > self._deadline
+
+    def _blame_dependency(self, verdict: Verdict, mirror: Mirror, seconds: float) -> Verdict:
+        """Open the dependencies one by one, in case the constructor that crashed is theirs."""
+        death = verdict.cause
+        if not isinstance(death, ChildDeath) or death.check or not verdict.suspects:
+            return verdict
+        plan = Plan(verdict.candidate, tuple(map(Open, verdict.suspects)))
+        again = probe(mirror, self._host_with(self._snapshot.libraries), plan, [], seconds).cause
+        if isinstance(again, ChildDeath) and again.signal == death.signal:
+            return verdict._replace(cause=death._replace(file=again.file))
+        return verdict
 
     def _host_with(self, libraries: Sequence[LoadedLibrary]) -> HostSnapshot:
         chosen = {library.path for library in (*self._base, *libraries)}

@@ -105,6 +105,7 @@ def diagnose(
         cause = cause._replace(is_loaders_search=True)
     elif isinstance(cause, ChildDeath):
         cause = cause._replace(file=path)
+        verdict = verdict._replace(suspects=plan.dependencies_before(path))
     return verdict._replace(cause=cause), plan
 
 

@@ -155,7 +155,8 @@ def _failed_open(failure: StepFailure, path: str, plan: Plan, snapshot: HostSnap
         return blame.for_refusal(failure, path, plan, snapshot)._replace(failed_file=path)
     # Trying other dependencies after a hang would multiply the timeout.
     failed_file = None if failure.status == "timeout" else path
-    return Verdict(plan.candidate, failure._replace(file=path), failed_file=failed_file)
+    cause, suspects = failure._replace(file=path), plan.dependencies_before(path)
+    return Verdict(plan.candidate, cause, failed_file=failed_file, suspects=suspects)
 
 
 def _failed_check(failure: StepFailure, check: Check, plan: Plan) -> Verdict:

@@ -24,6 +24,7 @@ class Verdict(Record):
     output: str = ""
     hazards: tuple[str, ...] = ()
     failed_file: str | None = None  # the file of the plan that did not open, unless it hung
+    suspects: tuple[str, ...] = ()  # the dependencies that came with an open that crashed
     refusal: StepError | None = None  # the system loader's own words for that
     added: tuple[str, ...] = ()  # the files that the plan's opens brought in
     events: Sequence[object] = ()  # what the child reported while it imported a module

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import functools
 import os
 import struct
@@ -87,6 +88,8 @@ def _musl_folders() -> tuple[list[str], list[str]]:
 def _start_time() -> float:
     """Return when the loader started, on the clock that file times use."""
     fields_after_name = files.contents("/proc/self/stat").rpartition(b")")[2].split()
+    if not fields_after_name:
+        raise OSError(errno.ENOENT, "/proc is not mounted")
     seconds_after_boot = int(fields_after_name[19]) / os.sysconf("SC_CLK_TCK")
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - seconds_after_boot
     # A fork's loader is older than the fork. The time of this module's import may show that.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import sys
 from _functools import partial  # type: ignore[import-not-found]
 
@@ -11,6 +12,10 @@ assert sys.platform != "win32"
 from .linux import LinkMap, global_scope, libc
 
 _pointer, _size = ctypes.c_void_p, ctypes.c_size_t
+_callbacks_thread_state = ctypes.PYFUNCTYPE(_pointer)(
+    ("PyGILState_GetThisThreadState", ctypes.pythonapi)
+)
+_running_thread_state = ctypes.PYFUNCTYPE(_pointer)(("PyThreadState_Get", ctypes.pythonapi))
 
 
 class _ObjectInfo(ctypes.Structure):
@@ -26,11 +31,14 @@ class _ObjectInfo(ctypes.Structure):
 
 _info = _ObjectInfo()
 _copy_info: object = None
+_ever_changing = itertools.count(1 << 40, 1 << 20)
 
 
 def change_counts() -> list[int]:
     """Count the loads and unloads so far, and the libraries in the global scope."""
     global _copy_info
+    if not _can_call_back():
+        return [next(_ever_changing), 0, 0]
     if _copy_info is None:
         # The callback runs under the loader's lock. Python code could lose the GIL there, to a
         # thread that waits for that lock. So the callback is memmove, whose result ends the walk.
@@ -41,6 +49,11 @@ def change_counts() -> list[int]:
     scope = global_scope()
     scope_size = ctypes.c_uint.from_address(scope + ctypes.sizeof(_pointer)).value if scope else 0
     return [_info.loads, _info.unloads, scope_size]
+
+
+def _can_call_back() -> bool:
+    """Say whether a ctypes callback can take the GIL. In a subinterpreter it would deadlock."""
+    return bool(_callbacks_thread_state() == _running_thread_state())
 
 
 class Additions:
