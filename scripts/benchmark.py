@@ -1,10 +1,11 @@
 """safeload, cuda-pathfinder and plain ctypes, in turns and in fresh processes.
 
-    benchmark.py FOLDER_WITH_TORCH [ROUNDS [loads | guard]]
+    benchmark.py FOLDER_WITH_TORCH [ROUNDS [loads | guard | check]]
 
 Run it through scripts/benchmark, which installs what it needs. Linux only.
 """
 
+import json
 import os
 import statistics
 import subprocess
@@ -58,6 +59,13 @@ THROUGH_A_LOADER = """
 import sys, safeload
 with safeload.Loader() as loader:
     for name in sys.argv[1:]: loader.import_module(name)
+"""
+
+CHECK = "import sys, safeload; assert safeload.check_environment(sys.argv[1:]).ok"
+NATIVE_PACKAGES = """
+import json, sys
+from safeload.installed import wheels
+print(json.dumps({p.key: p.modules() for p in wheels.installed(sys.argv[1:]) if p.files}))
 """
 
 
@@ -115,6 +123,37 @@ def measure_guard(rounds, env):
     )
 
 
+def stand_in_packages(site, count):
+    """Wheels that each open a library of their own."""
+    site.mkdir()
+    for number, library in enumerate(small_libraries(site, count)):
+        folder, info = site / f"small{number}", site / f"small{number}-1.0.dist-info"
+        folder.mkdir(), info.mkdir()
+        library = library.rename(folder / library.name)
+        (folder / "__init__.py").write_text(f"import ctypes; ctypes.CDLL({str(library)!r})")
+        (info / "RECORD").write_text(f"{folder.name}/{library.name},,\n")
+    return [f"small{number}" for number in range(count)], os.environ | {"PYTHONPATH": str(site)}
+
+
+def measure_check(rounds, env):
+    listing = [sys.executable, "-c", NATIVE_PACKAGES, env["PYTHONPATH"]]
+    packages = json.loads(subprocess.check_output(listing, env=env))
+
+    def import_each():
+        imports = [f"import {', '.join(modules)}" for modules in packages.values() if modules]
+        return [sum(run(code, env=env)[0] for code in imports)]
+
+    (ours,), (plain,) = medians(rounds, lambda: run(CHECK, *packages, env=env), import_each)
+    measured = f"{len(packages)} packages in {ours:.1f} s, their imports {plain:.1f} s"
+    show("`check` of the torch environment", measured, ours / plain, 3)
+
+    with tempfile.TemporaryDirectory() as folder:
+        sites = [stand_in_packages(Path(folder, str(count)), count) for count in (100, 10)]
+        cases = [lambda site=site: run(CHECK, *site[0], env=site[1]) for site in sites]
+        (many,), (few,) = medians(3, *cases)
+    show("`check` of 100 packages against 10", f"{many:.1f} s, {few:.1f} s", many / few, 12)
+
+
 def measure_loads(rounds, env):
     for name, target in WHOLE_PROCESS.items():
         path = safeload.find(name)[0].path
@@ -151,10 +190,10 @@ def measure_loads(rounds, env):
 def main(torch_folder, rounds="21", part=None):
     env = os.environ | {"PYTHONPATH": torch_folder}
     print("| Case | Medians | Result | Target | |\n|---|---|---|---|---|")
-    if part != "guard":
-        measure_loads(int(rounds), env)
-    if part != "loads":
-        measure_guard(max(int(rounds) // 3, 1), env)
+    parts = {"loads": (measure_loads, 1), "guard": (measure_guard, 3), "check": (measure_check, 8)}
+    for name, (measure, slowness) in parts.items():
+        if part in (None, name):
+            measure(max(int(rounds) // slowness, 1), env)
 
 
 if __name__ == "__main__":

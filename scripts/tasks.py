@@ -13,6 +13,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -49,11 +50,18 @@ LARGE = {
         *("onnxruntime", "scipy", "scikit-learn", "pyarrow", "hypothesis"),
     ],
     "onnxruntime-gpu": ["onnxruntime-gpu==1.23.2"],
+    "onnxruntime": ["--no-deps", "onnxruntime==1.23.2"],
+    "old-torchvision": ["--no-deps", "torchvision==0.20.1", "torchaudio==2.5.1", "pillow"],
+    "old-nccl": ["nvidia-nccl-cu13==2.27.7"],
+    "nccl12": ["nvidia-nccl-cu12==2.27.7"],
     "service": ["fastapi", "uvicorn", "libclang"],
 }
 CONDA = ["cuda-version=12.9", "cuda-libraries-dev", "cuda-nvcc-tools", "cuda-nvvm-impl"]
 CONDA += ["cuda-cupti-dev", "cuda-cudart-static", "cuda-cccl", "cutensor", "tbb"]
-_FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch", "popular", "onnxruntime-gpu", "service")
+CONDA_PYTHON = ["python=3.12", "numpy", "scipy", "pillow", "pyarrow-core"]
+CONDA_PYTHON += ["msgpack-python", "psutil", "packaging", "cloudpickle"]
+_FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch", "popular", "service", "old-torchvision")
+_FOR_ONE_PYTHON += ("onnxruntime", "onnxruntime-gpu")
 _TAG = "py{}.{}".format(*sys.version_info)
 
 
@@ -110,9 +118,9 @@ def install_intel(python):
 def install_conda():
     if not shutil.which("micromamba"):
         sys.exit("--large needs micromamba, to make a conda-forge environment")
-    folder = PACKAGES / "conda"
     command = ["micromamba", "create", "-qy", "--override-channels", "-c", "conda-forge", "-p"]
-    once(folder, CONDA, lambda: call(*command, folder, *CONDA))
+    for name, packages in {"conda": CONDA, "conda-python": CONDA_PYTHON}.items():
+        once(PACKAGES / name, packages, partial(call, *command, PACKAGES / name, *packages))
 
 
 def development():

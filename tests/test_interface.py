@@ -19,6 +19,8 @@ FUNCTIONS = {
     "aload": LOAD,
     "probe": LOAD,
     "load_all": LOAD_ALL,
+    "load_first": LOAD_ALL,
+    "check_environment": "(packages=(), *, strict=None)",
     "find": "(target, *, search=(), cuda=None)",
     "locate": "(kind, name)",
     "loaded": "(pid=None)",
@@ -34,7 +36,8 @@ RESULTS = {
     "Attempt": "path found_via status message signal exit_code output culprit hazards",
     "Candidate": "path found_via",
     "Module": "path soname deleted",
-    "Conflict": "kind severity paths message remedy",
+    "Conflict": "kind severity paths message remedy packages",
+    "Report": "format ok machine packages problems",
 }
 ERRORS = {  # the base classes, and the attributes
     "SafeloadError": ("Exception", ""),
@@ -47,7 +50,8 @@ ERRORS = {  # the base classes, and the attributes
 FLAGS = {
     "run": "--strict --timeout",
     "doctor": "--json --import",
-    "probe": "--json --search --cuda --timeout --strict",
+    "probe": "--json --search --cuda --timeout --strict --recursive",
+    "check": "--json --strict --against",
     "find": "--json --kind --all --search --cuda",
     "loaded": "--json --pid",
     "conflicts": "--json --pid",

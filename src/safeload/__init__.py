@@ -9,12 +9,14 @@ PYTEST_DONT_REWRITE: a marked test's process imports this before it starts pytes
 from . import vendors as vendors  # fills the catalog
 from .api import (
     aload,
+    check_environment,
     conflicts,
     find,
     guard,
     import_module,
     load,
     load_all,
+    load_first,
     loaded,
     locate,
     probe,
@@ -29,7 +31,7 @@ from .errors import (
     UnsafeImportError,
 )
 from .guarding import Guard
-from .results import Attempt, Candidate, Conflict, Library, Module, ProbeResult
+from .results import Attempt, Candidate, Conflict, Library, Module, ProbeResult, Report
 from .warm import Loader
 
 __version__ = "0.2.0"
@@ -47,15 +49,18 @@ __all__ = [
     "NotFoundError",
     "ProbeResult",
     "ProbeUnavailableError",
+    "Report",
     "SafeloadError",
     "UnsafeImportError",
     "aload",
+    "check_environment",
     "conflicts",
     "find",
     "guard",
     "import_module",
     "load",
     "load_all",
+    "load_first",
     "loaded",
     "locate",
     "probe",

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Paths = Path | Iterable[Path]
-Symbols = str | Iterable[str]
+Names = str | Iterable[str]
 CheckFunction = Callable[[ctypes.CDLL], object]
 Scope = Literal["local", "global"]
 Targets = Path | Iterable[Path] | Mapping[Any, Mapping[str, Any] | None]

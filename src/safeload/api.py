@@ -14,7 +14,7 @@ from .guarding import Guard
 from .loading import calls
 from .planning.snapshot import HostSnapshot
 from .probing.mirror import Mirror
-from .results import Candidate, Conflict, Library, Module, ProbeResult
+from .results import Candidate, Conflict, Library, Module, ProbeResult, Report
 from .search import candidates
 from .system import loader
 
@@ -31,7 +31,7 @@ def load(
     search: hints.Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: hints.Symbols = (),
+    symbols: hints.Names = (),
     check: hints.CheckFunction | None = None,
     scope: hints.Scope = "local",
     timeout: float | None = None,
@@ -60,7 +60,7 @@ async def aload(
     search: hints.Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: hints.Symbols = (),
+    symbols: hints.Names = (),
     check: hints.CheckFunction | None = None,
     scope: hints.Scope = "local",
     timeout: float | None = None,
@@ -82,7 +82,7 @@ def probe(
     search: hints.Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: hints.Symbols = (),
+    symbols: hints.Names = (),
     check: hints.CheckFunction | None = None,
     scope: hints.Scope = "local",
     timeout: float | None = None,
@@ -111,6 +111,28 @@ def load_all(
     with Mirror() as mirror:
         libraries = calls.load_all(list(wanted.values()), mirror)
     return dict(zip(wanted, libraries, strict=True))
+
+
+def load_first(
+    targets: hints.Targets,
+    *,
+    search: hints.Paths = (),
+    cuda: int | None = None,
+    scope: hints.Scope = "local",
+    timeout: float | None = None,
+    strict: bool | None = None,
+) -> Library:
+    """Load the first of several targets that works. The arguments are those of `load_all`.
+
+    The result, and the error if no target works, have the attempts on every target that was tried.
+    """
+    from .loading import first
+
+    wanted = request.parse_many(targets, search, cuda, scope, timeout, strict)
+    if not wanted:
+        raise ValueError("targets is empty: name at least one library")
+    with Mirror() as mirror:
+        return first.load_first(list(wanted.values()), mirror)
 
 
 def find(
@@ -164,6 +186,21 @@ def conflicts(pid: int | None = None) -> list[Conflict]:
     modules = loaded(pid)
     libraries = already_loaded.libraries() if pid in (None, os.getpid()) else []
     return conflicts_among(modules, HostSnapshot(libraries).importer_of)
+
+
+def check_environment(packages: hints.Names = (), *, strict: bool | None = None) -> Report:
+    """Check that the installed packages' native code works. Nothing is loaded in this process.
+
+    `packages` names the distributions to check; the default is all that have native files.
+    The report is `ok` unless it has an error or, with `strict`, a warning.
+    """
+    from .diagnosis.environment.check import check
+
+    loader.require_supported()
+    names = request.parse_names(packages, "packages")
+    is_strict, timeout = request.parse_strict(strict), request.parse_timeout(None)
+    with os_errors_as_unavailable():
+        return check(names, is_strict, timeout)
 
 
 def guard(*, strict: bool | None = None, timeout: float | None = None) -> Guard:

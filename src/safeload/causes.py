@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     ]
 
 
+CALLERS_CHECK = "check"  # the name of the check that the caller has given
 IMPORT_CHECK = "import"  # the name of the check that imports a module
 MODULE_INIT = "initialisation"  # in place of a check: an extension module's own init function
 
@@ -102,6 +103,13 @@ class StartupException(Cause):
     code: int | None  # None for an access violation, which the loader reports in its own way
 
 
+class NoRoom(Cause):
+    """glibc cannot give a file what only a library that starts with the program is sure to get."""
+
+    file: str
+    resource: Literal["static-tls", "executable-stack"]
+
+
 class LoaderRefusal(Cause):
     """Any other refusal, in the loader's own words."""
 
@@ -128,6 +136,7 @@ class ChildDeath(Cause):
     exit_code: int | None = None
     file: str | None = None  # the file that the child was loading, checking or importing
     check: str | None = None  # the name of the check that was running, if the file had loaded
+    works_if_global: bool = False  # the caller's check passes with the library in the global scope
 
 
 # What makes a library that loads the wrong one

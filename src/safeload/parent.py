@@ -128,6 +128,7 @@ class Child:
                 reason = error.strerror or str(error)
                 raise self._unavailable(reason, is_shortage=error.errno in SHORTAGES) from error
             raise
+        self.pid = self._process.pid
 
     def close(self) -> None:
         """Kill the child and its descendants."""

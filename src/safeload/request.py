@@ -46,7 +46,7 @@ def parse(
     search: hints.Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: hints.Symbols = (),
+    symbols: hints.Names = (),
     check: hints.CheckFunction | None = None,
     scope: str = "local",
     timeout: float | None = None,
@@ -61,7 +61,7 @@ def parse(
         parse_search(search),
         _parse_version(version),
         parse_cuda(cuda),
-        _parse_symbols(symbols),
+        parse_names(symbols, "symbols"),
         check,
         _parse_scope(scope),
         parse_timeout(timeout),
@@ -124,13 +124,14 @@ def parse_search(search: hints.Paths | None) -> tuple[str, ...]:
     return tuple(folders)
 
 
-def _parse_symbols(symbols: hints.Symbols | None) -> tuple[str, ...]:
-    if symbols is None:
+def parse_names(names: hints.Names | None, argument: str) -> tuple[str, ...]:
+    """Check that an argument is one name, or a list of names."""
+    if names is None:
         return ()
-    names = tuple([_as_text(name, "a symbol") for name in _as_list(symbols, "symbols")])
-    if "" in names:
-        raise ValueError("a symbol is empty")
-    return names
+    texts = tuple([_as_text(name, f"each of the {argument}") for name in _as_list(names, argument)])
+    if "" in texts:
+        raise ValueError(f"one of the {argument} is empty")
+    return texts
 
 
 def parse_cuda(cuda: int | None) -> int | None:

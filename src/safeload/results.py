@@ -95,10 +95,24 @@ class Module(_Result):
 
 
 class Conflict(_Result):
-    """A problem among a process's libraries. `severity` is "error" or "warning"."""
+    """A problem among libraries. `severity` is "error", "warning" or "note".
+
+    `packages` names the distributions that have a part in it.
+    """
 
     kind: str
     severity: str
     paths: tuple[str, ...]
     message: str
     remedy: str
+    packages: tuple[str, ...] = ()
+
+
+class Report(_Result):
+    """What `check_environment` found. `machine` and each of the `packages` are plain data."""
+
+    format: int
+    ok: bool
+    machine: dict[str, hints.Any]
+    packages: tuple[dict[str, hints.Any], ...]
+    problems: tuple[Conflict, ...]

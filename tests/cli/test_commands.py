@@ -109,3 +109,12 @@ def test_colour_on_a_terminal_only(no_colour):
     )
     assert (b"\x1b[32mok" in os.read(ours, 9999)) != bool(no_colour)
     os.close(ours), os.close(theirs)
+
+
+def test_probe_says_what_subfolders_hold_and_looks_there_if_asked(copies):
+    top = copies.second.parent
+    copies.other("second/a/b", "deep", on_load("_exit(1);"))
+    done = cli("probe", top)
+    assert (done.returncode, "hold 1 more, which --recursive" in done.stdout) == (0, True)
+    assert len(as_json("probe", top)) == 1
+    assert [each["ok"] for each in as_json("probe", top, "--recursive", status=1)] == [False, True]

@@ -2,7 +2,9 @@
 
 import os
 
-from support import WINDOWS, as_json, build, cli, file_name, on_exit, package
+import pytest
+
+from support import WINDOWS, as_json, build, cli, file_name, install, native_wheel, on_exit, package
 
 
 def test_doctor_shows_chosen_shadowed_and_broken_copies(tmp_path):
@@ -77,3 +79,28 @@ def test_doctor_names_the_import_that_spoils_the_exit(tmp_path):
     (problem,) = as_json("doctor", *imports, env={"PYTHONPATH": tmp_path})["problems"]
     assert (problem["kind"], problem["severity"]) == ("hazard", "warning")
     assert (problem["paths"], "import late" in problem["message"]) == ([str(library)], True)
+
+
+def test_doctor_compares_nvidias_wheels_with_their_records(tmp_path):
+    lost = install(tmp_path, "nccl", 12, "2.1", 2)
+    native_wheel(tmp_path, "trainer", requires=["nvidia-nccl-cu12>=2.2"])
+    lost.unlink()
+    problems = as_json("doctor", env={"PYTHONPATH": tmp_path}, status=1)["problems"]
+    assert {"missing-file", "requirement"} <= {each["kind"] for each in problems}
+
+
+@pytest.mark.linux
+def test_doctor_warns_of_what_would_not_work_together():
+    env = {"PYTHONPATH": os.pathsep.join(map(str, [package("nvrtc13.0"), package("cuda13")]))}
+    (headers,) = [
+        each for each in as_json("doctor", env=env)["problems"] if each["kind"] == "mixed-release"
+    ]
+    assert (headers["severity"], "headers of CUDA 13.5" in headers["message"]) == ("warning", True)
+    same = as_json("doctor", env={"PYTHONPATH": package("cuda13")})["problems"]
+    assert "mixed-release" not in [each["kind"] for each in same]
+
+
+def test_doctor_gives_the_warnings_of_conflicts(tmp_path):
+    install(tmp_path, "nvrtc", 12, "12.9"), install(tmp_path, "nvJitLink", 12, "12.1")
+    problems = as_json("doctor", env={"PYTHONPATH": tmp_path})["problems"]
+    assert ("too-old", "warning") in [(each["kind"], each["severity"]) for each in problems]

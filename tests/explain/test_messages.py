@@ -38,7 +38,12 @@ ALONE = [
     (causes.UndefinedSymbol(LIB, None, "V2", DEP), "undefined-symbol", f"{LIB} needs version V2, which {DEP} lacks", f"upgrade {DEP}"),
     (causes.UndefinedSymbol(LIB, "f"), "undefined-symbol", f"{LIB} needs f, which is not defined", "first load the library that defines it, with scope='global', or use another build"),
     (causes.StartupException(None), "crashed", "its start-up code raised an access violation", None),
-    (causes.StartupException(0xC000001D), "crashed", "its start-up code raised exception 0xc000001d", None),
+    (causes.StartupException(0xC0000094), "crashed", "its start-up code raised exception 0xc0000094", None),
+    (causes.NoRoom(LIB, "static-tls"), "load-error", f"{LIB}: cannot allocate memory in static TLS block", "start the program with GLIBC_TUNABLES=glibc.rtld.optional_static_tls=16384"),
+    (causes.NoRoom(LIB, "executable-stack"), "load-error", f"{LIB} asks for an executable stack, which this system does not grant later", f"start the program with GLIBC_TUNABLES=glibc.rtld.execstack=2; or, since few libraries really need it, patchelf --clear-execstack {LIB}"),
+    (causes.UndefinedSymbol(LIB, "_ZN2at4_ops5zeros4callEv"), "undefined-symbol", f"{LIB} needs at::_ops::zeros::call (_ZN2at4_ops5zeros4callEv), which is not defined", "first load the library that defines it, with scope='global', or use another build"),
+    (causes.UndefinedSymbol(LIB, "_PyGen_Send"), "undefined-symbol", f"{LIB} needs _PyGen_Send, which is not defined", "use a build for this version of Python"),
+    (causes.MissingDependency(LIB, "libodbc.so.2"), "missing-dependency", f"{LIB} needs libodbc.so.2, which was not found", "apt-get install libodbc2 on Debian or Ubuntu, or dnf install unixODBC on Fedora"),
     (causes.LoaderRefusal("load-error", "no TLS"), "load-error", "no TLS", None),
     (CRASH, "crashed", "the child died of SIGSEGV while loading it", REPLACE),
     (CRASH._replace(file=DEP), "crashed", f"the child died of SIGSEGV while loading {DEP}", REPLACE),
@@ -47,7 +52,7 @@ ALONE = [
     (causes.ChildDeath("timeout", "hung for 3 s", file=LIB), "timeout", "the child hung for 3 s while loading it", "if it is only slow, raise the timeout"),
     (causes.WrongCuda(13, 12), "rejected", "is for CUDA 13, and CUDA 12 was asked for", None),
     (causes.WrongVersion("1.9", ">=2"), "rejected", "is version 1.9, and >=2 was asked for", None),
-    (causes.WrongVersion(None, ">=2"), "rejected", "has no known version, and >=2 was asked for", None),
+    (causes.WrongVersion(None, ">=2"), "rejected", "has no known version, and >=2 was asked for", "drop version=, and give a check= that calls the library's own version function"),
     (causes.MissingExports(("f", "g")), "rejected", "does not export f, g", None),
     (causes.Impostor("cudart", soname="x.so"), "rejected", "is not cudart: it calls itself x.so", None),
     (causes.Impostor("cudart", symbol_prefix="cuda"), "rejected", "is not cudart: it exports no cuda* function", None),
@@ -145,7 +150,16 @@ def test_a_damaged_dependency_is_reinstalled_and_not_its_dependent(tmp_path):
     assert ("'pkg==1!2.0'" in remedy) != WINDOWS  # bash would expand the "!"
 
 
-def test_a_toolkits_component_is_quoted_for_this_systems_shell():
-    remedy = explain(verdict(causes.MissingDependency(LIB, file_name("cublas", 13)))).remedy
-    package = "cuda-toolkit[cublas]" if WINDOWS else "'cuda-toolkit[cublas]'"
-    assert remedy == f"pip install {package}, or set CUDA_PATH to a toolkit"
+@pytest.mark.parametrize(
+    ("name", "number", "package"),
+    [
+        ("cublas", 13, "cuda-toolkit[cublas]==13.*"),
+        ("cublasLt", 11, "nvidia-cublas-cu11"),
+        ("cudart", 12, "nvidia-cuda-runtime-cu12"),
+        ("cufft", 11, "nvidia-cufft-cu12"),
+    ],
+)
+def test_the_advised_wheel_has_the_needed_major_and_is_quoted(name, number, package):
+    remedy = explain(verdict(causes.MissingDependency(LIB, file_name(name, number)))).remedy
+    quoted = package if WINDOWS else shlex.quote(package)
+    assert remedy == f"pip install {quoted}, or set CUDA_PATH to a toolkit"

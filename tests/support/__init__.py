@@ -22,7 +22,7 @@ from .compiling import (
     takes_lock,
     truncate,
 )
-from .files import install, mutations, reports, stand_in, touch, wheel
+from .files import install, mutations, native_wheel, reports, stand_in, touch, wheel
 from .hosting import (
     CLAIMS,
     Copies,

@@ -1,10 +1,13 @@
 """Files that pass for installed packages, and damaged files."""
 
+import base64
+import csv
+import hashlib
 import os
 import random
 from pathlib import Path
 
-from .compiling import build, file_name
+from .compiling import build, file_name, native_package
 from .machine import LIB
 
 
@@ -15,14 +18,26 @@ def touch(path):
     return path
 
 
-def wheel(site, name, version, *files):
-    """Record `files` as installed in `site` by a wheel."""
+def wheel(site, name, version, *files, requires=()):
+    """Record `files`, and all the files in those that are folders, as installed by a wheel."""
     info = site / f"{name.replace('-', '_')}-{version}.dist-info"
-    info.mkdir(parents=True)
-    rows = [
-        f"{Path(os.path.relpath(file, site)).as_posix()},,{file.stat().st_size}\n" for file in files
-    ]
-    (info / "RECORD").write_text("".join(rows))
+    info.mkdir(parents=True, exist_ok=True)
+    lines = [f"Name: {name}", f"Version: {version}", *[f"Requires-Dist: {r}" for r in requires]]
+    (info / "METADATA").write_text("\n".join(["Metadata-Version: 2.1", *lines, ""]))
+    with (info / "RECORD").open("w", newline="", encoding="utf-8") as record:
+        for file in [each for top in files for each in [top, *top.rglob("*")] if each.is_file()]:
+            data = file.read_bytes()
+            digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+            relative = Path(os.path.relpath(file, site)).as_posix()
+            csv.writer(record).writerow([relative, f"sha256={digest}", len(data)])
+    return info
+
+
+def native_wheel(site, name, source="", *links, version="1.0", requires=(), **options):
+    """Install a package that imports its extension module, and return that module's file."""
+    core = native_package(site, name, source, *links, **options)
+    wheel(site, name, version, site / name, requires=requires)
+    return core
 
 
 def stand_in(folder, name, number, source="", *links, **options):

@@ -1,5 +1,6 @@
 """Questions to the file system, for which an absent or forbidden file is an ordinary answer."""
 
+import functools
 import os
 from collections.abc import Iterator
 
@@ -43,6 +44,35 @@ def contents(path: str, limit: int = 64 << 20) -> bytes:
         if error.errno in SHORTAGES:
             raise
         return b""
+
+
+def under(path: str) -> list[str]:
+    """List the files in a folder and its subfolders, or else just the one file."""
+    if not os.path.isdir(path):
+        return [path]
+    return sorted(
+        os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names
+    )
+
+
+def sha256(path: str) -> str | None:
+    """Return a file's hash in hex, or None if the file cannot be read."""
+    try:
+        status = os.stat(long(path))
+        return _sha256_of_version(path, status.st_size, status.st_ctime_ns, status.st_mtime_ns)
+    except OSError:
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _sha256_of_version(path: str, *version: int) -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    with open(long(path), "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def expand(root: str, pattern: str) -> Iterator[str]:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import sys
 
+from . import paths
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from importlib.machinery import ModuleSpec
 
 MAIN_MODULES = ("__main__", "__mp_main__")  # the second is multiprocessing's copy of the first
@@ -18,6 +21,17 @@ def find_spec(name: str, folders: list[str] | None = None) -> ModuleSpec | None:
         if spec:
             return spec
     return None
+
+
+def module_path() -> Iterator[str]:
+    """Yield the folders of sys.path. `site` would miss PYTHONPATH and `pip install --target`."""
+    for entry in list(sys.path):
+        if isinstance(entry, str) and "\0" not in entry:
+            try:
+                folder = paths.absolute(entry)
+            except FileNotFoundError:  # the working directory was deleted
+                continue
+            yield folder
 
 
 def imported_spec(name: str) -> ModuleSpec | None:

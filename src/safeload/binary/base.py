@@ -26,6 +26,7 @@ class Binary:
     architecture: str
     is_library: bool  # and not a program
     soname: str | None = None  # the name by which it serves dependents once it is loaded
+    tls_size = 0  # the bytes that it takes in every thread
     needed: tuple[str, ...] = ()
     delayed: tuple[str, ...] = ()  # opened at the first call
     rpath: tuple[str, ...] = ()
@@ -67,6 +68,10 @@ class Binary:
 
     def imports(self) -> Iterator[tuple[str | None, str]]:
         """Yield (library, symbol) for each required symbol. The library is None if not named."""
+        raise NotImplementedError
+
+    def build_id(self) -> str | None:
+        """Return what the linker wrote to tell this build from every other, in hex."""
         raise NotImplementedError
 
     def lacking(self, symbols: Iterable[str]) -> list[str]:

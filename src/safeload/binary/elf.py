@@ -12,7 +12,7 @@ from .source import MAX_ENTRIES, MAX_SYMBOLS, BadBinary, Source
 _LAYOUTS = {
     # type, phoff, shoff, phnum, shnum
     "header": {32: "16xH10xII8xH2xH2x", 64: "16xH14xQQ8xH2xH2x"},
-    "segment": {32: "III4xI12x", 64: "I4xQQ8xQ16x"},  # type, offset, vaddr, filesz
+    "segment": {32: "III4xII8x", 64: "I4xQQ8xQQ8x"},  # type, offset, vaddr, filesz, memsz
     "section": {32: "4xI12xI16x", 64: "4xI24xQ24x"},  # type, size
     "dynamic": {32: "iI", 64: "qQ"},  # tag, value
     "symbol": {32: "I8xBxH", 64: "IBxH16x"},  # name, info, shndx
@@ -23,7 +23,7 @@ _MACHINES |= {183: "AArch64", 243: "RISC-V", 258: "LoongArch"}
 ET_DYN, PT_LOAD, PT_DYNAMIC, SHT_DYNSYM, SHN_UNDEF, SHN_ABS = 3, 1, 2, 11, 0, 0xFFF1
 DT_NEEDED, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_SONAME, DT_RPATH, DT_RUNPATH = 1, 4, 5, 6, 14, 15, 29
 DT_GNU_HASH, DT_VERSYM, DT_FLAGS_1, DT_VERNEED = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFFB, 0x6FFFFFFE
-DT_PLTGOT, DT_JMPREL = 3, 23
+DT_PLTGOT, DT_JMPREL, PT_NOTE, PT_TLS, NT_GNU_BUILD_ID = 3, 23, 4, 7, 3
 STB_LOCAL, STB_GLOBAL, STB_WEAK, STT_OBJECT, STT_FUNC = 0, 1, 2, 1, 2
 DF_1_PIE, VERSYM_HIDDEN = 0x08000000, 0x8000
 
@@ -59,7 +59,9 @@ class Elf(Binary):
         kind, phoff, shoff, phnum, shnum = source.unpack(self._layout("header"), 0)
         self._sections = shoff, shnum
         segments = list(source.table(self._layout("segment"), phoff, phnum))
-        self._loaded = [row[1:] for row in segments if row[0] == PT_LOAD]
+        self._loaded = [row[1:4] for row in segments if row[0] == PT_LOAD]
+        self._notes = [(row[1], row[3]) for row in segments if row[0] == PT_NOTE]
+        self.tls_size = sum(row[4] for row in segments if row[0] == PT_TLS)
         source.require(max((offset + size for offset, _, size in self._loaded), default=0))
         dynamic = next((row[2] for row in segments if row[0] == PT_DYNAMIC), None)
         if dynamic is None:
@@ -94,6 +96,18 @@ class Elf(Binary):
             if start <= address < start + size:
                 return int(offset + address - start)
         raise BadBinary(self.path, f"is damaged: no segment holds the address {address:#x}")
+
+    def build_id(self) -> str | None:
+        """Return GNU's build ID."""
+        with Source(self.path) as source:
+            for offset, size in self._notes:
+                notes = source.read(offset, min(size, MAX_ENTRIES))
+                # A note is its two sizes, its type, its owner and its value.
+                start = notes.find(struct.pack(self._order + "I", NT_GNU_BUILD_ID) + b"GNU\0")
+                if start >= 8:
+                    (length,) = struct.unpack_from(self._order + "I", notes, start - 4)
+                    return notes[start + 8 : start + 8 + length].hex()
+        return None
 
     def exports(self) -> Iterator[str]:
         """Yield the defined symbols that are not local."""

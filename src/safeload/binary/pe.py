@@ -67,6 +67,12 @@ class Pe(Binary):
                     return
                 yield row
 
+    def build_id(self) -> str | None:
+        """Return the time stamp and the image's size, by which symbol servers know a DLL."""
+        with Source(self.path) as source:
+            stamp, image_size = source.unpack("<8xI68xI", self._header)
+        return f"{stamp:08x}{image_size:x}"
+
     def exports(self) -> Iterator[str]:
         """Yield the exported names, and then the ordinals."""
         if _EXPORTS not in self._directories:

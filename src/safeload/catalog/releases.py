@@ -12,6 +12,13 @@ from ..system import loader
 from .entry import Entry
 from .registry import by_file_name, entry_of, vendor_of, vendors
 
+# Other projects' libraries whose file names have a number of 0 or 1, or none.
+_OFTEN_BUNDLED = frozenset(
+    {"z", "zlib", "zlib1", "bz2", "lz4", "zstd", "expat", "uuid", "sqlite3", "ssl", "crypto", "ffi"}
+    | {"gomp", "omp", "gcc_s", "quadmath", "atomic", "numa", "openblas", "blas", "lapack", "uv"}
+    | {"jpeg", "png", "png16", "tiff", "sndfile", "portaudio", "msvcp140", "vcruntime140"}
+)
+
 
 def owner_of(binary: Binary) -> Owner | None:
     """Return the package that installed a library."""
@@ -36,9 +43,25 @@ def packaged_version(binary: Binary, entry: Entry | None = None) -> str | None:
     owner = owner_of(binary)
     if owner is None:
         return vendor_of(entry).installation_version(binary, entry) if entry else None
-    if owner.intact and (entry is None or vendor_of(entry).ships(owner, entry)):
-        return owner.version
-    return None
+    is_own = vendor_of(entry).ships(owner, entry) if entry else not _is_bundled(binary, owner)
+    return owner.version if owner.intact and is_own else None
+
+
+def _is_bundled(binary: Binary, owner: Owner) -> bool:
+    """Say whether a wheel merely carries another project's library."""
+    if owner.kind == "conda":
+        return False
+    file_name = os.path.basename(binary.path)
+    if loader.is_private(file_name) or os.path.dirname(binary.path).endswith(".libs"):
+        return True
+    name, package = loader.parse_name(file_name), owner.name.lower().replace("-", "_")
+    if name is None or any(
+        stem.lower() in package or package in stem.lower() for stem in name.stems
+    ):
+        return False
+    # The name is not the wheel's. TensorRT 10's libnvinfer.so.10 still shows that it belongs.
+    has_other_number = name.numbers[:1] > (1,) and name.numbers[:1] != numbers_in(owner.version)[:1]
+    return has_other_number or not _OFTEN_BUNDLED.isdisjoint(name.stems)
 
 
 def version_of(binary: Binary, entry: Entry | None = None) -> str | None:

@@ -23,9 +23,13 @@ class Vendor:
     layout: Layout
     is_searched_for_every_name = False  # and not only for the vendor's own libraries
 
-    def install_advice(self, entry: Entry) -> str:
-        """Say how to get a library that was not found."""
+    def install_advice(self, entry: Entry, name: str, cuda: int | None) -> str:
+        """Say how to get a library that was asked for by `name`, perhaps for a CUDA major."""
         return f"install {entry.package}, or name its folder in search= or SAFELOAD_PATH"
+
+    def is_wheel_of(self, package: str, entry: Entry) -> bool:
+        """Say whether the distribution of this name is the one that has a library."""
+        return package.lower() == entry.package
 
     # Rules
 

@@ -3,8 +3,10 @@
 Every event has the load's number after its kind:
 
 - "call", then the fields of a `Call`
-- "opened", then the new files; or "refused", then the loader's text and error number
+- "opened", then the effects and the new files
+- "refused", then the loader's text and error number
 - "returned", once the caller has its library; "running", when a module's second phase starts
+- "raised", last, if an exception from the module's init function ended the import
 
 The one exception is "folder", which has the path that `os.add_dll_directory` was given.
 """
@@ -27,6 +29,7 @@ from .. import hooks
 from .._util.modules import lineage
 from ..hooks.patches import Patches
 from ..system import effects, native
+from .opening import Opener
 from .protocol import encode
 
 _MAX_CHAINED_EXCEPTIONS = 20
@@ -60,6 +63,7 @@ def record_import(report: Report, encoded_name: bytes, origins: list[bytes]) -> 
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == top
         outcome = "absent" if is_absent else "raised"
         text, blamed = f"{type(error).__name__}: {error}", recorder.load_behind(error)
+        recorder.report_failed_init(error)
     finally:
         recorder.stop()
     has_made_files = bool(effects.lock_files() - files_before - {"__pycache__"})
@@ -102,6 +106,7 @@ class _Recorder:
         self._report = report
         self._numbers = itertools.count()
         self._refusals: dict[str, int] = {}  # the text of the exception, and the load's number
+        self._init_errors: list[tuple[Exception, int]] = []  # the innermost module's first
         self._modules: dict[str | None, int] = {}
         self._uninstall = hooks.install(self._record)
         self._patches = Patches()
@@ -120,6 +125,14 @@ class _Recorder:
                     return number
         return None
 
+    def report_failed_init(self, error: BaseException) -> None:
+        """Tell the host if an exception, or one in its chain, came out of an init function."""
+        chain = list(itertools.islice(_chain(error), _MAX_CHAINED_EXCEPTIONS))
+        for raised, number in self._init_errors:
+            if any(raised is link for link in chain):
+                self._report("raised", number)
+                return
+
     @contextmanager
     def _record(self, call: hooks.Call) -> Iterator[None]:
         if call.module is None and native.runs_no_code(*call.arguments):
@@ -130,22 +143,23 @@ class _Recorder:
         is_refused = not self._open(call, number)
         try:
             yield
-        except (OSError, ImportError) as error:
+        except Exception as error:
             if is_refused:
                 self._refusals[str(error)] = number
+            else:
+                self._init_errors.append((error, number))
             raise
         finally:
             self._report("returned", number)
 
     def _open(self, call: hooks.Call, number: int) -> bool:
         """Open the library ahead of its caller, which tells the loader's errors from a module's."""
-        additions = native.Additions()
         try:
-            handle = native.open_as(*call.arguments)
+            opened = Opener().open_as(*call.arguments)
         except native.LoaderError as error:
             self._report("refused", number, encode(str(error)), error.code)
             return False
-        self._report("opened", number, b"\0".join(additions.names(handle)))
+        self._report("opened", number, *opened)
         return True
 
     def _add_folder(self, add: Callable[[str], object], path: str) -> object:
@@ -160,6 +174,9 @@ class _Recorder:
         self._report("running", number)
         try:
             return run(module)
+        except Exception as error:
+            self._init_errors.append((error, number))
+            raise
         finally:
             self._report("returned", number)
 

@@ -12,7 +12,7 @@ from typing import Any
 from .. import __version__
 from ..errors import SafeloadError
 from ..vendors.nvidia.extras import FILES
-from . import commands, doctor, run
+from . import check, commands, doctor, run
 from .terminal import Terminal
 
 _INTERRUPTED = 130
@@ -66,6 +66,11 @@ def _parser() -> argparse.ArgumentParser:
     def repeatable(sub: argparse.ArgumentParser, flag: str, **details: Any) -> None:
         sub.add_argument(flag, action="append", default=[], **details)
 
+    sub = command("check", check.run, "check every installed package that has native files")
+    sub.add_argument("packages", nargs="*", metavar="PACKAGE", help="check only these")
+    sub.add_argument("--strict", action="store_true", default=None, help="fail on a warning")
+    sub.add_argument("--against", metavar="FILE", help="fail only on what this report lacks")
+
     sub = command("doctor", doctor.run, "probe every NVIDIA library here, and report problems")
     repeatable(sub, "--import", dest="modules", metavar="MODULE", help="import it in a child")
 
@@ -73,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     probe.add_argument("targets", nargs="+", metavar="TARGET", help="a name, a file or a folder")
     probe.add_argument("--timeout", type=float, metavar="SECONDS", help="for each candidate")
     probe.add_argument("--strict", action="store_true", default=None, help="fail on a hazard")
+    probe.add_argument("--recursive", action="store_true", help="look into subfolders too")
 
     find = command("find", commands.find, "print the path that would be tried first")
     find.add_argument("target", metavar="TARGET", help="a name or a soname")

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .. import api, request
 from .._util import files, paths
+from .._util.parallel import run_all
 from .._util.wording import plural
 from ..diagnosis.probes import ProbeReport, try_probe
 from ..errors import NotFoundError
 from ..explain.errors import not_found, trail
+from ..installed.package import is_native
 from ..request import Request
 from ..results import Candidate, Conflict
-from ..system import loader
 from ..vendors.nvidia.locate import locate_all
-from .parallel import run_all
 from .terminal import Terminal, styled_status
 
 
@@ -28,9 +28,13 @@ def probe(options: Namespace, terminal: Terminal) -> bool:
         "timeout": options.timeout,
         "strict": options.strict,
     }
-    targets = [each for target in options.targets for each in _expand_folder(target)]
+    targets = [
+        each
+        for target in options.targets
+        for each in _expand_folder(target, options.recursive, terminal)
+    ]
     requests = [request.parse(target, **keywords) for target in targets]
-    reports = run_all(try_probe, requests, terminal)
+    reports = probe_all(requests, terminal)
     passed = sum(report.ok for report in reports)
     if terminal.is_json:
         pairs = zip(targets, reports, strict=True)
@@ -48,7 +52,14 @@ def probe(options: Namespace, terminal: Terminal) -> bool:
     return passed == len(targets)
 
 
-def _expand_folder(target: str) -> list[str]:
+def probe_all(requests: Sequence[Request], terminal: Terminal) -> list[ProbeReport]:
+    """Probe targets on all cores, and show progress."""
+    return run_all(
+        try_probe, requests, lambda count: terminal.progress(f"probed {count} of {len(requests)}")
+    )
+
+
+def _expand_folder(target: str, is_recursive: bool, terminal: Terminal) -> list[str]:
     """Replace a folder with its libraries, each file once. Any other target stays as it is."""
     folder = paths.tidy(target)
     if not os.path.isdir(folder):
@@ -57,19 +68,19 @@ def _expand_folder(target: str) -> list[str]:
     is_also_a_name = not os.path.dirname(folder) and folder not in (os.curdir, os.pardir)
     if is_also_a_name and api.find(target):
         return [target]
-    libraries: dict[object, str] = {}
-    for name in sorted(filter(_is_library_name, files.listing(folder))):
-        path = os.path.join(paths.absolute(folder), name)
-        if not os.path.isdir(path):
-            libraries[files.identity(path) or path] = path
+    top = paths.absolute(folder)
+    found = [path for path in files.under(top) if is_native(os.path.basename(path))]
+    chosen = found if is_recursive else [path for path in found if os.path.dirname(path) == top]
+    libraries = {files.identity(path) or path: path for path in chosen}
+    skipped = {files.identity(path) or path for path in found} - libraries.keys()
+    notice = f"subfolders of {folder} hold {len(skipped)} more, which --recursive would probe"
     if not libraries:
-        raise NotFoundError(f"there is no library in the folder {folder}")
+        raise NotFoundError(
+            f"there is no library in the folder {folder}" + (f"; {notice}" if skipped else "")
+        )
+    if skipped:
+        terminal.notice(f"probing {len(libraries)} of the libraries; {notice}")
     return list(libraries.values())
-
-
-def _is_library_name(name: str) -> bool:
-    after_version = name.partition(".so.")[2].strip(".0123456789")  # as in libfoo.so.1-gdb.py
-    return loader.is_file_name(name) and not after_version
 
 
 def _row(wanted: Request, report: ProbeReport) -> list[str]:

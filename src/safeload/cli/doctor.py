@@ -12,14 +12,12 @@ from .. import request
 from ..causes import ChildDeath
 from ..diagnosis.imports import examine_imports
 from ..diagnosis.machine import examine_machine
-from ..diagnosis.probes import try_probe
 from ..diagnosis.report import Copy, DoctorReport, ImportReport, LibraryReport
 from ..explain import explain
 from ..explain.errors import trail
 from ..probing.verdict import Verdict
 from ..system import loader
-from .commands import show_conflicts
-from .parallel import run_all
+from .commands import probe_all, show_conflicts
 from .terminal import Terminal, styled, styled_status
 
 _OUTPUT_LINES = 12
@@ -31,7 +29,7 @@ def run(options: Namespace, terminal: Terminal) -> bool:
     if options.modules:
         report = examine_imports(options.modules, request.parse_timeout(None), terminal.progress)
     else:
-        report = examine_machine(partial(run_all, try_probe, terminal=terminal))
+        report = examine_machine(partial(probe_all, terminal=terminal))
     if terminal.is_json:
         terminal.json(report.to_dict())
         return report.ok

@@ -13,7 +13,7 @@ from typing import TextIO
 
 from .._util.text import printable, printable_lines
 
-_COLOURS = {"ok": 32, "warning": 33, "heading": 1, "bad": 31}
+_COLOURS = {"ok": 32, "warning": 33, "note": 36, "heading": 1, "bad": 31}
 _QUIET_SECONDS = 2  # between lines of progress, where they cannot overwrite each other
 
 
@@ -100,6 +100,13 @@ class Terminal:
         elif text and sys.stderr and time.monotonic() - self._last_progress > _QUIET_SECONDS:
             self._last_progress = time.monotonic()
             print(printable(text), file=sys.stderr, flush=True)
+
+    def notice(self, text: str) -> None:
+        """Tell a person something that is no part of the result, and so stays out of JSON."""
+        if not self.is_json:
+            self.line(text)
+        elif sys.stderr:
+            print(printable(text), file=sys.stderr)
 
     def fail(self, error: Exception) -> None:
         """Report that the command cannot answer."""

@@ -10,6 +10,7 @@ from .. import catalog
 from .._util.files import Identity
 from ..binary import BadBinary, Binary
 from ..catalog import ImporterOf
+from ..planning.snapshot import HostSnapshot
 from ..results import Conflict, Module
 from ..system import loader
 
@@ -25,7 +26,20 @@ def conflicts_among(modules: Sequence[Module], importer_of: ImporterOf) -> list[
         *_duplicates(binaries),
         *_replaced(modules),
     ]
-    return sorted(dict.fromkeys(found), key=lambda conflict: conflict.severity != "error")
+    found = list(map(with_packages, dict.fromkeys(found)))
+    return sorted(found, key=lambda conflict: conflict.severity != "error")
+
+
+def conflicts_in(snapshot: HostSnapshot) -> list[Conflict]:
+    """List the conflicts in a child, whose snapshot has the import that loaded each library."""
+    importers = {library.file: library.importer for library in snapshot.loaded}
+    return conflicts_among([library.to_module() for library in snapshot.loaded], importers.get)
+
+
+def with_packages(conflict: Conflict) -> Conflict:
+    """Add to a conflict the packages that own its files."""
+    owners = filter(None, map(catalog.owner_of_path, conflict.paths))
+    return conflict._replace(packages=tuple(dict.fromkeys(owner.name for owner in owners)))
 
 
 def _broken_bindings(binaries: Sequence[Binary], importer_of: ImporterOf) -> Iterator[Conflict]:

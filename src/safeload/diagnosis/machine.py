@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from .. import request
+from .. import catalog, request
 from .._util import files
 from ..binary import Binary
+from ..installed import conda
+from ..installed.owners import Owner
+from ..installed.package import Package
 from ..request import Request
-from ..results import Candidate
+from ..results import Candidate, Conflict, Module
 from ..search import candidates
 from ..system import loader
-from ..vendors.nvidia import driver, driver_rules, libraries
+from ..vendors.nvidia import driver, driver_rules, headers, libraries
+from .conflicts import conflicts_among, with_packages
+from .environment import findings, records
 from .probes import ProbeReport
 from .report import Copy, DoctorReport, LibraryReport
 
@@ -27,8 +32,32 @@ def examine_machine(probe_all: Callable[[Sequence[Request]], list[ProbeReport]])
             requests.append(wanted)
             found.append(copies)
     reports = list(map(_library_report, requests, found, probe_all(requests)))
-    problems = driver_rules.conflicts(_files_in_use(reports), always_start=True)
-    return DoctorReport(reports, list(problems))
+    in_use = _files_in_use(reports)
+    # Errors of binding are left to the probes, which have chosen each library's dependencies.
+    among = conflicts_among(
+        [Module(each.path, each.soname, False) for each in in_use], lambda _: None
+    )
+    problems = [
+        *driver_rules.conflicts(in_use, always_start=True),
+        *_wheel_problems(),
+        *[conflict for conflict in among if conflict.severity == "warning"],
+        *map(with_packages, headers.conflicts(in_use)),
+    ]
+    return DoctorReport(reports, sorted(problems, key=lambda each: each.severity != "error"))
+
+
+def _wheel_problems() -> list[Conflict]:
+    """Compare NVIDIA's packages with their records, and with what other packages require."""
+    installed = conda.with_wheels()
+    nvidias = {package.name for package in installed if _is_nvidias(package)}
+    found = findings.merge(records.examine(installed))
+    return [problem for problem in found if not nvidias.isdisjoint(problem.packages)]
+
+
+def _is_nvidias(package: Package) -> bool:
+    entries = filter(None, [libraries.by_file_name(file.name) for file in package.files])
+    owner = Owner(package.kind, package.key, "", "")
+    return any(catalog.vendor_of(entry).ships(owner, entry) for entry in entries)
 
 
 def _library_report(wanted: Request, found: list[Candidate], probe: ProbeReport) -> LibraryReport:

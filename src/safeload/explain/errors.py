@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 
 from .. import catalog
@@ -16,7 +17,7 @@ from ..search import places
 from ..search.folder import files_in
 from ..search.target import Target
 from ..system import loader
-from . import attempts_for, explain, remedies
+from . import attempts_for, explain
 
 _OUTPUT_LINES = 3
 _OUTPUT_WIDTH = 200
@@ -85,9 +86,13 @@ def not_found(request: Request) -> NotFoundError:
 
 
 def _search_report(request: Request) -> list[str]:
+    from . import absences
+
     target = request.target
     searched = list(dict.fromkeys(places.library_folders(target, request.search)))
     lines = places.describe(searched)
+    if not (target.entry and target.entry.is_driver):
+        lines.append(f"  {len(lines) + 1}. every installed package's files, and {sys.prefix}")
     in_working_directory = files_in(os.curdir, target)
     if in_working_directory:
         path = shell_command(in_working_directory[0])
@@ -96,7 +101,7 @@ def _search_report(request: Request) -> list[str]:
     guess = None if is_catalog_name else near_name(target.name, _known_names(target, searched))
     if guess:
         lines.append(f"  Did you mean {guess!r}?")
-    lines.append(f"  Fix: {remedies.install(target.entry, target.name)}.")
+    lines.append(f"  Fix: {absences.install(target.entry, target.name, request.cuda)}.")
     return lines
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from .. import catalog, causes
+from .. import causes
 from ..already_loaded import LoadedLibrary
-from ..already_loaded.importers import importer_of
+from ..system import process
 from . import Explanation, remedies
 
+_OTHER_PROCESSOR = "so it was probably built for another processor"
 _HAZARDS = {
     "fails-at-exit": "with it loaded, a normal exit crashes or hangs",
     "floating-point": "it changes flush-to-zero, rounding or traps, which safeload undoes",
@@ -42,12 +43,17 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
             limits = f"{cause.max_depth} levels or {cause.max_files:,} files"
             return Explanation("load-error", f"has dependencies past the limit of {limits}")
         case causes.MissingDependency():
-            return _missing_dependency(cause)
+            from .absences import explain_absence
+
+            return explain_absence(cause)
         case causes.UndefinedSymbol():
-            return _undefined_symbol(cause, culprit)
+            from .symbols import explain_symbol
+
+            return explain_symbol(cause, culprit)
         case causes.StartupException():
-            exception = f"exception {cause.code:#010x}" if cause.code else "an access violation"
-            return Explanation("crashed", f"its start-up code raised {exception}")
+            return _startup_exception(cause)
+        case causes.NoRoom():
+            return _no_room(cause)
         case causes.LoaderRefusal():
             return Explanation(cause.status, cause.text)
         case causes.ChildDeath():
@@ -55,7 +61,7 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
         case causes.BrokenRule():
             return _broken_rule(cause, culprit)
         case causes.Unmet():
-            return Explanation("rejected", _unmet(cause))
+            return Explanation("rejected", _unmet(cause), remedies.for_unmet(cause))
         case causes.Hazardous():
             problem = f"{_describe_hazards(cause.hazards)}, and the load is strict"
             return Explanation("rejected", problem, remedies.for_hazards(cause.hazards))
@@ -70,16 +76,16 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
         case causes.Unproven():
             return Explanation("conflict", f"cannot be probed: {_unproven(cause, culprit)}")
         case causes.SonameTaken() if culprit:
-            problem = f"another {cause.soname} is already in this process: {_describe(culprit)}"
+            problem = (
+                f"another {cause.soname} is already in this process: {remedies.describe(culprit)}"
+            )
             return Explanation("conflict", problem, remedies.call_earlier(culprit))
         case causes.LoadedCopyUnfit() if culprit:
             problem = f"is already in this process, but {_unmet(cause.reason)}"
-            return Explanation("conflict", problem, remedies.call_earlier(culprit))
+            remedy = remedies.for_unmet(cause.reason) or remedies.call_earlier(culprit)
+            return Explanation("conflict", problem, remedy)
         case causes.Interference() if culprit:
-            return explain_cause(cause.symptom, path, None)._replace(
-                finding=f"It works in an empty process, but not beside {_describe(culprit)}",
-                remedy=remedies.keep_apart(cause, culprit),
-            )
+            return _interference(cause, path, culprit)
     raise NotImplementedError(cause)
 
 
@@ -96,55 +102,56 @@ def _bad_file(cause: causes.BadFile, path: str) -> Explanation:
     return Explanation("bad-file", problem, remedy)
 
 
-def _missing_dependency(cause: causes.MissingDependency) -> Explanation:
-    problem = "was not found"
-    if cause.dependent:
-        problem = f"{cause.dependent} needs {cause.name}, which {problem}"
-    if cause.is_loaders_search:
-        return Explanation("missing-dependency", problem, remedies.show_to_loader(cause.name))
-    remedy = remedies.install(catalog.by_file_name(cause.name), cause.name)
-    return Explanation("missing-dependency", problem, remedy)
-
-
-def _undefined_symbol(cause: causes.UndefinedSymbol, culprit: LoadedLibrary | None) -> Explanation:
-    needed = [cause.symbol] if cause.symbol else []
-    if cause.version:
-        needed.append(f"version {cause.version}")
-    needs = f"{cause.dependent} needs {', '.join(needed)}"
-
-    if culprit:
-        problem = f"{needs}, which the {culprit.key} already in this process lacks: "
-        problem += _describe(culprit)
-    elif cause.provider:
-        problem = f"{needs}, which {cause.provider} lacks"
-    else:
-        problem = f"{needs}, which is not defined"
-
-    if culprit and cause.better_copy:
-        remedy = remedies.load_first(cause.better_copy, culprit)
-    elif cause.provider:
-        remedy = f"upgrade {cause.provider}"
-    else:
-        remedy = "first load the library that defines it, with scope='global', or use another build"
-    return Explanation("undefined-symbol", problem, remedy)
-
-
 def _death(cause: causes.ChildDeath, path: str) -> Explanation:
-    if cause.check == causes.IMPORT_CHECK:  # the module's own file is rarely the one at fault
-        return Explanation(cause.status, f"the child {cause.fate} while importing it")
     file = cause.file or path
-    if cause.check:
+    if cause.check == causes.IMPORT_CHECK:
+        when = "while importing it"
+    elif cause.check:
         when = f"in its {cause.check}"
     elif file == path:
         when = "while loading it"
     else:
         when = f"while loading {file}"
     problem = f"the child {cause.fate} {when}"
-    if cause.status == "timeout":
-        return Explanation("timeout", problem, "if it is only slow, raise the timeout")
-    if cause.check == causes.MODULE_INIT:  # which runs other modules' code too
-        return Explanation(cause.status, problem)
-    return Explanation(cause.status, problem, remedies.reinstall(file))
+
+    remedy: str | None
+    if process.is_illegal_instruction((cause.signal, cause.exit_code)):
+        problem, remedy = f"{problem}, {_OTHER_PROCESSOR}", remedies.FOR_THIS_PROCESSOR
+    elif cause.check == causes.CALLERS_CHECK:
+        problem = f"loads, but the child {cause.fate} in the caller's check"
+        remedy = remedies.mend_check(cause)
+    elif cause.status == "timeout":
+        remedy = "if it is only slow, raise the timeout"
+    elif cause.check in (causes.IMPORT_CHECK, causes.MODULE_INIT):
+        remedy = None  # these run other modules' code too, so the file may not be at fault
+    else:
+        remedy = remedies.replace_crashing(file)
+    return Explanation(cause.status, problem, remedy)
+
+
+def _startup_exception(cause: causes.StartupException) -> Explanation:
+    exception = f"exception {cause.code:#010x}" if cause.code else "an access violation"
+    problem = f"its start-up code raised {exception}"
+    if process.is_illegal_instruction((None, cause.code)):
+        return Explanation("crashed", f"{problem}, {_OTHER_PROCESSOR}", remedies.FOR_THIS_PROCESSOR)
+    return Explanation("crashed", problem)
+
+
+def _no_room(cause: causes.NoRoom) -> Explanation:
+    if cause.resource == "static-tls":
+        problem = f"{cause.file}: cannot allocate memory in static TLS block"
+        return Explanation("load-error", problem, remedies.reserve_tls(cause.file))
+    problem = f"{cause.file} asks for an executable stack, which this system does not grant later"
+    return Explanation("load-error", problem, remedies.allow_executable_stack(cause.file))
+
+
+def _interference(cause: causes.Interference, path: str, culprit: LoadedLibrary) -> Explanation:
+    alone = explain_cause(cause.symptom, path, None)
+    finding = f"It works in an empty process, but not beside {remedies.describe(culprit)}"
+    remedy = remedies.keep_apart(cause, culprit)
+    if isinstance(cause.symptom, causes.NoRoom):  # the culprit has only used up a reserve
+        remedy = f"{remedy}, or {alone.remedy}" if cause.works_if_first else alone.remedy or remedy
+    return alone._replace(finding=finding, remedy=remedy)
 
 
 def _broken_rule(cause: causes.BrokenRule, culprit: LoadedLibrary | None) -> Explanation:
@@ -186,9 +193,3 @@ def _unproven(cause: causes.Unproven, culprit: LoadedLibrary | None) -> str:
         case causes.HostOnlySymbol():
             return f"it needs {cause.symbol}, which only this process has"
     raise NotImplementedError(cause)
-
-
-def _describe(library: LoadedLibrary) -> str:
-    description = catalog.describe(library.intact) if library.intact else library.path
-    importer = importer_of(library)
-    return f"{description}, which import {importer} loaded" if importer else description

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import os
+from contextlib import suppress
 
 from .. import catalog
 from .._util.modules import is_imported_within, top_package
 from .._util.wording import shell_command
 from ..already_loaded import LoadedLibrary
-from ..already_loaded.importers import finished_importer_of
-from ..causes import BadFile, Interference
+from ..already_loaded.importers import finished_importer_of, importer_of
+from ..binary import BadBinary
+from ..causes import BadFile, ChildDeath, Interference, Unmet, WrongVersion
 from ..system import loader
 
-
-def install(entry: catalog.Entry | None, name: str) -> str:
-    """Say how to get a library that was not found."""
-    if entry is None:
-        return f"install {name}, or name its folder in search= or SAFELOAD_PATH"
-    return catalog.vendor_of(entry).install_advice(entry)
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..installed.requirements import Need
 
 
-def show_to_loader(name: str) -> str | None:
-    """Say how to get a library that other code asks the system loader for."""
-    if os.path.dirname(name):
-        return None
-    entry = catalog.by_file_name(name)
-    if entry and entry.is_driver:
-        return install(entry, name)
-    return f"install {name}, or if it is installed, {loader.HOW_TO_ADD_A_FOLDER}"
+FOR_THIS_PROCESSOR = "use a build for this processor, or build it from source here"
+_SPARE_TLS = 16384  # bytes, for the libraries that are loaded before and after one
+
+
+def describe(library: LoadedLibrary) -> str:
+    """Name a loaded library, with its package and the import that loaded it."""
+    description = catalog.describe(library.intact) if library.intact else library.path
+    importer = importer_of(library)
+    return f"{description}, which import {importer} loaded" if importer else description
 
 
 def reinstall(path: str) -> str:
@@ -35,11 +34,82 @@ def reinstall(path: str) -> str:
     owner = catalog.owner_of_path(path)
     if owner is None:
         return "replace the file with a sound copy"
-    if owner.kind == "conda":
-        package = f"{owner.name}={owner.version}"
-        return shell_command("conda", "install", "--force-reinstall", package)
-    package = f"{owner.name}=={owner.version}"
-    return shell_command("pip", "install", "--force-reinstall", "--no-deps", package)
+    return reinstall_package(owner.kind, owner.name, owner.version)
+
+
+def reinstall_package(kind: str, name: str, version: str) -> str:
+    """Return the command that installs a wheel or a conda package again."""
+    if kind == "conda":
+        return shell_command("conda", "install", "--force-reinstall", f"{name}={version}")
+    return shell_command("pip", "install", "--force-reinstall", "--no-deps", f"{name}=={version}")
+
+
+def replace_crashing(path: str) -> str:
+    """Say what to do about a file that crashes. Installing the same bytes again would not help."""
+    from ..installed import wheels
+
+    held = wheels.holding(path)
+    if held and held[1].is_as_recorded():
+        package = f"{held[0].name} {held[0].version}"
+        return f"the file is just as {package} shipped it, so use another version or build"
+    return reinstall(path)
+
+
+def describe_violation(need: Need) -> str:
+    """Quote a violated requirement."""
+    assert need.provider is not None
+    dependent = f"{need.dependent.name} {need.dependent.version}"
+    installed = f"{need.provider.name} {need.provider.version}"
+    return f"{dependent} requires {need.specification}, and {installed} is installed"
+
+
+def meet(need: Need) -> str:
+    """Say how to meet a violated requirement."""
+    assert need.provider is not None
+    other_build = f"the {need.dependent.name} that was built for {need.provider.name}"
+    command = shell_command("pip", "install", need.specification)
+    return f"{command}, or install {other_build} {need.provider.version}"
+
+
+def mend_check(death: ChildDeath) -> str:
+    """Say what to do about a caller's check that has killed the child."""
+    if death.works_if_global:
+        return "load it with scope='global', with which the check passes"
+    if death.status == "timeout":
+        return "if the check is only slow, raise the timeout"
+    return "make sure that the check calls the library rightly; if it does, use another build"
+
+
+def for_unmet(cause: Unmet) -> str | None:
+    """Say what to do about a library that is not the one asked for, if anything helps."""
+    if isinstance(cause, WrongVersion) and cause.found is None:
+        return "drop version=, and give a check= that calls the library's own version function"
+    return None
+
+
+def reserve_tls(path: str) -> str:
+    """Say how to make room for a library's static thread-local storage."""
+    binary = loader.try_read(path)
+    size = (binary.tls_size if binary else 0) + _SPARE_TLS
+    advice = f"start the program with GLIBC_TUNABLES=glibc.rtld.optional_static_tls={size}"
+    return advice + _or_preload(path)
+
+
+def allow_executable_stack(path: str) -> str:
+    """Say how to load a library that asks for an executable stack, which glibc 2.41 refuses."""
+    command = shell_command("patchelf", "--clear-execstack", path)
+    advice = "start the program with GLIBC_TUNABLES=glibc.rtld.execstack=2"
+    return f"{advice}; or, since few libraries really need it, {command}"
+
+
+def _or_preload(path: str) -> str:
+    """Offer LD_PRELOAD, unless it cannot name the file, or other programs could not load it."""
+    binary = loader.try_read(path)
+    with suppress(BadBinary):
+        needs_python = binary is None or any(name.startswith("Py") for _, name in binary.imports())
+        if not needs_python and " " not in path and ":" not in path:
+            return f", or with LD_PRELOAD={shell_command(path)}"
+    return ""
 
 
 def repair(cause: BadFile, is_dependency: bool) -> str | None:

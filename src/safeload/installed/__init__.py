@@ -1,1 +1,5 @@
-"""What pip and conda have installed."""
+"""What pip and conda have installed.
+
+`owners` goes from one file to its package, and is all that a healthy load of NVIDIA's needs.
+`wheels` and `conda` list each `Package` with its native files, and `requirements` compares them.
+"""

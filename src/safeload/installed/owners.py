@@ -80,8 +80,14 @@ def data_roots(site: str, package: str) -> list[str]:
     """List the folders that may hold the data files of the wheel `package`, if `site` has it."""
     if not _wheels(site, package):
         return []
-    prefixes = [prefix for prefix, _ in _ancestors(site) if site in _sites_in(prefix)]
-    return prefixes or [site]  # an install with --target puts data files beside the packages
+    return prefixes_of(site) or [site]  # --target puts data files beside the packages
+
+
+def prefixes_of(site: str) -> list[str]:
+    """List the prefixes that have this folder as their site-packages."""
+    if not site.endswith("-packages"):
+        return []
+    return [prefix for prefix, _ in _ancestors(site) if site in _sites_in(prefix)]
 
 
 def _sites_in(prefix: str) -> list[str]:
@@ -128,6 +134,8 @@ class _Claim(Record):
 def _record_row(site: str, wheel: str, ending: str) -> _Claim | None:
     """Find the row whose path has this ending. A line break stands for the start of the path."""
     record = b"\n" + files.contents(os.path.join(site, wheel, "RECORD"))
+    if "," in ending:  # CSV puts such a path in quotes
+        ending = ending.replace("\n", '\n"') + '"'
     _, found, rest = record.partition(os.fsencode(ending) + b",")
     if not found:
         return None
@@ -150,9 +158,8 @@ def _best_claim(site: str, path: str, claims: list[_Claim]) -> Owner:
 
 def _digest(path: str) -> str:
     import base64
-    import hashlib
 
-    encoded = base64.urlsafe_b64encode(hashlib.sha256(files.contents(path)).digest())
+    encoded = base64.urlsafe_b64encode(bytes.fromhex(files.sha256(path) or ""))
     return "sha256=" + encoded.decode().rstrip("=")
 
 

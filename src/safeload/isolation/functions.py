@@ -6,7 +6,7 @@ import codecs
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -51,9 +51,12 @@ def call_in_fresh_process(
 class FreshProcess:
     """A child with the host's module path and environment, which runs one call after another."""
 
-    def __init__(self, echo: Echo | None = None) -> None:
+    def __init__(self, echo: Echo | None = None, variables: Mapping[str, str] = {}) -> None:
         self.death: ChildDeath | None = None  # set once a call has raised ChildDiedError
-        self._child = Child(dict(os.environ), runs_python=True, limit=MAX_RESULT, echo=echo)
+        self._child = Child(
+            {**os.environ, **variables}, runs_python=True, limit=MAX_RESULT, echo=echo
+        )
+        self.pid = self._child.pid
         self._is_set_up = False
 
     def __enter__(self) -> FreshProcess:

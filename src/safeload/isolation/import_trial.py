@@ -42,7 +42,7 @@ class ImportTrial:
     """The import of one module, as a plan with no files and a check that imports."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self.name = name
         specs = _specs_along(name)
         self.is_found = bool(specs)
         module_files = [_file_of(spec) for spec in specs]
@@ -81,12 +81,12 @@ class ImportTrial:
         if load:  # the culprit may be a library that this very import has loaded
             before = _as_it_was(snapshot, record, load)
             verdict = native_calls.find_culprit(verdict, load.call, before, timeout)
-            is_own_doing = load.call.importer == top_package(self._name)
+            is_own_doing = load.call.importer == top_package(self.name)
             if is_own_doing and isinstance(verdict.cause, Interference):
                 is_nested = verdict.culprit not in snapshot.loaded  # so no order of imports helps
                 module = None if is_nested else verdict.cause.module
                 verdict = verdict._replace(cause=verdict.cause._replace(module=module))
-        search = CulpritSearch(snapshot, timeout, module=self._name)
+        search = CulpritSearch(snapshot, timeout, module=self.name)
         return search.run(verdict, self.probe, [self._check])
 
     def _interpret(self, verdict: Verdict, snapshot: HostSnapshot, mirror: Mirror) -> Verdict:

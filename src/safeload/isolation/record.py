@@ -11,7 +11,7 @@ from ..already_loaded import LoadedLibrary
 from ..causes import StepError
 from ..child.protocol import decode
 from ..hooks import Call
-from ..probing.traces import split_names
+from ..probing.traces import hazards_among, split_names
 from ..system import loader, native
 
 
@@ -22,6 +22,7 @@ class NativeLoad:
     call: Call
     added: list[str] | None = None  # None unless the loader opened the library
     refusal: StepError | None = None
+    hazards: tuple[str, ...] = ()
 
 
 @dataclass
@@ -31,6 +32,7 @@ class ImportRecord:
     loads: dict[int, NativeLoad] = field(default_factory=dict)  # by number, in order
     active: list[NativeLoad] = field(default_factory=list)  # not finished, the innermost last
     dll_directories: list[str] = field(default_factory=list)
+    failed_init: NativeLoad | None = None  # the module whose init function ended the import
 
     @classmethod
     def read(cls, events: Iterable[object]) -> ImportRecord:
@@ -53,10 +55,13 @@ class ImportRecord:
 
     def _advance(self, load: NativeLoad, kind: str, details: list[object]) -> None:
         match kind, details:
-            case "opened", [bytes(names)]:
+            case "opened", [list(effects), bytes(names)]:
+                load.hazards = hazards_among(effects)
                 load.added = [paths.absolute(name) for name in split_names(names)]
             case "refused", [bytes(text), int() | None as code]:
                 load.refusal = StepError(decode(text), code)
+            case "raised", []:
+                self.failed_init = load
             case "running", []:
                 self.active.append(load)
             case "returned", []:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from .. import catalog
 from .._util import files
 from ..already_loaded import LoadedLibrary
@@ -47,8 +45,7 @@ def bars_other_copies(verdict: Verdict) -> bool:
 
 def _is_private(library: LoadedLibrary) -> bool:
     """Say whether a wheel renamed this copy for itself. Such a copy serves only that wheel."""
-    name = loader.parse_name(library.soname or os.path.basename(library.path))
-    return name is not None and name.is_private
+    return loader.is_private(library.soname or library.path)
 
 
 def _judge(trial: Trial, library: LoadedLibrary) -> Verdict:

@@ -10,7 +10,7 @@ from functools import partial
 from .. import catalog
 from .._util.record import Record
 from ..binary import Binary
-from ..causes import ChildDeath, Hazardous, SonameTaken, Unusable
+from ..causes import CALLERS_CHECK, ChildDeath, Hazardous, SonameTaken, Unusable
 from ..child import sending
 from ..errors import ProbeUnavailableError
 from ..planning.dependencies import DependencyFinder
@@ -28,7 +28,6 @@ from . import requirements
 from .choice import Choice
 
 _MAX_SKIPPED_PRELOADS = 3
-_CALLERS_CHECK = "check"
 
 
 class Trial(Record):
@@ -106,8 +105,22 @@ class Trial(Record):
         for verdict in choice.verdicts:
             if not verdict.reused_copy:
                 verdict = search.run(verdict, partial(self._try_again, verdict))
-            verdicts.append(verdict)
+            verdicts.append(self._try_check_globally(verdict))
         return choice._replace(verdicts=tuple(verdicts))
+
+    def _try_check_globally(self, verdict: Verdict) -> Verdict:
+        """Find out whether a check that has crashed needs the library in the global scope.
+
+        A library may open plug-ins that count on its symbols without naming it.
+        """
+        death = verdict.cause
+        if not isinstance(death, ChildDeath) or death.check != CALLERS_CHECK:
+            return verdict
+        if death.status == "timeout" or self.request.is_global or not loader.HAS_SCOPES:
+            return verdict
+        trial = self._replace(request=self.request._replace(is_global=True))
+        again = trial._try_again(verdict, self.mirror, self.snapshot, self.request.timeout)
+        return verdict._replace(cause=death._replace(works_if_global=again.passed))
 
     def _try_again(
         self, failure: Verdict, mirror: Mirror, snapshot: HostSnapshot, timeout: float
@@ -116,7 +129,7 @@ class Trial(Record):
         request = self.request._replace(
             version=None, cuda=None, symbols=(), timeout=timeout, is_strict=False
         )
-        if not (isinstance(failure.cause, ChildDeath) and failure.cause.check == _CALLERS_CHECK):
+        if not (isinstance(failure.cause, ChildDeath) and failure.cause.check == CALLERS_CHECK):
             request = request._replace(check=None)
         trial = Trial(request, snapshot, mirror, {}, checks_exit=False)
         plan = trial.plan(failure.candidate)
@@ -183,7 +196,7 @@ class Trial(Record):
             return []
         # Unpickling may import modules. The host imported those before this load, so it goes first.
         setup = "unpickle", sending.pickled(self.request.check, "check")
-        return [Check(_CALLERS_CHECK, ("check", os.fsencode(binary.path)), setup)]
+        return [Check(CALLERS_CHECK, ("check", os.fsencode(binary.path)), setup)]
 
 
 def _health_checks(binary: Binary, entry: catalog.Entry | None) -> list[Check]:

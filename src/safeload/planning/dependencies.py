@@ -10,7 +10,7 @@ from .._util import files, paths
 from .._util.record import Record
 from ..binary import BadBinary, Binary
 from ..causes import Unusable
-from ..search import candidates
+from ..search import candidates, places
 from ..search.folder import is_stub
 from ..search.target import Target
 from ..system import loader
@@ -51,7 +51,7 @@ class DependencyFinder(Record):
         if loader_choice:
             return loader.read(loader_choice)
         self._raise_if_sibling_is_bad(name, dependent)
-        return None
+        return self._in_any_package(target, dependent) if name in dependent.needed else None
 
     def may_preload(self, path: str) -> bool:
         """Say whether a plan may open a dependency by its path."""
@@ -95,7 +95,23 @@ class DependencyFinder(Record):
         yield from self._searched(target)
 
     def _searched(self, target: Target) -> Iterator[str]:
-        return (found.path for found in candidates.in_search_order(target, self.search))
+        found = candidates.in_search_order(target, self.search, in_any_package=False)
+        return (each.path for each in found)
+
+    def _in_any_package(self, target: Target, dependent: Binary) -> Binary | None:
+        """Find a copy among the installed packages' files, as near the dependent as can be."""
+        found = [
+            each.path for each in candidates.in_folders(target, places.package_folders(target))
+        ]
+        folders = set(dependent.path.split(os.sep))
+        found.sort(key=lambda path: len(folders.intersection(path.split(os.sep))), reverse=True)
+        for binary in filter(None, map(loader.try_read, found)):
+            is_fit = _serves(binary, loader.name_key(target.name)) and _same_major(
+                dependent, binary
+            )
+            if is_fit and binary.path not in self.avoided:
+                return binary
+        return None
 
     def _raise_if_sibling_is_bad(self, name: str, dependent: Binary) -> None:
         """Report a bad file beside the dependent as a fault, and not as an absence."""

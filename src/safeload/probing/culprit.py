@@ -9,8 +9,10 @@ from ..already_loaded import LoadedLibrary
 from ..causes import (
     Cause,
     ChildDeath,
+    ImportRaised,
     Interference,
     LoaderRefusal,
+    NoRoom,
     StartupException,
     UndefinedSymbol,
 )
@@ -141,4 +143,6 @@ class CulpritSearch:
 def _may_be_the_hosts_fault(cause: Cause) -> bool:
     if isinstance(cause, LoaderRefusal):
         return cause.status in ("undefined-symbol", "load-error")
-    return isinstance(cause, ChildDeath | StartupException | UndefinedSymbol)
+    return isinstance(
+        cause, ChildDeath | StartupException | UndefinedSymbol | NoRoom | ImportRaised
+    )

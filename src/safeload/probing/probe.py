@@ -98,7 +98,7 @@ def _pass(plan: Plan, opens_values: Sequence[object], answers: Sequence[object])
     for call, value in zip(plan.opens, opens_values, strict=True):
         effects += traces.effects_of(call.step, value)
         added += traces.added_by(value)
-    hazards = tuple([name for name in traces.HAZARDOUS_EFFECTS if name in effects])
+    hazards = traces.hazards_among(effects)
     return Verdict(
         plan.candidate, plan=plan, answers=tuple(answers), hazards=hazards, added=tuple(added)
     )

@@ -6,12 +6,13 @@ Each value here comes from a child, so its shape is checked before it is read.
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 
 from ..causes import Unusable
 from ..parent import Step
 from ..system import loader
 
-HAZARDOUS_EFFECTS = ("floating-point", "signals", "working-directory", "descriptors")
+_HAZARDOUS_EFFECTS = ("floating-point", "signals", "working-directory", "descriptors")
 # A library that keeps a pid file needs one of these, to remove the file or to test its process.
 _PID_FILE_CALLS = frozenset(
     {"unlink", "unlinkat", "remove", "rmdir", "kill", "shm_unlink", "sem_unlink"}
@@ -26,6 +27,11 @@ def effects_of(step: Step, value: object) -> list[str]:
         case [list(effects), *_] if step[0] in _VERBS_WITH_EFFECTS:
             return [effect for effect in effects if isinstance(effect, str)]
     return []
+
+
+def hazards_among(effects: Collection[object]) -> tuple[str, ...]:
+    """Pick out the effects that are hazards."""
+    return tuple([name for name in _HAZARDOUS_EFFECTS if name in effects])
 
 
 def added_by(value: object) -> list[str]:
@@ -48,7 +54,7 @@ def spoils_child(step: Step, value: object) -> bool:
         return True
     if verb == "import":
         return bool(effects) or outcome_of_import(value) != "imported"
-    if verb == "open_as" and set(effects).isdisjoint(HAZARDOUS_EFFECTS):
+    if verb == "open_as" and not hazards_among(effects):
         # One child serves a whole start-up, so a library that only writes a log must not end it.
         return bool(effects) and any(map(_may_keep_pid_file, added_by(value)))
     return bool(effects)

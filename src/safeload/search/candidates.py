@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator
 
@@ -42,10 +43,13 @@ def best_first(
     yield from unsupported
 
 
-def in_search_order(target: Target, search: Iterable[str]) -> Iterator[Candidate]:
+def in_search_order(
+    target: Target, search: Iterable[str], in_any_package: bool = True
+) -> Iterator[Candidate]:
     """Yield candidates in the order of the places that hold them."""
     if target.file is None:
-        yield from in_folders(target, places.library_folders(target, search))
+        last = places.package_folders(target) if in_any_package else ()
+        yield from in_folders(target, itertools.chain(places.library_folders(target, search), last))
     elif os.path.lexists(paths.long(target.file.path)):
         yield target.file
 

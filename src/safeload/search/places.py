@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from .. import catalog
 from .._util import paths
+from .._util.modules import module_path
 from ..catalog import Entry, Layout
+from ..catalog.layout import existing_folders
 from ..installed import owners
 from ..system import loader
 from .folder import files_in, is_stub
@@ -16,6 +18,8 @@ from .target import Target
 
 Place = tuple[str, str]  # a folder, and its `found_via`
 RootFinder = Callable[[Layout, Entry | None], Iterable[Place]]
+
+_PREFIX_FOLDERS = ("Library/bin", "DLLs") if sys.platform == "win32" else ("lib", "lib64")
 
 
 def library_folders(target: Target, search: Iterable[str]) -> Iterator[Place]:
@@ -43,9 +47,29 @@ def library_folders(target: Target, search: Iterable[str]) -> Iterator[Place]:
     yield from inside(discovered_roots)
 
 
+def package_folders(target: Target) -> Iterator[Place]:
+    """Yield the folders in which any installed package has the target, and then Python's own.
+
+    These come after `library_folders`, since reading every package's record is slow.
+    """
+    if target.entry and target.entry.is_driver:
+        return
+    from ..installed import wheels
+
+    recorded = [file for package in wheels.installed() for file in package.files]
+    matching = [file.path for file in recorded if target.matches(os.path.basename(file.path))]
+    # A copy that a wheel has renamed for its own use comes last.
+    matching.sort(key=loader.is_private)
+    yield from _via([os.path.dirname(path) for path in matching if not is_stub(path)], "wheel")
+
+    is_conda = os.path.isdir(os.path.join(sys.prefix, "conda-meta"))
+    folders = existing_folders(sys.prefix, _PREFIX_FOLDERS)
+    yield from _via(folders, "conda" if is_conda else "wheel")
+
+
 def wheel_roots(layout: Layout, entry: Entry | None) -> Iterator[Place]:
     """Yield the roots of a vendor's wheels, for each entry of sys.path."""
-    for site in _sites():
+    for site in module_path():
         yield from _via(layout.roots_in_site(site), "wheel")
         if entry and layout.wheels_use_prefix:
             yield from _via(owners.data_roots(site, entry.package), "wheel")
@@ -84,20 +108,9 @@ def _root_around_system_copy(name: str, layout: Layout) -> str | None:
     return None
 
 
-def _sites() -> Iterator[str]:
-    """Yield the folders of sys.path. `site` would miss PYTHONPATH and `pip install --target`."""
-    for entry in list(sys.path):
-        if isinstance(entry, str) and "\0" not in entry:
-            try:
-                site = paths.absolute(entry)
-            except FileNotFoundError:  # the working directory was deleted
-                continue
-            yield site
-
-
 def describe(places: Iterable[Place]) -> list[str]:
     """Return a numbered line for each place. All the wheels of one site-packages share a line."""
-    sites = list(_sites())
+    sites = list(module_path())
     lines = []
     for folder, found_via in places:
         if found_via == "wheel":

@@ -31,6 +31,6 @@ class Amd(Vendor):
         usual_roots=("opt/rocm", "opt/rocm-*"),
     )
 
-    def install_advice(self, entry: Entry) -> str:
+    def install_advice(self, entry: Entry, name: str, cuda: int | None) -> str:
         """Name ROCm's package, and the variable for an existing installation."""
         return f"install ROCm's package {entry.package}, or set ROCM_PATH to an installation"

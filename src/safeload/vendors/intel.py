@@ -42,7 +42,7 @@ class Intel(Vendor):
     )
     layout = Layout(_FOLDERS, variables=("MKLROOT",), wheels_use_prefix=True)
 
-    def install_advice(self, entry: Entry) -> str:
+    def install_advice(self, entry: Entry, name: str, cuda: int | None) -> str:
         """Name the wheel, and the variable for an existing installation."""
         variable = entry.variable or "MKLROOT"
         return f"pip install {entry.package}, or set {variable} to an installation"

@@ -28,11 +28,13 @@ Folders:
 that give a child's loader the same rules as the host's.
 
 `HAS_SCOPES` is false if libraries never see each other's symbols without asking.
-`HOW_TO_ADD_A_FOLDER` advises a user whose library lies where the loader does not look.
+`HOW_TO_ADD_A_FOLDER` advises a user whose library lies where the loader does not look, and
+`how_to_add(folder)` does so for a known folder. `glibc_version()` is None without glibc.
 """
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -48,6 +50,8 @@ else:
 
 HAS_SCOPES = _system.HAS_SCOPES
 HOW_TO_ADD_A_FOLDER = _system.HOW_TO_ADD_A_FOLDER
+how_to_add = _system.how_to_add
+glibc_version = _system.glibc_version
 parse_name = _system.parse_name
 is_file_name = _system.is_file_name
 pattern = _system.pattern
@@ -69,6 +73,12 @@ child_settings = _system.child_settings
 def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:
     """Return the file that the loader would open for a name."""
     return next(resolve_all(name, dependents, is_late), None)
+
+
+def is_private(path: str) -> bool:
+    """Say whether a wheel has renamed a library for its own use."""
+    name = parse_name(os.path.basename(path))
+    return name is not None and name.is_private
 
 
 def require_supported() -> None:

@@ -158,3 +158,19 @@ def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]
         if entries:
             environment[name] = ":".join(entries)
     return environment, []
+
+
+def how_to_add(folder: str) -> str:
+    """Say how to have the loader look in one more folder."""
+    import shlex
+
+    value = ":".join([folder, *startup().library_path])
+    return f"start the program with LD_LIBRARY_PATH={shlex.quote(value)}"
+
+
+def glibc_version() -> str | None:
+    """Return the version of the C library, if that is glibc."""
+    try:
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
+    except (OSError, ValueError):
+        return None

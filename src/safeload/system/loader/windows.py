@@ -136,6 +136,16 @@ def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]
     return dict(os.environ), _dll_directories()
 
 
+def how_to_add(folder: str) -> str:
+    """Say how to have the loader look in one more folder."""
+    return f"call os.add_dll_directory({folder!r}) first"
+
+
+def glibc_version() -> str | None:
+    """Return None, since Windows has no glibc."""
+    return None
+
+
 def _system_directory() -> str:
     buffer = ctypes.create_unicode_buffer(1024)
     kernel32.GetSystemDirectoryW(buffer, len(buffer))

@@ -2,8 +2,9 @@
 
 No method of `Process` blocks for longer than it is told to:
 
-- `start(command, environment)` spawns the child, or raises OSError. It adds the arguments for
-  `native.become_child`. The caller must call `close`, even if this fails or is interrupted.
+- `start(command, environment)` spawns the child and sets `pid`, or raises OSError. It adds the
+  arguments for `native.become_child`.
+  The caller must call `close`, even if this fails or is interrupted.
 - `is_reachable()` says that the pipes are open. A fork closes them, and so may a daemon's code.
 - `send(data)` queues bytes for the child.
 - `receive(seconds)` returns what has arrived on the channel, on stdout and on stderr.
@@ -13,7 +14,7 @@ No method of `Process` blocks for longer than it is told to:
 
 Functions:
 
-- `is_crash(ending)` and `describe(ending)` interpret an ending.
+- `is_crash(ending)`, `is_illegal_instruction(ending)` and `describe(ending)` interpret an ending.
 - `was_killed(ending)` says that another process may have caused the ending.
 - `memory_kills()` counts the processes that the system has killed for lack of memory.
 - `direct_interpreter(environment)` is `sys.executable`, bypassing any launcher.
@@ -29,6 +30,7 @@ else:
 
 Process = _system.Process
 is_crash = _system.is_crash
+is_illegal_instruction = _system.is_illegal_instruction
 describe = _system.describe
 was_killed = _system.was_killed
 memory_kills = _system.memory_kills

@@ -29,6 +29,7 @@ Ending = tuple[int | None, int | None]
 _REAP_SECONDS = 5  # a process that is stuck in the kernel must not hold up the host for ever
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.05
 _POLLIN, _POLLOUT = 1, 4
+_SIGILL = 4
 
 # Held while pipes are made or closed, so that a fork sees each Process whole.
 _pipes_lock = _thread.RLock()
@@ -62,6 +63,7 @@ class Process:
             for file in childs_ends.values():
                 file.close()
             self._inodes = {file: _inode(file) for file in self._files if not file.closed}
+        self.pid = self._pids[0]
         self._requests = requests[1]
         self._streams = replies[0], out[0], err[0]
         self._readable = list(self._streams)
@@ -215,6 +217,11 @@ os.register_at_fork(
 def is_crash(ending: Ending) -> bool:
     """Say whether a signal ended the child."""
     return ending[0] is not None
+
+
+def is_illegal_instruction(ending: Ending) -> bool:
+    """Say whether SIGILL ended the child."""
+    return ending[0] == _SIGILL
 
 
 def was_killed(ending: Ending) -> bool:

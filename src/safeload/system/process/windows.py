@@ -25,10 +25,11 @@ _ACCOUNTING, _EXTENDED_LIMITS = 1, 9  # JOBOBJECTINFOCLASS
 _KILL_ON_JOB_CLOSE, _DIE_ON_UNHANDLED_EXCEPTION, _SILENT_BREAKAWAY_OK = 0x2000, 0x400, 0x1000
 _PIPE_SIZE = 1 << 20
 _REAP_SECONDS = 5
+_ILLEGAL_INSTRUCTION = 0xC000001D
 _EXCEPTIONS = {
     0x80000003: "a breakpoint",
     0xC0000005: "an access violation",
-    0xC000001D: "an illegal instruction",
+    _ILLEGAL_INSTRUCTION: "an illegal instruction",
     0xC0000094: "a division by zero",
     0xC00000FD: "a stack overflow",
     0xC0000374: "heap corruption",
@@ -87,6 +88,7 @@ class Process:
             stderr=err[1],
             creationflags=subprocess.CREATE_NO_WINDOW | _CREATE_SUSPENDED,
         )
+        self.pid = self._process.pid
         self._handle = int(self._process._handle)  # type: ignore[attr-defined]
         if not kernel32.AssignProcessToJobObject(self._job, self._handle):
             raise last_error()
@@ -220,6 +222,11 @@ def is_crash(ending: Ending) -> bool:
     """Say whether an exception ended the child."""
     # An unhandled exception's code becomes the exit code. `exit(-1)` is no such code.
     return 0x80000000 <= (ending[1] or 0) < 0xF0000000
+
+
+def is_illegal_instruction(ending: Ending) -> bool:
+    """Say whether the exception was for an illegal instruction."""
+    return ending[1] == _ILLEGAL_INSTRUCTION
 
 
 def was_killed(ending: Ending) -> bool:

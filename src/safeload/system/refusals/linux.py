@@ -15,8 +15,12 @@ import resource
 from ..._util import paths
 from ..._util.shortages import SHORTAGES
 from ...binary import BadBinary, Binary, Binding
-from ...causes import Cause, LoaderRefusal, MissingDependency, StepError, UndefinedSymbol
+from ...causes import Cause, LoaderRefusal, MissingDependency, NoRoom, StepError, UndefinedSymbol
 from ..native.linux import Untranslated
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Literal
 
 _ABSENT = "No such file or directory"
 _MISSING_LIBRARY = (
@@ -30,7 +34,11 @@ _MISSING_SYMBOL = (
     r"Error relocating (?P<dependent>.+): (?P<symbol>\S+): symbol not found",
 )
 _BAD_FILE = ("invalid ELF header", "file too short", "Permission denied", "cannot read file data")
-_NO_ROOM = ("failed to map segment", "cannot map zero-fill pages", "out of memory")
+_NO_ROOM_FOR: dict[str, Literal["static-tls", "executable-stack"]] = {
+    "cannot allocate memory in static TLS block": "static-tls",
+    "cannot enable executable stack": "executable-stack",
+}
+_NO_MEMORY = ("failed to map segment", "cannot map zero-fill pages", "out of memory")
 
 
 def predict(bindings: Sequence[Binding]) -> UndefinedSymbol | None:
@@ -59,6 +67,10 @@ def interpret(
             provider = _provider_of(found["symbol"], dependent, bindings)
         return UndefinedSymbol(dependent, symbol, found.get("version"), provider)
 
+    for words, resource_name in _NO_ROOM_FOR.items():
+        file, found_words, _ = text.partition(f": {words}")
+        if found_words:
+            return NoRoom(_path_of(file, bindings), resource_name)
     if "wrong ELF class" in text:
         return LoaderRefusal("wrong-architecture", text)
     if any(words in text for words in _BAD_FILE):
@@ -74,6 +86,14 @@ def _match(patterns: tuple[str, ...], text: str) -> dict[str, str] | None:
         if match:
             return match.groupdict()
     return None
+
+
+def _path_of(name: str, bindings: Sequence[Binding]) -> str:
+    """Return the file that the loader means, which it may name by its soname."""
+    for _, provider in bindings:
+        if provider.soname == name:
+            return provider.path
+    return paths.absolute(name) if "/" in name else name
 
 
 def _provider_of(symbol: str, path: str, bindings: Sequence[Binding]) -> str | None:
@@ -96,7 +116,7 @@ def _raise_if_shortage(text: str, path: str) -> None:
             words = os.strerror(number)
         if text.endswith(words):
             raise OSError(number, text)
-    if not any(words in text for words in _NO_ROOM):
+    if not any(words in text for words in _NO_MEMORY):
         return
     # glibc says the same of a noexec mount, and of a segment of absurd size.
     limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]

@@ -18,18 +18,17 @@ class Nvidia(Vendor):
     layout = layouts.LAYOUT
     is_searched_for_every_name = True
 
-    def install_advice(self, entry: Entry) -> str:
+    def install_advice(self, entry: Entry, name: str, cuda: int | None) -> str:
         """Name the driver, the toolkit's component or the product's wheel."""
-        from ..._util.wording import shell_command
+        from . import wheels
 
-        if entry.is_driver:
-            return "install the NVIDIA driver; in a container, also give it access to the GPU"
-        if isinstance(entry, libraries.NvidiaEntry) and entry.in_toolkit:
-            command = shell_command("pip", "install", f"cuda-toolkit[{entry.package}]")
-            return f"{command}, or set CUDA_PATH to a toolkit"
-        return (
-            f"install the {entry.package} wheel for your CUDA, or name its folder in SAFELOAD_PATH"
-        )
+        return wheels.install_advice(entry, name, cuda)
+
+    def is_wheel_of(self, package: str, entry: Entry) -> bool:
+        """Compare the names, whatever the CUDA major."""
+        from . import wheels
+
+        return wheels.is_wheel_of(package, entry)
 
     def binding_conflicts(
         self, bindings: Sequence[Binding], importer_of: ImporterOf

@@ -64,7 +64,7 @@ def cuda_of(binary: Binary) -> int | None:
     if entry and entry.is_driver:
         return None
     own_name = binary.soname or os.path.basename(binary.path)
-    major = _cuda_in_name(own_name)
+    major = cuda_in_name(own_name)
     if major:
         return major
     needed_majors = _majors_in_names(binary.needed)
@@ -117,7 +117,8 @@ def _cuda_of_toolkit(path: str) -> int | None:
     return _only(_majors_in_names(names))
 
 
-def _cuda_in_name(file_name: str) -> int | None:
+def cuda_in_name(file_name: str) -> int | None:
+    """Return the major that a name such as libcublas.so.13 gives."""
     entry = libraries.by_file_name(file_name)
     if entry is None or not entry.numbered_as_cuda:
         return None
@@ -125,7 +126,7 @@ def _cuda_in_name(file_name: str) -> int | None:
 
 
 def _majors_in_names(file_names: Iterable[str]) -> set[int]:
-    return {major for major in map(_cuda_in_name, file_names) if major is not None}
+    return {major for major in map(cuda_in_name, file_names) if major is not None}
 
 
 def _only(majors: set[int]) -> int | None:

@@ -8,16 +8,19 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from .terminal import Terminal
-
 Item = TypeVar("Item")
 T = TypeVar("T")
 
 
-def run_all(work: Callable[[Item], T], items: Sequence[Item], terminal: Terminal) -> list[T]:
-    """Apply `work` to each item, on all cores, and show progress.
+def run_all(
+    work: Callable[[Item], T],
+    items: Sequence[Item],
+    on_progress: Callable[[int], None],
+    max_threads: int | None = None,
+) -> list[T]:
+    """Apply `work` to each item, on all cores. `on_progress` is told how many have finished.
 
-    The threads are daemons, unlike a pool's, so that Ctrl-C ends the command at once.
+    The threads are daemons, unlike a pool's, so that Ctrl-C ends a command at once.
     """
     waiting = list(reversed(list(enumerate(items))))
     finished: queue.SimpleQueue[tuple[int, T | BaseException]] = queue.SimpleQueue()
@@ -33,20 +36,22 @@ def run_all(work: Callable[[Item], T], items: Sequence[Item], terminal: Terminal
             except BaseException as error:
                 finished.put((index, error))
 
-    for _ in range(min(len(items), _usable_cores())):
+    for _ in range(min(len(items), _usable_cores(), max_threads or len(items))):
         threading.Thread(target=worker, daemon=True).start()
     results: dict[int, T] = {}
-    while len(results) < len(items):
-        try:
-            index, result = finished.get(timeout=1)
-        except queue.Empty:
-            pass
-        else:
-            if isinstance(result, BaseException):
-                waiting.clear()
-                raise result
-            results[index] = result
-        terminal.progress(f"probed {len(results)} of {len(items)}")
+    try:
+        while len(results) < len(items):
+            try:
+                index, result = finished.get(timeout=1)
+            except queue.Empty:
+                pass
+            else:
+                if isinstance(result, BaseException):
+                    raise result
+                results[index] = result
+            on_progress(len(results))
+    finally:
+        waiting.clear()
     return [results[index] for index in range(len(items))]
 
 

@@ -1,0 +1,75 @@
+"""The facts in a report: the machine, and each package's files. They name no user and no host."""
+
+from __future__ import annotations
+
+import os
+import platform
+from typing import Any
+
+import psutil
+
+from ... import __version__
+from ...binary import BadBinary
+from ...installed.package import NativeFile, Package
+from ...system import loader, processor
+from ...vendors.nvidia import driver, driver_rules
+from .findings import Finding
+
+# Whole names, because a prefix such as "LD_" could match a variable that holds a secret.
+_VARIABLES = (
+    *("LD_LIBRARY_PATH", "LD_PRELOAD", "LD_BIND_NOW", "LD_AUDIT", "GLIBC_TUNABLES"),
+    *("CUDA_PATH", "CUDA_HOME", "CUDNN_PATH", "NCCL_HOME", "CUDA_MODULE_LOADING"),
+    *("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"),
+    *(["PATH"] if os.name == "nt" else []),
+)
+
+
+def of_machine() -> dict[str, Any]:
+    """Describe what native code depends on, outside the packages."""
+    glibc, home = loader.glibc_version(), os.path.expanduser("~").rstrip(os.sep)
+    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return {
+        "python": platform.python_version(),
+        "safeload": __version__,
+        "system": f"{platform.system()} {platform.release()}",
+        "libc": f"glibc {glibc}" if glibc else None,
+        "processor": platform.machine(),
+        "features": processor.features(),
+        "cores": psutil.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / (1 << 30)),
+        "driver": driver.version(),
+        "variables": {name: _without(home, value) for name, value in variables.items()},
+    }
+
+
+def _without(home: str, value: str) -> str:
+    entries = value.split(os.pathsep)
+    if home:
+        is_at_home = [f"{entry}{os.sep}".startswith(f"{home}{os.sep}") for entry in entries]
+        entries = [
+            "~" + e[len(home) :] if at else e for e, at in zip(entries, is_at_home, strict=True)
+        ]
+    return os.pathsep.join(entries)
+
+
+def of_package(package: Package) -> dict[str, Any]:
+    """Describe a package, and its native files as they are on disk."""
+    files = list(map(_of_file, package.files))
+    return {"name": package.name, "version": package.version, "files": files}
+
+
+def _of_file(file: NativeFile) -> dict[str, Any]:
+    size = os.path.getsize(file.path) if os.path.isfile(file.path) else None
+    try:
+        build_id = loader.read(file.path).build_id()
+    except BadBinary:
+        build_id = None
+    return {"path": file.relative, "size": size, "build_id": build_id}
+
+
+def driver_findings() -> list[Finding]:
+    """Start the driver in a child, if this machine has one."""
+    path = driver.library()
+    binary = loader.try_read(path) if path else None
+    conflicts = driver_rules.conflicts([binary], always_start=True) if binary else ()
+    return [Finding((each.kind, frozenset(each.paths)), each) for each in conflicts]

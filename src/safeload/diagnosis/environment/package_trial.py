@@ -1,0 +1,164 @@
+"""Imports one package in a fresh process, and opens there the files that the import did not."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ..._util.paths import absolute
+from ...causes import ChildDeath, ImportRaised, MissingDependency
+from ...explain.messages import explain_doubts
+from ...installed.package import NativeFile, Package
+from ...isolation.import_trial import ImportTrial
+from ...isolation.record import ImportRecord
+from ...planning.snapshot import HostSnapshot
+from ...probing.verdict import Verdict
+from ...results import Conflict
+from ..imports import exit_hazard
+from ..leftovers import Leftovers
+from ..series import ImportSeries
+from .causes import RootCauses
+from .findings import Finding
+from .unopened import UnopenedFiles
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """What came of one package."""
+
+    package: Package
+    findings: list[Finding]
+    imported: list[str]  # the modules that import alone
+
+    def has_imports(self) -> bool:
+        """Say whether any module imports."""
+        return bool(self.imported)
+
+
+class PackageTrial:
+    """The trial of one package."""
+
+    def __init__(
+        self, package: Package, causes: RootCauses, timeout: float, leftovers: Leftovers
+    ) -> None:
+        self._package = package
+        self._causes = causes
+        self._series = ImportSeries(timeout, leftovers)
+        self._tried: set[str] = set()  # the files that an import has opened, or tried to
+
+    def run(self) -> TrialResult:
+        """Try the package, and end its processes."""
+        with self._series as series:
+            modules = self._package.modules()
+            found = [finding for name in modules for finding in self._import(name)]
+            # Without its package, a file may fail for lack of what the import would have done.
+            if series.imported == modules:
+                found += self._open_the_rest()
+                found += self._exit() if series.imported else []
+            return TrialResult(self._package, found, series.imported)
+
+    def _import(self, name: str) -> Iterator[Finding]:
+        trial = ImportTrial(name)
+        verdict = self._series.try_import(trial)
+        if not (verdict.passed or isinstance(verdict.cause, ImportRaised)):
+            verdict = trial.find_culprit(verdict, HostSnapshot([]), self._series.timeout)
+            yield self._finding(verdict, "import-failed", "error", f"import {name} fails")
+            return
+
+        record = ImportRecord.read(verdict.events)
+        for load in record.loads.values():
+            self._tried.update([absolute(load.call.name), *(load.added or ())])
+            yield from self._hazards(load.added[0] if load.added else "", load.hazards, "warning")
+        swallowed = trial.swallowed_failures(verdict, self._series.look()) if record.refused else []
+        own = [each for each in swallowed if self._is_own(each)]
+        for each in own:
+            yield self._finding(each, "load-failed", "error", f"import {name} fails to open a file")
+        if isinstance(verdict.cause, ImportRaised) and not own:
+            yield self._exception(name, verdict.cause, record, swallowed)
+
+    def _is_own(self, verdict: Verdict) -> bool:
+        """Say whether a failed load was of one of this package's files, which may be gone."""
+        path = verdict.candidate.path
+        if isinstance(verdict.cause, MissingDependency) and os.path.dirname(verdict.cause.name):
+            path = verdict.cause.name
+        held = self._causes.owner_of(path)
+        return held is not None and held[0] is self._package
+
+    def _exception(
+        self, name: str, cause: ImportRaised, record: ImportRecord, swallowed: Sequence[Verdict]
+    ) -> Finding:
+        """Judge an import that ended in an ordinary exception. Native code may be behind it."""
+        package, occasion = self._package, f"import {name} raises {_headline(cause.text)}"
+        root = self._causes.fault_of(package)
+        if swallowed and not root and cause.text.startswith(("ImportError", "OSError")):
+            return self._finding(swallowed[-1], "import-failed", "error", occasion)
+
+        remedy = f"use a build of {package.name} that fits this Python and its other packages"
+        paths: list[str] = []
+        if record.failed_init:
+            paths = [record.failed_init.call.name]
+            occasion += f", in the init function of {paths[0]}"
+        elif all(file.is_for_another_python for file in self._extension_like()):
+            paths = [file.path for file in self._extension_like()]
+            occasion += "; its extension modules are for another Python" if paths else ""
+        if not paths:
+            remedy = "nothing native is at fault; check its Python requirements with pip check"
+        severity = "error" if paths else "note"
+        conflict = Conflict(
+            "import-failed", severity, tuple(paths), occasion, remedy, (package.name,)
+        )
+        return Finding(
+            root or ("raised", paths[0] if paths else package), conflict, package, cause.text
+        )
+
+    def _extension_like(self) -> list[NativeFile]:
+        return [
+            file for file in self._package.files if file.is_for_another_python or file.is_extension
+        ]
+
+    def _open_the_rest(self) -> Iterator[Finding]:
+        rest = [file for file in self._package.files if file.path not in self._tried]
+        unopened = UnopenedFiles(self._series, rest)
+        for file, verdict in unopened.failures():
+            is_dead = isinstance(verdict.cause, ChildDeath) and verdict.cause.status != "exited"
+            if file.is_extension or is_dead:
+                yield self._finding(
+                    verdict, "load-failed", "warning", "a file that no import opens fails"
+                )
+                continue
+            # A plug-in may count on a library, or on symbols, that only its own user supplies.
+            finding = self._finding(
+                verdict, "load-failed", "note", "an optional library does not load"
+            )
+            is_shared_root = self._causes.is_known(finding.root)
+            yield finding if is_shared_root else replace(finding, root=("optional", self._package))
+        for file, hazards in unopened.hazards.items():
+            yield from self._hazards(file.path, hazards, "warning" if file.is_extension else "note")
+
+    def _hazards(self, path: str, hazards: Sequence[str], severity: str) -> Iterator[Finding]:
+        held = self._causes.owner_of(path) if hazards else None
+        if hazards:
+            name = held[0].name if held else self._package.name
+            message = f"{path} {explain_doubts(tuple(hazards), None).problem}"
+            conflict = Conflict(
+                "hazard", severity, (path,), message, f"use another build of {name}", (name,)
+            )
+            yield Finding(("hazard", name, *hazards), conflict)
+
+    def _exit(self) -> list[Finding]:
+        # The first process has also opened files that a program never would.
+        death = self._series.exit() and self._series.exit()
+        if death is None:
+            return []
+        paths = [file.path for file in self._package.files if file.path in self._series.importers]
+        conflict = exit_hazard(", ".join(self._series.imported), death, paths)
+        conflict = conflict._replace(packages=(self._package.name,))
+        return [Finding(("exit", self._package), conflict, self._package, ("exit", death.fate))]
+
+    def _finding(self, verdict: Verdict, kind: str, severity: str, occasion: str) -> Finding:
+        return self._causes.finding_for(verdict, self._package, kind, severity, occasion)
+
+
+def _headline(text: str) -> str:
+    return " ".join(text.split())[:300].rstrip(".")

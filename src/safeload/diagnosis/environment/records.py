@@ -1,0 +1,146 @@
+"""What the packages' records show, with no code run: damage, loss, overwriting, requirements."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ..._util import files
+from ..._util.wording import shell_command
+from ...binary import BadBinary
+from ...explain import remedies
+from ...installed import requirements
+from ...installed.package import NativeFile, Package
+from ...installed.requirements import Need
+from ...results import Conflict
+from ...system import loader
+from .findings import Finding
+
+
+def examine(installed: Sequence[Package]) -> list[Finding]:
+    """Examine every package that has native files."""
+    native = [package for package in installed if package.files]
+    by_key = {package.key: package for package in installed}
+    needs = [need for package in native for need in requirements.needs_of(package, by_key)]
+    found = list(_overwritten(native, needs))
+    # Uninstalling and installing again, which mends an overwritten file, mends the others too.
+    contested = {name for finding in found for name in finding.conflict.packages}
+    for package in native:
+        if not contested or package.name not in contested:
+            found += _missing(package)
+            found += _damaged(package)
+    violated = [
+        each for each in needs if each.is_violated and each.provider and each.provider.files
+    ]
+    return found + list(map(_violation, violated))
+
+
+def _overwritten(native: Sequence[Package], needs: Sequence[Need]) -> Iterator[Finding]:
+    claims: dict[str, dict[Package, NativeFile]] = defaultdict(dict)
+    for package in native:
+        for file in package.files:
+            claims[os.path.normcase(file.path)][package] = file
+    contests: dict[tuple[Package, ...], list[str]] = defaultdict(list)
+    for claim in claims.values():
+        rows = claim.values()
+        if (
+            len({row.sha256 for row in rows} - {None}) > 1
+            or len({row.size for row in rows} - {None}) > 1
+        ):
+            contests[tuple(claim)].append(next(iter(rows)).path)
+
+    for rivals, paths in contests.items():
+        claim = claims[os.path.normcase(paths[0])]
+        on_disk = next((each for each in rivals if claim[each].is_as_recorded()), None)
+        names = tuple(package.name for package in rivals)
+        message = f"{' and '.join(map(_titled, rivals))} each installed {_some(paths)}"
+        if on_disk:
+            message += f", and the copy on disk is {on_disk.name}'s"
+        remedy = _keep_one(rivals, _most_wanted(rivals, on_disk, needs))
+        conflict = Conflict("overwritten", "error", tuple(paths), message, remedy, names)
+        yield Finding(("overwritten", rivals), conflict)
+
+
+def _most_wanted(
+    rivals: Sequence[Package], on_disk: Package | None, needs: Sequence[Need]
+) -> Package:
+    """Choose the package that another requires, or a variant such as "-gpu", or the newcomer."""
+
+    def merit(package: Package) -> tuple[bool, ...]:
+        others = [each for each in rivals if each is not package]
+        is_variant = any(package.key.startswith(f"{other.key}-") for other in others)
+        is_required = any(need.provider is package for need in needs)
+        # The one that a variant is named after gets pulled in by mistake, as a requirement.
+        return is_variant, is_required, package is on_disk
+
+    return max(rivals, key=merit)
+
+
+def _keep_one(rivals: Sequence[Package], kept: Package) -> str:
+    removals = [
+        shell_command(*command, *[package.name for package in rivals if package.kind == kind])
+        for kind, command in (
+            ("wheel", ("pip", "uninstall", "-y")),
+            ("conda", ("conda", "remove", "--force")),
+        )
+        if any(package.kind == kind for package in rivals)
+    ]
+    install = remedies.reinstall_package(kept.kind, kept.name, kept.version)
+    return f"keep only one of them: {', then '.join([*removals, install])}"
+
+
+def _missing(package: Package) -> Iterator[Finding]:
+    paths = [file.path for file in package.files if files.identity(file.path) is None]
+    if paths:
+        message = f"{_titled(package)} has lost {_some(paths)}"
+        yield _broken(package, "missing-file", paths, message)
+
+
+def _damaged(package: Package) -> Iterator[Finding]:
+    defects = {}
+    for file in package.files:
+        try:
+            if files.identity(file.path):
+                loader.read(file.path)
+        except BadBinary as error:
+            # A package may ship a file for another system, or a placeholder, on purpose.
+            as_recorded = file.is_as_recorded() if error.cause.defect != "forbidden" else True
+            if as_recorded is False or (as_recorded is None and error.cause.defect == "damaged"):
+                defects[file.path] = error.cause.detail
+    if defects:
+        (path, detail), *others = defects.items()
+        more = f", and {len(others)} more of its files are damaged" if others else ""
+        yield damage(package, list(defects), f"{path} {detail}{more}")
+
+
+def damage(package: Package, paths: Sequence[str], detail: str) -> Finding:
+    """Make the finding for a package's unusable files."""
+    return _broken(package, "damaged", paths, f"in {_titled(package)}, {detail}")
+
+
+def _broken(package: Package, kind: str, paths: Sequence[str], message: str) -> Finding:
+    remedy = remedies.reinstall_package(package.kind, package.name, package.version)
+    conflict = Conflict(kind, "error", tuple(paths), message, remedy, (package.name,))
+    return Finding((kind, package), conflict)
+
+
+def _violation(need: Need) -> Finding:
+    assert need.provider is not None
+    names = need.dependent.name, need.provider.name
+    message = remedies.describe_violation(need)
+    conflict = Conflict("requirement", "warning", (), message, remedies.meet(need), names)
+    return Finding(violation_root(need), conflict)
+
+
+def violation_root(need: Need) -> tuple[str, ...]:
+    """Return the root of all that a violated requirement causes."""
+    return "requirement", need.dependent.key, need.provider.key if need.provider else ""
+
+
+def _titled(package: Package) -> str:
+    return f"{package.name} {package.version}"
+
+
+def _some(paths: Sequence[str]) -> str:
+    return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"

@@ -1,0 +1,89 @@
+"""A fresh process that imports one module after another, and is replaced after a failure."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, suppress
+
+from .. import already_loaded
+from ..already_loaded import LoadedLibrary, importers
+from ..causes import ChildDeath
+from ..errors import ChildDiedError
+from ..isolation.functions import FreshProcess
+from ..isolation.import_trial import ImportTrial
+from ..isolation.record import ImportRecord
+from ..parent import Step
+from ..planning.snapshot import HostSnapshot, Imports
+from ..probing import traces
+from ..probing.exits import MAX_EXIT_SECONDS
+from ..probing.replica import Outcome
+from ..probing.verdict import Verdict
+from .leftovers import Leftovers
+
+
+class ImportSeries(ExitStack):
+    """The process always has just the imports that have passed. The `with` block ends it."""
+
+    def __init__(self, timeout: float, leftovers: Leftovers) -> None:
+        super().__init__()
+        self.timeout = timeout
+        self.imported: list[str] = []
+        self.importers: dict[str, str] = {}  # the import that loaded each library, by its path
+        self.dll_directories: list[str] = []
+        self._leftovers = leftovers
+        self._process: FreshProcess | None = None
+        self._snapshot = HostSnapshot([])
+
+    def try_import(self, trial: ImportTrial) -> Verdict:
+        """Import a module after those that have passed."""
+        outcome = self.run(trial.step)
+        if [traces.outcome_of_import(value) for value in outcome.values] != ["imported"]:
+            self.restart()  # half an import may have left libraries and modules behind
+            return trial.verdict_on(outcome, self.look() if self.imported else HostSnapshot([]))
+        self.imported.append(trial.name)
+        record = ImportRecord.read(outcome.events)
+        self.importers |= {each.path: each.importer or trial.name for each in record.libraries()}
+        self.dll_directories += record.dll_directories
+        return trial.verdict_on(outcome, HostSnapshot([]))
+
+    def run(self, step: Step) -> Outcome:
+        """Run a step. If the process dies of it, the next step gets another."""
+        outcome = self._running().run(step, self.timeout)
+        if isinstance(outcome.failure, ChildDeath):
+            self.restart()
+        return outcome
+
+    def look(self) -> HostSnapshot:
+        """Return the process as it is, or as it last was if a thread has crashed it since."""
+        with suppress(ChildDiedError):
+            loaded, imports = self._running().call(_describe_process, "listing", self.timeout)
+            loaded = [each._replace(importer=self.importers.get(each.path)) for each in loaded]
+            self._snapshot = HostSnapshot(loaded, imports=imports)
+        return self._snapshot
+
+    def exit(self) -> ChildDeath | None:
+        """Have the process exit normally. Return how that went wrong, if it did."""
+        process = self._running()
+        self._leftovers.note_descendants(process.pid)
+        try:
+            return process.exit(MAX_EXIT_SECONDS)
+        finally:
+            self.restart()
+
+    def restart(self) -> None:
+        """End the process. Another is started when one is next needed."""
+        self.close()
+        self._process = None
+
+    def _running(self) -> FreshProcess:
+        if self._process is None:
+            process = self.enter_context(FreshProcess(variables=self._leftovers.variables))
+            self.callback(self._leftovers.note_descendants, process.pid)
+            self._process = process
+            for name in self.imported:
+                process.run(ImportTrial(name).step, self.timeout)
+        return self._process
+
+
+def _describe_process() -> tuple[list[LoadedLibrary], Imports]:
+    loaded = already_loaded.libraries()
+    return loaded, importers.modules_by_library(loaded)

@@ -1,0 +1,95 @@
+"""Every package of this environment: conda's, and the wheels that conda did not install."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .._util import files
+from .._util.modules import module_path
+from . import owners, wheels
+from .package import NativeFile, Package, is_native
+
+
+def with_wheels() -> list[Package]:
+    """List the packages. One that has both a conda record and a .dist-info folder is conda's."""
+    by_info = {package.info: package for package in wheels.installed()}
+    found = []
+    for prefix in _prefixes():
+        for record in _records(prefix):
+            package = _package(prefix, record)
+            if package is None:
+                continue
+            as_wheel = by_info.pop(package.info, None)
+            if as_wheel:
+                package.key, package.top_modules = as_wheel.key, as_wheel.top_modules
+            found.append(package)
+    return sorted([*by_info.values(), *found], key=lambda package: package.key)
+
+
+def _prefixes() -> list[str]:
+    around_sites = [prefix for site in module_path() for prefix in owners.prefixes_of(site)]
+    prefixes = {files.identity(prefix): prefix for prefix in [*around_sites, sys.prefix]}
+    return [each for each in prefixes.values() if os.path.isdir(os.path.join(each, "conda-meta"))]
+
+
+def _records(prefix: str) -> Iterator[dict[str, Any]]:
+    for path in sorted(files.expand(prefix, "conda-meta/*.json")):
+        try:
+            record = json.loads(files.contents(path))
+        except ValueError:
+            continue
+        if isinstance(record, dict) and {"name", "version", "files"} <= record.keys():
+            yield record
+
+
+def _package(prefix: str, record: dict[str, Any]) -> Package | None:
+    """Return a record's package, or None if pip has since removed or replaced that package."""
+    relatives = [each.replace("\\", "/") for each in record["files"]]
+    info = _info_folder(prefix, relatives)
+    if info and not os.path.exists(info):
+        return None
+    if info and files.contents(os.path.join(info, "INSTALLER")).strip() in (b"pip", b"uv"):
+        is_conda_built = f"{os.path.relpath(info, prefix)}/INSTALLER".replace(os.sep, "/")
+        if not _is_unchanged(prefix, is_conda_built, record):
+            return None
+
+    details = _details(record)
+    natives = []
+    for relative in filter(is_native, relatives):
+        detail = details.get(relative, {})
+        if detail.get("path_type") == "softlink":  # its target has a row of its own
+            continue
+        # conda writes the prefix into some files as it installs them.
+        sha256 = detail.get("sha256_in_prefix") or detail.get("sha256")
+        above, in_site, _ = relative.rpartition("site-packages/")
+        site = _join(prefix, above + in_site) if in_site else None
+        path = _join(prefix, relative)
+        natives.append(NativeFile(path, relative, detail.get("size_in_bytes"), sha256, site))
+    return Package("conda", record["name"], record["version"], info, natives)
+
+
+def _is_unchanged(prefix: str, relative: str, record: dict[str, Any]) -> bool:
+    sha256 = _details(record).get(relative, {}).get("sha256")
+    return bool(sha256) and files.sha256(_join(prefix, relative)) == sha256
+
+
+def _details(record: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    rows = (record.get("paths_data") or {}).get("paths") or []
+    return {row.get("_path", "").replace("\\", "/"): row for row in rows}
+
+
+def _info_folder(prefix: str, relatives: list[str]) -> str | None:
+    for relative in relatives:
+        above, in_site, below = relative.partition("site-packages/")
+        folder = below.partition("/")[0]
+        if folder.endswith((".dist-info", ".egg-info")):
+            return _join(prefix, above + in_site + folder)
+    return None
+
+
+def _join(prefix: str, relative: str) -> str:
+    return os.path.normpath(os.path.join(prefix, relative))

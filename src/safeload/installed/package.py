@@ -1,0 +1,140 @@
+"""An installed package, and its native files."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Iterable
+from importlib.machinery import EXTENSION_SUFFIXES
+
+from .._util import files
+from .._util.record import Record
+from ..binary import BadBinary
+from ..system import loader
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.metadata import PackageMetadata
+
+_INIT_FILES = ("__init__.py", "__init__.pyc", *[f"__init__{each}" for each in EXTENSION_SUFFIXES])
+_NEVER_IMPORTED = ("test", "tests", "testing", "doc", "docs", "example", "examples", "benchmarks")
+
+
+class NativeFile(Record):
+    """A library or an extension module, as its package recorded it. The file may be gone."""
+
+    path: str
+    relative: str  # with "/", from the folder that the package was installed into
+    size: int | None = None
+    sha256: str | None = None  # in hex
+    site: str | None = None  # the folder of the module path that the file is under, if there is one
+
+    @property
+    def name(self) -> str:
+        """The file's name, as the system loader compares names."""
+        return loader.name_key(os.path.basename(self.path))
+
+    @property
+    def is_extension(self) -> bool:
+        """Whether this Python could import the file."""
+        module, dot, suffix = os.path.basename(self.path).partition(".")
+        if dot + suffix not in EXTENSION_SUFFIXES:
+            return False
+        try:
+            return not loader.read(self.path).lacking([f"PyInit_{module}"])
+        except BadBinary:
+            return False
+
+    @property
+    def is_for_another_python(self) -> bool:
+        """Whether the file's name has the tag of another Python, or of another system."""
+        _, dot, suffix = os.path.basename(self.path).partition(".")
+        is_tagged = suffix.startswith(("cpython-", "cp3", "pypy"))
+        return is_tagged and dot + suffix not in EXTENSION_SUFFIXES
+
+    def is_as_recorded(self) -> bool | None:
+        """Compare the file with its record. None means that the record cannot tell."""
+        if not os.path.isfile(self.path) or self.size not in (None, os.path.getsize(self.path)):
+            return False
+        return files.sha256(self.path) == self.sha256 if self.sha256 else None
+
+
+class Package:
+    """A wheel or a conda package. `info` is its .dist-info folder, if it is a Python package."""
+
+    def __init__(
+        self, kind: str, name: str, version: str, info: str | None, natives: Iterable[NativeFile]
+    ) -> None:
+        self.kind = kind
+        self.key = normalise(name)
+        self.info = info
+        self.files = tuple(natives)
+        self.top_modules: list[str] = []  # set by whoever has read the whole record
+        self._name, self._version = name, version
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.key}>"
+
+    @functools.cached_property
+    def metadata(self) -> PackageMetadata | None:
+        """The package's METADATA, or None if that is absent or unreadable."""
+        from importlib.metadata import Distribution
+
+        if self.info is None:
+            return None
+        try:
+            distribution = Distribution.at(self.info)
+            has_text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO")
+            return distribution.metadata if has_text else None
+        except (OSError, UnicodeError):
+            return None
+
+    def fields(self, name: str) -> list[str]:
+        """List the values of one field of the metadata."""
+        return list(self.metadata.get_all(name) or []) if self.metadata else []
+
+    @property
+    def name(self) -> str:
+        """The name as the package spells it."""
+        return self._spelled("Name", self._name)
+
+    @property
+    def version(self) -> str:
+        """The version as the package spells it."""
+        return self._spelled("Version", self._version)
+
+    def _spelled(self, field: str, from_folder: str) -> str:
+        values = self.fields(field) if self.kind == "wheel" else []
+        return values[0].strip() if values else from_folder
+
+    def modules(self) -> list[str]:
+        """List what to import, so that the package loads its native files."""
+        holders = dict.fromkeys(filter(None, map(_module_holding, self.files)))
+        return [name for name in holders or self.top_modules if name not in _NEVER_IMPORTED]
+
+
+def normalise(name: str) -> str:
+    """Return the spelling that every spelling of a package's name shares (PEP 503)."""
+    return "-".join(name.lower().replace("-", " ").replace("_", " ").replace(".", " ").split())
+
+
+def is_native(file_name: str) -> bool:
+    """Say whether a file is named as this system's libraries and extension modules are."""
+    after_version = file_name.partition(".so.")[2].strip(".0123456789")  # as in libfoo.so.1-gdb.py
+    return loader.is_file_name(file_name) and not (after_version and sys.platform != "win32")
+
+
+def _module_holding(file: NativeFile) -> str | None:
+    """Return the outermost package around a file, below any namespace such as `google`."""
+    if file.site is None:
+        return None
+    *folders, file_name = os.path.relpath(file.path, file.site).split(os.sep)
+    for count, folder in enumerate(folders, 1):
+        if not folder.isidentifier():
+            return None
+        path = os.path.join(file.site, *folders[:count])
+        if any(os.path.isfile(os.path.join(path, name)) for name in _INIT_FILES):
+            return ".".join(folders[:count])
+    module = file_name.partition(".")[0]
+    return ".".join([*folders, module]) if module.isidentifier() and file.is_extension else None

@@ -1,0 +1,89 @@
+"""`safeload check`: its screen, and its baselines."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import as_json, cli, extension, native_wheel, on_load, wheel
+
+ABORTS = on_load("abort();")
+FORMAT_1 = Path(__file__).with_name("report-format-1.json")
+
+
+def check(site, *words):
+    return cli("check", "old", "fast", *words, env={"PYTHONPATH": site})
+
+
+@pytest.fixture
+def saved(site, tmp_path):
+    native_wheel(site, "old", ABORTS), native_wheel(site, "fast")
+    (tmp_path / "saved.json").write_text(check(site, "--json").stdout)
+    return tmp_path / "saved.json"
+
+
+def test_the_screen_has_the_worst_first_and_only_counts_what_is_fine(site):
+    native_wheel(site, "old", ABORTS), native_wheel(site, "quiet")
+    native_wheel(site, "fast", requires=["old>1"])
+    done = cli("check", "fast", "old", "quiet", env={"PYTHONPATH": site})
+    starts = [line.split()[0] for line in done.stdout.splitlines()]
+    assert (done.returncode, starts) == (1, ["error", "Fix:", "warning", "Fix:", "1"])
+    assert ("quiet" in done.stdout, "1 of 3 packages" in done.stdout) == (False, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_baseline_matches_in_another_folder(site, saved, tmp_path, encoding):
+    saved.write_bytes(saved.read_text().encode(encoding))
+    done = check(shutil.copytree(site, tmp_path / "moved"), "--against", saved)
+    assert (done.returncode, "Differences: none" in done.stdout) == (0, True)
+
+
+def test_a_new_problem_fails_and_the_differences_are_listed(site, saved):
+    core = native_wheel(site, "fast", ABORTS)
+    shutil.rmtree(site / "old-1.0.dist-info")
+    wheel(site, "old", "2.0", site / "old")
+    env = {"PYTHONPATH": site, "CUDA_VISIBLE_DEVICES": "7"}
+    against = as_json("check", "old", "fast", "--against", saved, env=env, status=1)["against"]
+    assert [each["packages"] for each in against["new_problems"]] == [["fast"]]
+    variable, file, version = against["differences"]
+    assert (variable, version) == ("CUDA_VISIBLE_DEVICES: was none, is 7", "old: was 1.0, is 2.0")
+    assert file.startswith(f"fast: fast/{core.name}: was ")
+
+
+def test_the_same_kind_of_problem_in_another_file_is_new(site, saved):
+    extension(site / "old", "_other", ABORTS)
+    (site / "old/__init__.py").write_text("from . import _other as other")
+    wheel(site, "old", "1.0", site / "old")
+    assert check(site, "--against", saved).returncode == 1
+
+
+def test_a_report_of_format_1_is_still_read(site, saved):
+    """That file was written by version 0.2.0, on Linux. Never change it."""
+    assert check(site, "--against", FORMAT_1).returncode == 0
+    old, new = json.loads(FORMAT_1.read_bytes()), json.loads(saved.read_bytes())
+    for part in (
+        lambda report: report,
+        lambda report: report["machine"],
+        lambda report: report["problems"][0],
+        lambda report: report["packages"][0],
+        lambda report: report["packages"][0]["files"][0],
+    ):
+        assert part(old).keys() <= part(new).keys()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "cannot read"),
+        ("", "is not a report"),
+        ("[1]", "is not a report"),
+        ('{"format": 1, "machine": {}, "packages": [{}], "problems": []}', "is not a report"),
+        ('{"format": 2}', "has format 2"),
+    ],
+)
+def test_a_bad_baseline_is_a_clear_error(tmp_path, text, words):
+    if text is not None:
+        (tmp_path / "saved.json").write_text(text)
+    done = cli("check", "--against", tmp_path / "saved.json")
+    assert (done.returncode, words in done.stderr) == (2, True)

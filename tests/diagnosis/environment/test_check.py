@@ -1,0 +1,257 @@
+"""`check_environment` finds each fault once, and is quiet about what works."""
+
+import os
+import pickle
+import subprocess
+
+import psutil
+import pytest
+
+import safeload
+from support import (
+    HANG,
+    PART,
+    USES_PART,
+    WINDOWS,
+    build,
+    children,
+    extension,
+    file_name,
+    is_gone,
+    is_loaded,
+    kinds,
+    native_package,
+    native_wheel,
+    on_exit,
+    on_load,
+    python,
+    script,
+    truncate,
+    wait_until,
+    wheel,
+)
+
+linux = pytest.mark.linux
+ABORTS = on_load("abort();")
+DRIVER = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
+
+
+def problems(*names):
+    return [each for each in safeload.check_environment(names).problems if each.kind != "driver"]
+
+
+def the_problem(kind, severity, *names):
+    found = problems(*names)
+    assert kinds(found) == [(kind, severity)], found
+    return found[0]
+
+
+def test_a_healthy_package_is_quiet_and_stays_out_of_this_process(site):
+    core = native_wheel(site, "fast", version="2.3")
+    report = safeload.check_environment("FAST", strict=True)
+    assert (report.format, report.ok, report.problems) == (1, True, ())
+    ((name, version, (file,)),) = [each.values() for each in report.packages]
+    assert (name, version, file["path"]) == ("fast", "2.3", f"fast/{core.name}")
+    assert (file["size"], len(file["build_id"]) > 8) == (core.stat().st_size, True)
+    assert (is_loaded(core), children(), pickle.loads(pickle.dumps(report))) == (False, [], report)
+
+
+def test_nvidias_real_wheels_are_healthy(on_path):
+    on_path("cuda13")
+    names = ["nvidia-cuda-runtime", "nvidia_cuda_nvrtc", "NVIDIA.nvJitLink", "nvidia-cuda-cupti"]
+    assert {each.severity for each in problems(*names)} <= {"note"}
+
+
+def test_an_unknown_package_is_an_error_with_a_hint(site):
+    native_package(site, "cv2")
+    wheel(site, "opencv-python", "4.0", site / "cv2")
+    for name, hint in {"cv2": "belongs to opencv-python", "opencv-pyton": "Did you mean"}.items():
+        with pytest.raises(ValueError, match=hint):
+            safeload.check_environment([name])
+
+
+def test_one_damaged_file_is_one_problem_whatever_it_breaks(site):
+    part = build(site / "fast" / file_name("part"), PART)
+    extension(site / "fast", "_other", USES_PART, part)
+    native_wheel(site, "fast", USES_PART, part)
+    native_wheel(site, "user", requires=["fast"])
+    (site / "user/__init__.py").write_text("import fast")
+    truncate(part)
+    for names in (["fast", "user"], ["user"]):
+        problem = the_problem("damaged", "error", *names)
+        assert (problem.paths, problem.remedy.split()[-1]) == ((str(part),), "fast==1.0")
+        assert "also affects user" in problem.message
+
+
+@linux
+def test_a_stripped_file_that_works_is_fine_and_one_that_crashes_is_damaged(site, tmp_path):
+    core = native_wheel(site, "fast")
+    subprocess.run(["strip", core], check=True)
+    assert problems("fast") == []
+    core.write_bytes(extension(tmp_path, "_core", ABORTS).read_bytes())
+    the_problem("damaged", "error", "fast")
+
+
+def test_a_file_that_was_shipped_for_another_system_is_fine(site):
+    (site / "fast").mkdir()
+    (site / "fast" / file_name("other")).write_bytes(b"\xcf\xfa\xed\xfe" + bytes(99))
+    native_wheel(site, "fast")
+    assert problems("fast") == []
+
+
+def test_a_lost_file_is_one_problem(site):
+    native_wheel(site, "fast").unlink()
+    assert "fast==1.0" in the_problem("missing-file", "error", "fast").remedy
+
+
+def test_two_wheels_that_wrote_one_file_are_one_problem(site):
+    for name, source in {"engine-gpu": "int gpu = 1;", "engine": ABORTS}.items():
+        wheel(site, name, "1.0", native_package(site, "engine", source).parent)
+    problem = the_problem("overwritten", "error", "engine", "engine-gpu")
+    assert problem.packages == ("engine", "engine-gpu")
+    assert problem.remedy.endswith(
+        "pip uninstall -y engine engine-gpu, then pip install --force-reinstall --no-deps engine-gpu==1.0"
+    )
+
+
+@pytest.mark.parametrize("fate", ["abort();", "_exit(0);", HANG])
+def test_an_import_that_dies_is_charged_to_one_package(site, monkeypatch, fate):
+    monkeypatch.setenv("SAFELOAD_TIMEOUT", "4")
+    core = native_wheel(site, "fast", on_load(fate))
+    native_wheel(site, "user", requires=["fast"])
+    (site / "user/__init__.py").write_text("import fast")
+    assert the_problem("import-failed", "error", "user", "fast").paths == (str(core),)
+
+
+def test_a_death_in_python_code_is_charged_to_the_required_package(site):
+    for name, code in {"base": "import os; os._exit(4)", "user": "import base"}.items():
+        native_wheel(site, name, requires=["base"] if name == "user" else [])
+        (site / name / "__init__.py").write_text(code)
+    assert the_problem("import-failed", "error", "user", "base").packages[0] == "base"
+
+
+def test_an_exception_is_an_error_only_if_native_code_raised_it(site):
+    native_wheel(site, "plain")
+    (site / "plain/__init__.py").write_text("import nosuchmodule")
+    the_problem("import-failed", "note", "plain")
+    core = native_wheel(site, "abi", on_init="PyErr_BadArgument(); return 0")
+    assert the_problem("import-failed", "error", "abi").paths == (str(core),)
+
+
+def test_extension_modules_for_another_python_are_an_error(site):
+    core = native_package(site, "old")
+    core.rename(core.with_name("_core.cp36-win_amd64.pyd" if WINDOWS else "_core.cpython-36m.so"))
+    wheel(site, "old", "1.0", site / "old")
+    assert "another Python" in the_problem("import-failed", "error", "old").message
+
+
+def test_a_swallowed_failure_counts_unless_it_is_optional_or_cured(site, tmp_path):
+    part = build(tmp_path / file_name("part"), PART)
+    ops = build(site / "vision" / file_name("ops"), USES_PART, part)
+    native_wheel(site, "vision")
+    code = f"""
+import contextlib, ctypes
+for name in ("libabsent.so.1", {str(ops)!r}):
+    with contextlib.suppress(OSError): ctypes.CDLL(name)
+"""
+    (site / "vision/__init__.py").write_text(code)
+    assert the_problem("load-failed", "error", "vision").paths == (str(ops), part.name)
+    (site / "vision/__init__.py").write_text(f"{code}ctypes.CDLL({str(part)!r}), ctypes.CDLL(name)")
+    assert problems("vision") == []
+
+
+def test_a_violated_requirement_is_a_warning_or_the_root_of_an_error(site, tmp_path):
+    base = build(site / "user" / file_name("base"))
+    wheel(site, "base", "2.0", base)
+    core = native_package(site, "user", "", base, on_init="answer()")
+    wheel(site, "user", "1.0", core, core.with_name("__init__.py"), requires=["base<2"])
+    assert the_problem("requirement", "warning", "user").packages == ("user", "base")
+    assert [safeload.check_environment("user", strict=each).ok for each in (False, True)] == [
+        True,
+        False,
+    ]
+    gone = build(tmp_path / file_name("gone"), PART)
+    native_package(site, "user", USES_PART, base, gone, on_init="answer()")
+    if not WINDOWS:  # MinGW leaves out a library that nothing is taken from
+        assert "requires base<2" in the_problem("import-failed", "error", "user").message
+
+
+def test_files_that_no_import_opens_are_warnings_or_notes(site, tmp_path):
+    outside = [build(tmp_path / name, PART) for name in (file_name("mpi", 999), DRIVER)]
+    for number, library in enumerate([*outside, outside[0]]):
+        build(site / "fast/plugins" / file_name(f"plugin{number}"), USES_PART, library)
+    sibling = build(site / "fast/z" / file_name("sibling"), PART)
+    build(site / "fast/a" / file_name("needy"), USES_PART, sibling)
+    native_wheel(site, "fast")
+    report = safeload.check_environment("fast", strict=True)
+    assert (report.ok, {each.severity for each in report.problems}) == (True, {"note"})
+    assert "needy" not in str(report.problems)
+
+    lazy = extension(site / "fast", "_lazy", ABORTS)
+    wheel(site, "fast", "1.0", site / "fast")
+    assert [each.paths for each in problems("fast") if each.severity != "note"] == [(str(lazy),)]
+
+
+@linux
+def test_an_import_that_lacks_only_the_driver_is_a_note(site, tmp_path):
+    if safeload.find("cuda"):
+        pytest.skip("this machine has the driver")
+    native_wheel(site, "gpu", USES_PART, build(tmp_path / DRIVER, PART))
+    the_problem("load-failed", "note", "gpu")
+
+
+@pytest.mark.parametrize("source", [on_load('chdir("/");'), on_exit("abort();")])
+def test_a_hazard_is_one_warning(site, source):
+    native_wheel(site, "fast", source)
+    native_wheel(site, "user", requires=["fast"])
+    (site / "user/__init__.py").write_text("import fast")
+    assert the_problem("hazard", "warning", "user", "fast").packages[0] == "fast"
+
+
+@pytest.mark.parametrize("first", ["a", "z"])
+def test_an_order_of_imports_that_fails_is_found(site, first):
+    state = "int flag; int is_set(void) { return flag; } void set(void) { flag = 1; }"
+    for name, on_init in {first: "set()", "fussy": "if (is_set()) abort()"}.items():
+        native_wheel(
+            site, name, "", build(site / name / file_name("state"), state), on_init=on_init
+        )
+    native_wheel(site, "other")
+    problem = the_problem("import-order", "warning", first, "fussy", "other")
+    assert (problem.packages, problem.remedy) == (("fussy", first), f"import fussy before {first}")
+
+
+@linux
+def test_the_rules_of_conflicts_apply(site):
+    for name in ("one", "two"):
+        library = build(site / name / "libshared.so.1")
+        native_wheel(site, name)
+        (site / name / "__init__.py").write_text(f"import ctypes; ctypes.CDLL({str(library)!r})")
+    assert set(the_problem("duplicate", "warning", "one", "two").packages) == {"one", "two"}
+
+
+@linux
+def test_a_daemon_that_an_import_starts_is_ended(site, tmp_path):
+    native_wheel(site, "server")
+    command = f"sleep 999 > /dev/null 2>&1 & echo $! >> {tmp_path / 'pids'}"
+    code = f"import subprocess; subprocess.run({command!r}, shell=True, start_new_session=True)"
+    (site / "server/__init__.py").write_text(code)
+    assert problems("server") == []
+    for pid in map(int, (tmp_path / "pids").read_text().split()):
+        wait_until(lambda pid=pid: not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)))
+
+
+def test_the_machine_names_no_user_and_no_other_variable(site, monkeypatch):
+    native_wheel(site, "fast")
+    monkeypatch.setenv("CUDA_HOME", os.path.expanduser(os.path.join("~", "cuda")))
+    monkeypatch.setenv("LD_SDK_KEY", "secret")
+    machine = safeload.check_environment("fast").machine
+    assert machine["variables"]["CUDA_HOME"] == os.path.join("~", "cuda")
+    assert ("secret" in str(machine), machine["safeload"]) == (False, safeload.__version__)
+    assert machine["features"]
+
+
+@linux
+def test_each_dask_worker_returns_its_report(site):
+    native_wheel(site, "fast", ABORTS)
+    said = python(script("dask_reports"), "fast", env={"PYTHONPATH": site})
+    assert said == str([["import-failed"]] * 2)

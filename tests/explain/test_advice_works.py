@@ -1,0 +1,151 @@
+"""Each test follows the advice in an error, and sees the load succeed."""
+
+import ast
+import ctypes
+import os
+import re
+import shlex
+
+import pytest
+
+import safeload
+from support import (
+    PART,
+    SEGFAULT,
+    USES_PART,
+    WINDOWS,
+    build,
+    c_string,
+    command,
+    failure,
+    file_name,
+    native_wheel,
+    on_load,
+    python,
+    wheel,
+)
+
+pytestmark = pytest.mark.safeload
+linux = pytest.mark.linux
+
+
+def fix_in(error):
+    return str(error).rpartition("Fix: ")[2].partition("\n")[0].removesuffix(".")
+
+
+def advised_call(error):
+    return re.search(r"safeload\.load\(.*?\)(?= |$)", fix_in(error))[0]
+
+
+def advised_variables(error):
+    words = shlex.split(fix_in(error).replace(",", ""))
+    return [dict([word.split("=", 1)]) for word in words if re.match(r"[A-Z_]+=", word)]
+
+
+def failed_import(name):
+    with pytest.raises(safeload.UnsafeImportError) as caught:
+        safeload.import_module(name)
+    return caught.value
+
+
+def test_a_dependency_where_the_loader_does_not_look(site):
+    wheel(site, "parts", "1.0", part := build(site / "my parts" / file_name("part"), PART))
+    native_wheel(site, "fast", USES_PART, part)
+    error = failed_import("fast")
+    assert f"is at {part}" in str(error)
+    env = {"PYTHONPATH": site}
+    python(f"{advised_call(error)}; import fast", env=env)
+    if WINDOWS:
+        folder = ast.literal_eval(re.search(r"add_dll_directory\((.*?)\)", fix_in(error))[1])
+        python("os.add_dll_directory(sys.argv[1]); import fast", folder, env=env)
+    else:
+        (variables,) = advised_variables(error)
+        python("import fast", env=env | variables)
+
+
+def test_an_extension_for_another_release_quotes_the_requirement(site, tmp_path):
+    old = build(tmp_path / "old" / file_name("tensor"), "void _ZN6tensor3oldEv(void) {}")
+    wheel(site, "tensor", "2.14", build(site / "vision" / old.name))
+    source = "void _ZN6tensor3oldEv(void); void *used = _ZN6tensor3oldEv;"
+    core = native_wheel(site, "vision", source, old)
+    wheel(site, "vision", "0.20", core, requires=["tensor>=2.5,<2.6"])
+    # Wine's loader lets a missing import through, so there only `load` sees it.
+    error = failure(core) if WINDOWS else failed_import("vision")
+    assert "tensor::old (" in str(error)
+    assert "vision 0.20 requires tensor<2.6,>=2.5, and tensor 2.14 is installed" in str(error)
+    assert shlex.split(fix_in(error).partition(", or ")[0]) == [
+        "pip",
+        "install",
+        "tensor<2.6,>=2.5",
+    ]
+
+
+def test_a_lost_dependency_is_installed_again_with_its_package(site):
+    part = build(site / "fast" / file_name("part"), PART)
+    native_wheel(site, "fast", USES_PART, part)
+    part.unlink()
+    assert fix_in(failed_import("fast")) == "pip install --force-reinstall --no-deps fast==1.0"
+
+
+def test_a_file_that_crashes_as_it_was_shipped_is_not_installed_again(site):
+    core = native_wheel(site, "fast", on_load("abort();"))
+    assert "use another version" in fix_in(failure(core))
+    with core.open("ab") as file:
+        file.write(b"changed")
+    assert "--force-reinstall" in fix_in(failure(core))
+
+
+def test_an_illegal_instruction_means_another_processor(site):
+    error = failure(native_wheel(site, "fast", on_load("__builtin_trap();")))
+    assert ("another processor" in str(error), "reinstall" in str(error)) == (True, False)
+
+
+@linux
+def test_a_newer_glibc_names_this_systems(copies):
+    (copies.root / "versions").write_text("GLIBC_2.99 { global: part; };")
+    flags = ["-nostdlib", f"-Wl,--version-script={copies.root}/versions"]
+    libc = build(copies.root / "new/libc.so.6", PART, flags=flags)
+    error = failure(copies.build(USES_PART, libc, flags=["-nostdlib"]))
+    assert f"this system has {os.confstr('CS_GNU_LIBC_VERSION')}" in str(error)
+    assert "newer image" in fix_in(error)
+
+
+@linux
+def test_both_cures_for_static_tls_work(copies):
+    storage = '__thread char big[1 << 16] __attribute__((tls_model("initial-exec")));'
+    error = failure(copies.build(storage + "char *get(void) { return big; }"))
+    cures = advised_variables(error)
+    assert [name for cure in cures for name in cure] == ["GLIBC_TUNABLES", "LD_PRELOAD"]
+    for cure in cures:
+        assert (
+            python("print(safeload.load(sys.argv[1]).cdll.answer())", copies.first, env=cure)
+            == "42"
+        )
+
+
+@linux
+@pytest.mark.parametrize("symbol", ["part", "zlibVersion"])
+def test_an_undeclared_dependency_is_named(site, symbol):
+    build(site / "fast/libpart.so", PART)
+    native_wheel(site, "fast", f"int {symbol}(void); void *used = {symbol};")
+    done = command("-c", "import safeload; safeload.import_module('fast')", cwd=site)
+    python(f"{advised_call(done.stderr)}; import fast", cwd=site)
+
+
+def test_a_check_that_crashes_is_no_reason_to_replace_the_file(copies):
+    error = failure(copies.second, check=lambda library: os._exit(3))
+    assert "in the caller's check" in str(error)
+    assert fix_in(error).startswith("make sure that the check")
+
+
+@linux
+def test_a_check_that_needs_the_global_scope(copies):
+    plug_in = copies.other("first", "plugin", USES_PART)
+    start = f"if (!dlopen({c_string(plug_in)}, RTLD_NOW)) {SEGFAULT}"
+    copies.build(f"#include <dlfcn.h>\n{PART} int start(void) {{ {start} return 0; }}")
+
+    def check(library):
+        library.start()
+
+    assert "scope='global'" in fix_in(failure(copies.first, check=check))
+    assert isinstance(safeload.load(copies.first, check=check, scope="global").cdll, ctypes.CDLL)

@@ -1,0 +1,100 @@
+"""The list of packages copes with what installers really leave."""
+
+import os
+import sys
+import types
+from importlib.machinery import PathFinder
+
+import pytest
+
+import safeload
+from safeload.installed import requirements, wheels
+from support import build, extension, file_name, native_package, native_wheel, wheel
+
+
+def only(site):
+    (package,) = wheels.installed([str(site)])
+    return package
+
+
+def paths(package):
+    return [file.path for file in package.files]
+
+
+def test_a_quoted_comma_and_crlf_are_read(site):
+    library = build(site / "odd, name" / file_name("part"))
+    info = wheel(site, "odd", "1.0", library)
+    assert (info / "RECORD").read_bytes().startswith(b'"odd, name/')
+    assert (info / "RECORD").read_bytes().endswith(b"\r\n")
+    (file,) = only(site).files
+    assert (file.path, file.is_as_recorded()) == (str(library), True)
+    os.truncate(library, 100)
+    assert "odd==1.0" in safeload.probe(library).attempts[0].message
+
+
+def test_without_a_record_the_files_are_found_on_disk(site):
+    core = native_package(site, "bare")
+    (wheel(site, "Bare.Bones", "1.0") / "RECORD").unlink()
+    (site / "Bare.Bones-1.0.dist-info/top_level.txt").write_text("bare\n")
+    package = only(site)
+    assert (package.key, package.name, package.modules()) == ("bare-bones", "Bare.Bones", ["bare"])
+    assert paths(package) == [str(core)]
+
+
+def test_an_editable_install_has_the_files_of_its_source_tree(site, tmp_path, monkeypatch):
+    core = native_package(tmp_path / "source", "draft")
+    finder = types.SimpleNamespace(
+        find_spec=lambda name, *_: PathFinder.find_spec(name, [str(tmp_path / "source")])
+    )
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, finder])
+    (site / "__editable__.draft.pth").touch()
+    info = wheel(site, "draft", "0.1", site / "__editable__.draft.pth")
+    (info / "direct_url.json").write_text('{"dir_info": {"editable": true}}')
+    assert (paths(only(site)), only(site).modules()) == ([str(core)], ["draft"])
+
+
+def test_a_data_file_that_target_has_dropped_is_not_missing(tmp_path):
+    site = tmp_path / "a/b/target"
+    library = build(tmp_path / "a/lib" / file_name("data"))
+    wheel(site, "data", "1.0", library)
+    library.unlink()
+    assert paths(only(site)) == []
+
+
+@pytest.mark.linux
+def test_a_link_into_an_installers_cache_is_as_recorded(site, tmp_path):
+    core = native_wheel(site, "linked")
+    core.symlink_to(core.rename(tmp_path / "cached"))
+    assert [file.is_as_recorded() for file in only(site).files] == [True]
+    assert safeload.check_environment("linked").problems == ()
+
+
+def test_the_record_that_an_upgrade_left_behind_is_ignored(site):
+    native_wheel(site, "twice", version="1.0")
+    native_wheel(site, "twice", "int more = 1;", version="2.0")
+    assert only(site).version == "2.0"
+
+
+def test_a_namespace_is_not_what_is_imported(site):
+    native_package(site / "space", "inner")
+    extension(site / "space" / "loose", "module")
+    wheel(site, "space-inner", "1.0", site / "space")
+    assert sorted(only(site).modules()) == ["space.inner", "space.loose.module"]
+
+
+def test_a_requirement_counts_through_a_metapackages_extra(site):
+    requires = [
+        "Tool_Kit[blas]",
+        "absent; extra == 'x'",
+        "bad requirement",
+        "base>=9; os_name=='x'",
+    ]
+    wheel(site, "user", "1.0", requires=requires)
+    wheel(site, "tool-kit", "1.0", requires=["base==2; extra == 'blas'", "base==3; extra == 'fft'"])
+    wheel(site, "base", "1.0")
+    installed = {package.key: package for package in wheels.installed([str(site)])}
+    needs = requirements.needs_of(installed["user"], installed)
+    assert [(need.specification, need.is_violated) for need in needs] == [
+        ("Tool_Kit", False),
+        ("base==2", True),
+    ]
