@@ -15,7 +15,7 @@ from support import ROOT, command, package
         "README.md",
         *[
             f"docs/{page}.md"
-            for page in ("architecture", "guard", "hazards", "services", "testing")
+            for page in ("architecture", "check", "guard", "hazards", "services", "testing")
         ],
     ],
 )
