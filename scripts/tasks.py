@@ -2,6 +2,7 @@
 
 tasks.py run [ARGUMENTS]          the demonstration, or the safeload command
 tasks.py test [--large] [PYTEST]  the test suite
+tasks.py test-lowest [PYTEST]     the core tests, on the lowest declared versions
 tasks.py lint                     ruff, and mypy for Linux and for Windows
 tasks.py benchmark | soak
 tasks.py windows-packages FOLDER PYTHON_VERSION   for scripts/test-wine
@@ -10,6 +11,7 @@ tasks.py windows-packages FOLDER PYTHON_VERSION   for scripts/test-wine
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -30,10 +32,13 @@ SMALL = {
 INTEL = ["--no-deps", "mkl==2026.2.2", "tbb==2023.2.0", "intel-openmp==2026.2.1"]
 SMALL_LINUX = {
     "nvrtc13.0": ["nvidia-cuda-nvrtc==13.0.88"],
+    **{f"peer{each}": [f"cuda-pathfinder=={each}.*"] for each in ("1.1", "1.3")},
+    **{f"pytest{each}": [f"pytest=={each}.*"] for each in (6, 7)},
     "bindings": ["--no-deps", "cuda-bindings==13.*"],
 }
 LARGE = {
     "all13": ["cuda-toolkit[all]==13.5.*", "nvidia-cudnn-cu13==9.29.*", "cutensor-cu13"],
+    "products13": ["--no-deps", "nvidia-cudss-cu13", "custatevec-cu13", "nvidia-libmathdx-cu13"],
     "all12": ["cuda-toolkit[all]==12.9.*", "nvidia-cudnn-cu12==9.29.*", "cutensor-cu12"],
     "cublasmp": ["--no-deps", "nvidia-cublasmp-cu13", "nvidia-nccl-cu13"],
     "old12": [
@@ -54,14 +59,19 @@ LARGE = {
     "old-torchvision": ["--no-deps", "torchvision==0.20.1", "torchaudio==2.5.1", "pillow"],
     "old-nccl": ["nvidia-nccl-cu13==2.27.7"],
     "nccl12": ["nvidia-nccl-cu12==2.27.7"],
+    "cupy": ["cupy-cuda13x", "cuda-pathfinder==1.10.2"],
     "service": ["fastapi", "uvicorn", "libclang"],
 }
+LARGE_WINDOWS = {"math13": ["nvidia-cublas==13.*", "nvidia-cudnn-cu13==9.*"]}
 CONDA = ["cuda-version=12.9", "cuda-libraries-dev", "cuda-nvcc-tools", "cuda-nvvm-impl"]
 CONDA += ["cuda-cupti-dev", "cuda-cudart-static", "cuda-cccl", "cutensor", "tbb"]
+CONDA_DRIVER = ["cuda-compat-impl=595.45.04"]  # a real libcuda, which loads without a GPU
 CONDA_PYTHON = ["python=3.12", "numpy", "scipy", "pillow", "pyarrow-core"]
 CONDA_PYTHON += ["msgpack-python", "psutil", "packaging", "cloudpickle"]
 _FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch", "popular", "service", "old-torchvision")
-_FOR_ONE_PYTHON += ("onnxruntime", "onnxruntime-gpu")
+_FOR_ONE_PYTHON += ("onnxruntime", "onnxruntime-gpu", "cupy")
+CORE_TESTS = ("loading", "isolation", "installed", "pytest_plugin", "diagnosis/environment")
+CORE_TESTS += ("guarding/test_blocking.py", "probing/test_faulty_libraries.py", "test_parent.py")
 _TAG = "py{}.{}".format(*sys.version_info)
 
 
@@ -119,7 +129,11 @@ def install_conda():
     if not shutil.which("micromamba"):
         sys.exit("--large needs micromamba, to make a conda-forge environment")
     command = ["micromamba", "create", "-qy", "--override-channels", "-c", "conda-forge", "-p"]
-    for name, packages in {"conda": CONDA, "conda-python": CONDA_PYTHON}.items():
+    for name, packages in {
+        "conda": CONDA,
+        "conda-python": CONDA_PYTHON,
+        "driver": CONDA_DRIVER,
+    }.items():
         once(PACKAGES / name, packages, partial(call, *command, PACKAGES / name, *packages))
 
 
@@ -145,6 +159,29 @@ def test(*arguments):
     call(python, "-m", "pytest", "-n", workers, "--dist", "worksteal", *arguments, cwd=ROOT)
 
 
+def test_lowest(*arguments):
+    """Run the core tests with each requirement at the lowest version that pyproject.toml allows."""
+    declared = re.findall(r'"(\w+)>=([\d.]+)(;.*?)?"', (ROOT / "pyproject.toml").read_text())
+    pins = [
+        f"{name}=={version}{marker}" for name, version, marker in declared if name != "hatchling"
+    ]
+    python = environment("lowest", "-e", ROOT, *pins, "pytest-timeout", "pytest-xdist", "cffi")
+    install(python, SMALL)
+    folders = [f"tests/{name}" for name in CORE_TESTS]
+    call(
+        python,
+        "-m",
+        "pytest",
+        "-n",
+        2,
+        "-k",
+        "not (greenlets or dask)",
+        *folders,
+        *arguments,
+        cwd=ROOT,
+    )
+
+
 def lint():
     python = environment("lint", "-e", f"{ROOT}[lint]", "pytest")
     call(python, "-m", "ruff", "check", cwd=ROOT)
@@ -165,11 +202,13 @@ def soak(*arguments):
     call(development(), ROOT / "scripts/soak.py", *arguments)
 
 
-def windows_packages(site, version):
+def windows_packages(site, version, *pytest_arguments):
     """pip installs for another system, though it still evaluates markers for this one."""
     options = ["--platform", "win_amd64", "--python-version", version, "--only-binary", ":all:"]
     python = development()
     install(python, SMALL | {"intel": INTEL}, WORK / "packages-windows", options)
+    if "--large" in pytest_arguments:
+        install(python, LARGE_WINDOWS, WORK / "packages-windows", options)
     needs = ["msgpack", "psutil", "packaging", "cloudpickle", "pyelftools", "pefile", "colorama"]
     needs += ["pytest", "pytest-timeout", "pytest-xdist", "cffi"]
     if not (Path(site) / "cffi").exists():
@@ -179,9 +218,10 @@ def windows_packages(site, version):
     pip(python, "--target", site, "--upgrade", "--no-deps", "--no-compile", ROOT)
 
 
+TASKS = run, test, test_lowest, lint, benchmark, soak, windows_packages
+
 if __name__ == "__main__":
-    tasks = {t.__name__.replace("_", "-"): t for t in (run, test, lint, benchmark, soak)}
-    tasks["windows-packages"] = windows_packages
+    tasks = {t.__name__.replace("_", "-"): t for t in TASKS}
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("safeload needs Python 3.10 or later; name one in the variable PYTHON")
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:

@@ -10,7 +10,10 @@ from typing import Any
 
 import pytest
 
-_TIMEOUT = pytest.StashKey[float]()
+# Every pytest imports this file, so only the code for a marked test may need a recent one.
+_OLDEST_PYTEST = 8
+_IS_RECENT = int(pytest.__version__.partition(".")[0]) >= _OLDEST_PYTEST
+_timeouts: dict[pytest.Item, float] = {}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,7 +36,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _needs_child(item: pytest.Item) -> bool:
     is_child = item.config.pluginmanager.has_plugin("safeload-child")
-    return not is_child and item.get_closest_marker("safeload") is not None
+    return _IS_RECENT and not is_child and item.get_closest_marker("safeload") is not None
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Fail a marked test that this pytest would run in the host."""
+    if not _IS_RECENT and item.get_closest_marker("safeload"):
+        needs = f"the safeload marker needs pytest {_OLDEST_PYTEST} or later"
+        pytest.fail(f"{needs}, and this is pytest {pytest.__version__}", pytrace=False)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,7 +53,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
         return None
     from safeload.pytest_plugin.host import run_in_child
 
-    run_in_child(item, nextitem, item.stash.get(_TIMEOUT, None))
+    run_in_child(item, nextitem, _timeouts.pop(item, None))
     return True
 
 
@@ -52,5 +62,5 @@ def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> bool | None:
     """Leave the timing to the child. A timer here would count start-up, or end the whole run."""
     if not _needs_child(item):
         return None
-    item.stash[_TIMEOUT] = settings.timeout
+    _timeouts[item] = settings.timeout
     return True

@@ -155,7 +155,7 @@ def test_doctor_keeps_its_json_keys(tmp_path):
     copy = {"path", "found_via", "version", "cuda", "package"}
     for report in (machine, imported):
         assert set(report) == {"ok", "driver", "libraries", "imports", "problems"}
-        assert set(report["driver"]) == {"path", "version"}
+        assert set(report["driver"]) == {"path", "version", "cuda"}
         assert set(report["libraries"][0]) == copy | {"name", "ok", "attempts", "error", "shadowed"}
     assert set(machine["libraries"][0]["shadowed"][0]) == copy
     assert set(imported["imports"][0]) == {"module", "ok", "error", "attempts", "output"}

@@ -55,8 +55,8 @@ def test_install_keeps_the_peers_classes_and_reaches_earlier_imports(peer, on_pa
     patched = peer.load_nvidia_dynamic_lib
     pathfinder.install()
     assert peer.load_nvidia_dynamic_lib is patched
-    for load in (imported_earlier, patched):
-        assert (type(load("nvrtc")), load("nvrtc").found_via) == (peer.LoadedDL, "site-packages")
+    for load, name in ((imported_earlier, "nvrtc"), (patched, "cudart")):
+        assert (type(load(name)), load(name).found_via) == (peer.LoadedDL, "site-packages")
     with pytest.raises(peer.DynamicLibNotFoundError, match="cannot find cutensorMg"):
         patched("cutensorMg")
 
@@ -95,3 +95,33 @@ def test_finds_all_that_the_peer_finds(name):
     }
     assert len(theirs) >= (6 if WINDOWS else 8)
     assert {key: ours.get(key) for key in theirs} == theirs
+
+
+@pytest.mark.parametrize(
+    "release", ["peer", *[pytest.param(n, marks=pytest.mark.linux) for n in ("peer1.1", "peer1.3")]]
+)
+def test_install_works_with_each_release_and_its_private_loader(release):
+    code = """
+        import safeload.pathfinder; safeload.pathfinder.install()
+        import cuda.pathfinder as peer
+        from cuda.pathfinder._dynamic_libs.load_nvidia_dynamic_lib import _load_lib_no_cache as load
+        print(*[load("nvrtc").was_already_loaded_from_elsewhere for _ in range(2)])
+        try: peer.load_nvidia_dynamic_lib("nosuchthing")
+        except peer.DynamicLibNotFoundError: print(type(peer.load_nvidia_dynamic_lib("nvrtc")) is peer.LoadedDL)
+    """
+    path = os.pathsep.join(map(str, [package(release), package("cuda13")]))
+    assert python(code, env={"PYTHONPATH": path}).split() == ["False", "True", "True"]
+
+
+@pytest.mark.linux
+@pytest.mark.large
+def test_unchanged_cupy_compiles_under_the_guard():
+    code = """
+        import safeload.pathfinder; safeload.pathfinder.install(); safeload.guard(strict=True)
+        from cupy.cuda import compiler
+        source = 'extern "C" __global__ void twice(float *x) { *x *= 2; }'
+        program = compiler._NVRTCProgram(source, method="cubin")
+        print(program.compile(("-arch=sm_80",))[0][:4], safeload.load("nvrtc").reused)
+    """
+    path = os.pathsep.join(map(str, [package("cupy"), package("all13")]))
+    assert python(code, env={"PYTHONPATH": path}) == "b'\\x7fELF' True"

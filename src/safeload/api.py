@@ -181,11 +181,10 @@ def loaded(pid: int | None = None) -> list[Module]:
 
 def conflicts(pid: int | None = None) -> list[Conflict]:
     """List the problems among the libraries of this process, or of another. Errors come first."""
-    from .diagnosis.conflicts import conflicts_among
+    from .diagnosis.conflicts import conflicts_of_process
 
     modules = loaded(pid)
-    libraries = already_loaded.libraries() if pid in (None, os.getpid()) else []
-    return conflicts_among(modules, HostSnapshot(libraries).importer_of)
+    return conflicts_of_process(pid or os.getpid(), modules)
 
 
 def check_environment(packages: hints.Names = (), *, strict: bool | None = None) -> Report:

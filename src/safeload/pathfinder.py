@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from . import api
@@ -142,17 +142,23 @@ def _load(libname: str, face: Any) -> Any:
     entry = libraries.by_name(libname) if isinstance(libname, str) else None
     if entry is None:
         known = ", ".join(entry.name for entry in _AVAILABLE)
-        raise face.DynamicLibUnknownError(
-            f"{libname!r} is not an NVIDIA library. These are: {known}"
-        )
+        unknown = _error_class(face, "DynamicLibUnknownError")
+        raise unknown(f"{libname!r} is not an NVIDIA library. These are: {known}")
     if entry not in _AVAILABLE:
-        raise face.DynamicLibNotAvailableError(f"NVIDIA ships {entry.name} for Linux only")
+        unavailable = _error_class(face, "DynamicLibNotAvailableError")
+        raise unavailable(f"NVIDIA ships {entry.name} for Linux only")
     try:
         library = api.load(entry.name, scope="local" if entry.interposes else "global")
     except SafeloadError as error:
         raise face.DynamicLibNotFoundError(str(error)) from error
     label = _label(Candidate(library.path, library.found_via), entry.name)
-    return face.LoadedDL(library.path, library.reused, library.handle, label)
+    values = library.path, library.reused, library.handle, label
+    return face.LoadedDL(*values[: len(fields(face.LoadedDL))])  # 1.1 has no `found_via`
+
+
+def _error_class(face: Any, name: str) -> Any:
+    """Return one of the errors that cuda-pathfinder has had since 1.4, or else its base."""
+    return getattr(face, name, face.DynamicLibNotFoundError)
 
 
 @functools.cache
@@ -256,7 +262,7 @@ def install() -> None:
     home: Any = sys.modules[original.__module__]
     peer.load_nvidia_dynamic_lib = home.load_nvidia_dynamic_lib = load_nvidia_dynamic_lib
     # Those who imported the original earlier keep it, but it does its work through this.
-    home._load_lib_no_cache = load_nvidia_dynamic_lib
+    home._load_lib_no_cache = load_nvidia_dynamic_lib.__wrapped__
 
 
 class _PeerAbsentError(SafeloadError, ModuleNotFoundError):

@@ -6,7 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from support import as_json, cli, extension, native_wheel, on_load, wheel
+from support import (
+    PART,
+    USES_PART,
+    as_json,
+    build,
+    cli,
+    extension,
+    file_name,
+    native_wheel,
+    on_load,
+    wheel,
+)
 
 ABORTS = on_load("abort();")
 FORMAT_1 = Path(__file__).with_name("report-format-1.json")
@@ -87,3 +98,11 @@ def test_a_bad_baseline_is_a_clear_error(tmp_path, text, words):
         (tmp_path / "saved.json").write_text(text)
     done = cli("check", "--against", tmp_path / "saved.json")
     assert (done.returncode, words in done.stderr) == (2, True)
+
+
+def test_a_crash_is_new_where_a_library_was_missing(site, tmp_path):
+    native_wheel(site, "old", USES_PART, build(tmp_path / file_name("part"), PART))
+    native_wheel(site, "fast")
+    (tmp_path / "saved.json").write_text(check(site, "--json").stdout)
+    native_wheel(site, "old", ABORTS)
+    assert check(site, "--against", tmp_path / "saved.json").returncode == 1

@@ -9,7 +9,7 @@ import pytest
 
 import safeload
 from safeload.installed import requirements, wheels
-from support import build, extension, file_name, native_package, native_wheel, wheel
+from support import build, extension, file_name, native_package, native_wheel, touch, wheel
 
 
 def only(site):
@@ -47,8 +47,8 @@ def test_an_editable_install_has_the_files_of_its_source_tree(site, tmp_path, mo
         find_spec=lambda name, *_: PathFinder.find_spec(name, [str(tmp_path / "source")])
     )
     monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, finder])
-    (site / "__editable__.draft.pth").touch()
-    info = wheel(site, "draft", "0.1", site / "__editable__.draft.pth")
+    (site / "_draft_editable_loader.py").touch()
+    info = wheel(site, "draft", "0.1", site / "_draft_editable_loader.py")
     (info / "direct_url.json").write_text('{"dir_info": {"editable": true}}')
     assert (paths(only(site)), only(site).modules()) == ([str(core)], ["draft"])
 
@@ -98,3 +98,32 @@ def test_a_requirement_counts_through_a_metapackages_extra(site):
         ("Tool_Kit", False),
         ("base==2", True),
     ]
+
+
+def test_what_an_interrupted_upgrade_left_is_ignored(site):
+    native_wheel(site, "fast", version="1.0")
+    (site / "fast-1.0.dist-info").rename(site / "~ast-1.0.dist-info")
+    native_wheel(site, "fast", "int more = 1;", version="2.0")
+    assert only(site).version == "2.0"
+
+
+def test_without_a_record_a_package_has_only_its_part_of_a_namespace(site):
+    core = native_package(site / "space", "a")
+    (site / "space/b").mkdir()
+    for name in ("space.a", "space.b"):
+        (site / f"{name}-1.0.egg-info").mkdir()
+        (site / f"{name}-1.0.egg-info/top_level.txt").write_text("space")
+    assert list(map(paths, wheels.installed([str(site)]))) == [[str(core)], []]
+
+
+def test_the_public_face_is_imported_before_its_native_part(site):
+    native_package(site, "_wrapimpl")
+    faces = [touch(site / name) for name in ("wrap/__init__.py", "unrelated.py")]
+    wheel(site, "some-wrapper", "1.0", site / "_wrapimpl", *faces)
+    assert only(site).modules() == ["wrap", "_wrapimpl"]
+
+
+def test_odd_metadata_hides_no_requirement(site):
+    info = wheel(site, "odd", "1.0", requires=['x; "a" in extras', "base<2"])
+    (info / "METADATA").write_bytes(b"Author: Ren\xe9\n" + (info / "METADATA").read_bytes())
+    assert [need.specification for need in requirements.needs_of(only(site), {})] == ["base<2"]

@@ -1,12 +1,13 @@
 """A marked test runs in a fresh process, and is reported as usual."""
 
+import re
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from support import HANG, SEGFAULT, on_load
+from support import HANG, SEGFAULT, command, on_load, package
 
 SUITES = Path(__file__).parent / "suites"
 
@@ -83,3 +84,15 @@ def test_a_crash_in_a_fixture_fails_only_its_test(run):
 def test_the_marker_works_with_werror_checks_and_common_hooks(run, pytester, copies):
     shutil.copy(SUITES / "common_hooks.py", pytester.path / "conftest.py")
     run("checked", "-Werror", LIBRARY=copies.second).assert_outcomes(passed=1, failed=1)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("release", ["pytest6", "pytest7"])
+def test_an_old_pytest_runs_unmarked_tests_and_explains_a_marked_one(tmp_path, release):
+    source = "import pytest\ndef test_plain(): pass\n@pytest.mark.safeload\ndef test_marked(): pass"
+    (tmp_path / "test_old.py").write_text(source)
+    env = {"PYTHONPATH": package(release), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    words = "-m", "pytest", "-p", "_safeload_pytest", "--assert=plain"
+    said = command(*words, env=env, cwd=tmp_path).stdout
+    assert f"needs pytest 8 or later, and this is pytest {release[-1]}." in said
+    assert re.search("1 passed.* 1 error", said)

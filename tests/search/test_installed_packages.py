@@ -52,6 +52,12 @@ def test_a_dependency_comes_from_the_dependents_own_package_first(site):
     assert safeload.load("part").path == str(parts[1])
 
 
+def test_a_later_candidate_comes_before_an_unrelated_packages_dependency(site, copies):
+    wheel(site, "unrelated", "1.0", part := build(site / "unrelated" / file_name("part"), PART))
+    copies.build(USES_PART, part)
+    copies.falls_through("missing-dependency")
+
+
 def test_a_driver_never_comes_from_a_package(site):
     name = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
     wheel(site, "bundle", "1.0", copy := build(site / "bundle" / name))
@@ -72,6 +78,8 @@ def test_a_healthy_load_of_nvidias_reads_no_list_of_packages():
         ("imaging/lib/libother.so.6", None),
         ("imaging/lib/libimaging.so.6", "13.0"),
         ("imaging/lib/libengine.so.13", "13.0"),
+        ("imaging/lib/libengine.so.1300", "13.0"),
+        ("imaging/lib/libaging.so.5", None),
         ("imaging/lib/libcore.so", "13.0"),
     ],
 )

@@ -173,3 +173,12 @@ def test_a_path_with_a_token_in_it_is_never_opened(tmp_path):
     """The loader would open another file than the one that was read."""
     (attempt,) = failure(build(tmp_path / "$LIB" / "libwidget.so")).attempts
     assert (attempt.status, "rename that folder" in attempt.message) == ("bad-file", True)
+
+
+@linux
+def test_a_dependency_is_found_for_a_loader_that_ignores_the_cache(copies):
+    (zlib, *_) = safeload.find("libz.so.1")
+    source = "char *zlibVersion(void);" + on_load("zlibVersion();")
+    copies.build(source, zlib.path, flags=["-Wl,-z,nodefaultlib"])
+    assert command("-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", copies.first).returncode
+    assert python("print(safeload.load(sys.argv[1]).cdll.answer())", copies.first) == "42"

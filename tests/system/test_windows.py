@@ -1,16 +1,30 @@
 """What only Windows has: long paths, launchers and jobs."""
 
+import ctypes
 import os
 import shutil
 import subprocess
 import sys
 import venv
 
+import pefile
 import psutil
 import pytest
 
 import safeload
-from support import SEGFAULT, is_gone, on_load, python, script, start_host, wait_until
+from safeload.system import loader
+from support import (
+    PART,
+    SEGFAULT,
+    compile_c,
+    is_gone,
+    on_load,
+    preload,
+    python,
+    script,
+    start_host,
+    wait_until,
+)
 
 pytestmark = [pytest.mark.windows, pytest.mark.safeload]
 
@@ -57,3 +71,58 @@ def test_modules_are_listed_while_others_come_and_go(copies):
         for _ in range(50):
             assert str(copies.second) in [module.path for module in safeload.loaded(host.pid)]
         host.kill()
+
+
+@pytest.mark.windows
+def test_a_library_whose_dependency_came_from_path_is_replayed(copies):
+    part = copies.other("elsewhere", "part", PART)
+    user = copies.other("host", "user", "int part(void); int use(void) { return part(); }", part)
+    copies.build("int use(void);" + on_load("use();"), user)
+    code = """
+        import ctypes
+        ctypes.CDLL(sys.argv[1], winmode=0)
+        print(safeload.load(sys.argv[2]).cdll.answer())
+    """
+    path = f"{part.parent}{os.pathsep}{os.environ['PATH']}"
+    assert python(code, user, copies.first, env={"PATH": path}) == "42"
+
+
+@pytest.mark.windows
+@pytest.mark.safeload
+def test_a_manifest_outranks_a_loaded_dll_of_the_same_name(copies):
+    preload(copies.other("host", "part"))  # which lacks `part`
+    own = copies.other("first/own", "part", PART)
+    identity = '<assemblyIdentity type="win32" name="own" version="1.0.0.0" processorArchitecture="amd64"/>'
+    start = '<assembly xmlns="urn:schemas-microsoft-com:asm.v1" manifestVersion="1.0">'
+    own.with_name("own.manifest").write_text(
+        f'{start}{identity}<file name="{own.name}"/></assembly>'
+    )
+    needs = f"{start}<dependency><dependentAssembly>{identity}</dependentAssembly></dependency></assembly>"
+    script, resource = copies.root / "manifest.rc", copies.root / "manifest.o"
+    script.write_text('2 24 { "' + needs.replace('"', '""') + '" }')
+    compile_c([script, resource], "windres")
+    copies.build("int part(void); int use(void) { return part(); }", own, resource)
+    assert copies.takes_first().cdll.use() == 1
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize("is_hybrid", [True, False])
+def test_an_x64_process_accepts_an_arm64x_header_and_no_other_arm64_one(copies, is_hybrid):
+    source = f"struct {{ int size; char rest[196]; long long hybrid; }} config = {{208, {{0}}, {is_hybrid:d}}};"
+    image = pefile.PE(data=copies.build(source).read_bytes())
+    (config,) = [each for each in image.DIRECTORY_ENTRY_EXPORT.symbols if each.name == b"config"]
+    image.OPTIONAL_HEADER.DATA_DIRECTORY[10].VirtualAddress = config.address
+    image.FILE_HEADER.Machine = 0xAA64
+    copies.first.write_bytes(image.write())
+    assert bool(loader.try_read(str(copies.first))) == is_hybrid
+
+
+@pytest.mark.windows
+@pytest.mark.large
+@pytest.mark.safeload
+@pytest.mark.parametrize("name", ["cublas", "cudnn"])
+def test_the_real_math_libraries_load(on_path, name):
+    on_path("math13")
+    library, major = safeload.load(name, timeout=170), ctypes.c_int()
+    assert library.cdll[f"{name}GetProperty"](0, ctypes.byref(major)) == 0
+    assert major.value == int(library.version.partition(".")[0])

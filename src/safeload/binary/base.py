@@ -26,6 +26,7 @@ class Binary:
     architecture: str
     is_library: bool  # and not a program
     soname: str | None = None  # the name by which it serves dependents once it is loaded
+    has_own_assemblies = False  # its manifest can give it other DLLs than those that are loaded
     tls_size = 0  # the bytes that it takes in every thread
     needed: tuple[str, ...] = ()
     delayed: tuple[str, ...] = ()  # opened at the first call
@@ -42,7 +43,8 @@ class Binary:
             if not start.startswith(self.MAGIC):
                 raise _not_a_library(path, start)
             self.architecture = self._read_architecture(source)
-            if architecture not in (None, self.architecture):
+            is_foreign = architecture not in (None, self.architecture)
+            if architecture and is_foreign and not self._also_runs_as(architecture, source):
                 raise BadBinary(
                     path,
                     f"is built for {self.architecture}, and this process is {architecture}",
@@ -58,6 +60,9 @@ class Binary:
 
     def _read_architecture(self, source: Source) -> str:
         raise NotImplementedError
+
+    def _also_runs_as(self, architecture: str, source: Source) -> bool:
+        return False
 
     def _read_tables(self, source: Source) -> None:
         raise NotImplementedError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 from .base import Binary
 from .source import MAX_SYMBOLS, BadBinary, Source
@@ -11,7 +12,9 @@ from .source import MAX_SYMBOLS, BadBinary, Source
 MACHINES = {0x14C: "x86", 0x1C4: "Arm", 0x8664: "x64", 0xAA64: "Arm64"}
 # By the optional header's magic: where its directory count is, and the layout of an import.
 _FORMATS = {0x10B: (92, "<I"), 0x20B: (108, "<Q")}
-_EXPORTS, _IMPORTS, _DELAY_IMPORTS = 0, 1, 13
+_EXPORTS, _IMPORTS, _RESOURCES, _LOAD_CONFIG, _DELAY_IMPORTS = 0, 1, 2, 10, 13
+_RT_MANIFEST, _IS_SUBFOLDER, _MAX_MANIFEST = 24, 0x80000000, 1 << 16
+_HYBRID_METADATA = 0xC8  # the offset of CHPEMetadataPointer in a 64-bit load configuration
 _IMAGE_FILE_DLL = 0x2000
 _MAX_EXPORTS = 1 << 16  # an ordinal has 16 bits
 
@@ -53,6 +56,36 @@ class Pe(Binary):
             for attributes, name in self._descriptors(source, _DELAY_IMPORTS, "<II24x")
             if attributes & 1  # clear only in an obsolete form that holds absolute addresses
         )
+
+        with suppress(BadBinary):  # the loader does not need the resources to be sound
+            self.has_own_assemblies = b"dependentAssembly" in self._manifest(source)
+
+    def _manifest(self, source: Source) -> bytes:
+        """Read the first manifest. Resources are a tree of type, name and language."""
+        if _RESOURCES not in self._directories:
+            return b""
+        root = self._offset(self._directories[_RESOURCES])
+        named, numbered = source.unpack("<12xHH", root)
+        position = dict(source.table("<II", root + 16, named + numbered)).get(_RT_MANIFEST)
+        if position is None:
+            return b""
+        for _ in ("name", "language"):
+            (position,) = source.unpack("<20xI", root + (position & ~_IS_SUBFOLDER))
+        address, size = source.unpack("<II", root + position)
+        return source.read(self._offset(address), min(size, _MAX_MANIFEST))
+
+    def _also_runs_as(self, architecture: str, source: Source) -> bool:
+        """Recognise Arm64X, which is Arm64 on disk, and which an x64 process loads too."""
+        if (self.architecture, architecture) != ("Arm64", "x64"):
+            return False
+        with suppress(BadBinary, KeyError):
+            self._read_tables(source)
+            configuration = self._offset(self._directories[_LOAD_CONFIG])
+            (size,) = source.unpack("<I", configuration)
+            return size > _HYBRID_METADATA and any(
+                source.unpack("<Q", configuration + _HYBRID_METADATA)
+            )
+        return False
 
     def _offset(self, address: int) -> int:
         for start, size, offset in self._sections:

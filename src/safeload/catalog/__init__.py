@@ -29,12 +29,13 @@ from .releases import (
     release_order,
     version_of,
 )
-from .vendor import ImporterOf, Vendor
+from .vendor import ImporterOf, MayRun, Vendor
 
 __all__ = [
     "Entry",
     "ImporterOf",
     "Layout",
+    "MayRun",
     "Vendor",
     "binding_conflicts",
     "by_file_name",

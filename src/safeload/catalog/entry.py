@@ -17,10 +17,12 @@ class Entry(Record):
     files: tuple[str, ...] = ()  # the stems of its file names, if not `name`
     variable: str | None = None  # names the root of its installation
 
-    # Functions that a child calls. They must not need a device.
+    # Functions that a child calls. They must not start the driver.
     version_call: tuple[str, str] | None = None  # a style from child/health.py, and a function
     cuda_call: str | None = None  # returns the CUDA version that the library was built with
-    self_check: str | None = None  # returns 0 if the library's parts fit together
+    # Parts that must be of one release, each with the integer that it exports to say which. If the
+    # first has that integer, the others must be there too.
+    stamped_parts: tuple[tuple[str, str], ...] = ()
 
     # If set, a file is rejected unless its soname and an export with this prefix identify it.
     symbol_prefix: str | None = None

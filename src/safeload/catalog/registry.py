@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..binary import Binary, Binding
 from ..results import Conflict
 from ..system import loader
 from .entry import Entry
-from .vendor import ImporterOf, Vendor
+from .vendor import ImporterOf, MayRun, Vendor
 
 vendors: list[Vendor] = []
 _vendor_by_entry_name: dict[str, Vendor] = {}
@@ -87,13 +87,13 @@ def binding_conflicts(
         yield from vendor.binding_conflicts(bindings, importer_of)
 
 
-def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+def process_conflicts(binaries: Sequence[Binary], may_run: MayRun) -> Iterator[Conflict]:
     """Apply every vendor's rules on which libraries may share a process."""
     for vendor in vendors:
-        yield from vendor.process_conflicts(binaries)
+        yield from vendor.process_conflicts(binaries, may_run)
 
 
-def driver_too_old_for(cuda: int) -> str | None:
-    """Return the version of this machine's driver, if that cannot run a CUDA major."""
-    versions = (vendor.driver_too_old_for(cuda) for vendor in vendors)
+def driver_too_old_for(cuda: int, may_ask: Callable[[], bool] = lambda: False) -> str | None:
+    """Describe this machine's driver, if that cannot run a CUDA major."""
+    versions = (vendor.driver_too_old_for(cuda, may_ask) for vendor in vendors)
     return next(filter(None, versions), None)

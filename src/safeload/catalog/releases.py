@@ -17,6 +17,7 @@ _OFTEN_BUNDLED = frozenset(
     {"z", "zlib", "zlib1", "bz2", "lz4", "zstd", "expat", "uuid", "sqlite3", "ssl", "crypto", "ffi"}
     | {"gomp", "omp", "gcc_s", "quadmath", "atomic", "numa", "openblas", "blas", "lapack", "uv"}
     | {"jpeg", "png", "png16", "tiff", "sndfile", "portaudio", "msvcp140", "vcruntime140"}
+    | {"webp", "sdl2", "zmq", "curl", "xml2", "freetype", "opus", "ogg", "vorbis", "hdf5"}
 )
 
 
@@ -55,13 +56,14 @@ def _is_bundled(binary: Binary, owner: Owner) -> bool:
     if loader.is_private(file_name) or os.path.dirname(binary.path).endswith(".libs"):
         return True
     name, package = loader.parse_name(file_name), owner.name.lower().replace("-", "_")
-    if name is None or any(
-        stem.lower() in package or package in stem.lower() for stem in name.stems
-    ):
+    stems = [stem.lower() for stem in name.stems] if name else []
+    if name is None or any(stem in (package, *package.split("_")) for stem in stems):
         return False
-    # The name is not the wheel's. TensorRT 10's libnvinfer.so.10 still shows that it belongs.
-    has_other_number = name.numbers[:1] > (1,) and name.numbers[:1] != numbers_in(owner.version)[:1]
-    return has_other_number or not _OFTEN_BUNDLED.isdisjoint(name.stems)
+    # The name is not the wheel's. But libnvinfer.so.10 fits TensorRT 10, and libarrow.so.2100 fits
+    # PyArrow 21.
+    number, major = str(name.numbers[0] if name.numbers else 0), owner.version.partition(".")[0]
+    has_other_number = number not in ("0", "1") and not number.startswith(major)
+    return has_other_number or not _OFTEN_BUNDLED.isdisjoint(stems)
 
 
 def version_of(binary: Binary, entry: Entry | None = None) -> str | None:

@@ -13,6 +13,7 @@ from ..system import loader
 from .entry import Entry
 from .layout import Layout
 
+MayRun = Callable[[Binary], bool]  # says whether a child of this user's may run a file's code
 ImporterOf = Callable[[str], str | None]  # names the import that loaded a path, if that is known
 
 
@@ -42,9 +43,13 @@ class Vendor:
         """
         return ()
 
-    def process_conflicts(self, binaries: Sequence[Binary]) -> Iterable[Conflict]:
+    def process_conflicts(self, binaries: Sequence[Binary], may_run: MayRun) -> Iterable[Conflict]:
         """Find other problems among the libraries of a process. These stop no load."""
         return ()
+
+    def are_companions(self, copies: Sequence[Binary]) -> bool:
+        """Say whether several files that have one soname are meant to be loaded together."""
+        return False
 
     # Versions
 
@@ -74,6 +79,9 @@ class Vendor:
         """Return the CUDA major that a file was built for. The file may be anyone's."""
         return None
 
-    def driver_too_old_for(self, cuda: int) -> str | None:
-        """Return the version of this machine's driver, if that cannot run a CUDA major."""
+    def driver_too_old_for(self, cuda: int, may_ask: Callable[[], bool]) -> str | None:
+        """Describe this machine's driver, if that cannot run a CUDA major.
+
+        `may_ask` says whether the answer is worth a child.
+        """
         return None

@@ -1,14 +1,18 @@
-"""Calls a library's version function and self-check. These may abort, so only a child runs them."""
+"""Calls a library's version functions, and opens its parts. Either may abort a process."""
 
 from __future__ import annotations
 
 import ctypes
+import os
+
+from ..system import native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import Any
 
+Stamp = tuple[str, bytes | None, str]  # a part's name, its file if it has one, and a symbol
 Numbers = tuple[int, ...]  # empty if the library gave an error, as some do with no driver
 
 
@@ -16,11 +20,11 @@ def examine(
     library: ctypes.CDLL,
     version_call: tuple[str, str] | None,
     cuda_call: str | None,
-    self_check: str | None,
+    stamps: Sequence[Stamp],
 ) -> tuple[str | None, int | None]:
     """Return the version and the CUDA major that a library reports.
 
-    A function that the library lacks is skipped. A failed self-check raises OSError.
+    A function that the library lacks is skipped. Parts that do not fit raise OSError.
     """
     version = cuda = None
     if version_call and hasattr(library, version_call[1]):
@@ -30,11 +34,28 @@ def examine(
             version = ".".join(map(str, numbers))
     if cuda_call and hasattr(library, cuda_call):
         cuda = library[cuda_call]() // 1000 or None
-    if self_check and hasattr(library, self_check):
-        status = library[self_check]()
-        if status:
-            raise OSError(f"{self_check} gave error {status}")
+    _compare_parts(stamps)
     return version, cuda
+
+
+def _compare_parts(stamps: Sequence[Stamp]) -> None:
+    """Make sure that each part is there, and has the number that the first one has."""
+    first_name, first_number = None, None
+    for name, path, symbol in stamps:
+        part = None
+        if path:
+            part = native.as_cdll(os.fsdecode(path), native.open_library(path, is_global=False))
+        number = (
+            ctypes.c_uint.in_dll(part, symbol).value if part and hasattr(part, symbol) else None
+        )
+        if first_name is None and number is None:
+            return  # this release has no such numbers
+        if first_name is None:
+            first_name, first_number = name, number
+        elif part is None:
+            raise OSError(f"its part {name} was not found")
+        elif number != first_number:
+            raise OSError(f"its parts {first_name} and {name} are of different releases")
 
 
 def _outputs(function: Any, count: int, *inputs: int) -> Numbers:

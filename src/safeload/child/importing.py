@@ -8,7 +8,8 @@ Every event has the load's number after its kind:
 - "returned", once the caller has its library; "running", when a module's second phase starts
 - "raised", last, if an exception from the module's init function ended the import
 
-The one exception is "folder", which has the path that `os.add_dll_directory` was given.
+Two have no number: "folder", with the path that `os.add_dll_directory` was given, and "exit", when
+the import has raised SystemExit.
 """
 
 from __future__ import annotations
@@ -58,6 +59,7 @@ def record_import(report: Report, encoded_name: bytes, origins: list[bytes]) -> 
     try:
         importlib.import_module(name)
     except SystemExit as error:
+        report("exit")
         _exit_at_once(error.code)
     except BaseException as error:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == top

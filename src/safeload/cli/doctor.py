@@ -38,7 +38,8 @@ def run(options: Namespace, terminal: Terminal) -> bool:
         terminal.line(f"import {each.module}: ", styled_status("failed" if each.error else "ok"))
     _show_libraries(report, terminal)
     _show_shadowed(report.libraries, terminal)
-    driver = ", ".join(filter(None, (report.driver_version, report.driver_path)))
+    runs = f"up to CUDA {report.driver_cuda}" if report.driver_cuda else None
+    driver = ", ".join(filter(None, (report.driver_version, runs, report.driver_path)))
     terminal.line(styled("Driver: ", "heading"), driver or "none, so nothing can run on a GPU here")
     _show_problems(report, terminal)
     return report.ok

@@ -2,32 +2,54 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from .. import catalog
 from .._util.files import Identity
 from ..binary import BadBinary, Binary
-from ..catalog import ImporterOf
+from ..catalog import ImporterOf, MayRun
 from ..planning.snapshot import HostSnapshot
 from ..results import Conflict, Module
 from ..system import loader
 
 
-def conflicts_among(modules: Sequence[Module], importer_of: ImporterOf) -> list[Conflict]:
+def conflicts_among(
+    modules: Sequence[Module], importer_of: ImporterOf, may_run: MayRun = lambda binary: True
+) -> list[Conflict]:
     """List the conflicts among libraries that are given in load order. Errors come first."""
     # The file at a replaced path says nothing about the library that is loaded.
     headers = [loader.try_read(module.path) for module in modules if not module.deleted]
     binaries = [binary for binary in headers if binary]
     found = [
         *_broken_bindings(binaries, importer_of),
-        *catalog.process_conflicts(binaries),
+        *catalog.process_conflicts(binaries, may_run),
         *_duplicates(binaries),
         *_replaced(modules),
     ]
     found = list(map(with_packages, dict.fromkeys(found)))
     return sorted(found, key=lambda conflict: conflict.severity != "error")
+
+
+def conflicts_of_process(pid: int, modules: Sequence[Module]) -> list[Conflict]:
+    """List the conflicts among the libraries of this process, or of another."""
+    if pid == os.getpid():
+        return conflicts_among(modules, HostSnapshot.take().importer_of)
+    return conflicts_among(modules, lambda path: None, partial(_is_trusted, pid))
+
+
+def _is_trusted(pid: int, binary: Binary) -> bool:
+    """Say whether a file of another process may run here. Another user's own code must not."""
+    if sys.platform == "win32":
+        return True
+    with suppress(OSError):
+        user = os.geteuid()
+        return os.stat(f"/proc/{pid}").st_uid == user or os.stat(binary.path).st_uid in (0, user)
+    return False
 
 
 def conflicts_in(snapshot: HostSnapshot) -> list[Conflict]:
@@ -64,7 +86,9 @@ def _duplicates(binaries: Sequence[Binary]) -> Iterator[Conflict]:
         if binary.soname and loader.parse_name(binary.soname):
             copies[loader.name_key(binary.soname)].setdefault(binary.identity, binary)
     for soname, files in copies.items():
-        if len(files) > 1:
+        entry = catalog.by_file_name(soname)
+        is_expected = entry and catalog.vendor_of(entry).are_companions(list(files.values()))
+        if len(files) > 1 and not is_expected:
             yield catalog.warning(
                 "duplicate",
                 list(files.values()),

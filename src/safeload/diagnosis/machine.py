@@ -15,7 +15,7 @@ from ..request import Request
 from ..results import Candidate, Conflict, Module
 from ..search import candidates
 from ..system import loader
-from ..vendors.nvidia import driver, driver_rules, headers, libraries
+from ..vendors.nvidia import driver_rules, headers, libraries
 from .conflicts import conflicts_among, with_packages
 from .environment import findings, records
 from .probes import ProbeReport
@@ -34,11 +34,10 @@ def examine_machine(probe_all: Callable[[Sequence[Request]], list[ProbeReport]])
     reports = list(map(_library_report, requests, found, probe_all(requests)))
     in_use = _files_in_use(reports)
     # Errors of binding are left to the probes, which have chosen each library's dependencies.
-    among = conflicts_among(
-        [Module(each.path, each.soname, False) for each in in_use], lambda _: None
-    )
+    modules = [Module(each.path, each.soname, False) for each in in_use]
+    among = conflicts_among(modules, importer_of=lambda path: None, may_run=lambda binary: False)
     problems = [
-        *driver_rules.conflicts(in_use, always_start=True),
+        *driver_rules.of_machine(in_use),
         *_wheel_problems(),
         *[conflict for conflict in among if conflict.severity == "warning"],
         *map(with_packages, headers.conflicts(in_use)),
@@ -73,10 +72,5 @@ def _library_report(wanted: Request, found: list[Candidate], probe: ProbeReport)
 
 
 def _files_in_use(reports: Sequence[LibraryReport]) -> list[Binary]:
-    """List the chosen files, and the driver that the system loader would give them."""
     paths = [report.chosen.path for report in reports if report.chosen and report.chosen.path]
-    # Unlike the search, the system loader would take a stub.
-    loaders_driver = driver.library()
-    if loaders_driver and files.identity(loaders_driver) not in map(files.identity, paths):
-        paths.insert(0, loaders_driver)
     return [binary for binary in map(loader.try_read, paths) if binary]

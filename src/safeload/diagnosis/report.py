@@ -111,6 +111,7 @@ class DoctorReport:
     imports: Sequence[ImportReport] = ()
     driver_path: str | None = field(default_factory=driver.library)
     driver_version: str | None = field(default_factory=driver.version)
+    driver_cuda: str | None = field(default_factory=lambda: driver.newest_cuda(driver.library()))
 
     @property
     def ok(self) -> bool:
@@ -125,7 +126,11 @@ class DoctorReport:
         """Return the whole JSON value."""
         return {
             "ok": self.ok,
-            "driver": {"path": self.driver_path, "version": self.driver_version},
+            "driver": {
+                "path": self.driver_path,
+                "version": self.driver_version,
+                "cuda": self.driver_cuda,
+            },
             "imports": [each.to_dict() for each in self.imports],
             "libraries": [library.to_dict() for library in self.libraries],
             "problems": [problem.to_dict() for problem in self.problems],

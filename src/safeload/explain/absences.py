@@ -8,6 +8,7 @@ from .. import catalog
 from .._util.wording import shell_command
 from ..causes import MissingDependency
 from ..installed import requirements, wheels
+from ..installed.requirements import Need
 from ..search import candidates
 from ..search.target import Target
 from ..system import loader
@@ -28,17 +29,33 @@ def explain_absence(cause: MissingDependency) -> Explanation:
         return explanation("was not found", None)
 
     entry = catalog.by_file_name(cause.name)
-    is_the_machines = system_packages.install_advice(cause.name) or (entry and entry.is_driver)
-    if cause.dependent and not is_the_machines:
-        violation = requirements.violation_behind(cause.dependent)
-        if violation:
-            problem = f"was not found. {remedies.describe_violation(violation)}"
-            return explanation(problem, remedies.meet(violation))
+    violation = violation_behind(cause)
+    if violation:
+        problem = f"was not found. {remedies.describe_violation(violation)}"
+        return explanation(problem, remedies.meet(violation))
     elsewhere = _installed_copy(cause.name) if cause.is_loaders_search else None
     if elsewhere:
         problem = f"is at {elsewhere}, where the system loader does not look"
         return explanation(problem, _show_to_loader(elsewhere, cause.name))
     return explanation("was not found", _install_dependency(cause, entry))
+
+
+def violation_behind(cause: MissingDependency) -> Need | None:
+    """Find a violated requirement on the package that should have brought a missing library.
+
+    That is a build of the package for another CUDA major, or one with other libraries of its own.
+    """
+    entry = catalog.by_file_name(cause.name)
+    if cause.dependent is None or (entry and entry.is_driver):
+        return None
+    need = requirements.violation_behind(cause.dependent)
+    stems = (
+        [file.name.partition(".")[0] for file in need.provider.files]
+        if need and need.provider
+        else []
+    )
+    is_a_relative = loader.name_key(cause.name).startswith(tuple(stems))  # as libc10_cuda of libc10
+    return need if entry or is_a_relative else None
 
 
 def install(entry: catalog.Entry | None, name: str, cuda: int | None = None) -> str:

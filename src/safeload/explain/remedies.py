@@ -41,7 +41,11 @@ def reinstall_package(kind: str, name: str, version: str) -> str:
     """Return the command that installs a wheel or a conda package again."""
     if kind == "conda":
         return shell_command("conda", "install", "--force-reinstall", f"{name}={version}")
-    return shell_command("pip", "install", "--force-reinstall", "--no-deps", f"{name}=={version}")
+    command = shell_command(
+        "pip", "install", "--force-reinstall", "--no-deps", f"{name}=={version}"
+    )
+    # PyPI has no version such as 2.5.1+cu121.
+    return f"{command}, with the --index-url that it came from" if "+" in version else command
 
 
 def replace_crashing(path: str) -> str:

@@ -48,14 +48,12 @@ def _records(prefix: str) -> Iterator[dict[str, Any]]:
 
 def _package(prefix: str, record: dict[str, Any]) -> Package | None:
     """Return a record's package, or None if pip has since removed or replaced that package."""
-    relatives = [each.replace("\\", "/") for each in record["files"]]
+    relatives = [each.replace("\\", "/") for each in record["files"] or ()]
     info = _info_folder(prefix, relatives)
     if info and not os.path.exists(info):
         return None
-    if info and files.contents(os.path.join(info, "INSTALLER")).strip() in (b"pip", b"uv"):
-        is_conda_built = f"{os.path.relpath(info, prefix)}/INSTALLER".replace(os.sep, "/")
-        if not _is_unchanged(prefix, is_conda_built, record):
-            return None
+    if info and _is_pips_now(prefix, info, record):
+        return None
 
     details = _details(record)
     natives = []
@@ -72,9 +70,13 @@ def _package(prefix: str, record: dict[str, Any]) -> Package | None:
     return Package("conda", record["name"], record["version"], info, natives)
 
 
-def _is_unchanged(prefix: str, relative: str, record: dict[str, Any]) -> bool:
-    sha256 = _details(record).get(relative, {}).get("sha256")
-    return bool(sha256) and files.sha256(_join(prefix, relative)) == sha256
+def _is_pips_now(prefix: str, info: str, record: dict[str, Any]) -> bool:
+    """Say whether pip has installed the same version over conda's. Some of conda's name pip too."""
+    installer = os.path.join(info, "INSTALLER")
+    if files.contents(installer).strip() not in (b"pip", b"uv"):
+        return False
+    relative = os.path.relpath(installer, prefix).replace(os.sep, "/")
+    return files.sha256(installer) != _details(record).get(relative, {}).get("sha256")
 
 
 def _details(record: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -15,7 +15,7 @@ from ..system import loader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from importlib.metadata import PackageMetadata
+    from email.message import Message
 
 _INIT_FILES = ("__init__.py", "__init__.pyc", *[f"__init__{each}" for each in EXTENSION_SUFFIXES])
 _NEVER_IMPORTED = ("test", "tests", "testing", "doc", "docs", "example", "examples", "benchmarks")
@@ -44,7 +44,7 @@ class NativeFile(Record):
         try:
             return not loader.read(self.path).lacking([f"PyInit_{module}"])
         except BadBinary:
-            return False
+            return "." in suffix  # a tag such as "abi3" shows what the file was meant to be
 
     @property
     def is_for_another_python(self) -> bool:
@@ -77,22 +77,16 @@ class Package:
         return f"<{self.kind} {self.key}>"
 
     @functools.cached_property
-    def metadata(self) -> PackageMetadata | None:
-        """The package's METADATA, or None if that is absent or unreadable."""
-        from importlib.metadata import Distribution
+    def _metadata(self) -> Message:
+        from email.parser import HeaderParser
 
-        if self.info is None:
-            return None
-        try:
-            distribution = Distribution.at(self.info)
-            has_text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO")
-            return distribution.metadata if has_text else None
-        except (OSError, UnicodeError):
-            return None
+        names = ("METADATA", "PKG-INFO") if self.info else ()
+        data = b"".join(files.contents(os.path.join(self.info or "", name)) for name in names)
+        return HeaderParser().parsestr(data.decode("utf-8", "replace"))
 
     def fields(self, name: str) -> list[str]:
         """List the values of one field of the metadata."""
-        return list(self.metadata.get_all(name) or []) if self.metadata else []
+        return self._metadata.get_all(name, [])
 
     @property
     def name(self) -> str:
@@ -110,8 +104,15 @@ class Package:
 
     def modules(self) -> list[str]:
         """List what to import, so that the package loads its native files."""
-        holders = dict.fromkeys(filter(None, map(_module_holding, self.files)))
-        return [name for name in holders or self.top_modules if name not in _NEVER_IMPORTED]
+        holders = list(filter(None, map(_module_holding, self.files)))
+        # The public face goes first, as cffi before _cffi_backend. It may prepare the other's load.
+        faces = [
+            name
+            for name in self.top_modules
+            if not holders or normalise(name) == self.key or any(name in each for each in holders)
+        ]
+        faces.sort(key=holders.__contains__)
+        return [name for name in dict.fromkeys(faces + holders) if name not in _NEVER_IMPORTED]
 
 
 def normalise(name: str) -> str:
@@ -125,6 +126,11 @@ def is_native(file_name: str) -> bool:
     return loader.is_file_name(file_name) and not (after_version and sys.platform != "win32")
 
 
+def has_init(folder: str) -> bool:
+    """Say whether a folder is a regular package, and not a namespace."""
+    return any(os.path.isfile(os.path.join(folder, name)) for name in _INIT_FILES)
+
+
 def _module_holding(file: NativeFile) -> str | None:
     """Return the outermost package around a file, below any namespace such as `google`."""
     if file.site is None:
@@ -133,8 +139,8 @@ def _module_holding(file: NativeFile) -> str | None:
     for count, folder in enumerate(folders, 1):
         if not folder.isidentifier():
             return None
-        path = os.path.join(file.site, *folders[:count])
-        if any(os.path.isfile(os.path.join(path, name)) for name in _INIT_FILES):
+        if has_init(os.path.join(file.site, *folders[:count])):
             return ".".join(folders[:count])
     module = file_name.partition(".")[0]
-    return ".".join([*folders, module]) if module.isidentifier() and file.is_extension else None
+    is_module = module.isidentifier() and (file.is_extension or file.is_for_another_python)
+    return ".".join([*folders, module]) if is_module else None

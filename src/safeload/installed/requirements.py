@@ -83,5 +83,8 @@ def _requirements(package: Package, extras: Collection[str]) -> Iterator[Require
             marker = requirement.marker
             if marker is None or any(marker.evaluate({"extra": extra}) for extra in extras):
                 yield requirement
-        except ValueError:  # old packages have requirements that today's rules do not allow
+        except (
+            ValueError,
+            KeyError,
+        ):  # old packages have requirements that today's rules do not allow
             continue

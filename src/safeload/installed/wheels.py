@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from .._util import files, paths
 from .._util.modules import find_spec, module_path
 from . import owners
-from .package import NativeFile, Package, is_native, normalise
+from .package import NativeFile, Package, has_init, is_native, normalise
 
 _INFO_ENDINGS = (".dist-info", ".egg-info")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -42,7 +42,8 @@ def holding(path: str) -> tuple[Package, NativeFile] | None:
 
 
 def _in_site(site: str) -> list[Package]:
-    infos = [name for name in sorted(files.listing(site)) if name.endswith(_INFO_ENDINGS)]
+    names = [name for name in sorted(files.listing(site)) if name.endswith(_INFO_ENDINGS)]
+    infos = [name for name in names if not name.startswith("~")]  # what pip was about to delete
     by_key: dict[str, list[Package]] = {}
     for info in [os.path.join(site, name) for name in infos]:
         package = _read(info, _change_time(os.path.join(info, "RECORD")))
@@ -73,9 +74,10 @@ def _read(info: str, change_time: int | None) -> Package:
     direct_url = files.contents(os.path.join(info, "direct_url.json"))
     is_editable = b'"editable":true' in b"".join(direct_url.split())
     if is_editable or not rows:  # then the record does not have the package's files
-        top_modules = _declared_modules(info) or top_modules or [name.lower()]
+        top_modules = _declared_modules(info) or [*top_modules, name.lower().partition(".")[0]]
+        top_modules = list(dict.fromkeys(top_modules))
         recorded = {file.path for file in natives}
-        found = [file for module in top_modules for file in _files_on_disk(site, module)]
+        found = [file for module in top_modules for file in _files_on_disk(site, module, name)]
         natives += [file for file in found if file.path not in recorded]
 
     package = Package("wheel", name.replace("_", "-"), version, info, natives)
@@ -126,7 +128,7 @@ def _top_modules(info: str, rows: list[bytes]) -> list[str]:
     starts = [row.partition(b"/__init__.py,")[0] for row in rows if b"/__init__.py," in row]
     starts += [row.partition(b".py,")[0] for row in rows if b"/" not in row.partition(b",")[0]]
     names = [start.decode("utf-8", "replace") for start in starts]
-    return [name for name in names if name.isidentifier() and not name.startswith("__editable__")]
+    return [name for name in names if name.isidentifier() and "_editable" not in name]
 
 
 def _declared_modules(info: str) -> list[str]:
@@ -134,7 +136,7 @@ def _declared_modules(info: str) -> list[str]:
     return [name for name in text.split() if name.isidentifier()]
 
 
-def _files_on_disk(site: str, module: str) -> Iterator[NativeFile]:
+def _files_on_disk(site: str, module: str, package: str) -> Iterator[NativeFile]:
     """Yield the native files of a top-level module, wherever the import system finds it."""
     places = [os.path.join(site, module)]
     if not os.path.isdir(places[0]):
@@ -142,5 +144,9 @@ def _files_on_disk(site: str, module: str) -> Iterator[NativeFile]:
         places = list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     for place in [paths.absolute(each) for each in places if os.path.exists(each)]:
         parent = os.path.dirname(place)
+        # Packages that share a namespace are named for their own part of it, as zope.interface is.
+        own_part = os.path.join(parent, *normalise(package).split("-"))
+        if own_part.startswith(place) and os.path.isdir(own_part) and not has_init(place):
+            place = own_part
         for path in filter(is_native, files.under(place)):
             yield NativeFile(path, os.path.relpath(path, parent).replace(os.sep, "/"), site=parent)

@@ -32,6 +32,7 @@ class ImportRecord:
     loads: dict[int, NativeLoad] = field(default_factory=dict)  # by number, in order
     active: list[NativeLoad] = field(default_factory=list)  # not finished, the innermost last
     dll_directories: list[str] = field(default_factory=list)
+    has_called_exit: bool = False  # `sys.exit`, which is no fault of native code
     failed_init: NativeLoad | None = None  # the module whose init function ended the import
 
     @classmethod
@@ -44,6 +45,8 @@ class ImportRecord:
 
     def _take_in(self, event: object) -> None:
         match event:
+            case ["exit"]:
+                self.has_called_exit = True
             case ["folder", bytes(path)]:
                 self.dll_directories.append(os.fsdecode(path))
             case ["call", int(n), bytes(name), int(flags), str() | None as module, importer]:

@@ -35,6 +35,9 @@ def load(trial: Trial, *, dry_run: bool = False) -> Choice:
                 verdicts.append(trial.probe(plan_or_verdict))
             if _ends_search(verdicts[-1]):
                 break
+        else:
+            # Only now may a dependency come from an unrelated package.
+            verdicts = trial.retry_with_packages(verdicts)
 
     choice = Choice(trial.request, tuple(verdicts))
     if not choice.passed:

@@ -10,7 +10,7 @@ from functools import partial
 from .. import catalog
 from .._util.record import Record
 from ..binary import Binary
-from ..causes import CALLERS_CHECK, ChildDeath, Hazardous, SonameTaken, Unusable
+from ..causes import CALLERS_CHECK, ChildDeath, Hazardous, MissingDependency, SonameTaken, Unusable
 from ..child import sending
 from ..errors import ProbeUnavailableError
 from ..planning.dependencies import DependencyFinder
@@ -23,6 +23,7 @@ from ..probing.verdict import Verdict
 from ..request import Request
 from ..results import Candidate
 from ..search import candidates
+from ..search.target import Target
 from ..system import loader, refusals
 from . import requirements
 from .choice import Choice
@@ -39,6 +40,7 @@ class Trial(Record):
     ruled_out: Mapping[str, Verdict]  # files that must not be used, by path, and why
     majors: Collection[int] = ()  # the CUDA majors to prefer, if not those that are loaded
     checks_exit: bool = True  # have the child exit after a pass, unless the mirror keeps it
+    in_any_package: bool = False  # take a missing dependency from any installed package
 
     def start_child(self) -> None:
         """Let the child start up while the host searches and plans."""
@@ -59,7 +61,9 @@ class Trial(Record):
             if not judged or self.snapshot.library_at(candidate.path) not in judged:
                 yield candidate
 
-    def plan(self, candidate: Candidate, avoided: Collection[str] = ()) -> Plan | Verdict:
+    def plan(
+        self, candidate: Candidate, avoided: Collection[str] = (), preloads_all: bool = False
+    ) -> Plan | Verdict:
         """Return a candidate's plan, or its failure if the files alone rule the candidate out."""
         if candidate.path in self.ruled_out:
             return self.ruled_out[candidate.path]
@@ -72,7 +76,8 @@ class Trial(Record):
             unmet = requirements.unmet_by_package(request, binary)
             if unmet:
                 return Verdict(candidate, unmet)
-            finder = DependencyFinder(request.search, frozenset([*self.ruled_out, *avoided]))
+            unwanted = frozenset([*self.ruled_out, *avoided])
+            finder = DependencyFinder(request.search, unwanted, self.in_any_package, preloads_all)
             plan = make_plan(candidate, request.is_global, self.snapshot, finder)
             return self._static_conflict(plan) or plan
         except Unusable as error:
@@ -82,6 +87,11 @@ class Trial(Record):
         """Probe a plan. If a preloaded dependency fails, try plans that do without that file."""
         candidate = plan.candidate
         first = verdict = self._probe_once(plan)
+        if _loader_missed_a_file(verdict, plan):  # as does Nix's, which ignores the system's cache
+            other_plan = self.plan(candidate, preloads_all=True)
+            verdict = self._probe_once(other_plan) if isinstance(other_plan, Plan) else verdict
+            if verdict.passed:
+                return verdict
         # A dependency that the plan chose must not hide a better copy, or the loader's own choice.
         avoided: list[str] = []
         while len(avoided) < _MAX_SKIPPED_PRELOADS:
@@ -95,6 +105,23 @@ class Trial(Record):
             if verdict.passed:
                 return verdict._replace(skipped_preload=avoided[0])
         return first
+
+    def retry_with_packages(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
+        """Try again each candidate that lacks a dependency which some installed package has."""
+        trial, results = self._replace(in_any_package=True), list(verdicts)
+        for index, failure in enumerate(verdicts):
+            if not isinstance(failure.cause, MissingDependency):
+                continue
+            plan = trial.plan(failure.candidate)
+            if isinstance(plan, Plan) and any(
+                name == failure.cause.name for _, name in plan.missing
+            ):
+                continue
+            results[index] = trial.probe(plan) if isinstance(plan, Plan) else plan
+            if results[index].passed:
+                results.append(results.pop(index))  # a pass always comes last
+                break
+        return results
 
     def find_culprits(self, choice: Choice) -> Choice:
         """Add to each failure the host's library that causes it, where there is one."""
@@ -131,7 +158,7 @@ class Trial(Record):
         )
         if not (isinstance(failure.cause, ChildDeath) and failure.cause.check == CALLERS_CHECK):
             request = request._replace(check=None)
-        trial = Trial(request, snapshot, mirror, {}, checks_exit=False)
+        trial = Trial(request, snapshot, mirror, {}, checks_exit=False, in_any_package=True)
         plan = trial.plan(failure.candidate)
         return plan if isinstance(plan, Verdict) else trial.probe(plan)
 
@@ -164,7 +191,7 @@ class Trial(Record):
             binary = loader.read(plan.candidate.path)
             entry = request.target.entry or catalog.entry_of(binary)
             version, cuda = catalog.packaged_version(binary, entry), catalog.cuda_of(binary)
-            health_checks = _health_checks(binary, entry)
+            health_checks = _health_checks(binary, entry, plan)
             checks = [*health_checks, *self._callers_checks(binary)]
 
             verdict = probe(self.mirror, self.snapshot, plan, checks, request.timeout)
@@ -199,9 +226,26 @@ class Trial(Record):
         return [Check(CALLERS_CHECK, ("check", os.fsencode(binary.path)), setup)]
 
 
-def _health_checks(binary: Binary, entry: catalog.Entry | None) -> list[Check]:
+def _loader_missed_a_file(verdict: Verdict, plan: Plan) -> bool:
+    """Say whether the system loader did not find a dependency that the plan left to it."""
+    cause = verdict.cause
+    if not isinstance(cause, MissingDependency):
+        return False
+    return any(provider.soname == cause.name for provider in plan.files)
+
+
+def _health_checks(binary: Binary, entry: catalog.Entry | None, plan: Plan) -> list[Check]:
     """Return the vendor's check for a library, whose answer is a version and a CUDA major."""
-    if entry is None or not (entry.version_call or entry.cuda_call or entry.self_check):
+    if entry is None or not (entry.version_call or entry.cuda_call):
         return []
-    calls = entry.version_call, entry.cuda_call, entry.self_check
-    return [Check("health check", ("health", os.fsencode(binary.path), *calls))]
+    stamps = [(part, _bound_file(part, plan), symbol) for part, symbol in entry.stamped_parts]
+    step = "health", os.fsencode(binary.path), entry.version_call, entry.cuda_call, stamps
+    return [Check("health check", step)]
+
+
+def _bound_file(short_name: str, plan: Plan) -> bytes | None:
+    target = Target(short_name, None, (short_name,))
+    for _, provider in plan.bindings:
+        if target.matches(provider.soname or ""):
+            return os.fsencode(provider.path)
+    return None

@@ -21,6 +21,8 @@ class DependencyFinder(Record):
 
     search: tuple[str, ...] = ()  # the caller's folders
     avoided: frozenset[str] = frozenset()  # files that must not be preloaded
+    in_any_package: bool = False  # look through every installed package, as the last resort
+    preloads_all: bool = False  # even the files that the system loader should find by itself
 
     def choose(self, name: str, dependent: Binary, loader_choice: str | None) -> Binary | None:
         """Return the file for a name, given the file that the system loader would take.
@@ -51,7 +53,9 @@ class DependencyFinder(Record):
         if loader_choice:
             return loader.read(loader_choice)
         self._raise_if_sibling_is_bad(name, dependent)
-        return self._in_any_package(target, dependent) if name in dependent.needed else None
+        if self.in_any_package and name in dependent.needed:
+            return self._nearest_in_packages(target, dependent)
+        return None
 
     def may_preload(self, path: str) -> bool:
         """Say whether a plan may open a dependency by its path."""
@@ -98,7 +102,7 @@ class DependencyFinder(Record):
         found = candidates.in_search_order(target, self.search, in_any_package=False)
         return (each.path for each in found)
 
-    def _in_any_package(self, target: Target, dependent: Binary) -> Binary | None:
+    def _nearest_in_packages(self, target: Target, dependent: Binary) -> Binary | None:
         """Find a copy among the installed packages' files, as near the dependent as can be."""
         found = [
             each.path for each in candidates.in_folders(target, places.package_folders(target))

@@ -92,7 +92,7 @@ class DependencyGraph:
             return None
         if loader_choice and provider.identity == files.identity(loader_choice):
             provider = loader.read(loader_choice)  # spelled as the loader will spell it
-            if self._host_may_overlook(loader_choice, chain[0]):
+            if self._finder.preloads_all or self._host_may_overlook(loader_choice, chain[0]):
                 self._make_sure_of(provider, name, chain, is_late)
         else:
             self.preloads.add(provider)

@@ -12,6 +12,7 @@ from ..already_loaded import LoadedLibrary
 from ..causes import ChildDeath
 from ..parent import Step
 from ..planning.snapshot import HostSnapshot, Imports
+from ..system import loader
 
 File = tuple[str, Identity | None]  # a path may hold another file later, so both are needed
 Replay = tuple[LoadedLibrary, bool]  # a library to open, and whether to open it globally
@@ -34,6 +35,9 @@ def in_order(libraries: Sequence[LoadedLibrary]) -> list[Replay]:
 
     A library that was made global after later ones had loaded is opened twice.
     """
+    if not loader.HAS_SCOPES:
+        # Windows lists a DLL before its dependencies, which may have come from a folder of PATH.
+        return [(each, False) for each in HostSnapshot(libraries).with_dependencies(libraries)]
     global_libraries = [library for library in libraries if library.is_global]
     waiting = sorted(global_libraries, key=lambda library: library.rank)[::-1]  # next one last
     replays: list[Replay] = []

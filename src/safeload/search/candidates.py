@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 
 from .. import catalog
 from .._util import files, paths
@@ -18,7 +19,7 @@ _CHOSEN_BY_CALLER = ("path", "pin", "search")
 
 
 def best_first(
-    target: Target, search: Iterable[str], majors: Collection[int]
+    target: Target, search: Collection[str], majors: Collection[int]
 ) -> Iterator[Candidate]:
     """Yield candidates in search order, but put off those for an unwanted CUDA major.
 
@@ -33,7 +34,7 @@ def best_first(
             major = cuda_of(candidate.path)
         if major is None or major in majors:
             yield candidate
-        elif catalog.driver_too_old_for(major):
+        elif catalog.driver_too_old_for(major, partial(_has_older_major, target, search, major)):
             unsupported.append(candidate)
         elif majors:
             other_majors.append(candidate)
@@ -41,6 +42,12 @@ def best_first(
             yield candidate
     yield from other_majors
     yield from unsupported
+
+
+def _has_older_major(target: Target, search: Iterable[str], major: int) -> bool:
+    """Say whether there is a choice to make, if the driver cannot run a major."""
+    others = in_search_order(target, search, in_any_package=False)
+    return any((cuda_of(other.path) or major) < major for other in others)
 
 
 def in_search_order(

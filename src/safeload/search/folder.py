@@ -14,6 +14,9 @@ def files_in(folder: str, target: Target) -> list[str]:
     """List the target's files in a folder, newest first, and each file under one name."""
     names = sorted(filter(target.matches, files.listing(folder)))
     names.sort(key=catalog.release_order, reverse=True)
+    if target.entry and target.entry.is_driver:
+        # The link that has the soname says which file fits the kernel. Any other is a leftover.
+        names = [name for name in names if name.endswith(".so.1")] or names
     spellings: dict[object, list[str]] = {}
     for name in names:
         path = os.path.join(folder, name)

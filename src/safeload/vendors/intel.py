@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from .. import catalog
 from ..binary import Binary
-from ..catalog import Entry, Layout, Vendor
+from ..catalog import Entry, Layout, MayRun, Vendor
 from ..results import Conflict
 from ..system import loader
 
@@ -47,7 +47,7 @@ class Intel(Vendor):
         variable = entry.variable or "MKLROOT"
         return f"pip install {entry.package}, or set {variable} to an installation"
 
-    def process_conflicts(self, binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    def process_conflicts(self, binaries: Sequence[Binary], may_run: MayRun) -> Iterator[Conflict]:
         """Warn if Intel's and LLVM's OpenMP runtimes are both loaded."""
         intel, llvm = _first_named(binaries, _INTEL_OPENMP), _first_named(binaries, _LLVM_OPENMP)
         if intel and llvm:

@@ -170,10 +170,13 @@ def test_a_violated_requirement_is_a_warning_or_the_root_of_an_error(site, tmp_p
         True,
         False,
     ]
-    gone = build(tmp_path / file_name("gone"), PART)
-    native_package(site, "user", USES_PART, base, gone, on_init="answer()")
-    if not WINDOWS:  # MinGW leaves out a library that nothing is taken from
-        assert "requires base<2" in the_problem("import-failed", "error", "user").message
+    for stem, expected in {"base_cuda": ["error"], "unrelated": ["error", "warning"]}.items():
+        gone = build(tmp_path / file_name(stem, 1).replace("base_cuda64", "base64_1_cuda"), PART)
+        native_package(site, "user", USES_PART, base, gone, on_init="answer()")
+        wheel(site, "user", "1.0", core, core.with_name("__init__.py"), requires=["base<2"])
+        found = problems("user")
+        assert [each.severity for each in found] == expected
+        assert ("requires base<2" in found[0].message) == (stem == "base_cuda")
 
 
 def test_files_that_no_import_opens_are_warnings_or_notes(site, tmp_path):
@@ -255,3 +258,28 @@ def test_each_dask_worker_returns_its_report(site):
     native_wheel(site, "fast", ABORTS)
     said = python(script("dask_reports"), "fast", env={"PYTHONPATH": site})
     assert said == str([["import-failed"]] * 2)
+
+
+def test_three_wheels_that_overlap_are_one_problem(site):
+    for number, name in enumerate(["cv", "cv-contrib", "cv-headless"]):
+        files = [native_package(site, "cv2", f"int n = {number};"), site / "cv2/__init__.py"]
+        if name != "cv-headless":
+            files.append(build(site / "cv2" / file_name("qt"), f"int n = {number};"))
+        wheel(site, name, "1.0", *files)
+    assert len(the_problem("overwritten", "error", "cv", "cv-headless").packages) == 3
+
+
+def test_an_extension_for_another_processor_is_a_warning(site):
+    lazy = extension(site / "fast", "_lazy")
+    data = bytearray(lazy.read_bytes())
+    machine = int.from_bytes(data[0x3C:0x40], "little") + 4 if WINDOWS else 18
+    data[machine] ^= 0x0F
+    lazy.write_bytes(data)
+    native_wheel(site, "fast")
+    assert "this processor" in the_problem("load-failed", "warning", "fast").remedy
+
+
+def test_an_import_that_calls_sys_exit_is_only_a_note(site):
+    native_wheel(site, "fussy")
+    (site / "fussy/__init__.py").write_text("import sys; sys.exit('needs a config')")
+    assert "needs a config" in the_problem("import-failed", "note", "fussy").message

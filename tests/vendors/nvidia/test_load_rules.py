@@ -93,9 +93,19 @@ def test_parts_are_preloaded_only_if_they_would_be_missed(tmp_path, finds_its_ow
     assert is_loaded(part) != finds_its_own
 
 
-def test_a_failed_self_check_is_reported(tmp_path):
-    path = stand_in(tmp_path, "cudnn", 9, "int cudnnOpsVersionCheck(void) { return 3009; }")
-    assert "error 3009" in str(failure(path))
+@pytest.mark.parametrize(
+    ("release", "words"), [(1, None), (2, "are of different releases"), (None, "cudnn_ops was not")]
+)
+def test_cudnns_parts_must_be_there_and_of_one_release(tmp_path, release, words):
+    stand_in(tmp_path, "cudnn_graph", 9, "int cudnn_graph_version = 1;")
+    if release:
+        stand_in(tmp_path, "cudnn_ops", 9, f"int cudnn_ops_infer_version = {release};")
+    path = stand_in(tmp_path, "cudnn", 9, "int cudnnOpsVersionCheck(void) { abort(); }")
+    (attempt,) = safeload.probe(path).attempts
+    assert (attempt.status, (words or "") in attempt.message) == (
+        "rejected" if words else "ok",
+        True,
+    )
 
 
 @linux

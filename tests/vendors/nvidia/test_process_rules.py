@@ -3,7 +3,7 @@
 import pytest
 
 import safeload
-from support import WINDOWS, build, conflicts_of, kinds, preload, stand_in, wheel
+from support import build, conflicts_of, kinds, preload, stand_in, wheel
 
 pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
@@ -72,16 +72,6 @@ def test_a_linker_older_than_the_compiler_is_a_warning(tmp_path):
         ("too-old", "warning")
     ]
     assert conflicts_of(packaged(tmp_path, "nvJitLink", "12.10.0", 12), nvrtc) == []
-
-
-@pytest.mark.parametrize(("code", "words"), [(34, "is a stub"), (803, "does not fit")])
-def test_a_driver_that_cannot_start_is_an_error(tmp_path, code, words):
-    driver = build(
-        tmp_path / ("nvcuda.dll" if WINDOWS else "libcuda.so.1"),
-        f"int cuInit(int f) {{ return {code}; }}",
-    )
-    (found,) = conflicts_of(driver)
-    assert (found.kind, found.severity, words in found.message) == ("driver", "error", True)
 
 
 @linux

@@ -172,6 +172,13 @@ class TestLargeWheels:
         attempt = failure("cudnn").attempts[0]
         assert (attempt.status, attempt.culprit) == ("conflict", str(old))
 
+    def test_cudnn_with_a_part_of_another_release_is_refused(self, tmp_path):
+        for part in real("all12", "libcudnn.so.9").parent.glob("libcudnn*"):
+            shutil.copy(
+                real("old12", part.name) if "_ops" in part.name else part, tmp_path / part.name
+            )
+        assert "health check" in str(failure(tmp_path / "libcudnn.so.9"))
+
     @pytest.mark.parametrize("cuda", ["all12", "all13"])
     def test_cudnn_maps_none_of_its_parts(self, on_path, cuda):
         on_path(cuda)

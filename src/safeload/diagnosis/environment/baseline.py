@@ -79,11 +79,12 @@ def _describe_file(file: Mapping[str, Any]) -> str | None:
     return f"{file['size']:,} bytes{build}"
 
 
-def _identity(problem: Mapping[str, Any]) -> tuple[str, int, set[str]]:
+def _identity(problem: Mapping[str, Any]) -> tuple[object, int, set[str]]:
     """Reduce a problem to what is the same in any folder, on any system and in any release."""
     names = {f"package {normalise(name)}" for name in problem["packages"]}
     names |= {re.split(r"[/\\]", path)[-1].partition(".")[0] for path in problem["paths"]}
-    return problem["kind"], SEVERITIES.index(problem["severity"]), names
+    lacks_a_library = any(not re.search(r"[/\\]", path) for path in problem["paths"])
+    return (problem["kind"], lacks_a_library), SEVERITIES.index(problem["severity"]), names
 
 
 def _compare(start: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from ... import catalog, causes
 from ..._util import paths
-from ...explain import explain
+from ...explain import absences, explain
 from ...installed import requirements
 from ...installed.package import NativeFile, Package
 from ...planning.order import dependencies_first
@@ -125,10 +125,13 @@ class RootCauses:
         held = self.owner_of(blamed)
         if held and held[0] in self._package_faults:
             return self._package_faults[held[0]]
-        if isinstance(cause, causes.UndefinedSymbol | causes.MissingDependency):
-            violation = requirements.violation_behind(blamed, getattr(cause, "provider", None))
-            if violation:
-                return records.violation_root(violation)
+        violation = None
+        if isinstance(cause, causes.MissingDependency):
+            violation = absences.violation_behind(cause)
+        elif isinstance(cause, causes.UndefinedSymbol):
+            violation = requirements.violation_behind(blamed, cause.provider)
+        if violation:
+            return records.violation_root(violation)
         if isinstance(cause, causes.MissingDependency):
             return status, cause.name
         if isinstance(cause, causes.UndefinedSymbol):  # one library that is too old lacks many

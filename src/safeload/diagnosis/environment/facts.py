@@ -38,6 +38,7 @@ def of_machine() -> dict[str, Any]:
         "cores": psutil.cpu_count(),
         "memory_gib": round(psutil.virtual_memory().total / (1 << 30)),
         "driver": driver.version(),
+        "driver_cuda": driver.newest_cuda(driver.library()),
         "variables": {name: _without(home, value) for name, value in variables.items()},
     }
 
@@ -69,7 +70,4 @@ def _of_file(file: NativeFile) -> dict[str, Any]:
 
 def driver_findings() -> list[Finding]:
     """Start the driver in a child, if this machine has one."""
-    path = driver.library()
-    binary = loader.try_read(path) if path else None
-    conflicts = driver_rules.conflicts([binary], always_start=True) if binary else ()
-    return [Finding((each.kind, frozenset(each.paths)), each) for each in conflicts]
+    return [Finding((each.kind, frozenset(each.paths)), each) for each in driver_rules.of_machine()]

@@ -61,12 +61,14 @@ class PackageTrial:
     def _import(self, name: str) -> Iterator[Finding]:
         trial = ImportTrial(name)
         verdict = self._series.try_import(trial)
+        record = ImportRecord.read(verdict.events)
+        if record.has_called_exit:
+            verdict = verdict._replace(cause=ImportRaised(f"SystemExit: {verdict.output[-200:]}"))
         if not (verdict.passed or isinstance(verdict.cause, ImportRaised)):
             verdict = trial.find_culprit(verdict, HostSnapshot([]), self._series.timeout)
             yield self._finding(verdict, "import-failed", "error", f"import {name} fails")
             return
 
-        record = ImportRecord.read(verdict.events)
         for load in record.loads.values():
             self._tried.update([absolute(load.call.name), *(load.added or ())])
             yield from self._hazards(load.added[0] if load.added else "", load.hazards, "warning")
@@ -103,7 +105,7 @@ class PackageTrial:
             paths = [file.path for file in self._extension_like()]
             occasion += "; its extension modules are for another Python" if paths else ""
         if not paths:
-            remedy = "nothing native is at fault; check its Python requirements with pip check"
+            remedy = "no native load failed, so go by that message, and run pip check"
         severity = "error" if paths else "note"
         conflict = Conflict(
             "import-failed", severity, tuple(paths), occasion, remedy, (package.name,)

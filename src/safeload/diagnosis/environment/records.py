@@ -41,18 +41,17 @@ def _overwritten(native: Sequence[Package], needs: Sequence[Need]) -> Iterator[F
     for package in native:
         for file in package.files:
             claims[os.path.normcase(file.path)][package] = file
-    contests: dict[tuple[Package, ...], list[str]] = defaultdict(list)
-    for claim in claims.values():
-        rows = claim.values()
-        if (
-            len({row.sha256 for row in rows} - {None}) > 1
-            or len({row.size for row in rows} - {None}) > 1
-        ):
-            contests[tuple(claim)].append(next(iter(rows)).path)
+    # Three builds of one project may not all have every file, and are still one contest.
+    contests: dict[frozenset[Package], list[str]] = {}
+    for claim in filter(_is_contested, claims.values()):
+        overlapping = [each for each in contests if not each.isdisjoint(claim)]
+        paths = [path for each in overlapping for path in contests.pop(each)]
+        contests[frozenset(claim).union(*overlapping)] = [*paths, next(iter(claim.values())).path]
 
-    for rivals, paths in contests.items():
+    for group, paths in contests.items():
+        rivals = tuple(sorted(group, key=lambda package: package.key))
         claim = claims[os.path.normcase(paths[0])]
-        on_disk = next((each for each in rivals if claim[each].is_as_recorded()), None)
+        on_disk = next((each for each in claim if claim[each].is_as_recorded()), None)
         names = tuple(package.name for package in rivals)
         message = f"{' and '.join(map(_titled, rivals))} each installed {_some(paths)}"
         if on_disk:
@@ -60,6 +59,12 @@ def _overwritten(native: Sequence[Package], needs: Sequence[Need]) -> Iterator[F
         remedy = _keep_one(rivals, _most_wanted(rivals, on_disk, needs))
         conflict = Conflict("overwritten", "error", tuple(paths), message, remedy, names)
         yield Finding(("overwritten", rivals), conflict)
+
+
+def _is_contested(claim: dict[Package, NativeFile]) -> bool:
+    hashes = {file.sha256 for file in claim.values()} - {None}
+    sizes = {file.size for file in claim.values()} - {None}
+    return len(hashes) > 1 or len(sizes) > 1
 
 
 def _most_wanted(
@@ -78,14 +83,12 @@ def _most_wanted(
 
 
 def _keep_one(rivals: Sequence[Package], kept: Package) -> str:
-    removals = [
-        shell_command(*command, *[package.name for package in rivals if package.kind == kind])
-        for kind, command in (
-            ("wheel", ("pip", "uninstall", "-y")),
-            ("conda", ("conda", "remove", "--force")),
-        )
-        if any(package.kind == kind for package in rivals)
-    ]
+    commands = {"wheel": ("pip", "uninstall", "-y"), "conda": ("conda", "remove", "--force")}
+    removals = []
+    for kind, command in commands.items():
+        names = [package.name for package in rivals if package.kind == kind]
+        if names:
+            removals.append(shell_command(*command, *names))
     install = remedies.reinstall_package(kept.kind, kept.name, kept.version)
     return f"keep only one of them: {', then '.join([*removals, install])}"
 

@@ -85,7 +85,12 @@ class UnopenedFiles:
         snapshot, preloads = self._series.look(), []
         for file in libraries:
             with suppress(Unusable):
-                plan = make_plan(Candidate(file.path, "path"), False, snapshot, DependencyFinder())
+                plan = make_plan(
+                    Candidate(file.path, "path"),
+                    False,
+                    snapshot,
+                    DependencyFinder(in_any_package=True),
+                )
                 preloads += [call.path for call in plan.opens[:-1]]
         return list(dict.fromkeys(preloads))
 
@@ -100,4 +105,4 @@ def _is_loadable_here(file: NativeFile) -> bool:
     ):
         return False
     binary = loader.try_read(file.path)
-    return binary is not None and binary.is_library
+    return binary.is_library if binary else file.is_extension

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -14,9 +15,11 @@ from ...binary.source import Stamp, stamp_of
 if sys.platform == "win32":
     from ...binary.pe import Pe as Format
 
-    @functools.cache
-    def _architecture() -> str:
+    def _architecture_for(path: str) -> str | None:
         """Return this process's architecture, which under emulation is not the machine's."""
+        system_folder = os.path.join(os.environ.get("SYSTEMROOT", "C:\\Windows"), "System32")
+        if os.path.dirname(path).lower() == system_folder.lower():
+            return None  # Windows shows each process a System32 that it can load
         if "(ARM64)" in sys.version:
             return "Arm64"
         return "x64" if sys.maxsize > 2**32 else "x86"
@@ -27,6 +30,9 @@ else:
     from ...binary.elf import Elf as Format
     from ...binary.elf import architecture_of
     from ..native.linux import library_of
+
+    def _architecture_for(path: str) -> str | None:
+        return _architecture()
 
     @functools.cache
     def _architecture() -> str:
@@ -55,7 +61,7 @@ def read(path: str) -> Binary:
 
 @functools.lru_cache(maxsize=8192)
 def _read_version(path: str, stamp: Stamp) -> Binary:
-    return Format(path, _architecture())
+    return Format(path, _architecture_for(path))
 
 
 def try_read(path: str) -> Binary | None:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _ABSENT = "No such file or directory"
 _MISSING_LIBRARY = (
-    rf"(?P<name>.+): cannot open shared object file: {_ABSENT}",
+    rf"(?P<name>.+): cannot open shared object file(: {_ABSENT})?",
     rf"Error loading shared library (?P<name>.+): {_ABSENT}.*",
 )
 _MISSING_SYMBOL = (

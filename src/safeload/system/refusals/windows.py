@@ -30,8 +30,15 @@ _FIRST_EXCEPTION = 0x80000000
 def predict(bindings: Sequence[Binding]) -> UndefinedSymbol | None:
     """Find a missing import, which Windows refuses but Wine replaces with a stub that aborts."""
     # The system's own DLLs are left to the loader, because Wine's lack much that is never called.
+    # So is a DLL with a manifest, which may not be bound to the loaded DLL of that name at all.
     return _missing_import(
-        [binding for binding in bindings if not loader.is_system(os.path.dirname(binding[1].path))]
+        [
+            (dependent, provider)
+            for dependent, provider in bindings
+            if not (
+                dependent.has_own_assemblies or loader.is_system(os.path.dirname(provider.path))
+            )
+        ]
     )
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ...binary import Binary, Binding
-from ...catalog import Entry, ImporterOf, Vendor
+from ...catalog import Entry, ImporterOf, MayRun, Vendor
 from ...installed.owners import Owner
 from ...results import Conflict
 from . import driver, layouts, libraries, release
@@ -38,11 +38,17 @@ class Nvidia(Vendor):
 
         return binding_rules.conflicts(bindings, importer_of)
 
-    def process_conflicts(self, binaries: Sequence[Binary]) -> Iterable[Conflict]:
+    def process_conflicts(self, binaries: Sequence[Binary], may_run: MayRun) -> Iterable[Conflict]:
         """Find a driver that does not fit, and libraries that may not work together."""
         from . import process_rules
 
-        return process_rules.conflicts(binaries)
+        return process_rules.conflicts(binaries, may_run)
+
+    def are_companions(self, copies: Sequence[Binary]) -> bool:
+        """Accept the two files that make up the driver under WSL."""
+        from . import driver_rules
+
+        return driver_rules.is_wsl_pair(copies)
 
     def ships(self, owner: Owner, entry: Entry) -> bool:
         """Accept NVIDIA's own packages. PyTorch and conda's cudatoolkit only bundle libraries."""
@@ -71,7 +77,6 @@ class Nvidia(Vendor):
         """Read the major from a file's name, dependencies, package or toolkit."""
         return release.cuda_of(binary)
 
-    def driver_too_old_for(self, cuda: int) -> str | None:
-        """Compare the driver's branch with the first one that runs the major."""
-        version = driver.version()
-        return None if driver.supports(version, cuda) else version
+    def driver_too_old_for(self, cuda: int, may_ask: Callable[[], bool]) -> str | None:
+        """Go by the driver's file name, or else by what the driver says in a child."""
+        return driver.too_old_for(cuda, driver.library(), may_ask)

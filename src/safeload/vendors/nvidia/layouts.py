@@ -70,7 +70,7 @@ else:
     }
     SYSTEM_ROOTS = ("/usr", "/usr/local")
     _USUAL_ROOTS = ("usr/local/cuda", "usr/local/cuda-*", "opt/cuda")
-    _DRIVER_FOLDERS = ("/usr/lib/wsl/lib",)
+    _DRIVER_FOLDERS = ("/usr/lib/wsl/lib", "/usr/local/nvidia/lib64", "/run/opengl-driver/lib")
 
 LAYOUT = Layout(
     folders=FOLDERS["library"],

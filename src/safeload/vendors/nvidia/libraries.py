@@ -55,6 +55,8 @@ def _part(name: str, package: str, family: str, **facts: Any) -> NvidiaEntry:
 
 
 _CUFFT = ((10, 11), (11, 12), (12, 13))
+# These take the place of cudnnOpsVersionCheck, which would make a context on the first GPU.
+_CUDNN_STAMPS = (("cudnn_graph", "cudnn_graph_version"), ("cudnn_ops", "cudnn_ops_infer_version"))
 _NPP = ("nppial", "nppicc", "nppidei", "nppif", "nppig", "nppim", "nppist", "nppisu", "nppitc")
 _QUANTUM = ("cutensornet", "cudensitymat", "cupauliprop")
 
@@ -84,7 +86,7 @@ TOOLKIT = (
 )
 _PRODUCTS = (
     _product("cudnn", "nvidia-cudnn", "property", cuda_call="cudnnGetCudartVersion",
-             self_check="cudnnOpsVersionCheck", family="cudnn", variable="CUDNN_PATH"),
+             stamped_parts=_CUDNN_STAMPS, family="cudnn", variable="CUDNN_PATH"),
     _product("nccl", "nvidia-nccl", "packed", variable="NCCL_HOME", linux_only=True),
     _product("cutensor", "cutensor", "returned", cuda_call="cutensorGetCudartVersion"),
     _product("cutensorMg", "cutensor"),
@@ -93,7 +95,7 @@ _PRODUCTS = (
     _product("cufftMp", "nvidia-cufftmp", call=("property", "cufftGetProperty"), prefix="cufft",
              late=("nvshmem_host",), deepbind=True, linux_only=True),
     _product("cusolverMp", "nvidia-cusolvermp", linux_only=True),
-    _product("cudss", "nvidia-cudss", "property"),
+    _product("cudss", "nvidia-cudss"),  # its version call would start the driver
     _product("cusparseLt", "nvidia-cusparselt", "property"),
     _product("mathdx", "nvidia-libmathdx", call=("triple", "mathdxGetVersionEx")),
     _product("nvshmem_host", "nvidia-nvshmem", prefix="nvshmem", linux_only=True),

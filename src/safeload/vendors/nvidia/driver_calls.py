@@ -1,0 +1,42 @@
+"""Calls a function of the driver, in an empty child."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from ...errors import ProbeUnavailableError
+from ...planning.plan import Open, Plan
+from ...planning.snapshot import HostSnapshot
+from ...probing.mirror import Mirror
+from ...probing.probe import Check, probe
+from ...probing.verdict import Verdict
+from ...request import parse_timeout
+from ...results import Candidate
+
+
+def ask_version(path: str) -> str | None:
+    """Return the newest CUDA that a driver runs, such as "12.6". This opens no device."""
+    with suppress(ProbeUnavailableError):  # the load that asks will say so itself
+        return answer_of(_call(path, "thousands", "cuDriverGetVersion"))
+    return None
+
+
+def start(path: str) -> Verdict:
+    """Call cuInit, which makes no context. The answer is its result."""
+    return _call(path, "status", "cuInit")
+
+
+def answer_of(verdict: Verdict) -> str | None:
+    """Return a call's answer. None means that the function is absent, or gave 0 or no number."""
+    match verdict.answers:
+        case [[str(answer), _]]:
+            return answer
+    return None
+
+
+def _call(path: str, style: str, function: str) -> Verdict:
+    plan = Plan(Candidate(path, "path"), (Open(path),))
+    call = Check(function, ("health", os.fsencode(path), (style, function), None, ()))
+    with Mirror() as mirror:
+        return probe(mirror, HostSnapshot([]), plan, [call], parse_timeout(None))
