@@ -9,6 +9,7 @@ Exits with 1 if a faulty library is accepted, a hazard is missed, or anything le
 import collections
 import contextlib
 import gc
+import itertools
 import logging
 import random
 import signal
@@ -37,6 +38,7 @@ HAZARDS = {
     "descriptors": "close(1);",
 }
 HOST = psutil.Process()
+SERIAL = itertools.count()  # writing over a file that is loaded would crash this process
 
 
 def build(folder, kind, statements):
@@ -63,7 +65,7 @@ def interrupt_calls(files, is_done, outcomes):
     while not is_done():
         call, path = safeload.probe, files[chance.choice(list(HAZARDS))]
         if chance.random() < 0.1:  # a new file, since a loaded one would be reused
-            call, path = safeload.load, files["floating-point"].with_name(f"{chance.random()}.so")
+            call, path = safeload.load, files["floating-point"].with_name(f"{next(SERIAL)}.so")
             path.write_bytes(files["floating-point"].read_bytes())
         try:
             try:
