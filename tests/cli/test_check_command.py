@@ -46,7 +46,7 @@ def test_the_screen_has_the_worst_first_and_only_counts_what_is_fine(site):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_baseline_matches_in_another_folder(site, saved, tmp_path, encoding):
     saved.write_bytes(saved.read_text().encode(encoding))
-    done = check(shutil.copytree(site, tmp_path / "moved"), "--against", saved)
+    done = check(site.rename(tmp_path / "moved"), "--against", saved)
     assert (done.returncode, "Differences: none" in done.stdout) == (0, True)
 
 

@@ -177,7 +177,7 @@ class TestLargeWheels:
             shutil.copy(
                 real("old12", part.name) if "_ops" in part.name else part, tmp_path / part.name
             )
-        assert "health check" in str(failure(tmp_path / "libcudnn.so.9"))
+        assert statuses(failure(tmp_path / "libcudnn.so.9")) == ["rejected"]
 
     @pytest.mark.parametrize("cuda", ["all12", "all13"])
     def test_cudnn_maps_none_of_its_parts(self, on_path, cuda):
