@@ -1,10 +1,11 @@
-"""Calls a function of the driver, in an empty child."""
+"""Calls a function of the driver, in a child that has none of the host's own loads."""
 
 from __future__ import annotations
 
 import os
 from contextlib import suppress
 
+from ... import already_loaded
 from ...errors import ProbeUnavailableError
 from ...planning.plan import Open, Plan
 from ...planning.snapshot import HostSnapshot
@@ -38,5 +39,7 @@ def answer_of(verdict: Verdict) -> str | None:
 def _call(path: str, style: str, function: str) -> Verdict:
     plan = Plan(Candidate(path, "path"), (Open(path),))
     call = Check(function, ("health", os.fsencode(path), (style, function), None, ()))
+    # LD_PRELOAD's libraries stay, since those that share a GPU stand in front of the driver.
+    preloaded = HostSnapshot(each for each in already_loaded.libraries() if each.preloaded)
     with Mirror() as mirror:
-        return probe(mirror, HostSnapshot([]), plan, [call], parse_timeout(None))
+        return probe(mirror, preloaded, plan, [call], parse_timeout(None))
