@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 import safeload
+from safeload.system.process import direct_interpreter
 
 from .machine import WINDOWS
 
@@ -83,8 +84,10 @@ def start_host(code, *arguments, env=None):
     code = code.read_text() if isinstance(code, Path) else f"import ctypes, os\n{code}"
     code = f"import sys\n{code}\nprint(flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    words = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.Popen(words, env=_environment(env or {}), **pipes)
+    environment = _environment(env or {})
+    # In a venv on Windows, the process id would otherwise be a launcher's.
+    words = [direct_interpreter(environment), "-c", code, *map(str, arguments)]
+    return subprocess.Popen(words, env=environment, **pipes)
 
 
 def cli(*arguments, **options):
