@@ -161,9 +161,9 @@ for name in ("libabsent.so.1", {str(ops)!r}):
 
 
 def test_a_violated_requirement_is_a_warning_or_the_root_of_an_error(site, tmp_path):
-    base = build(site / "user" / file_name("base"))
+    base = build(site / "user" / file_name("base"), "void start(void) {}")
     wheel(site, "base", "2.0", base)
-    core = native_package(site, "user", "", base, on_init="answer()")
+    core = native_package(site, "user", "", base, on_init="start()")
     wheel(site, "user", "1.0", core, core.with_name("__init__.py"), requires=["base<2"])
     assert the_problem("requirement", "warning", "user").packages == ("user", "base")
     assert [safeload.check_environment("user", strict=each).ok for each in (False, True)] == [
@@ -172,7 +172,7 @@ def test_a_violated_requirement_is_a_warning_or_the_root_of_an_error(site, tmp_p
     ]
     for stem, expected in {"base_cuda": ["error"], "unrelated": ["error", "warning"]}.items():
         gone = build(tmp_path / file_name(stem, 1).replace("base_cuda64", "base64_1_cuda"), PART)
-        native_package(site, "user", USES_PART, base, gone, on_init="answer()")
+        native_package(site, "user", USES_PART, base, gone, on_init="start()")
         wheel(site, "user", "1.0", core, core.with_name("__init__.py"), requires=["base<2"])
         found = problems("user")
         assert [each.severity for each in found] == expected
