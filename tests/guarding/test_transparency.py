@@ -157,7 +157,7 @@ def test_a_relative_path_follows_the_working_directory(copies):
 
 @linux
 def test_a_library_in_memory_is_probed_too(copies):
-    descriptors = [os.memfd_create("library") for _ in range(2)]
+    descriptors = [ctypes.CDLL(None).memfd_create(b"library", 0) for _ in range(2)]
     os.write(descriptors[0], copies.second.read_bytes())
     os.write(descriptors[1], copies.other("first", "other", on_load("abort();")).read_bytes())
     with safeload.guard(strict=True):

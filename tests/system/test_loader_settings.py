@@ -177,8 +177,9 @@ def test_a_path_with_a_token_in_it_is_never_opened(tmp_path):
 
 @linux
 def test_a_dependency_is_found_for_a_loader_that_ignores_the_cache(copies):
-    (zlib, *_) = safeload.find("libz.so.1")
-    source = "char *zlibVersion(void);" + on_load("zlibVersion();")
-    copies.build(source, zlib.path, flags=["-Wl,-z,nodefaultlib"])
+    # The C compiler needs this library, and no Python brings a copy of its own.
+    (mpfr, *_) = safeload.find("libmpfr.so.6")
+    source = "char *mpfr_get_version(void);" + on_load("mpfr_get_version();")
+    copies.build(source, mpfr.path, flags=["-Wl,-z,nodefaultlib"])
     assert command("-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", copies.first).returncode
     assert python("print(safeload.load(sys.argv[1]).cdll.answer())", copies.first) == "42"

@@ -9,7 +9,7 @@ from ..._util import files, paths
 from ..._util.versions import numbers_in
 from ...binary import Binary
 from ...catalog import describe
-from ...causes import ChildDeath
+from ...causes import CheckFailed, ChildDeath
 from ...explain import explain
 from ...results import Conflict
 from ...search.folder import is_stub
@@ -106,6 +106,8 @@ def _why_not(library: Binary, starts: bool) -> Advice | None:
     if isinstance(verdict.cause, ChildDeath):
         when = "in cuInit" if verdict.cause.check else "while loading it"
         return f"cannot start: the child {verdict.cause.fate} {when}", _REINSTALL
+    if isinstance(verdict.cause, CheckFailed):  # on Windows, ctypes catches a crash in a call
+        return f"cannot start: {verdict.cause.detail} in cuInit", _REINSTALL
     if not verdict.passed:
         return f"does not load: {explain(verdict).problem}", _REINSTALL
     result = int(driver_calls.answer_of(verdict) or 0)
