@@ -165,7 +165,8 @@ def test_lowest(*arguments):
     pins = [
         f"{name}=={version}{marker}" for name, version, marker in declared if name != "hatchling"
     ]
-    python = environment("lowest", "-e", ROOT, *pins, "pytest-timeout", "pytest-xdist", "cffi")
+    plugins = "pytest-cov", "pytest-timeout", "pytest-xdist"
+    python = environment("lowest", "-e", ROOT, *pins, *plugins, "cffi")
     install(python, SMALL)
     folders = [f"tests/{name}" for name in CORE_TESTS]
     call(
@@ -210,7 +211,7 @@ def windows_packages(site, version, *pytest_arguments):
     if "--large" in pytest_arguments:
         install(python, LARGE_WINDOWS, WORK / "packages-windows", options)
     needs = ["msgpack", "psutil", "packaging", "cloudpickle", "pyelftools", "pefile", "colorama"]
-    needs += ["pytest", "pytest-timeout", "pytest-xdist", "cffi"]
+    needs += ["pytest", "pytest-cov", "pytest-timeout", "pytest-xdist", "cffi"]
     if not (Path(site) / "cffi").exists():
         pip(python, "--target", site, *options, *needs)
     for record in Path(site).glob("safeload-*.dist-info"):  # pip leaves another version's behind
