@@ -1,6 +1,6 @@
 """safeload, cuda-pathfinder and plain ctypes, in turns and in fresh processes.
 
-    benchmark.py FOLDER_WITH_TORCH [ROUNDS [loads | guard | check]]
+    benchmark.py FOLDER_WITH_TORCH [ROUNDS [loads | guard | check | marker]]
 
 Run it through scripts/benchmark, which installs what it needs. Linux only.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import safeload
 
-WHOLE_PROCESS = {"cudart": 0.9, "nvrtc": 1.0, "cublas": 1.4}  # the most, relative to the peer
+WHOLE_PROCESS = {"cudart": 0.75, "nvrtc": 0.85, "cublas": 1.4}  # the most, relative to the peer
 LOADERS = {
     "safeload": "import safeload; safeload.load({name!r})",
     "peer": "import cuda.pathfinder as p; p.load_nvidia_dynamic_lib({name!r})",
@@ -66,6 +66,14 @@ NATIVE_PACKAGES = """
 import json, sys
 from safeload.installed import wheels
 print(json.dumps({p.key: p.modules() for p in wheels.installed(sys.argv[1:]) if p.files}))
+"""
+
+PYTEST = "import sys, pytest; sys.stdout = open('/dev/null', 'w'); sys.exit(pytest.main())"
+MARKED_TESTS = """
+import numpy, pandas, pytest
+@pytest.mark.safeload(per={per!r})
+@pytest.mark.parametrize("n", range({count}))
+def test_it(n): assert pandas.Series(numpy.arange(n + 1)).max() == n
 """
 
 
@@ -154,6 +162,18 @@ def measure_check(rounds, env):
     show("`check` of 100 packages against 10", f"{many:.1f} s, {few:.1f} s", many / few, 12)
 
 
+def measure_marker(rounds, env):
+    with tempfile.TemporaryDirectory() as folder:
+        cases = []
+        for per, count in (("module", 1), ("module", 10), ("test", 10)):
+            file = Path(folder, f"test_{count}_per_{per}.py")
+            file.write_text(MARKED_TESTS.format(per=per, count=count))
+            cases.append(lambda file=file: run(PYTEST, file))
+        (one,), (shared,), (separate,) = medians(rounds, *cases)
+    measured = f"{shared:.2f} s, one {one:.2f} s, ten with a process each {separate:.2f} s"
+    show('Ten marked tests with `per="module"`, against one', measured, shared / one, 1.5)
+
+
 def measure_loads(rounds, env):
     for name, target in WHOLE_PROCESS.items():
         path = safeload.find(name)[0].path
@@ -191,6 +211,7 @@ def main(torch_folder, rounds="21", part=None):
     env = os.environ | {"PYTHONPATH": torch_folder}
     print("| Case | Medians | Result | Target | |\n|---|---|---|---|---|")
     parts = {"loads": (measure_loads, 1), "guard": (measure_guard, 3), "check": (measure_check, 8)}
+    parts["marker"] = measure_marker, 4
     for name, (measure, slowness) in parts.items():
         if part in (None, name):
             measure(max(int(rounds) // slowness, 1), env)

@@ -193,7 +193,8 @@ def lint():
 
 def benchmark(*arguments):
     # Installed as a user would, and not editable: that would add to safeload's side alone.
-    python = environment("benchmark", *SMALL["peer"], "cuda-toolkit[cudart,nvrtc,cublas]==13.5.*")
+    needs = "cuda-toolkit[cudart,nvrtc,cublas]==13.5.*", "pytest", "pandas"
+    python = environment("benchmark", *SMALL["peer"], *needs)
     pip(python, ROOT)
     install(python, {"torch": LARGE["torch"]})
     call(python, ROOT / "scripts/benchmark.py", PACKAGES / "torch", *arguments)

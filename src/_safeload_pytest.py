@@ -29,7 +29,7 @@ def pytest_configure(config: pytest.Config) -> None:
     """Register the marker."""
     config.addinivalue_line(
         "markers",
-        "safeload(*targets, search=(), cuda=None, scope='local', timeout=None, strict=None): "
+        "safeload(*targets, per='test', env=None, **keywords_of_load): "
         "run the test in a fresh process, in which safeload has loaded the targets",
     )
 

@@ -17,6 +17,7 @@ from .system import effects, native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from io import BufferedReader
     from typing import Any
 
 
@@ -28,23 +29,29 @@ def main() -> None:
         os.environ[name.removeprefix(WITHHELD_PREFIX)] = os.environ.pop(name)
     requests, replies = native.become_child(arguments)
     gc.enable()  # the command line turned it off, to start sooner
-    child = _Child(replies)
-    child.reply(None, greeting())
     with open(requests, "rb", closefd=False) as channel:
+        child = _Child(channel, replies)
+        child.reply(None, greeting())
         while child.idle_seconds is None or native.await_request(requests, child.idle_seconds):
-            if not channel.peek(1):
-                native.leave()
-            child.run(marshal.load(channel))
+            child.run(child.next_steps())
     native.limit_exit()  # no host is waiting, to end an exit that hangs
 
 
 class _Child:
-    def __init__(self, replies: int) -> None:
+    def __init__(self, channel: BufferedReader, replies: int) -> None:
         self.idle_seconds: float | None = None  # if set, the child exits after so long a silence
+        self._channel = channel
         self._replies = replies
         self._pid = os.getpid()
         self._opener = Opener()
         self._is_mirror = False
+
+    def next_steps(self) -> list[tuple[Any, ...]]:
+        """Wait for the host's next request. Leave if the host is gone, or in a forked process."""
+        if os.getpid() != self._pid or not self._channel.peek(1):
+            native.leave()
+        steps: list[tuple[Any, ...]] = marshal.load(self._channel)
+        return steps
 
     def run(self, steps: list[tuple[Any, ...]]) -> None:
         for verb, *arguments in steps:
@@ -73,6 +80,11 @@ class _Child:
 
         from .child import python_steps
 
+        if verb == "converse":
+            from .child.link import Link
+
+            link = Link(self.next_steps, lambda value: self.reply(None, value))
+            return python_steps.call(arguments[0], link)
         if verb == "check":
             arguments = (self._opener.library(arguments[0]),)
         return python_steps.VERBS[verb](*arguments)

@@ -24,7 +24,7 @@ _SWITCH_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
 }
-_MEMBER_KEYS = ("version", "symbols", "check")
+MEMBER_KEYS = ("version", "symbols", "check")
 
 
 class Request(Record):
@@ -94,13 +94,13 @@ def _own_requirements(targets: Any, target: object) -> Any:
     if not hasattr(own, "keys"):
         raise TypeError(f"the requirements of {target!r} must be a mapping, not {own!r}")
     for key in own:
-        if key not in _MEMBER_KEYS:
-            raise TypeError(f"{target!r} has {key!r}; it may have {', '.join(_MEMBER_KEYS)}")
+        if key not in MEMBER_KEYS:
+            raise TypeError(f"{target!r} has {key!r}; it may have {', '.join(MEMBER_KEYS)}")
     return own
 
 
 def _parse_target(target: hints.Path) -> Target:
-    text = paths.tidy(_as_text(target, "the target"))
+    text = paths.tidy(as_text(target, "the target"))
     if not text.strip():
         raise ValueError("the target is empty: give a library's name or path")
     if isinstance(target, os.PathLike) or os.sep in text or "/" in text:
@@ -120,7 +120,7 @@ def parse_search(search: hints.Paths | None) -> tuple[str, ...]:
         return ()
     folders = []
     for entry in _as_list(search, "search"):
-        folders += paths.split_list(_as_text(entry, "a search folder"))
+        folders += paths.split_list(as_text(entry, "a search folder"))
     return tuple(folders)
 
 
@@ -128,7 +128,7 @@ def parse_names(names: hints.Names | None, argument: str) -> tuple[str, ...]:
     """Check that an argument is one name, or a list of names."""
     if names is None:
         return ()
-    texts = tuple([_as_text(name, f"each of the {argument}") for name in _as_list(names, argument)])
+    texts = tuple([as_text(name, f"each of the {argument}") for name in _as_list(names, argument)])
     if "" in texts:
         raise ValueError(f"one of the {argument} is empty")
     return texts
@@ -220,7 +220,8 @@ def _as_list(value: Any, name: str) -> Iterable[Any]:
         raise TypeError(f"{name} must be a string or a list, not {value!r}") from None
 
 
-def _as_text(value: hints.Path, name: str) -> str:
+def as_text(value: hints.Path, name: str) -> str:
+    """Check that the argument called `name` is text that the system can take."""
     try:
         text = os.fsdecode(value)
         os.fsencode(text)

@@ -1,28 +1,11 @@
 """A marked test runs in a fresh process, and is reported as usual."""
 
 import re
-import shutil
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from support import HANG, SEGFAULT, command, on_load, package
-
-SUITES = Path(__file__).parent / "suites"
-
-
-@pytest.fixture
-def run(pytester, monkeypatch):
-    """Run one of the files in `suites/` as test_it.py, with `variables` set."""
-
-    def run(suite, *arguments, **variables):
-        shutil.copy(SUITES / f"{suite}.py", pytester.path / "test_it.py")
-        for name, value in variables.items():
-            monkeypatch.setenv(name, str(value))
-        return pytester.runpytest_subprocess("-ra", *arguments, timeout=170)
-
-    return run
 
 
 @pytest.mark.parametrize("arguments", [[], ["-n", "2"]], ids=["plain", "xdist"])
@@ -81,8 +64,8 @@ def test_a_crash_in_a_fixture_fails_only_its_test(run):
     result.stdout.fnmatch_lines(["*give them fixed ids*"])
 
 
-def test_the_marker_works_with_werror_checks_and_common_hooks(run, pytester, copies):
-    shutil.copy(SUITES / "common_hooks.py", pytester.path / "conftest.py")
+def test_the_marker_works_with_werror_checks_and_common_hooks(run, place, copies):
+    place("common_hooks", "conftest.py")
     run("checked", "-Werror", LIBRARY=copies.second).assert_outcomes(passed=1, failed=1)
 
 
@@ -96,3 +79,36 @@ def test_an_old_pytest_runs_unmarked_tests_and_explains_a_marked_one(tmp_path, r
     said = command(*words, env=env, cwd=tmp_path).stdout
     assert f"needs pytest 8 or later, and this is pytest {release[-1]}." in said
     assert re.search("1 passed.* 1 error", said)
+
+
+def test_env_holds_from_the_start_and_leaves_the_host_alone(run, pytester):
+    pytester.mkdir("extra").joinpath("only_there.py").touch()
+    run("variables", UNWANTED=1).assert_outcomes(passed=4)
+
+
+@pytest.mark.linux
+def test_env_reaches_the_dynamic_loader(run, copies):
+    run("library_path", LIBRARY=copies.second).assert_outcomes(passed=2)
+
+
+def test_a_single_target_takes_its_requirements_directly(run, copies):
+    result = run("requirements", LIBRARY=copies.second)
+    result.assert_outcomes(passed=1, failed=3)
+    result.stdout.fnmatch_lines_random(["*no_such_symbol*", "*returned False*", "*>=999*"])
+
+
+def test_bad_arguments_fail_their_test_and_name_the_marker(run):
+    result = run("bad_arguments")
+    result.assert_outcomes(passed=1, failed=8)
+    expected = [
+        "unknown keyword 'verison'; the marker takes *version*",
+        "per must be 'test' or 'module', not 'class'",
+        "env must be a mapping*",
+        "the value of N in env must be str*",
+        "env has 'A=B'*",
+        "version needs a single target*",
+        "symbols needs a single target*",
+        "scope must be*",
+    ]
+    result.stdout.fnmatch_lines([f"@pytest.mark.safeload: {text}" for text in expected])
+    assert "parse" not in result.stdout.str()

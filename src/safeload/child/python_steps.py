@@ -50,7 +50,7 @@ def reimport(name: str) -> None:
     os.environ.pop(REIMPORT_VARIABLE, None)
 
 
-def call(data: bytes) -> bytes:
+def call(data: bytes, *arguments: object) -> bytes:
     """Call a pickled function, and pickle (True, result, "") or (False, exception, traceback)."""
     import cloudpickle
 
@@ -60,7 +60,7 @@ def call(data: bytes) -> bytes:
     except Exception as error:
         raise OSError(f"the child could not unpickle the function: {error!r}") from None
     try:
-        result = function()
+        result = function(*arguments)
     except BaseException as error:
         text = "".join(traceback.format_exception(error))
         try:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .._hints import CheckFunction
     from ..parent import Step
 
-_PYTHON_VERBS = ("unpickle", "check", "import", "reimport", "call")
+_PYTHON_VERBS = ("unpickle", "check", "import", "reimport", "call", "converse")
 
 
 def needs_python(steps: Sequence[Step]) -> bool:

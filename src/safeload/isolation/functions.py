@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from .._util.text import printable, printable_lines
 from ..causes import ChildDeath, StepError
 from ..child import sending
+from ..child.link import Link
 from ..errors import ChildDiedError, SafeloadError
 from ..loading import calls
 from ..parent import Child, Step, StepFailure
@@ -57,7 +58,7 @@ class FreshProcess:
             {**os.environ, **variables}, runs_python=True, limit=MAX_RESULT, echo=echo
         )
         self.pid = self._child.pid
-        self._is_set_up = False
+        self._adoption: Step | None = sending.adoption()  # None once the process has it
 
     def __enter__(self) -> FreshProcess:
         return self
@@ -84,32 +85,42 @@ class FreshProcess:
         outcome = self.run(("call", pickled), timeout or float("inf"))
         if outcome.failure:
             raise self._error_for(outcome.failure, outcome.output, description)
-
-        has_returned, packed, traceback = pickle.loads(outcome.values[0])
-        try:
-            value = pickle.loads(packed)
-        except Exception as error:
-            if has_returned:
-                raise TypeError(f"cannot receive the result of {description}: {error!r}") from error
-            last_line = traceback.splitlines()[-1]
-            value = SafeloadError(
-                f"{description} raised an exception that cannot be sent back: {last_line}"
-            )
-        if has_returned:
-            return value
-        raise value from RemoteTraceback(f"in the child process\n{traceback.rstrip()}")
+        return _unpack(outcome.values[0], description)
 
     def run(self, step: Step, timeout: float) -> Outcome:
         """Run one step in the process."""
-        failure = None
-        if not self._is_set_up:
-            self._is_set_up = True
-            _, failure = self._child.run([sending.adoption()], _STARTUP_SECONDS)
         values: list[Any] = []
+        failure = self._set_up()
         if failure is None:
             self._child.take_output()  # an earlier step printed this
             values, failure = self._child.run([step], timeout)
         return Outcome(values, failure, self._child.take_output(), self._child.take_events())
+
+    def _set_up(self) -> StepFailure | None:
+        adoption, self._adoption = self._adoption, None
+        if adoption is None:
+            return None
+        _, failure = self._child.run([adoption], _STARTUP_SECONDS)
+        return failure
+
+    def start(self, function: Callable[[Link], None], description: str) -> None:
+        """Start a function, which then exchanges messages with `send` and `receive`."""
+        pickled = sending.pickled(function, description)
+        failure = self._set_up()
+        if failure:
+            raise self._error_for(failure, self._child.take_output(), description)
+        self._child.send([("converse", pickled)], _STARTUP_SECONDS)
+
+    def send(self, message: object) -> None:
+        """Send a message to the function that `start` has started."""
+        self._child.send([("message", pickle.dumps(message))], _STARTUP_SECONDS)
+
+    def receive(self, description: str) -> Any:
+        """Wait for that function's next message. At its end, return None or raise what it does."""
+        answer = self._child.receive(float("inf"))
+        if isinstance(answer, StepFailure):
+            raise self._error_for(answer, self._child.take_output(), description)
+        return _unpack(answer, description)
 
     def exit(self, timeout: float) -> ChildDeath | None:
         """Have the process exit normally. Return how that went wrong, if it did."""
@@ -125,6 +136,23 @@ class FreshProcess:
         error = ChildDiedError(text, failure.signal, failure.exit_code, output)
         error._summary = printable(summary)
         return error
+
+
+def _unpack(result: bytes, description: str) -> Any:
+    """Return or raise what `python_steps.call` has pickled."""
+    has_returned, packed, traceback = pickle.loads(result)
+    try:
+        value = pickle.loads(packed)
+    except Exception as error:
+        if has_returned:
+            raise TypeError(f"cannot receive the result of {description}: {error!r}") from error
+        last_line = traceback.splitlines()[-1]
+        value = SafeloadError(
+            f"{description} raised an exception that cannot be sent back: {last_line}"
+        )
+    if has_returned:
+        return value
+    raise value from RemoteTraceback(f"in the child process\n{traceback.rstrip()}")
 
 
 def _telling_lines(output: str) -> list[str]:

@@ -1,24 +1,24 @@
-"""The child's side: pytest again, with the same arguments, for one test.
-
-It leaves its reports in a folder as it goes, so that a crash loses none of them.
-"""
+"""The child's side: pytest again, with the same arguments, for the tests that the host names."""
 
 from __future__ import annotations
 
-import faulthandler
+import gc
 import os
 import pickle
 import sys
 import warnings
 from collections.abc import Generator
-from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import pytest
 
-_GRACE_SECONDS = 2  # for pytest-timeout to end the test in its own way first
-_COLLECTION_SECONDS = 30
+from ..child.link import Link
+from . import logs
+from .measuring import Measurement
+from .protocol import Job, Names, Turn, names_of
+from .watchdog import Watchdog
+
 # What the host does for the whole run, and a child must not do again.
 _OPTIONS: dict[str, object] = {
     **dict.fromkeys(("xmlpath", "pastebin", "debug", "numprocesses"), None),
@@ -26,80 +26,47 @@ _OPTIONS: dict[str, object] = {
     **dict.fromkeys(("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip"), False),
     "stepwise_reset": False,
     "pyargs": False,
+    "maxfail": 0,
     "dist": "no",
     "tx": [],
     "log_file": os.devnull,
 }
-_CACHE_WRITERS = ("lfplugin", "nfplugin")
+_HOST_PLUGINS = ("lfplugin", "nfplugin", "_cov")
 
 
-@dataclass
-class Job:
-    """What a child needs to run one test."""
-
-    arguments: list[str]
-    start_folder: Path  # where pytest was started, which its arguments are relative to
-    file: Path
-    names: list[str]  # of the classes around the test, and of the test
-    folder: Path  # for the reports and the captured output
-    basetemp: Path | None
-    workerinput: object  # pytest-xdist's, if the host is one of its workers
-    timeout: float | None  # pytest-timeout's, for the test
-
-    @property
-    def journal(self) -> Path:
-        """The file to which the child appends its pickled reports."""
-        return self.folder / "journal"
-
-
-def names_of(item: pytest.Item) -> list[str]:
-    """List the names that identify a test within its file."""
-    chain = item.listchain()
-    files = [index for index, node in enumerate(chain) if isinstance(node, pytest.File)]
-    return [node.name for node in chain[files[-1] + 1 :]]
-
-
-def run(job: Job) -> None:
-    """Run pytest for the job's test."""
+def run(job: Job, link: Link) -> None:
+    """Run pytest, until the host has no more tests for this process."""
     os.chdir(job.start_folder)
-    pytest.main(job.arguments, plugins=[_OneTest(job)])
+    watchdog = Watchdog(job.timeout)
+    plugins: list[object] = [_Runner(job, link, watchdog), _Reporter(link), watchdog]
+    if job.coverage:
+        plugins.append(Measurement(job.coverage))
+    pytest.main(job.arguments, plugins=plugins)
 
 
-class _OneTest:
-    """The plugin that narrows the child's pytest to one test, and records what happens."""
+class _Runner:
+    """The plugin that narrows pytest to one file, and runs a test whenever the host says so."""
 
     __name__ = "safeload-child"
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._stderr = os.dup(2)
-        if job.timeout:  # until the test's own timer starts
-            self._arm_watchdog(job.timeout + _COLLECTION_SECONDS)
-
-    def _arm_watchdog(self, seconds: float) -> None:
-        """End the process later, even inside a native call that holds the GIL."""
-        faulthandler.dump_traceback_later(seconds, file=self._stderr, exit=True)
-
-    def _record(self, kind: str, value: object) -> None:
-        data = pickle.dumps((kind, value))
-        with self._job.journal.open("ab") as journal:
-            journal.write(data)
+    def __init__(self, job: Job, link: Link, watchdog: Watchdog) -> None:
+        self._job, self._link, self._watchdog = job, link, watchdog
+        self._items: dict[Names, pytest.Item] = {}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         vars(config.option).update(_OPTIONS, basetemp=self._job.basetemp)
         config.args = [str(self._job.file)]
-        self._config = config
         if self._job.workerinput is not None:
             config.workerinput = self._job.workerinput  # type: ignore[attr-defined]
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        # The host prints the results. The child's are worth having only if the test never runs.
+        # The host prints the results. The child's are worth having only if a test never runs.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             terminal._tw._file = (self._job.folder / "terminal").open("w", 1, "utf-8")
-        for name in _CACHE_WRITERS:
+        for name in _HOST_PLUGINS:
             if plugin := session.config.pluginmanager.get_plugin(name):
                 session.config.pluginmanager.unregister(plugin)
 
@@ -107,46 +74,83 @@ class _OneTest:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
         collected = list(items)
         result = yield
-        # The host has selected it, whatever a second selection says; and hooks may have named it.
-        items[:] = [item for item in (*items, *collected) if names_of(item) == self._job.names][:1]
+        # The host does the selecting, whatever a second selection says. Hooks may rename tests.
+        self._items = {names_of(item): item for item in (*collected, *items)}
+        items[:] = self._items.values()
         return result
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self) -> None:
-        """Put named files under pytest's capture, which then outlive a crash."""
-        if self._config.option.capture == "fd":
-            for number, stream in ((1, sys.stdout), (2, sys.stderr)):
-                with (self._job.folder / f"output{number}").open("w+b") as file:
-                    os.dup2(file.fileno(), stream.fileno())
-                    os.dup2(file.fileno(), number)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        send_log = partial(self._send, "log")
+        forwarder = logs.Forwarder(session.config, self._job.log_handlers, send_log)
+        turn: Turn | None = self._link.receive()
+        while turn and turn.test in self._items:
+            item = self._items[turn.test]
+            # A test that is missing here cannot run here, so any test may stand in for it.
+            following = turn.following and self._items.get(turn.following, item)
+            session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            if not turn.following or self._watchdog.has_timed_out:
+                break
+            forwarder.is_on = False  # the host does not read while it runs other tests
+            self._send("idle", None)
+            turn = self._link.receive()
+            forwarder.is_on = True
+        self._tear_down(session)
+        forwarder.is_on = False
+        gc.freeze()  # pytest ends with full collections, which are slow beside a large package
+        return True
 
-    @pytest.hookimpl(wrapper=True, optionalhook=True)
-    def pytest_timeout_set_timer(self, settings: Any) -> Generator[None, Any, Any]:
-        self._arm_watchdog(settings.timeout + _GRACE_SECONDS)
-        return (yield)
+    def _tear_down(self, session: pytest.Session) -> None:
+        """Tear down the fixtures that were kept up for a test that never came."""
+        teardown = partial(session._setupstate.teardown_exact, None)
+        with self._watchdog.limit():
+            error = pytest.CallInfo.from_call(teardown, "teardown").excinfo
+        if error:
+            self._send("failure", str(error.getrepr(style="short")))
 
-    @pytest.hookimpl(wrapper=True, optionalhook=True)
-    def pytest_timeout_cancel_timer(self) -> Generator[None, Any, Any]:
-        faulthandler.cancel_dump_traceback_later()
-        return (yield)
+    def _send(self, kind: str, value: object) -> None:
+        self._link.send((kind, value))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if item.config.option.capture == "fd":
+            self._capture_into_named_files()
+        # Other tests may have run elsewhere since the last one, and left its class.
+        item.session._setupstate.teardown_exact(item)
+
+    def _capture_into_named_files(self) -> None:
+        """Put files under pytest's capture that outlive a crash."""
+        for number, stream in ((1, sys.stdout), (2, sys.stderr)):
+            with (self._job.folder / f"output{number}").open("w+b") as file:
+                os.dup2(file.fileno(), stream.fileno())
+                os.dup2(file.fileno(), number)
+
+
+class _Reporter:
+    """The plugin that tells the host what happens, at once, so that a crash loses nothing."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        self._config = config
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         try:
-            self._record("report", data)
+            self._link.send(("report", data))
         except (pickle.PicklingError, TypeError, AttributeError):
-            data["user_properties"] = [(k, str(v)) for k, v in data["user_properties"]]
-            self._record("report", data)
+            data["user_properties"] = [(key, str(value)) for key, value in data["user_properties"]]
+            self._link.send(("report", data))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":  # the host has seen the others itself
             seen = warning_message
-            self._record(
-                "warning", (str(seen.message), seen.category.__name__, seen.filename, seen.lineno)
-            )
+            details = str(seen.message), seen.category.__name__, seen.filename, seen.lineno
+            self._link.send(("warning", details))
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception):
-            self._record("exit", (excinfo.value.msg, excinfo.value.returncode))
+            self._link.send(("exit", (excinfo.value.msg, excinfo.value.returncode)))
         elif excinfo.type is KeyboardInterrupt:
-            self._record("interrupt", None)
+            self._link.send(("interrupt", None))

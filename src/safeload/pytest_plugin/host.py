@@ -1,187 +1,181 @@
-"""The host's side: run a marked test in a child, and report it as if it had run here."""
+"""The host's side: decides which process runs a marked test, and when that process ends."""
 
 from __future__ import annotations
 
-import pickle
-import tempfile
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, Literal
+from itertools import dropwhile, takewhile
+from typing import Any
 
 import pytest
-from _pytest import skipping
 
-from .. import request
-from ..errors import ChildDiedError, NotFoundError
-from ..isolation import functions
-from . import child
+from ..errors import ChildDiedError, NotFoundError, SafeloadError
+from .marker import Marker, marks_of
+from .process import PytestProcess
+from .relay import Relay
 
-Phase = Literal["setup", "call", "teardown"]
-_MAX_OUTPUT = 1 << 20
+_PLUGIN_NAME = "safeload-host"
 
 
 def run_in_child(item: pytest.Item, nextitem: pytest.Item | None, timeout: float | None) -> None:
     """Take the place of pytest's run protocol for one marked test."""
-    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-    marks = _report(item, "setup", partial(_apply_skip_marks, item))
-    reports = _Run(item, timeout).reports() if marks.passed else [marks]
-
-    # The previous test left up the fixtures that it shares with this one.
-    teardown = _report(item, "teardown", partial(item.session._setupstate.teardown_exact, nextitem))
-    if reports[-1].when != "teardown":
-        reports.append(teardown)
-    elif teardown.failed:
-        reports[-1] = teardown
-    for report in reports:
-        item.ihook.pytest_runtest_logreport(report=report)
-    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    plugins = item.config.pluginmanager
+    if not plugins.has_plugin(_PLUGIN_NAME):
+        plugins.register(_Host(), _PLUGIN_NAME)
+    host: Any = plugins.get_plugin(_PLUGIN_NAME)
+    host.run(item, nextitem, timeout)
 
 
-def _apply_skip_marks(item: pytest.Item) -> None:
-    """Apply the marks here, so that a skipped test starts no child and `xfail` covers a crash."""
-    skipping.pytest_runtest_setup(item)
+@dataclass
+class _Group:
+    """Tests that share a process: those of one module with equal marks, or one test alone."""
+
+    marks: list[pytest.Mark]
+    marker: Marker
+    process: PytestProcess | None = None
+    load_error: SafeloadError | None = None  # kept, since another try may hang just as long
 
 
-def _report(item: pytest.Item, when: Phase, action: Callable[[], None]) -> pytest.TestReport:
-    call = pytest.CallInfo.from_call(action, when, (pytest.exit.Exception, KeyboardInterrupt))
-    try:
-        report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
-    except Exception:  # a hook that counts on fixtures, which were set up only in the child
-        return pytest.TestReport.from_item_and_call(item, call)
-    return report
+class _Host:
+    """The plugin that keeps the current module's shared processes."""
 
+    def __init__(self) -> None:
+        self._groups: list[_Group] = []
 
-class _Run:
-    """One marked test's run in a child."""
-
-    def __init__(self, item: pytest.Item, timeout: float | None) -> None:
-        self._timeout = timeout
-        self._item, self._config = item, item.config
-        self._stderr = b""
-        self._echo = functions.echo_to_own_streams()
-
-    def reports(self) -> list[pytest.TestReport]:
-        with tempfile.TemporaryDirectory(prefix="safeload-", ignore_cleanup_errors=True) as folder:
-            job = self._job(Path(folder))
-            trouble = None
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None, timeout: float | None) -> None:
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        relay = Relay(item)
+        if relay.apply_skip_marks():
             try:
-                self._spawn(job)
-            except NotFoundError as error:
-                if not self._config.getoption("safeload_strict"):
-                    return [self._skipped(error._summary)]
-                trouble = str(error)
-            except ChildDiedError as error:
-                stack = self._stderr.decode(errors="replace") or error.output
-                trouble = f"{error._summary}\n\n{stack.partition('Extension modules')[0]}"
-                trouble += _timeout_report(job.folder)
-            except Exception as error:  # whatever it is, it concerns this one test
-                trouble = f"{type(error).__name__}: {error}"
-            reports = list(self._read(job.journal))
-            if reports and reports[-1].when == "teardown":
-                return reports
-            return self._cut_short(reports, trouble or self._not_run(job.folder), job.folder)
-
-    def _job(self, folder: Path) -> child.Job:
-        config, item = self._config, self._item
-        arguments = list(config.invocation_params.args)
-        if config.pluginmanager.has_plugin("_cov"):  # it would erase the host's data
-            arguments.insert(0, "--no-cov")
-        # Under the host's, so that `tmp_path` is kept and cleaned as usual.
-        factory = getattr(config, "_tmp_path_factory", None)
-        return child.Job(
-            arguments,
-            config.invocation_params.dir,
-            item.path,
-            child.names_of(item),
-            folder,
-            factory.mktemp("safeload") if factory else None,
-            getattr(config, "workerinput", None),
-            self._timeout,
-        )
-
-    def _spawn(self, job: child.Job) -> None:
-        wanted: list[request.Request] = []
-        for mark in reversed(list(self._item.iter_markers("safeload"))):
-            for targets in mark.args or [()]:
-                wanted += request.parse_many(targets, **mark.kwargs).values()
-        with functions.FreshProcess(self._take_output) as process:
-            process.load(wanted)
-            process.call(partial(child.run, job), self._item.name)
-
-    def _take_output(self, stdout: bytes, stderr: bytes) -> None:
-        self._stderr = (self._stderr + stderr)[-_MAX_OUTPUT:]
-        if self._config.option.capture in ("no", "tee-sys"):
-            self._echo(stdout, stderr)
-
-    def _read(self, journal: Path) -> Iterator[pytest.TestReport]:
-        for kind, value in _entries(journal):
-            if kind == "exit":
-                pytest.exit(*value)
-            elif kind == "interrupt":
-                raise KeyboardInterrupt
-            elif kind == "warning":
-                text, name, file, line = value
-                category: Any = type(name, (Warning,), {"__module__": "builtins"})
-                message = warnings.WarningMessage(category(text), category, file, line)
-                details = {"when": "runtest", "nodeid": self._item.nodeid, "location": None}
-                self._item.ihook.pytest_warning_recorded.call_historic(
-                    kwargs={"warning_message": message, **details}
-                )
+                group = self._group_of(item)
+            except (TypeError, ValueError, SafeloadError) as error:
+                relay.fail(f"@pytest.mark.safeload: {error}")
             else:
-                hook = self._config.hook.pytest_report_from_serializable
-                report = hook(config=self._config, data=value)
-                report.nodeid = self._item.nodeid
-                yield report
+                _run_in_group(group, item, _following(group, item, nextitem), timeout, relay)
+        relay.finish(partial(self._tear_down_marked, item, nextitem, relay))
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
-    def _skipped(self, reason: str) -> pytest.TestReport:
-        skip = pytest.skip.Exception(reason, _use_item_location=True)
+    def _group_of(self, item: pytest.Item) -> _Group:
+        marks = marks_of(item)
+        for group in self._groups:
+            if group.marks == marks:
+                return group
+        group = _Group(marks, Marker(marks))
+        if group.marker.is_shared:
+            self._groups.append(group)
+        return group
 
-        def raise_skip() -> None:
-            raise skip
+    def _tear_down_marked(
+        self, item: pytest.Item, nextitem: pytest.Item | None, relay: Relay
+    ) -> None:
+        try:
+            # The previous test left up the fixtures that it shares with this one.
+            item.session._setupstate.teardown_exact(nextitem)
+        finally:
+            self._after_test(item, nextitem, relay)
 
-        return _report(self._item, "setup", raise_skip)
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, Any, Any]:
+        """Look after an unmarked test too, which may be the last of its module."""
+        try:
+            return (yield)
+        finally:
+            self._after_test(item, nextitem, Relay(item))
 
-    def _cut_short(
-        self, reports: list[pytest.TestReport], trouble: str, folder: Path
-    ) -> list[pytest.TestReport]:
-        """Complete the reports of a child that stopped early. The test itself fails."""
-        reports = reports or [_report(self._item, "setup", lambda: None)]
-        phases = [report.when for report in reports if type(report) is pytest.TestReport]
-        has_result = "call" in phases or not reports[0].passed
-        when: Phase = "teardown" if has_result else "call"
-        failed = _report(self._item, when, partial(pytest.fail, trouble, pytrace=False))
-        failed.sections = list(reports[-1].sections)
-        for number, stream in ((1, "stdout"), (2, "stderr")):
-            text = _text_of(folder / f"output{number}")
-            if text:
-                failed.sections.append((f"Captured {stream} {when}", text))
-        return [*reports, failed]
+    def _after_test(self, item: pytest.Item, nextitem: pytest.Item | None, relay: Relay) -> None:
+        """End the module's processes after its last test, which gets the errors as in pytest."""
+        is_stopping = item.session.shouldfail or item.session.shouldstop
+        if is_stopping or nextitem is None or nextitem.path != item.path:
+            while self._groups:
+                _finish(self._groups.pop(), relay)
+        if relay.late_failures:
+            pytest.fail("\n\n".join(relay.late_failures), pytrace=False)
 
-    def _not_run(self, folder: Path) -> str:
-        output = _text_of(folder / "terminal") + self._stderr.decode(errors="replace")
-        return (
-            "the test did not run in its own process. If its parameters differ from one "
-            f"process to the next, give them fixed ids.\n\n{output}"
-        )
-
-
-def _timeout_report(folder: Path) -> str:
-    """Return the stacks that pytest-timeout's thread method printed before it ended the child."""
-    _, banner, stacks = _text_of(folder / "terminal").partition("+ Timeout +")
-    return banner + stacks
-
-
-def _text_of(file: Path) -> str:
-    return file.read_text("utf-8", "replace") if file.exists() else ""
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """End the processes that an interrupted run has left."""
+        while self._groups:
+            _finish(self._groups.pop(), Relay(session.items[-1]))
 
 
-def _entries(journal: Path) -> Iterator[tuple[str, Any]]:
-    if journal.exists():
-        with journal.open("rb") as file:
-            while file.peek(1):
-                try:
-                    yield pickle.load(file)
-                except (EOFError, pickle.UnpicklingError):  # it died while writing
-                    return
+def _following(
+    group: _Group, item: pytest.Item, nextitem: pytest.Item | None
+) -> pytest.Item | None:
+    """Return the next test that will probably run in the same process."""
+    if not group.marker.is_shared or nextitem is None:
+        return None
+    # Under pytest-xdist, the tests after `nextitem` may go to other workers.
+    remaining = dropwhile(lambda each: each is not nextitem, item.session.items)
+    for later in takewhile(lambda each: each.path == item.path, remaining):
+        if marks_of(later) == group.marks:
+            return later
+    return None
+
+
+def _run_in_group(
+    group: _Group,
+    item: pytest.Item,
+    following: pytest.Item | None,
+    timeout: float | None,
+    relay: Relay,
+) -> None:
+    if group.process is None and group.load_error is None:
+        try:
+            group.process = PytestProcess(group.marker, item, timeout)
+        except SafeloadError as error:
+            group.load_error = error
+        except (TypeError, OSError) as error:  # such as a `check` that cannot be sent
+            relay.fail(_describe(error))
+            return
+
+    if group.process:
+        try:
+            _run_in_process(group.process, item, following, relay)
+        finally:
+            if not group.process.is_idle:
+                group.process.close()
+                group.process = None
+    elif not isinstance(group.load_error, NotFoundError):
+        relay.fail(_describe(group.load_error))
+    elif item.config.getoption("safeload_strict"):
+        relay.fail(str(group.load_error))
+    else:
+        relay.skip(group.load_error._summary)
+
+
+def _run_in_process(
+    process: PytestProcess, item: pytest.Item, following: pytest.Item | None, relay: Relay
+) -> None:
+    trouble = _relay_messages(process, process.run(item, following), relay)
+    if relay.stop:
+        raise relay.stop
+    if not relay.is_complete:
+        relay.fail(trouble or process.describe_missing_test(), process.captured_output())
+
+
+def _finish(group: _Group, relay: Relay) -> None:
+    if group.process:
+        with group.process as process:
+            trouble = _relay_messages(process, process.finish(), relay)
+        if trouble:
+            relay.late_failures.append(trouble)
+
+
+def _relay_messages(
+    process: PytestProcess, messages: Iterator[tuple[str, Any]], relay: Relay
+) -> str | None:
+    """Pass on a process's messages. Return what cut them short, if anything did."""
+    try:
+        for kind, value in messages:
+            relay.take(kind, value)
+    except ChildDiedError as error:
+        return process.describe_death(error)
+    except Exception as error:  # whatever it is, it concerns this one process
+        return _describe(error)
+    return None
+
+
+def _describe(error: object) -> str:
+    return f"{type(error).__name__}: {error}"

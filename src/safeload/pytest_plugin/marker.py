@@ -1,0 +1,102 @@
+"""Reads the `safeload` marks of a test, and checks their arguments."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+
+from .. import request
+from .._util import paths
+
+_LOAD_KEYWORDS = ("search", "cuda", "scope", "timeout", "strict")
+_KEYWORDS = (*_LOAD_KEYWORDS, *request.MEMBER_KEYS, "per", "env")
+
+
+def marks_of(item: pytest.Item) -> list[pytest.Mark]:
+    """List a test's marks, from the module's to the function's own."""
+    return list(item.iter_markers("safeload"))[::-1]
+
+
+class Marker:
+    """What all the marks of a test ask for. Targets add up, and else the closest mark wins.
+
+    A bad argument raises TypeError or ValueError.
+    """
+
+    def __init__(self, marks: list[pytest.Mark]) -> None:
+        self.is_shared = False
+        self._variables: dict[str, str | None] = {}
+        for mark in marks:
+            _check_keywords(mark)
+            if "per" in mark.kwargs:
+                self.is_shared = _parse_per(mark.kwargs["per"])
+            self._variables.update(_parse_env(mark.kwargs.get("env")))
+        with self.environment():  # which may set SAFELOAD_CUDA and the like
+            self.requests = [each for mark in marks for each in _parse_targets(mark)]
+
+    @contextmanager
+    def environment(self) -> Iterator[None]:
+        """Apply `env` to this process for a moment, so that a child inherits it."""
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in self._variables.items():
+                if value is None:
+                    patch.delenv(name, raising=False)
+                else:
+                    patch.setenv(name, value)
+            # A child takes on `sys.path`, which would otherwise undo the variable.
+            module_folders = paths.split_list(self._variables.get("PYTHONPATH") or "")
+            patch.setattr(sys, "path", [*module_folders, *sys.path])
+            yield
+
+
+def _check_keywords(mark: pytest.Mark) -> None:
+    for keyword in mark.kwargs:
+        if keyword not in _KEYWORDS:
+            raise TypeError(f"unknown keyword {keyword!r}; the marker takes {', '.join(_KEYWORDS)}")
+
+
+def _parse_per(per: object) -> bool:
+    if per not in ("test", "module"):
+        raise ValueError(f"per must be 'test' or 'module', not {per!r}")
+    return per == "module"
+
+
+def _parse_env(env: object) -> dict[str, str | None]:
+    if env is None:
+        return {}
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env must be a mapping of names to values, not {env!r}")
+    variables: dict[str, str | None] = {}
+    for name, value in env.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise ValueError(f"env has {name!r}, which cannot be the name of a variable")
+        if value is None:
+            variables[name] = None
+        else:
+            variables[name] = request.as_text(value, f"the value of {name} in env")
+    return variables
+
+
+def _parse_targets(mark: pytest.Mark) -> list[request.Request]:
+    shared = _pick(mark, _LOAD_KEYWORDS)
+    requests: list[tuple[Any, request.Request]] = []
+    for targets in mark.args or [()]:  # with no target, this still checks the keywords
+        requests += request.parse_many(targets, **shared).items()
+    own = _pick(mark, request.MEMBER_KEYS)
+    if not own:
+        return [each for _, each in requests]
+    if len(requests) != 1 or any(isinstance(targets, Mapping) for targets in mark.args):
+        keyword = next(iter(own))
+        raise TypeError(
+            f"{keyword} needs a single target. For several, write {{target: {{{keyword!r}: ...}}}}"
+        )
+    [(target, _)] = requests
+    return [request.parse(target, **shared, **own)]
+
+
+def _pick(mark: pytest.Mark, keywords: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in mark.kwargs.items() if key in keywords}

@@ -1,0 +1,112 @@
+"""A fresh process that runs pytest for one marked test, or for several of one module."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..errors import ChildDiedError
+from ..isolation import functions
+from . import child, logs, measuring
+from .marker import Marker
+from .protocol import Job, Turn, names_of
+
+_MAX_OUTPUT = 1 << 20
+# In faulthandler's stack, the hook call that ran a test or fixture, and all the callers of that.
+_PYTEST_FRAMES = re.compile(r'^  File ".*[/\\]pluggy[/\\].*\n(  File .*\n)*', re.MULTILINE)
+
+
+class PytestProcess(ExitStack):
+    """Starts with the marker's targets loaded, or raises what `load_all` does. `close` kills it."""
+
+    def __init__(self, marker: Marker, item: pytest.Item, timeout: float | None) -> None:
+        super().__init__()
+        self.is_idle = False  # whether the process waits for another test
+        self._config = item.config
+        self._description = item.name
+        self._stderr = b""
+        self._echo = functions.echo_to_own_streams()
+        with ExitStack() as stack:
+            folder = tempfile.TemporaryDirectory(prefix="safeload-", ignore_cleanup_errors=True)
+            self._folder = Path(stack.enter_context(folder))
+            with marker.environment():
+                self._process = stack.enter_context(functions.FreshProcess(self._take_output))
+            self._process.load(marker.requests)
+            self._process.start(partial(child.run, self._job(item, timeout)), item.name)
+            self.push(stack.pop_all())
+
+    def _job(self, item: pytest.Item, timeout: float | None) -> Job:
+        config = self._config
+        arguments = list(config.invocation_params.args)
+        if config.pluginmanager.has_plugin("_cov"):  # it would erase the host's data
+            arguments.insert(0, "--no-cov")
+        # Under the host's, so that `tmp_path` is kept and cleaned as usual.
+        factory = getattr(config, "_tmp_path_factory", None)
+        return Job(
+            arguments=arguments,
+            start_folder=config.invocation_params.dir,
+            file=item.path,
+            folder=self._folder,
+            basetemp=factory.mktemp("safeload") if factory else None,
+            workerinput=getattr(config, "workerinput", None),
+            timeout=timeout,
+            coverage=measuring.share_measurement(),
+            log_handlers=logs.handlers_in_use(config),
+        )
+
+    def _take_output(self, stdout: bytes, stderr: bytes) -> None:
+        self._stderr = (self._stderr + stderr)[-_MAX_OUTPUT:]
+        if self._config.option.capture in ("no", "tee-sys"):
+            self._echo(stdout, stderr)
+
+    def run(self, item: pytest.Item, following: pytest.Item | None) -> Iterator[tuple[str, Any]]:
+        """Run a test, and yield the child's messages. Without `following`, the process ends."""
+        self._description = item.name
+        return self._exchange(Turn(names_of(item), names_of(following) if following else None))
+
+    def finish(self) -> Iterator[tuple[str, Any]]:
+        """Have an idle process tear down its fixtures, and yield its messages."""
+        self._description = "the module's shared tests"
+        return self._exchange(None)
+
+    def _exchange(self, turn: Turn | None) -> Iterator[tuple[str, Any]]:
+        if self.is_idle:
+            self._stderr = b""
+        self.is_idle = False
+        self._process.send(turn)
+        while message := self._process.receive(self._description):
+            if message[0] == "idle":
+                self.is_idle = True
+                return
+            yield message
+
+    def describe_death(self, error: ChildDiedError) -> str:
+        """Say how the process ended, with the stacks that it printed."""
+        stack = self._stderr.decode(errors="replace").partition("Extension modules")[0]
+        stack = _PYTEST_FRAMES.sub("", stack)
+        # pytest-timeout's thread method prints to the terminal before it ends the process.
+        _, banner, stacks = self._text_of("terminal").partition("+ Timeout +")
+        return f"{error._summary}\n\n{stack or error.output}{banner}{stacks}"
+
+    def describe_missing_test(self) -> str:
+        """Say why pytest ended without running the test."""
+        output = self._text_of("terminal") + self._stderr.decode(errors="replace")
+        return (
+            "the test did not run in its own process. If its parameters differ from one "
+            f"process to the next, give them fixed ids.\n\n{output}"
+        )
+
+    def captured_output(self) -> dict[str, str]:
+        """Return what the interrupted phase of a test had printed, by the stream's name."""
+        return {"stdout": self._text_of("output1"), "stderr": self._text_of("output2")}
+
+    def _text_of(self, name: str) -> str:
+        file = self._folder / name
+        return file.read_text("utf-8", "replace") if file.exists() else ""
