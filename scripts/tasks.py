@@ -193,9 +193,8 @@ def lint():
 
 def benchmark(*arguments):
     # Installed as a user would, and not editable: that would add to safeload's side alone.
-    needs = "cuda-toolkit[cudart,nvrtc,cublas]==13.5.*", "pytest", "pandas"
-    python = environment("benchmark", *SMALL["peer"], *needs)
-    pip(python, ROOT)
+    python = environment("benchmark", *SMALL["peer"], "cuda-toolkit[cudart,nvrtc,cublas]==13.5.*")
+    pip(python, ROOT, "pytest", "pandas")
     install(python, {"torch": LARGE["torch"]})
     call(python, ROOT / "scripts/benchmark.py", PACKAGES / "torch", *arguments)
 
