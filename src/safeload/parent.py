@@ -142,6 +142,10 @@ class Child:
         """Say whether this process still has the child's pipes."""
         return self._process.is_reachable()
 
+    def has_ended(self) -> bool:
+        """Say whether the child is no longer running."""
+        return self._process.ending() is not None
+
     def exit(self, timeout: float) -> ChildDeath | None:
         """Have an idle child exit normally. Return how that went wrong, if it did."""
         if not self.is_reachable():

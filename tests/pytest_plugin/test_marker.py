@@ -53,7 +53,9 @@ def test_targets_load_first_and_an_absent_one_skips(run, pytester, copies):
 @pytest.mark.parametrize("method", ["thread", pytest.param("signal", marks=pytest.mark.linux)])
 def test_pytest_timeout_fails_one_test(run, copies, method):
     library = copies.build(f"void hang(void) {{ {HANG} }}")
-    result = run("timeouts", f"--timeout-method={method}", LIBRARY=library)
+    options = f"--timeout-method={method}", "-o", "faulthandler_timeout=999"
+    result = run("timeouts", *options, LIBRARY=library)
+    result.stdout.fnmatch_lines(["the process for test_holds_the_gil timed out"])
     result.assert_outcomes(passed=1, failed=2)
     assert result.stdout.str().count("Timeout") >= 2
 
@@ -107,8 +109,32 @@ def test_bad_arguments_fail_their_test_and_name_the_marker(run):
         "the value of N in env must be str*",
         "env has 'A=B'*",
         "version needs a single target*",
-        "symbols needs a single target*",
+        "symbols needs a target*",
         "scope must be*",
     ]
     result.stdout.fnmatch_lines([f"@pytest.mark.safeload: {text}" for text in expected])
-    assert "parse" not in result.stdout.str()
+    assert not re.search("parse|During handling", result.stdout.str())
+
+
+def test_a_crash_in_a_rerun_fails_the_test(run, place):
+    place("rerunning", "conftest.py")
+    result = run("crashes_when_rerun")
+    assert (result.ret, result.parseoutcomes()["failed"]) == (1, 1)
+
+
+def test_an_import_that_ends_otherwise_in_the_child_is_reported_as_it_is(run):
+    result = run("choosy_module")
+    result.assert_outcomes(skipped=1, failed=1)
+    result.stdout.fnmatch_lines(["*could not be collected*", "*ImportError: no backend"])
+    result.stdout.fnmatch_lines(["SKIPPED*: not with this backend"])
+
+
+def test_a_process_exits_normally_and_its_last_hooks_concern_no_test(run, pytester):
+    run("leaves_work").assert_outcomes(passed=1)
+    assert (pytester.path / "cleaned").exists()
+
+
+@pytest.mark.linux
+def test_ctrl_c_tears_down_the_childs_fixtures(run, pytester):
+    assert run("interrupted").ret == pytest.ExitCode.INTERRUPTED
+    assert (pytester.path / "cleaned").exists()

@@ -70,7 +70,7 @@ def test_a_fixture_that_outlives_its_tests_fails_the_modules_last(run, ending, l
     assert result.parseoutcomes()["errors"] == 1
     said = {
         "raises": "*RuntimeError: too late*",
-        "crashes": "*process for the module's shared tests *",
+        "crashes": "*process for the module's shared tests, after test_uses_it, *",
     }[ending]
     result.stdout.fnmatch_lines([f"*ERROR at teardown of {last}*", said])
 
@@ -91,3 +91,9 @@ def test_a_target_that_fails_is_tried_once_for_all_that_share_it(run, copies, tm
     once = tries.read_text()
     run("shared_target").assert_outcomes(failed=3)
     assert tries.read_text() == once * 2
+
+
+def test_a_crash_between_tests_does_not_fail_the_next(run):
+    result = run("dies_idle")
+    result.assert_outcomes(passed=3, errors=1)
+    result.stdout.fnmatch_lines(["*shared tests, after test_starts_a_thread, *"])

@@ -6,7 +6,8 @@ starts the next, so the first step with no answer is the one that killed the chi
 An answer is `[None, value]`, or `[error text, error number or None]`. An error ends the list,
 except in a replay. The answer to "exit" comes, if at all, as the process ends.
 While a step runs, the child may also send `[True, event]`; see `importing`.
-During "converse", each side sends pickled messages until the function returns; see `link`.
+During "converse", the host sends "message" steps, and the child any number of answers, until
+the function returns; see `link`.
 Paths, and text from outside, travel as bytes.
 
 The child trusts the host, so steps are in `marshal`'s format. The host does not trust the child,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import math
 import os
 import pickle
 import sys
@@ -53,7 +54,6 @@ class FreshProcess:
     """A child with the host's module path and environment, which runs one call after another."""
 
     def __init__(self, echo: Echo | None = None, variables: Mapping[str, str] = {}) -> None:
-        self.death: ChildDeath | None = None  # set once a call has raised ChildDiedError
         self._child = Child(
             {**os.environ, **variables}, runs_python=True, limit=MAX_RESULT, echo=echo
         )
@@ -82,7 +82,7 @@ class FreshProcess:
 
     def call_pickled(self, pickled: bytes, description: str, timeout: float | None) -> Any:
         """Do what `call` does, for a function from `sending.pickled`."""
-        outcome = self.run(("call", pickled), timeout or float("inf"))
+        outcome = self.run(("call", pickled), timeout or math.inf)
         if outcome.failure:
             raise self._error_for(outcome.failure, outcome.output, description)
         return _unpack(outcome.values[0], description)
@@ -115,12 +115,16 @@ class FreshProcess:
         """Send a message to the function that `start` has started."""
         self._child.send([("message", pickle.dumps(message))], _STARTUP_SECONDS)
 
-    def receive(self, description: str) -> Any:
+    def receive(self, description: str, timeout: float = math.inf) -> Any:
         """Wait for that function's next message. At its end, return None or raise what it does."""
-        answer = self._child.receive(float("inf"))
+        answer = self._child.receive(timeout)
         if isinstance(answer, StepFailure):
             raise self._error_for(answer, self._child.take_output(), description)
         return _unpack(answer, description)
+
+    def has_ended(self) -> bool:
+        """Say whether the process is no longer running."""
+        return self._child.has_ended()
 
     def exit(self, timeout: float) -> ChildDeath | None:
         """Have the process exit normally. Return how that went wrong, if it did."""
@@ -129,7 +133,6 @@ class FreshProcess:
     def _error_for(self, failure: StepFailure, output: str, description: str) -> Exception:
         if isinstance(failure, StepError):  # the function or its result could not be pickled
             return TypeError(failure.text)
-        self.death = failure
         summary = f"the process for {description} {failure.fate}"
         lines = [f"  | {line}" for line in _telling_lines(output) if line.strip()]
         text = printable_lines([summary, *lines])

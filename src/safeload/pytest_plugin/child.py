@@ -12,11 +12,12 @@ from functools import partial
 from typing import Any
 
 import pytest
+from _pytest._code import filter_traceback
 
 from ..child.link import Link
 from . import logs
 from .measuring import Measurement
-from .protocol import Job, Names, Turn, names_of
+from .protocol import STDERR, STDOUT, TERMINAL, Job, Names, Turn, names_of
 from .watchdog import Watchdog
 
 # What the host does for the whole run, and a child must not do again.
@@ -55,7 +56,7 @@ class _Runner:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        vars(config.option).update(_OPTIONS, basetemp=self._job.basetemp)
+        vars(config.option).update(_OPTIONS, **self._job.options, basetemp=self._job.basetemp)
         config.args = [str(self._job.file)]
         if self._job.workerinput is not None:
             config.workerinput = self._job.workerinput  # type: ignore[attr-defined]
@@ -65,7 +66,7 @@ class _Runner:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         # The host prints the results. The child's are worth having only if a test never runs.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
-            terminal._tw._file = (self._job.folder / "terminal").open("w", 1, "utf-8")
+            terminal._tw._file = (self._job.folder / TERMINAL).open("w", 1, "utf-8")
         for name in _HOST_PLUGINS:
             if plugin := session.config.pluginmanager.get_plugin(name):
                 session.config.pluginmanager.unregister(plugin)
@@ -97,6 +98,7 @@ class _Runner:
             forwarder.is_on = True
         self._tear_down(session)
         forwarder.is_on = False
+        self._send("ending", None)
         gc.freeze()  # pytest ends with full collections, which are slow beside a large package
         return True
 
@@ -106,7 +108,9 @@ class _Runner:
         with self._watchdog.limit():
             error = pytest.CallInfo.from_call(teardown, "teardown").excinfo
         if error:
-            self._send("failure", str(error.getrepr(style="short")))
+            frames = error.traceback.filter(filter_traceback)
+            error.traceback = frames or error.traceback
+            self._send("failure", f"{error.exconly()}\n\n{error.getrepr(style='short')}")
 
     def _send(self, kind: str, value: object) -> None:
         self._link.send((kind, value))
@@ -120,8 +124,8 @@ class _Runner:
 
     def _capture_into_named_files(self) -> None:
         """Put files under pytest's capture that outlive a crash."""
-        for number, stream in ((1, sys.stdout), (2, sys.stderr)):
-            with (self._job.folder / f"output{number}").open("w+b") as file:
+        for number, stream, name in ((1, sys.stdout, STDOUT), (2, sys.stderr, STDERR)):
+            with (self._job.folder / name).open("w+b") as file:
                 os.dup2(file.fileno(), stream.fileno())
                 os.dup2(file.fileno(), number)
 
@@ -142,6 +146,13 @@ class _Reporter:
         except (pickle.PicklingError, TypeError, AttributeError):
             data["user_properties"] = [(key, str(value)) for key, value in data["user_properties"]]
             self._link.send(("report", data))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            # A skip is described by its file, its line and its reason.
+            details = report.longrepr
+            reason = details[2] if isinstance(details, tuple) else report.longreprtext
+            self._link.send(("uncollected", (report.outcome, reason.removeprefix("Skipped: "))))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":  # the host has seen the others itself

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ import pytest
 from ..errors import ChildDiedError, NotFoundError, SafeloadError
 from .marker import Marker, marks_of
 from .process import PytestProcess
-from .relay import Relay
+from .relay import Relay, fail_plainly
 
 _PLUGIN_NAME = "safeload-host"
 
@@ -34,7 +35,7 @@ class _Group:
     marks: list[pytest.Mark]
     marker: Marker
     process: PytestProcess | None = None
-    load_error: SafeloadError | None = None  # kept, since another try may hang just as long
+    start_error: Exception | None = None  # kept, since another try may hang just as long
 
 
 class _Host:
@@ -50,7 +51,7 @@ class _Host:
             try:
                 group = self._group_of(item)
             except (TypeError, ValueError, SafeloadError) as error:
-                relay.fail(f"@pytest.mark.safeload: {error}")
+                relay.reject(str(error))
             else:
                 _run_in_group(group, item, _following(group, item, nextitem), timeout, relay)
         relay.finish(partial(self._tear_down_marked, item, nextitem, relay))
@@ -92,12 +93,15 @@ class _Host:
             while self._groups:
                 _finish(self._groups.pop(), relay)
         if relay.late_failures:
-            pytest.fail("\n\n".join(relay.late_failures), pytrace=False)
+            fail_plainly("\n\n".join(relay.late_failures))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """End the processes that an interrupted run has left."""
-        while self._groups:
-            _finish(self._groups.pop(), Relay(session.items[-1]))
+        for group in self._groups:
+            relay = Relay(session.items[-1])
+            _finish(group, relay)
+            for failure in relay.late_failures:  # no test is left to report them on
+                print(f"\nerror in a fixture's teardown: {failure}", file=sys.stderr)
 
 
 def _following(
@@ -121,43 +125,55 @@ def _run_in_group(
     timeout: float | None,
     relay: Relay,
 ) -> None:
-    if group.process is None and group.load_error is None:
+    if group.process and group.process.has_died_idle:  # through no fault of this test's
+        _finish(group, relay)
+    if group.process is None and group.start_error is None:
         try:
             group.process = PytestProcess(group.marker, item, timeout)
-        except SafeloadError as error:
-            group.load_error = error
-        except (TypeError, OSError) as error:  # such as a `check` that cannot be sent
-            relay.fail(_describe(error))
-            return
+        except (SafeloadError, TypeError, OSError) as error:
+            group.start_error = error
+    if group.process is None:
+        _report_start_error(group.start_error, item, relay)
+        return
+    try:
+        _run_in_process(group.process, item, following, relay)
+    finally:
+        if not group.process.is_idle:
+            group.process.close()
+            group.process = None
 
-    if group.process:
-        try:
-            _run_in_process(group.process, item, following, relay)
-        finally:
-            if not group.process.is_idle:
-                group.process.close()
-                group.process = None
-    elif not isinstance(group.load_error, NotFoundError):
-        relay.fail(_describe(group.load_error))
+
+def _report_start_error(error: Exception | None, item: pytest.Item, relay: Relay) -> None:
+    if not isinstance(error, NotFoundError):
+        relay.fail(_describe(error))
     elif item.config.getoption("safeload_strict"):
-        relay.fail(str(group.load_error))
+        relay.fail(str(error))
     else:
-        relay.skip(group.load_error._summary)
+        relay.skip(error._summary)
 
 
 def _run_in_process(
     process: PytestProcess, item: pytest.Item, following: pytest.Item | None, relay: Relay
 ) -> None:
-    trouble = _relay_messages(process, process.run(item, following), relay)
+    try:
+        trouble = _relay_messages(process, process.run(item, following), relay)
+    except KeyboardInterrupt:
+        process.interrupt()
+        raise
     if relay.stop:
         raise relay.stop
-    if not relay.is_complete:
-        relay.fail(trouble or process.describe_missing_test(), process.captured_output())
+    if trouble and relay.is_complete:
+        relay.late_failures.append(trouble)
+    elif trouble:
+        relay.fail(trouble, process.captured_output())
+    elif not relay.is_complete:
+        relay.not_run(process.own_output())
 
 
 def _finish(group: _Group, relay: Relay) -> None:
-    if group.process:
-        with group.process as process:
+    process, group.process = group.process, None
+    if process:
+        with process:
             trouble = _relay_messages(process, process.finish(), relay)
         if trouble:
             relay.late_failures.append(trouble)

@@ -54,8 +54,15 @@ def _as_plain_values(record: logging.LogRecord) -> dict[str, object]:
         fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
     for name, value in fields.items():
         if type(value) not in (str, int, float, bool, type(None)):
-            fields[name] = str(value)
+            fields[name] = _text_of(value)
     return fields
+
+
+def _text_of(value: object) -> str:
+    try:
+        return str(value)
+    except Exception:  # which would fail the test, although no format may use this value
+        return object.__repr__(value)
 
 
 def emit(config: pytest.Config, name: str, phase: str | None, fields: dict[str, object]) -> None:

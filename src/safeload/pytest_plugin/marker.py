@@ -89,8 +89,10 @@ def _parse_targets(mark: pytest.Mark) -> list[request.Request]:
     own = _pick(mark, request.MEMBER_KEYS)
     if not own:
         return [each for _, each in requests]
-    if len(requests) != 1 or any(isinstance(targets, Mapping) for targets in mark.args):
-        keyword = next(iter(own))
+    keyword = next(iter(own))
+    if not requests:
+        raise TypeError(f"{keyword} needs a target, as in safeload('nvrtc', {keyword}=...)")
+    if len(requests) > 1 or any(isinstance(targets, Mapping) for targets in mark.args):
         raise TypeError(
             f"{keyword} needs a single target. For several, write {{target: {{{keyword!r}: ...}}}}"
         )

@@ -13,7 +13,10 @@ from typing import Any
 
 import pytest
 
-_OPTIONS = ("data_file", "source", "source_pkgs", "include", "omit", "branch", "concurrency")
+_OPTIONS = (
+    *("data_file", "source", "source_pkgs", "include", "omit"),
+    *("branch", "concurrency", "context"),
+)
 # Neither side sees all the code run, so each would give these warnings wrongly.
 _PARTIAL_DATA_WARNINGS = ("no-data-collected", "module-not-imported", "module-not-measured")
 

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import os
 import re
+import signal
+import sys
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +21,12 @@ from ..errors import ChildDiedError
 from ..isolation import functions
 from . import child, logs, measuring
 from .marker import Marker
-from .protocol import Job, Turn, names_of
+from .protocol import STDERR, STDOUT, TERMINAL, Job, Turn, names_of
 
 _MAX_OUTPUT = 1 << 20
+_EXIT_SECONDS = 2  # for `atexit` handlers and destructors
+_INTERRUPT_SECONDS = 10  # for tearing down after Ctrl-C
+_RESOLVED_OPTIONS = ("randomly_seed",)  # plugins choose these anew in each process
 # In faulthandler's stack, the hook call that ran a test or fixture, and all the callers of that.
 _PYTEST_FRAMES = re.compile(r'^  File ".*[/\\]pluggy[/\\].*\n(  File .*\n)*', re.MULTILINE)
 
@@ -51,6 +59,9 @@ class PytestProcess(ExitStack):
         factory = getattr(config, "_tmp_path_factory", None)
         return Job(
             arguments=arguments,
+            options={
+                key: value for key, value in vars(config.option).items() if key in _RESOLVED_OPTIONS
+            },
             start_folder=config.invocation_params.dir,
             file=item.path,
             folder=self._folder,
@@ -66,6 +77,11 @@ class PytestProcess(ExitStack):
         if self._config.option.capture in ("no", "tee-sys"):
             self._echo(stdout, stderr)
 
+    @property
+    def has_died_idle(self) -> bool:
+        """Whether the process has ended while it waited for another test."""
+        return self.is_idle and self._process.has_ended()
+
     def run(self, item: pytest.Item, following: pytest.Item | None) -> Iterator[tuple[str, Any]]:
         """Run a test, and yield the child's messages. Without `following`, the process ends."""
         self._description = item.name
@@ -73,11 +89,11 @@ class PytestProcess(ExitStack):
 
     def finish(self) -> Iterator[tuple[str, Any]]:
         """Have an idle process tear down its fixtures, and yield its messages."""
-        self._description = "the module's shared tests"
+        self._description = f"the module's shared tests, after {self._description},"
         return self._exchange(None)
 
     def _exchange(self, turn: Turn | None) -> Iterator[tuple[str, Any]]:
-        if self.is_idle:
+        if self.is_idle:  # what has been read so far belongs to earlier tests
             self._stderr = b""
         self.is_idle = False
         self._process.send(turn)
@@ -85,27 +101,43 @@ class PytestProcess(ExitStack):
             if message[0] == "idle":
                 self.is_idle = True
                 return
+            if message[0] == "ending":
+                self._await_end(math.inf)
+                break
             yield message
+        self._process.exit(_EXIT_SECONDS)
+
+    def _await_end(self, seconds: float) -> None:
+        """Wait for pytest to return. Its last hooks may count on things that only the host has."""
+        deadline = time.monotonic() + seconds
+        with suppress(Exception):
+            while self._process.receive(self._description, deadline - time.monotonic()):
+                pass
+
+    def interrupt(self) -> None:
+        """Pass Ctrl-C on, so that fixtures are torn down. Windows cannot signal one process."""
+        if sys.platform != "win32" and not self._process.has_ended():
+            os.kill(self._process.pid, signal.SIGINT)
+            self._await_end(_INTERRUPT_SECONDS)
 
     def describe_death(self, error: ChildDiedError) -> str:
         """Say how the process ended, with the stacks that it printed."""
         stack = self._stderr.decode(errors="replace").partition("Extension modules")[0]
         stack = _PYTEST_FRAMES.sub("", stack)
         # pytest-timeout's thread method prints to the terminal before it ends the process.
-        _, banner, stacks = self._text_of("terminal").partition("+ Timeout +")
-        return f"{error._summary}\n\n{stack or error.output}{banner}{stacks}"
+        _, banner, stacks = self._text_of(TERMINAL).partition("+ Timeout +")
+        summary = error._summary
+        if banner or "Timeout (" in stack:  # faulthandler's own words
+            summary = f"the process for {self._description} timed out"
+        return f"{summary}\n\n{stack or error.output}{banner}{stacks}"
 
-    def describe_missing_test(self) -> str:
-        """Say why pytest ended without running the test."""
-        output = self._text_of("terminal") + self._stderr.decode(errors="replace")
-        return (
-            "the test did not run in its own process. If its parameters differ from one "
-            f"process to the next, give them fixed ids.\n\n{output}"
-        )
+    def own_output(self) -> str:
+        """Return what pytest itself has printed."""
+        return self._text_of(TERMINAL) + self._stderr.decode(errors="replace")
 
     def captured_output(self) -> dict[str, str]:
         """Return what the interrupted phase of a test had printed, by the stream's name."""
-        return {"stdout": self._text_of("output1"), "stderr": self._text_of("output2")}
+        return {name: self._text_of(name) for name in (STDOUT, STDERR)}
 
     def _text_of(self, name: str) -> str:
         file = self._folder / name

@@ -3,13 +3,15 @@
 The child starts with a Job. The host then sends a Turn for each test, or None for "finish".
 The child sends `(kind, value)` pairs:
 
-report     a test report, as `pytest_report_to_serializable` gives it
-warning    the text, category name, file and line of a warning
-log        see `logs.Forwarder`
-failure    the traceback of a fixture that was torn down after its last test had ended
-exit       the arguments of `pytest.exit`
-interrupt  None: the test raised KeyboardInterrupt
-idle       None: the test is over, and the child waits for another
+report       a test report, as `pytest_report_to_serializable` gives it
+warning      the text, category name, file and line of a warning
+log          see `logs.Forwarder`
+uncollected  "skipped" or "failed", and why, if that is how the module's import ended
+failure      the error of a fixture that was torn down after its last test had ended
+exit         the arguments of `pytest.exit`
+interrupt    None: the test raised KeyboardInterrupt
+idle         None: the test is over, and the child waits for another
+ending       None: all fixtures are torn down, so nothing that follows concerns a test
 """
 
 from __future__ import annotations
@@ -21,11 +23,15 @@ import pytest
 
 Names = tuple[str, ...]
 
+# The files in a job's folder: what pytest itself prints, and the output of the running phase.
+TERMINAL, STDOUT, STDERR = "terminal", "stdout", "stderr"
+
 
 class Job(NamedTuple):
     """What a child needs to collect the tests of one file."""
 
     arguments: list[str]
+    options: dict[str, object]  # those that the arguments alone do not decide
     start_folder: Path  # where pytest was started, which its arguments are relative to
     file: Path
     folder: Path  # for output that must outlive a crash

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import pytest
 from _pytest import skipping
@@ -15,6 +15,11 @@ from . import logs
 Phase = Literal["setup", "call", "teardown"]
 
 
+def fail_plainly(trouble: str) -> NoReturn:
+    """Fail with this text alone: no traceback, and no exception that is being handled."""
+    raise pytest.fail.Exception(trouble, pytrace=False) from None
+
+
 class Relay:
     """Passes a child's messages about one test on to the host's hooks."""
 
@@ -22,14 +27,20 @@ class Relay:
         self.late_failures: list[str] = []  # of fixtures that outlived their last test
         self.stop: BaseException | None = None  # ends the run, once the child has torn down
         self._item = item
-        self._logged: list[pytest.TestReport] = []
+        self._logged: list[pytest.TestReport] = []  # of this attempt, if a plugin reruns the test
+        self._uncollected: tuple[str, str] | None = None
         # Held back, because the host's own teardown, which comes later, may replace it.
         self._teardown: pytest.TestReport | None = None
 
     @property
     def is_complete(self) -> bool:
         """Whether the child has reported all the phases of the test."""
-        return self._teardown is not None
+        return self._teardown is not None and not self._awaits_rerun
+
+    @property
+    def _awaits_rerun(self) -> bool:
+        outcomes: list[str] = [report.outcome for report in self._logged]
+        return "rerun" in outcomes
 
     def take(self, kind: str, value: Any) -> None:
         """Act on one of the messages that `protocol` lists."""
@@ -42,6 +53,8 @@ class Relay:
             self._warn(*value)
         elif kind == "log":
             logs.emit(config, *value)
+        elif kind == "uncollected":
+            self._uncollected = value
         elif kind == "failure":
             self.late_failures.append(value)
         elif kind == "exit":
@@ -50,13 +63,17 @@ class Relay:
             self.stop = KeyboardInterrupt()
 
     def _add(self, report: pytest.TestReport) -> None:
-        if self._teardown:  # a plugin in the child runs the test again
-            self._log(self._teardown)
-            self._teardown = None
+        if self._teardown or (self._awaits_rerun and report.when == "setup"):
+            self._end_attempt()
         if report.when == "teardown":
             self._teardown = report
         else:
             self._log(report)
+
+    def _end_attempt(self) -> None:
+        if self._teardown:
+            self._log(self._teardown)
+        self._teardown, self._logged = None, []
 
     def _log(self, report: pytest.TestReport) -> None:
         self._logged.append(report)
@@ -85,14 +102,34 @@ class Relay:
 
         self._add(self._report("setup", raise_skip))
 
+    def reject(self, trouble: str) -> None:
+        """Fail a test whose marker is wrong. That is not what an `xfail` mark expects."""
+        self._item.stash[skipping.xfailed_key] = None
+        self.fail(f"@pytest.mark.safeload: {trouble}")
+
+    def not_run(self, output: str) -> None:
+        """Report a test that the child did not find. `output` is what its pytest printed."""
+        match self._uncollected:
+            case "skipped", reason:
+                self.skip(reason)
+            case _, reason:
+                self.fail(f"the module could not be collected in its own process\n\n{reason}")
+            case _:
+                self.fail(
+                    "the test did not run in its own process. If its parameters differ from one "
+                    f"process to the next, give them fixed ids.\n\n{output}"
+                )
+
     def fail(self, trouble: str, output: dict[str, str] | None = None) -> None:
         """Fail a test that could not start or was cut short. `output` is what it had printed."""
+        if self._awaits_rerun:
+            self._end_attempt()
         if not self._logged:
             self._add(self._report("setup", lambda: None))
         phases = [report.when for report in self._logged if type(report) is pytest.TestReport]
         has_result = "call" in phases or not self._logged[0].passed
         phase: Phase = "teardown" if has_result else "call"
-        failed = self._report(phase, partial(pytest.fail, trouble, pytrace=False))
+        failed = self._report(phase, partial(fail_plainly, trouble))
         failed.sections = list(self._logged[-1].sections)
         for stream, text in (output or {}).items():
             if text:

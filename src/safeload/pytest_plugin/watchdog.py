@@ -46,6 +46,12 @@ class Watchdog:
         self._arm(_GRACE_SECONDS)
         return (yield)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        """Take faulthandler's one timer back from pytest's `faulthandler_timeout`."""
+        if self._deadline != math.inf:
+            self._arm(_GRACE_SECONDS)
+
     @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_timeout_cancel_timer(self) -> Generator[None, Any, Any]:
         """Stop with pytest-timeout's timer, and note whether the time was up."""

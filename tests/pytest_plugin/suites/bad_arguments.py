@@ -14,6 +14,7 @@ WRONG = [
 ]
 
 
+@pytest.mark.xfail(reason="a wrong marker fails all the same")
 @pytest.mark.parametrize("n", [pytest.param(n, marks=mark) for n, mark in enumerate(WRONG)])
 def test_wrong(n):
     pass

@@ -18,6 +18,11 @@ class Odd:
         raise TypeError("this cannot be pickled")
 
 
+class Mute:
+    def __str__(self):
+        raise ValueError
+
+
 @pytest.fixture
 def resource():
     log.warning("setting up")
@@ -31,7 +36,7 @@ def test_in_the_host():
 
 @marked
 def test_logs(resource, caplog):
-    log.debug("detail %s %s", Odd(), "é", extra={"odd": Odd()})
+    log.debug("detail %s %s", Odd(), "é", extra={"odd": Odd(), "mute": Mute()})
     try:
         log.info(1 / 0)
     except ZeroDivisionError:
