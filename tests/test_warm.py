@@ -110,3 +110,8 @@ def test_hanging_child_dies_with_a_killed_host(hanging, runs, forks):
         ]
         host.kill()
         wait_until(lambda: is_gone(child))
+
+
+def test_a_wrong_keyword_names_the_loader():
+    with pytest.raises(TypeError, match="Loader got an unexpected keyword argument 'verison'"):
+        safeload.Loader().load("z", verison="1")

@@ -138,7 +138,7 @@ def load_first(
 def find(
     target: hints.Path, *, search: hints.Paths = (), cuda: int | None = None
 ) -> list[Candidate]:
-    """List the files that a load would try, best first. No library's code is run."""
+    """List the files that a load would try, best first. None of them is opened."""
     wanted = request.parse(target, search, cuda=cuda, timeout=request.DEFAULT_TIMEOUT, strict=False)
     with os_errors_as_unavailable():
         if wanted.cuda is None:
@@ -212,7 +212,7 @@ def guard(*, strict: bool | None = None, timeout: float | None = None) -> Guard:
     from .guarding import policy
 
     loader.require_supported()
-    return policy.guard_process(policy.settle(strict, timeout))
+    return policy.guard_process(policy.resolve(strict, timeout))
 
 
 def import_module(name: str, *, timeout: float | None = None) -> ModuleType:

@@ -104,7 +104,7 @@ class StartupException(Cause):
 
 
 class NoRoom(Cause):
-    """glibc cannot give a file what only a library that starts with the program is sure to get."""
+    """glibc has run out of static TLS, or cannot make the stack executable."""
 
     file: str
     resource: Literal["static-tls", "executable-stack"]

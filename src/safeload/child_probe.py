@@ -67,7 +67,7 @@ class _Child:
     def _perform(self, verb: str, *arguments: Any) -> object:
         if verb in ("replay", "open", "open_as", "unload"):
             return getattr(self._opener, verb)(*arguments)
-        if verb in ("follow", "prepare", "footprint", "exit"):
+        if verb in ("follow", "finish_replay", "footprint", "exit"):
             return getattr(self, f"_{verb}")(*arguments)
         if verb == "health":
             from .child import health
@@ -113,7 +113,7 @@ class _Child:
         self._is_mirror = True
         return self._footprint()
 
-    def _prepare(self) -> bytes:
+    def _finish_replay(self) -> bytes:
         """End a replay, and return the aliases that are still missing."""
         effects.undo_replay()
         return b"\0".join(self._opener.missing_aliases())

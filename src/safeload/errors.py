@@ -10,7 +10,7 @@ class SafeloadError(Exception):
 
     __module__ = "safeload"
     _summary = ""  # the headline of a long message, for a report that has room for one line
-    _ends_search = False  # the guard has blocked this file, so cffi must not try another instead
+    _is_blocked_by_guard = False  # then cffi must not try another file instead
 
 
 class LoadError(SafeloadError, OSError):

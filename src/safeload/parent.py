@@ -14,7 +14,7 @@ from ._util.shortages import SHORTAGES
 from ._util.text import printable
 from .causes import ChildDeath, StepError
 from .child import interpreter
-from .child.protocol import decode, greeting
+from .child.protocol import EVENT, decode, greeting
 from .errors import ProbeUnavailableError
 from .system import process
 
@@ -80,7 +80,7 @@ class Replies:
                     return None, value
                 case [bytes(text), int() | None as code]:
                     return decode(text), code
-                case [True, event] if len(self.events) < MAX_EVENTS:
+                case [flag, event] if flag is EVENT and len(self.events) < MAX_EVENTS:
                     self.events.append(event)
                 case _:
                     raise ValueError("a message is not a reply")

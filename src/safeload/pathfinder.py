@@ -124,7 +124,7 @@ class LocatedBitcodeLib(_LocatedFile):
 def _label(found: Candidate, name: str) -> str:
     """Return cuda-pathfinder's word for where a file was found."""
     if found.found_via == "toolkit":
-        entry = libraries.by_name(name)
+        entry = libraries.by_name(extras.library_of(name))
         product = [entry.variable] if entry and entry.variable else []
         for variable in (*product, *LAYOUT.variables):
             if any(found.path.startswith(root + os.sep) for root in paths.from_variable(variable)):
@@ -137,28 +137,28 @@ def _label(found: Candidate, name: str) -> str:
     }.get(found.found_via, "system-search")
 
 
-def _load(libname: str, face: Any) -> Any:
-    """Load a library. `face` is the module whose result and error classes the caller expects."""
+def _load(libname: str, interface: Any) -> Any:
+    """Load a library. The caller expects the classes of the module `interface`."""
     entry = libraries.by_name(libname) if isinstance(libname, str) else None
     if entry is None:
         known = ", ".join(entry.name for entry in _AVAILABLE)
-        unknown = _error_class(face, "DynamicLibUnknownError")
+        unknown = _error_class(interface, "DynamicLibUnknownError")
         raise unknown(f"{libname!r} is not an NVIDIA library. These are: {known}")
     if entry not in _AVAILABLE:
-        unavailable = _error_class(face, "DynamicLibNotAvailableError")
+        unavailable = _error_class(interface, "DynamicLibNotAvailableError")
         raise unavailable(f"NVIDIA ships {entry.name} for Linux only")
     try:
         library = api.load(entry.name, scope="local" if entry.interposes else "global")
     except SafeloadError as error:
-        raise face.DynamicLibNotFoundError(str(error)) from error
+        raise interface.DynamicLibNotFoundError(str(error)) from error
     label = _label(Candidate(library.path, library.found_via), entry.name)
     values = library.path, library.reused, library.handle, label
-    return face.LoadedDL(*values[: len(fields(face.LoadedDL))])  # 1.1 has no `found_via`
+    return interface.LoadedDL(*values[: len(fields(interface.LoadedDL))])  # 1.1 has no `found_via`
 
 
-def _error_class(face: Any, name: str) -> Any:
+def _error_class(interface: Any, name: str) -> Any:
     """Return one of the errors that cuda-pathfinder has had since 1.4, or else its base."""
-    return getattr(face, name, face.DynamicLibNotFoundError)
+    return getattr(interface, name, interface.DynamicLibNotFoundError)
 
 
 @functools.cache

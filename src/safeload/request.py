@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from ._util import paths
 from ._util.record import Record
+from .errors import NotFoundError
 from .search.target import Target
 from .system import loader
 
@@ -24,6 +26,8 @@ _SWITCH_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
 }
+# The keywords of `load` that a set of targets shares, and those that each member has for itself.
+SHARED_KEYS = ("search", "cuda", "scope", "timeout", "strict")
 MEMBER_KEYS = ("version", "symbols", "check")
 
 
@@ -107,7 +111,8 @@ def _parse_target(target: hints.Path) -> Target:
         expanded = loader.expand_tokens(text)  # as dlopen would
         if expanded != text and not os.path.lexists(text):
             text = expanded
-        return Target.for_path(paths.absolute(text))
+        with _needing_working_directory(text):
+            return Target.for_path(paths.absolute(text))
     text = text.strip()
     if loader.is_file_name(text):
         return Target.for_file_name(text)
@@ -120,8 +125,19 @@ def parse_search(search: hints.Paths | None) -> tuple[str, ...]:
         return ()
     folders = []
     for entry in _as_list(search, "search"):
-        folders += paths.split_list(as_text(entry, "a search folder"))
+        text = as_text(entry, "a search folder")
+        with _needing_working_directory(text):
+            folders += paths.split_list(text)
     return tuple(folders)
+
+
+@contextmanager
+def _needing_working_directory(path: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        problem = f"cannot find {path!r}: it is relative, and the working directory was deleted"
+        raise NotFoundError(problem) from None
 
 
 def parse_names(names: hints.Names | None, argument: str) -> tuple[str, ...]:

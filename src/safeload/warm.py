@@ -74,7 +74,10 @@ class Loader:
         return calls.already_met(wanted) or await load_in_thread(wanted, self._keeper.borrow())
 
     def probe(self, target: hints.Path, **keywords: hints.Any) -> ProbeResult:
-        """Do what `safeload.probe` does. The child then holds more than the host, so it ends."""
+        """Do what `safeload.probe` does. The child then holds more than the host, so it ends.
+
+        That exit can show the hazard `fails-at-exit`, which `Loader.load` would not see.
+        """
         wanted = self._parse(target, **keywords)
         with self._keeper.take() as mirror:
             mirror.is_warm = False
@@ -105,6 +108,8 @@ class Loader:
         return guarded_import(name, self._keeper.borrow(), keywords["strict"], keywords["timeout"])
 
     def _parse(self, target: hints.Path, **keywords: hints.Any) -> Request:
+        for keyword in keywords.keys() - {*request.SHARED_KEYS, *request.MEMBER_KEYS}:
+            raise TypeError(f"Loader got an unexpected keyword argument {keyword!r}")
         return request.parse(target, **self._with_defaults(**keywords))
 
     def _with_defaults(self, **keywords: hints.Any) -> dict[str, hints.Any]:

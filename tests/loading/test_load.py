@@ -176,3 +176,26 @@ def test_a_first_load_in_a_new_host_is_probed_once(copies, runs):
     copies.build(on_load(leave_mark(runs)), flags=system_libraries)
     python("safeload.load(sys.argv[1])", copies.first)
     assert marks(runs) == 2  # once in a child, and once in the host
+
+
+@pytest.mark.linux
+def test_a_symbol_that_is_left_only_for_old_programs_does_not_count(tmp_path):
+    (tmp_path / "versions").write_text("V1 { global: *; };")
+    source = 'int kept(void) { return 1; } __asm__(".symver kept,withdrawn@V1");'
+    path = build(
+        tmp_path / "libold.so", source, flags=[f"-Wl,--version-script={tmp_path}/versions"]
+    )
+    assert [safeload.probe(path, symbols=name).ok for name in ("answer", "withdrawn")] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.linux
+def test_a_relative_path_in_a_deleted_working_directory_is_not_found(tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    for target, search in (("./libfoo.so", ()), ("foo", "lib")):
+        with pytest.raises(safeload.NotFoundError, match="working directory was deleted"):
+            safeload.load(target, search=search)

@@ -82,13 +82,9 @@ def expand(root: str, pattern: str) -> Iterator[str]:
     Unlike in `glob`, `root` is taken literally, brackets and all.
     """
     part, _, rest = pattern.partition("/")
-    prefix, star, suffix = part.partition("*")
     names = [part]
-    if star:
-        names = [
-            name for name in listing(root) if name.startswith(prefix) and name.endswith(suffix)
-        ]
-        names.sort()
+    if "*" in part:
+        names = sorted(name for name in listing(root) if matches(name, part))
         names.sort(key=numbers_in, reverse=True)
     for name in names:
         path = os.path.join(root, name) if name else root
@@ -96,3 +92,9 @@ def expand(root: str, pattern: str) -> Iterator[str]:
             yield from expand(path, rest)
         else:
             yield path
+
+
+def matches(name: str, part: str) -> bool:
+    """Say whether a name matches one part of a pattern for `expand`."""
+    prefix, star, suffix = part.partition("*")
+    return name.startswith(prefix) and name.endswith(suffix) if star else name == part

@@ -17,10 +17,13 @@ def tidy(path: str) -> str:
 
 def absolute(path: str) -> str:
     """Make a path absolute. Links stay as spelled, because $ORIGIN follows the spelling."""
-    if ".." in path:  # abspath would cancel a link against "..", and so name another file
+    # abspath would cancel a link against "..", and so name another file.
+    if os.pardir in path.replace(os.sep, "/").split("/"):
         folder, name = os.path.split(path.rstrip("/"))
         path = os.path.join(real(folder), name)
-    return os.path.abspath(path)
+    path = os.path.abspath(path)
+    # abspath keeps two leading slashes, to which Linux gives no meaning.
+    return path[1:] if path.startswith("//") else path
 
 
 def real(path: str) -> str:

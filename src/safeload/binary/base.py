@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 
 from .source import BadBinary, Source, stamp_of
@@ -52,6 +53,11 @@ class Binary:
                 )
             self._read_tables(source)
 
+    @property
+    def name(self) -> str:
+        """The soname, or else the file's name."""
+        return self.soname or os.path.basename(self.path)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Binary) and (self.path, self.stamp) == (other.path, other.stamp)
 
@@ -79,12 +85,16 @@ class Binary:
         """Return what the linker wrote to tell this build from every other, in hex."""
         raise NotImplementedError
 
-    def lacking(self, symbols: Iterable[str]) -> list[str]:
+    def current_exports(self) -> Iterator[str]:
+        """Yield the exports that a look-up by name finds. Others serve only old dependents."""
+        return self.exports()
+
+    def lacking(self, symbols: Iterable[str], current_only: bool = False) -> list[str]:
         """Return those of `symbols` that the library does not export."""
         missing = dict.fromkeys(symbols)
         if not missing:
             return []
-        for name in self.exports():
+        for name in self.current_exports() if current_only else self.exports():
             missing.pop(name, None)
             if not missing:
                 break

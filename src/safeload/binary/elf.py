@@ -111,11 +111,12 @@ class Elf(Binary):
 
     def exports(self) -> Iterator[str]:
         """Yield the defined symbols that are not local."""
+        return (name for name, _ in self._symbols(_is_exported))
 
-        def is_exported(binding: int, kind: int, section: int) -> bool:
-            return section != SHN_UNDEF and binding != STB_LOCAL
-
-        return (name for name, _ in self._symbols(is_exported))
+    def current_exports(self) -> Iterator[str]:
+        """Yield the exports that have no version, or the default one."""
+        exported = self._symbols(_is_exported)
+        return (name for name, version in exported if not version & VERSYM_HIDDEN)
 
     def plain_exports(self) -> Iterator[str]:
         """Yield the exports that `dlsym` resolves, running no code, to an address in the file."""
@@ -198,3 +199,7 @@ class Elf(Binary):
                 if not following:
                     return libraries
                 offset += following
+
+
+def _is_exported(binding: int, kind: int, section: int) -> bool:
+    return section != SHN_UNDEF and binding != STB_LOCAL

@@ -75,8 +75,6 @@ def _without_ending(path: str, pattern: str) -> str | None:
     """Remove the end of a path if that end matches a pattern, and otherwise return None."""
     for part in reversed(pattern.split("/")):
         path, name = os.path.split(path)
-        name, part = os.path.normcase(name), os.path.normcase(part)
-        is_match = name.startswith(part[:-1]) if part.endswith("*") else name == part
-        if not is_match:
+        if not files.matches(os.path.normcase(name), os.path.normcase(part)):
             return None
     return path

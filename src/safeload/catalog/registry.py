@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 
 from ..binary import Binary, Binding
@@ -58,7 +57,7 @@ def by_file_name(file_name: str) -> Entry | None:
 
 def entry_of(binary: Binary) -> Entry | None:
     """Look a file up by its soname, or else by its file name."""
-    return by_file_name(binary.soname or os.path.basename(binary.path))
+    return by_file_name(binary.name)
 
 
 def has_parts(entry: Entry) -> bool:
@@ -97,3 +96,9 @@ def driver_too_old_for(cuda: int, may_ask: Callable[[], bool] = lambda: False) -
     """Describe this machine's driver, if that cannot run a CUDA major."""
     versions = (vendor.driver_too_old_for(cuda, may_ask) for vendor in vendors)
     return next(filter(None, versions), None)
+
+
+def is_driver(file_name: str) -> bool:
+    """Say whether a file of this name is part of a driver."""
+    entry = by_file_name(file_name)
+    return entry is not None and entry.is_driver

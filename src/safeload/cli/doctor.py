@@ -52,8 +52,8 @@ def _show_libraries(report: DoctorReport, terminal: Terminal) -> None:
     heading = ("LIBRARY", "VERDICT", "VERSION", "CUDA", "FROM", "PATH")
     terminal.table(heading, map(_row, report.libraries))
     for library in report.libraries:
-        if library.chosen is None and library.excuse:
-            terminal.line(_why_unavailable(library.name, library.excuse))
+        if library.chosen is None and library.expected_failure:
+            terminal.line(_why_unavailable(library.name, library.expected_failure))
 
 
 def _row(library: LibraryReport) -> list[str]:
@@ -61,7 +61,7 @@ def _row(library: LibraryReport) -> list[str]:
     if copy is None:
         best = library.probe.main_verdict
         copy = Copy(best.candidate.path, best.candidate.found_via) if best else Copy()
-        if library.excuse:
+        if library.expected_failure:
             status = styled("unavailable", "warning")
         else:
             status = styled_status(library.probe.status)
@@ -69,8 +69,8 @@ def _row(library: LibraryReport) -> list[str]:
     return [library.name, status, *[str(fact or "-") for fact in facts]]
 
 
-def _why_unavailable(name: str, excuse: Verdict) -> str:
-    explanation = explain(excuse)
+def _why_unavailable(name: str, expected_failure: Verdict) -> str:
+    explanation = explain(expected_failure)
     text = f"{name} is unavailable: {explanation.problem}."
     return f"{text} To use it: {explanation.remedy}." if explanation.remedy else text
 

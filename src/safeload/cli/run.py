@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from argparse import Namespace
+from typing import NoReturn
 
 from .._util.text import printable
 from .._util.wording import shell_command
@@ -16,8 +17,8 @@ from .terminal import Terminal
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # the statuses that a shell gives
 
 
-def run(options: Namespace, terminal: Terminal) -> bool:
-    """Hand this process over to the command. This returns only by raising."""
+def run(options: Namespace, terminal: Terminal) -> NoReturn:
+    """Hand this process over to the command."""
     loader.require_supported()
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command or not command[0]:
@@ -36,4 +37,3 @@ def run(options: Namespace, terminal: Terminal) -> bool:
             advice = shell_command("safeload", "run", "python", *command)
             print(printable(f"  Fix: {advice}"), file=sys.stderr)
         sys.exit(_NOT_FOUND if is_absent else _CANNOT_RUN)
-    return False

@@ -13,7 +13,7 @@ from ..vendors.nvidia import libraries
 from .conflicts import conflicts_in
 from .leftovers import Leftovers
 from .report import Copy, DoctorReport, ImportReport, LibraryReport
-from .series import ImportSeries
+from .series import ImportSeries, exit_hazard
 
 
 def examine_imports(
@@ -24,7 +24,7 @@ def examine_imports(
         check_name(name)
     with Leftovers() as leftovers, ImportSeries(timeout, leftovers) as series:
         imports = [_try_import(series, name, show_progress) for name in names]
-        snapshot = series.look()
+        snapshot = series.snapshot()
         problems = conflicts_in(snapshot)
         show_progress("exiting")
         if series.exit():
@@ -43,9 +43,9 @@ def _try_import(
 
     show_progress(f"finding out why {name} failed")
     if isinstance(verdict.cause, ImportRaised):
-        verdicts = trial.swallowed_failures(verdict, series.look())
+        verdicts = trial.swallowed_failures(verdict, series.snapshot())
     else:
-        verdicts = [trial.find_culprit(verdict, series.look(), series.timeout)]
+        verdicts = [trial.find_culprit(verdict, series.snapshot(), series.timeout)]
     error = exception_of(verdict)
     if error is None and isinstance(verdict.cause, ChildDeath):
         error = f"the process {verdict.cause.fate}"
@@ -62,13 +62,6 @@ def _exit_problems(failing: ImportSeries, leftovers: Leftovers) -> list[Conflict
                 paths = [path for path, owner in series.importers.items() if owner == name]
                 return [exit_hazard(name, death, paths)]
     return []
-
-
-def exit_hazard(module: str, death: ChildDeath, paths: Sequence[str]) -> Conflict:
-    """Describe an import after which a normal exit fails."""
-    message = f"fails-at-exit: after import {module}, the process {death.fate} in a normal exit"
-    remedy = f"use another build of {module}, or end the program with os._exit"
-    return Conflict("hazard", "warning", tuple(paths), message, remedy)
 
 
 def _nvidia_libraries_among(loaded: Sequence[LoadedLibrary]) -> list[LibraryReport]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from .. import catalog, request
 from .._util import files
 from ..binary import Binary
-from ..installed import conda
+from ..installed import environment
 from ..installed.owners import Owner
 from ..installed.package import Package
 from ..request import Request
@@ -47,7 +47,7 @@ def examine_machine(probe_all: Callable[[Sequence[Request]], list[ProbeReport]])
 
 def _wheel_problems() -> list[Conflict]:
     """Compare NVIDIA's packages with their records, and with what other packages require."""
-    installed = conda.with_wheels()
+    installed = environment.packages()
     nvidias = {package.name for package in installed if _is_nvidias(package)}
     found = findings.merge(records.examine(installed))
     return [problem for problem in found if not nvidias.isdisjoint(problem.packages)]

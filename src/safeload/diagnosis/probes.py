@@ -1,4 +1,4 @@
-"""Probes for a report on many targets, where no verdict on one must not lose the others."""
+"""Probes for a report on many targets. A target with no verdict does not stop the rest."""
 
 from __future__ import annotations
 

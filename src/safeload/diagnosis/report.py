@@ -47,7 +47,7 @@ class LibraryReport:
     shadowed: Sequence[Copy] = ()
 
     @property
-    def excuse(self) -> Verdict | None:
+    def expected_failure(self) -> Verdict | None:
         """A failure that any healthy machine with these packages and no GPU would have too."""
         entry = libraries.by_name(self.name)
         is_optional = entry is not None and entry.is_optional
@@ -60,8 +60,8 @@ class LibraryReport:
 
     @property
     def has_failed(self) -> bool:
-        """Whether the library has neither a usable copy nor an excuse."""
-        return self.chosen is None and self.excuse is None
+        """Whether the library has neither a usable copy nor an expected_failure."""
+        return self.chosen is None and self.expected_failure is None
 
     def to_dict(self) -> dict[str, Any]:
         """Return an item of "libraries"."""
@@ -75,10 +75,7 @@ class LibraryReport:
 
 
 def _lacks_driver(verdict: Verdict) -> bool:
-    if not isinstance(verdict.cause, MissingDependency):
-        return False
-    entry = catalog.by_file_name(verdict.cause.name)
-    return entry is not None and entry.is_driver
+    return isinstance(verdict.cause, MissingDependency) and catalog.is_driver(verdict.cause.name)
 
 
 @dataclass(frozen=True)

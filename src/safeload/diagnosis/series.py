@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from .. import already_loaded
@@ -17,6 +18,7 @@ from ..probing import traces
 from ..probing.exits import MAX_EXIT_SECONDS
 from ..probing.replica import Outcome
 from ..probing.verdict import Verdict
+from ..results import Conflict
 from .leftovers import Leftovers
 
 
@@ -38,7 +40,7 @@ class ImportSeries(ExitStack):
         outcome = self.run(trial.step)
         if [traces.outcome_of_import(value) for value in outcome.values] != ["imported"]:
             self.restart()  # half an import may have left libraries and modules behind
-            return trial.verdict_on(outcome, self.look() if self.imported else HostSnapshot([]))
+            return trial.verdict_on(outcome, self.snapshot() if self.imported else HostSnapshot([]))
         self.imported.append(trial.name)
         record = ImportRecord.read(outcome.events)
         self.importers |= {each.path: each.importer or trial.name for each in record.libraries()}
@@ -52,7 +54,7 @@ class ImportSeries(ExitStack):
             self.restart()
         return outcome
 
-    def look(self) -> HostSnapshot:
+    def snapshot(self) -> HostSnapshot:
         """Return the process as it is, or as it last was if a thread has crashed it since."""
         with suppress(ChildDiedError):
             loaded, imports = self._running().call(_describe_process, "listing", self.timeout)
@@ -82,6 +84,13 @@ class ImportSeries(ExitStack):
             for name in self.imported:
                 process.run(ImportTrial(name).step, self.timeout)
         return self._process
+
+
+def exit_hazard(module: str, death: ChildDeath, paths: Sequence[str]) -> Conflict:
+    """Describe an import after which a normal exit fails."""
+    message = f"fails-at-exit: after import {module}, the process {death.fate} in a normal exit"
+    remedy = f"use another build of {module}, or end the program with os._exit"
+    return Conflict("hazard", "warning", tuple(paths), message, remedy)
 
 
 def _describe_process() -> tuple[list[LoadedLibrary], Imports]:

@@ -32,7 +32,7 @@ def explain_absence(cause: MissingDependency) -> Explanation:
     violation = violation_behind(cause)
     if violation:
         problem = f"was not found. {remedies.describe_violation(violation)}"
-        return explanation(problem, remedies.meet(violation))
+        return explanation(problem, remedies.for_violation(violation))
     elsewhere = _installed_copy(cause.name) if cause.is_loaders_search else None
     if elsewhere:
         problem = f"is at {elsewhere}, where the system loader does not look"
@@ -45,8 +45,7 @@ def violation_behind(cause: MissingDependency) -> Need | None:
 
     That is a build of the package for another CUDA major, or one with other libraries of its own.
     """
-    entry = catalog.by_file_name(cause.name)
-    if cause.dependent is None or (entry and entry.is_driver):
+    if cause.dependent is None or catalog.is_driver(cause.name):
         return None
     need = requirements.violation_behind(cause.dependent)
     stems = (
@@ -55,7 +54,7 @@ def violation_behind(cause: MissingDependency) -> Need | None:
         else []
     )
     is_a_relative = loader.name_key(cause.name).startswith(tuple(stems))  # as libc10_cuda of libc10
-    return need if entry or is_a_relative else None
+    return need if catalog.by_file_name(cause.name) or is_a_relative else None
 
 
 def install(entry: catalog.Entry | None, name: str, cuda: int | None = None) -> str:

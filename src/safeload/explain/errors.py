@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .. import catalog
 from .._util import files
+from .._util.modules import module_path
 from .._util.text import printable, printable_lines
 from .._util.wording import near_name, plural, shell_command
 from ..errors import LoadError, NotFoundError, ProbeUnavailableError, SafeloadError
@@ -90,7 +91,7 @@ def _search_report(request: Request) -> list[str]:
 
     target = request.target
     searched = list(dict.fromkeys(places.library_folders(target, request.search)))
-    lines = places.describe(searched)
+    lines = describe_places(searched)
     if not (target.entry and target.entry.is_driver):
         lines.append(f"  {len(lines) + 1}. every installed package's files, and {sys.prefix}")
     in_working_directory = files_in(os.curdir, target)
@@ -114,3 +115,17 @@ def _known_names(target: Target, searched: Sequence[places.Place]) -> set[str]:
             if name:
                 known.update([file_name] if target.file_name else name.stems)
     return known
+
+
+def describe_places(searched: Iterable[places.Place]) -> list[str]:
+    """Return a numbered line for each place. All the wheels of one site-packages share a line."""
+    sites = list(module_path())
+    lines = []
+    for folder, found_via in searched:
+        if found_via == "wheel":
+            above = [site for site in sites if folder.startswith(site + os.sep)]
+            folder = max(above, key=len, default=folder)
+        elif not os.path.isdir(folder):
+            found_via += ", not a folder"
+        lines.append(f"{folder} ({found_via})")
+    return [f"  {number}. {line}" for number, line in enumerate(dict.fromkeys(lines), 1)]

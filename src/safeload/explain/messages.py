@@ -1,4 +1,4 @@
-"""The one place where a cause gets its status, its message and its remedy."""
+"""Gives each cause its status, its message and its usual remedy."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ def _death(cause: causes.ChildDeath, path: str) -> Explanation:
         problem, remedy = f"{problem}, {_OTHER_PROCESSOR}", remedies.FOR_THIS_PROCESSOR
     elif cause.check == causes.CALLERS_CHECK:
         problem = f"loads, but the child {cause.fate} in the caller's check"
-        remedy = remedies.mend_check(cause)
+        remedy = remedies.for_crashed_check(cause)
     elif cause.status == "timeout":
         remedy = "if it is only slow, raise the timeout"
     elif cause.check in (causes.IMPORT_CHECK, causes.MODULE_INIT):

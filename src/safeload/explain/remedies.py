@@ -1,4 +1,4 @@
-"""The advice that `messages` and `errors` choose from."""
+"""The advice that the other modules here choose from."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ def describe(library: LoadedLibrary) -> str:
 
 def reinstall(path: str) -> str:
     """Say how to get a sound copy of a file."""
+    from ..installed import conda
+
+    held = conda.holding(path)  # pip must not write over conda's Python packages
+    if held:
+        return reinstall_package("conda", held.package.name, held.package.version)
     owner = catalog.owner_of_path(path)
     if owner is None:
         return "replace the file with a sound copy"
@@ -50,11 +55,11 @@ def reinstall_package(kind: str, name: str, version: str) -> str:
 
 def replace_crashing(path: str) -> str:
     """Say what to do about a file that crashes. Installing the same bytes again would not help."""
-    from ..installed import wheels
+    from ..installed import environment
 
-    held = wheels.holding(path)
-    if held and held[1].is_as_recorded():
-        package = f"{held[0].name} {held[0].version}"
+    held = environment.holding(path)
+    if held and held.file.is_as_recorded():
+        package = f"{held.package.name} {held.package.version}"
         return f"the file is just as {package} shipped it, so use another version or build"
     return reinstall(path)
 
@@ -67,7 +72,7 @@ def describe_violation(need: Need) -> str:
     return f"{dependent} requires {need.specification}, and {installed} is installed"
 
 
-def meet(need: Need) -> str:
+def for_violation(need: Need) -> str:
     """Say how to meet a violated requirement."""
     assert need.provider is not None
     other_build = f"the {need.dependent.name} that was built for {need.provider.name}"
@@ -75,7 +80,7 @@ def meet(need: Need) -> str:
     return f"{command}, or install {other_build} {need.provider.version}"
 
 
-def mend_check(death: ChildDeath) -> str:
+def for_crashed_check(death: ChildDeath) -> str:
     """Say what to do about a caller's check that has killed the child."""
     if death.works_if_global:
         return "load it with scope='global', with which the check passes"

@@ -10,7 +10,7 @@ from .._util.wording import shell_command
 from ..already_loaded import LoadedLibrary, libraries
 from ..binary import BadBinary, Binary
 from ..causes import UndefinedSymbol
-from ..installed import requirements, wheels
+from ..installed import environment, requirements
 from ..system import loader
 from . import Explanation, remedies, system_packages
 
@@ -44,7 +44,7 @@ def explain_symbol(cause: UndefinedSymbol, culprit: LoadedLibrary | None) -> Exp
         remedy = remedies.load_first(cause.better_copy, culprit)
     elif violation:
         problem += f". {remedies.describe_violation(violation)}"
-        remedy = remedies.meet(violation)
+        remedy = remedies.for_violation(violation)
     elif cause.provider:
         remedy = _upgrade(cause.provider)
     else:
@@ -71,11 +71,14 @@ def _with_readable_name(symbol: str) -> str:
 
 
 def _upgrade(provider: str) -> str:
-    held = wheels.holding(provider)
+    held = environment.holding(provider)
     if held is None:
         return f"upgrade {provider}"
-    command = shell_command("pip", "install", "--upgrade", held[0].name)
-    return f"{command}, or use a build that was made for {held[0].name} {held[0].version}"
+    upgrade = (
+        ("conda", "update") if held.package.kind == "conda" else ("pip", "install", "--upgrade")
+    )
+    command = shell_command(*upgrade, held.package.name)
+    return f"{command}, or use a build that was made for {held.package.name} {held.package.version}"
 
 
 def _supply(cause: UndefinedSymbol) -> str:
@@ -94,9 +97,9 @@ def _load_globally(path: str) -> str:
 
 
 def _likely_definers(dependent: str) -> Iterator[str]:
-    held = wheels.holding(dependent)
+    held = environment.holding(dependent)
     if held:
-        yield from (file.path for file in held[0].files)
+        yield from (file.path for file in held.package.files)
     yield from filter(None, map(loader.resolve, system_packages.COMMONLY_UNDECLARED))
     yield from (library.path for library in libraries() if not library.is_global)
 

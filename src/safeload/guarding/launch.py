@@ -19,7 +19,7 @@ _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "star
 
 def guarded_environment(strict: bool | None, timeout: float | None) -> dict[str, str]:
     """Return this process's variables, and those that turn the guard on."""
-    settled = policy.settle(strict, timeout)
+    settled = policy.resolve(strict, timeout)
     if os.pathsep in _STARTUP_FOLDER:
         raise ValueError(f"PYTHONPATH cannot name {_STARTUP_FOLDER}: install safeload elsewhere")
     inherited = os.environ.get("PYTHONPATH")
@@ -34,7 +34,7 @@ def guarded_environment(strict: bool | None, timeout: float | None) -> dict[str,
 def start_guard(modules_before: Collection[str]) -> None:
     """Turn the guard on in a Python that is starting, and had `modules_before` without safeload."""
     strict, timeout = os.environ[RUN_VARIABLE].split(",")
-    policy.guard_process(policy.settle(strict == "1", float(timeout)))
+    policy.guard_process(policy.resolve(strict == "1", float(timeout)))
     _forget_shadowed_modules(sys.modules.keys() - modules_before)
 
 

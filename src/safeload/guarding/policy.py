@@ -45,7 +45,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_guards.forget_threads)
 
 
-def settle(strict: bool | None, timeout: float | None) -> Policy:
+def resolve(strict: bool | None, timeout: float | None) -> Policy:
     """Check a guard's arguments. None takes the value of the guard in force, or the default."""
     outer = _policy_here()
     if outer and strict is None:

@@ -1,7 +1,7 @@
 """The log records, notes and errors for a guarded load.
 
-Words take imports, and the program may have left no way to make them: it may have changed its user
-or `sys.path`. That never changes what happens to the call.
+Formatting a message imports modules, which fails if the program has changed its user or
+`sys.path`. That never changes what happens to the call.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from ..probing import native_calls
 from ..probing.verdict import Verdict
 from ..results import Attempt
 
-_NO_WORDS = (ImportError, AttributeError, OSError)  # the second, if the program shadows a module
+# AttributeError comes from a module that the program has shadowed.
+_FORMATTING_ERRORS = (ImportError, AttributeError, OSError)
 
 _reasons_warned_of: set[str] = set()
 
@@ -56,7 +57,7 @@ class CallReport:
             headline = verdict.refusal.text  # callers search the loader's words for a name
         text = f"{printable(headline)}\n{_trail(verdict)}"
         attempts: tuple[Attempt, ...] = ()
-        with suppress(*_NO_WORDS):
+        with suppress(*_FORMATTING_ERRORS):
             attempts = attempts_for([verdict])
 
         error: SafeloadError
@@ -65,7 +66,7 @@ class CallReport:
             error.path = self._call.name
         else:
             error = LoadError(text, attempts)
-        error._ends_search = is_harmful
+        error._is_blocked_by_guard = is_harmful
         return error
 
     def lack_of_proof(self, verdict: Verdict) -> ProbeUnavailableError:
@@ -77,16 +78,16 @@ class CallReport:
         reason = str(error)
         level = log.DEBUG if reason in _reasons_warned_of else log.WARNING
         _reasons_warned_of.add(reason)
-        with suppress(*_NO_WORDS):
+        with suppress(*_FORMATTING_ERRORS):
             self._log.no_verdict(self._target, f"loading it unguarded: {reason}", level)
 
     def _write(self, verdict: Verdict) -> None:
-        with suppress(*_NO_WORDS):
+        with suppress(*_FORMATTING_ERRORS):
             self._log.verdicts(self._target, [verdict], is_loaded=verdict.passed)
 
 
 def _trail(verdict: Verdict) -> str:
-    with suppress(*_NO_WORDS):
+    with suppress(*_FORMATTING_ERRORS):
         from ..explain.errors import trail
 
         return trail([verdict])

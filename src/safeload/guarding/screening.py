@@ -13,7 +13,6 @@ from .._util import files, paths
 from .._util.record import Record
 from .._util.shortages import os_errors_as_unavailable
 from ..already_loaded import importers
-from ..causes import Hazardous
 from ..errors import ProbeUnavailableError
 from ..hooks import Call
 from ..loading import openings
@@ -105,8 +104,8 @@ def _reach_verdict(call: Call, policy: Policy, opening: Opening) -> Verdict:
             commit_count = state.commit_count
             openings.await_others()
             verdict = native_calls.judge(call, mirror, LazySnapshot(), policy.timeout)
-            if verdict.passed and verdict.hazards and policy.is_strict:
-                verdict = verdict._replace(cause=Hazardous(verdict.hazards))
+            if policy.is_strict:
+                verdict = verdict.under_strict()
             # After any failure but a plain refusal, the child has what the host will not have.
             if not mirror.keeps_child or not (verdict.passed or verdict.refusal):
                 mirror.end_child()

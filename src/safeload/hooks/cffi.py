@@ -72,7 +72,7 @@ class CffiHooks:
             try:
                 return self._load(backend.load_library, *arguments)
             except OSError as error:
-                if getattr(error, "_ends_search", False):
+                if getattr(error, "_is_blocked_by_guard", False):
                     raise _Stop(error) from None
                 notes.extend(getattr(error, "__notes__", ()))
                 raise

@@ -1,4 +1,4 @@
-"""Every package of this environment: conda's, and the wheels that conda did not install."""
+"""The packages that conda has installed."""
 
 from __future__ import annotations
 
@@ -10,24 +10,29 @@ from typing import Any
 
 from .._util import files
 from .._util.modules import module_path
-from . import owners, wheels
-from .package import NativeFile, Package, is_native
+from . import owners
+from .package import Holding, NativeFile, Package, is_native
 
 
-def with_wheels() -> list[Package]:
-    """List the packages. One that has both a conda record and a .dist-info folder is conda's."""
-    by_info = {package.info: package for package in wheels.installed()}
-    found = []
-    for prefix in _prefixes():
-        for record in _records(prefix):
-            package = _package(prefix, record)
-            if package is None:
-                continue
-            as_wheel = by_info.pop(package.info, None)
-            if as_wheel:
-                package.key, package.top_modules = as_wheel.key, as_wheel.top_modules
-            found.append(package)
-    return sorted([*by_info.values(), *found], key=lambda package: package.key)
+def installed() -> list[Package]:
+    """List the packages of each conda environment that this Python uses."""
+    records = [(prefix, record) for prefix in _prefixes() for record in _records(prefix, "*")]
+    return list(filter(None, [_package(prefix, record) for prefix, record in records]))
+
+
+def holding(path: str) -> Holding | None:
+    """Return the conda package that installed a native file, and its record of that file."""
+    owner = owners.conda_owner_of(path)
+    if owner is None:
+        return None
+    for record in _records(owner.root, f"{owner.name}-{owner.version}-*"):
+        package = _package(owner.root, record)
+        if package is None:
+            continue
+        for file in package.files:
+            if files.identity(file.path) == files.identity(path):
+                return Holding(package, file)
+    return None
 
 
 def _prefixes() -> list[str]:
@@ -36,8 +41,8 @@ def _prefixes() -> list[str]:
     return [each for each in prefixes.values() if os.path.isdir(os.path.join(each, "conda-meta"))]
 
 
-def _records(prefix: str) -> Iterator[dict[str, Any]]:
-    for path in sorted(files.expand(prefix, "conda-meta/*.json")):
+def _records(prefix: str, pattern: str) -> Iterator[dict[str, Any]]:
+    for path in sorted(files.expand(prefix, f"conda-meta/{pattern}.json")):
         try:
             record = json.loads(files.contents(path))
         except ValueError:

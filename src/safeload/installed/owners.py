@@ -61,6 +61,14 @@ def owner_of_path(path: str) -> Owner | None:
     return None
 
 
+def conda_owner_of(path: str) -> Owner | None:
+    """Return the conda package that lists a file, even if a .dist-info folder lists it too."""
+    for root, relative in _ancestors(paths.real(path)):
+        if os.path.isdir(os.path.join(root, "conda-meta")):
+            return _conda_owner(root, relative)
+    return None
+
+
 def owner_of_data_file(path: str, package: str) -> Owner | None:
     """Return the wheel `package` if it installed a file under a prefix, outside site-packages."""
     file_name = os.path.basename(path)

@@ -104,15 +104,26 @@ class Package:
 
     def modules(self) -> list[str]:
         """List what to import, so that the package loads its native files."""
-        holders = list(filter(None, map(_module_holding, self.files)))
-        # The public face goes first, as cffi before _cffi_backend. It may prepare the other's load.
-        faces = [
+        native = list(filter(None, map(_module_holding, self.files)))
+        # A public module goes first, as cffi before _cffi_backend. It may prepare the other's load.
+        public = [
             name
             for name in self.top_modules
-            if not holders or normalise(name) == self.key or any(name in each for each in holders)
+            if not native or normalise(name) == self.key or _starts_a_word_in(name, native)
         ]
-        faces.sort(key=holders.__contains__)
-        return [name for name in dict.fromkeys(faces + holders) if name not in _NEVER_IMPORTED]
+        public.sort(key=native.__contains__)
+        return [name for name in dict.fromkeys(public + native) if name not in _NEVER_IMPORTED]
+
+
+class Holding(Record):
+    """A native file, and the package that has recorded it."""
+
+    package: Package
+    file: NativeFile
+
+
+def _starts_a_word_in(name: str, modules: Iterable[str]) -> bool:
+    return any(f"_{name}" in f"_{module}".replace(".", "_") for module in modules)
 
 
 def normalise(name: str) -> str:

@@ -59,10 +59,10 @@ def needs_of(package: Package, installed: Installed) -> list[Need]:
 def needs_behind(path: str) -> list[Need]:
     """List the requirements of the package that installed a native file."""
     held = wheels.holding(path)
-    if held is None or held[0].info is None:
+    if held is None or held.package.info is None:
         return []
-    sites = [*module_path(), os.path.dirname(held[0].info)]
-    return needs_of(held[0], {package.key: package for package in wheels.installed(sites)})
+    sites = [*module_path(), os.path.dirname(held.package.info)]
+    return needs_of(held.package, {package.key: package for package in wheels.installed(sites)})
 
 
 def violation_behind(path: str, provider_path: str | None = None) -> Need | None:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from .._util import files, paths
 from .._util.modules import find_spec, module_path
 from . import owners
-from .package import NativeFile, Package, has_init, is_native, normalise
+from .package import Holding, NativeFile, Package, has_init, is_native, normalise
 
 _INFO_ENDINGS = (".dist-info", ".egg-info")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -29,15 +29,15 @@ def installed(sites: Iterable[str] | None = None) -> list[Package]:
     return list(found.values())
 
 
-def holding(path: str) -> tuple[Package, NativeFile] | None:
-    """Return the package that installed a native file, and its record of that file."""
+def holding(path: str) -> Holding | None:
+    """Return the wheel that installed a native file, and its record of that file."""
     owner = owners.owner_of_path(path)
     identity = files.identity(path)
     for package in installed([owner.root] if owner else None):
-        if owner is None or owner.kind == "conda" or package.key == normalise(owner.name):
+        if owner is None or package.key == normalise(owner.name):
             for file in package.files:
                 if file.path == path or (owner and identity == files.identity(file.path)):
-                    return package, file
+                    return Holding(package, file)
     return None
 
 

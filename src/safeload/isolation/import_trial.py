@@ -22,8 +22,9 @@ from ..planning.plan import Plan
 from ..planning.snapshot import HostSnapshot
 from ..probing import native_calls
 from ..probing.culprit import CulpritSearch
+from ..probing.gaps import Gaps, weigh_gaps
 from ..probing.mirror import Mirror
-from ..probing.probe import Check, probe, weigh_gaps
+from ..probing.probe import Check, failed_check, probe
 from ..probing.replica import Outcome
 from ..probing.verdict import Verdict
 from ..results import Candidate
@@ -54,14 +55,15 @@ class ImportTrial:
     def probe(self, mirror: Mirror, snapshot: HostSnapshot, timeout: float) -> Verdict:
         """Import the module in a mirror of the snapshot."""
         verdict = probe(mirror, snapshot, self._plan, [self._check], timeout)
-        return self._interpret(verdict, snapshot, mirror)
+        return self._interpret(verdict, snapshot, mirror.gaps)
 
     def verdict_on(self, outcome: Outcome, snapshot: HostSnapshot) -> Verdict:
         """Judge the import step as it went in some other child, which had the snapshot."""
-        death = outcome.failure._replace(check=IMPORT_CHECK) if outcome.failure else None
-        verdict = Verdict(self._plan.candidate, death, answers=tuple(outcome.values))
+        verdict = Verdict(self._plan.candidate, answers=tuple(outcome.values))
+        if outcome.failure:
+            verdict = failed_check(outcome.failure, self._check, self._plan)
         verdict = verdict._replace(output=outcome.output, events=outcome.events)
-        return self._interpret(verdict, snapshot, Mirror())
+        return self._interpret(verdict, snapshot, Gaps())
 
     def swallowed_failures(self, verdict: Verdict, snapshot: HostSnapshot) -> list[Verdict]:
         """Explain each load that was refused during the import, and never succeeded later."""
@@ -69,7 +71,7 @@ class ImportTrial:
         loaded = {os.path.basename(library.path) for library in record.libraries()}
         unmet = {load.call.name: load for load in record.refused}
         return [
-            self._judge_load(Verdict(verdict.candidate), load, record, snapshot, Mirror())
+            self._judge_load(Verdict(verdict.candidate), load, record, snapshot, Gaps())
             for name, load in unmet.items()
             if os.path.basename(name) not in loaded
         ]
@@ -89,13 +91,13 @@ class ImportTrial:
         search = CulpritSearch(snapshot, timeout, module=self.name)
         return search.run(verdict, self.probe, [self._check])
 
-    def _interpret(self, verdict: Verdict, snapshot: HostSnapshot, mirror: Mirror) -> Verdict:
+    def _interpret(self, verdict: Verdict, snapshot: HostSnapshot, gaps: Gaps) -> Verdict:
         record = ImportRecord.read(verdict.events)
         if isinstance(verdict.cause, ChildDeath) and record.active:
-            return self._judge_load(verdict, record.active[-1], record, snapshot, mirror)
+            return self._judge_load(verdict, record.active[-1], record, snapshot, gaps)
         match verdict.answers:
             case [[_, "raised", _, int(number)]] if number in record.loads:
-                return self._judge_load(verdict, record.loads[number], record, snapshot, mirror)
+                return self._judge_load(verdict, record.loads[number], record, snapshot, gaps)
             case [[_, "raised" | "absent" as outcome, bytes(text), _]]:
                 return verdict._replace(cause=ImportRaised(decode(text), outcome == "absent"))
         return verdict
@@ -106,7 +108,7 @@ class ImportTrial:
         load: NativeLoad,
         record: ImportRecord,
         snapshot: HostSnapshot,
-        mirror: Mirror,
+        gaps: Gaps,
     ) -> Verdict:
         """Turn the verdict on the whole import into one on the load that failed."""
         plan, before = native_calls.plan_for(load.call), _as_it_was(snapshot, record, load)
@@ -116,7 +118,7 @@ class ImportTrial:
             verdict = Verdict(plan.candidate, whole.cause._replace(check=check))
         finder = LoaderChoice(tuple(record.dll_directories))
         verdict, plan = native_calls.diagnose(verdict, plan, before, finder)
-        verdict = weigh_gaps(verdict, plan, before, mirror)
+        verdict = weigh_gaps(verdict, plan, before, gaps)
         if isinstance(verdict.cause, MissingDependency) and verdict.cause.dependent is None:
             # There is no such library, so the module's own file stands for it.
             cause = verdict.cause._replace(dependent=self._plan.candidate.path)

@@ -32,7 +32,7 @@ def guarded_import(
 ) -> ModuleType:
     """Import a module, unless that fails in a child in a way that would harm the host."""
     check_name(name)
-    settled = policy.settle(strict, timeout)
+    settled = policy.resolve(strict, timeout)
     if name in sys.modules:
         return importlib.import_module(name)
 

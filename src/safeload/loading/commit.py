@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 from .._util import files
@@ -79,7 +78,7 @@ def _is_current(plan: Plan, now: HostSnapshot, gained_keys: set[str]) -> bool:
     """Plan again, which notices a changed file and a dependency that came or went."""
     try:
         library = loader.read(plan.candidate.path)
-        if loader.name_key(library.soname or os.path.basename(library.path)) in gained_keys:
+        if loader.name_key(library.name) in gained_keys:
             return False  # the host has loaded a copy meanwhile
         return make_plan(plan.candidate, plan.is_global, now, plan.finder) == plan
     except Unusable:

@@ -41,8 +41,10 @@ def load(trial: Trial, *, dry_run: bool = False) -> Choice:
 
     choice = Choice(trial.request, tuple(verdicts))
     if not choice.passed:
+        from .diagnosing import find_culprits
+
         # Replay fewer of the host's libraries, to learn whether one of them is to blame.
-        return trial.find_culprits(choice)
+        return find_culprits(trial, choice)
     if dry_run:
         return choice
 

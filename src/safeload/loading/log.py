@@ -115,5 +115,5 @@ def warn_of_doubts(choices: Sequence[Choice], snapshot: HostSnapshot) -> None:
         if majors and cuda not in majors:
             log.warn(f"{name}: {path} is for CUDA {cuda}, beside CUDA {max(majors)}")
         elif driver := catalog.driver_too_old_for(cuda):
-            log.warn(f"{name}: {path} is for CUDA {cuda}, too new for driver {driver}")
+            log.warn(f"{name}: {path} is for CUDA {cuda}, too new for {driver}")
         majors.add(cuda)

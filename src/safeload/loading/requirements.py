@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 
 from .. import catalog
@@ -49,15 +50,26 @@ def unmet_by_exports(request: Request, binary: Binary, entry: catalog.Entry | No
             return Impostor(entry.name, soname=binary.soname)
         if not any(map(entry.owns, binary.exports())):
             return Impostor(entry.name, symbol_prefix=entry.symbol_prefix)
-    missing = binary.lacking(request.symbols)
+    missing = binary.lacking(request.symbols, current_only=True)
     return MissingExports(tuple(missing)) if missing else None
 
 
 def unmet_in_memory(request: Request, library: LoadedLibrary) -> Unmet | None:
-    """Check the requested symbols of a loaded library whose file is gone."""
+    """Check the requested symbols of a loaded library whose file is gone.
+
+    Only the system loader can still tell, and it also counts the library's dependencies.
+    """
     if not request.symbols:
         return None
     handle = native.pin(library.loaded_as, False)
     in_memory = native.as_cdll(library.loaded_as, handle) if handle else None
-    missing = [name for name in request.symbols if not hasattr(in_memory, name)]
+    missing = [name for name in request.symbols if not (in_memory and _has(in_memory, name))]
     return MissingExports(tuple(missing)) if missing else None
+
+
+def _has(library: ctypes.CDLL, symbol: str) -> bool:
+    try:
+        library[symbol]  # `hasattr` would also find ctypes' own attributes
+    except AttributeError:
+        return False
+    return True

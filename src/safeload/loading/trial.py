@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 
 from .. import catalog
 from .._util.record import Record
 from ..binary import Binary
-from ..causes import CALLERS_CHECK, ChildDeath, Hazardous, MissingDependency, SonameTaken, Unusable
-from ..child import sending
+from ..causes import MissingDependency, SonameTaken, Unusable
 from ..errors import ProbeUnavailableError
 from ..planning.dependencies import DependencyFinder
 from ..planning.plan import Plan, make_plan, read_library
 from ..planning.snapshot import HostSnapshot
 from ..probing.exits import check_exit
 from ..probing.mirror import Mirror
-from ..probing.probe import Check, probe
+from ..probing.probe import probe
 from ..probing.verdict import Verdict
 from ..request import Request
 from ..results import Candidate
 from ..search import candidates
-from ..search.target import Target
 from ..system import loader, refusals
 from . import requirements
-from .choice import Choice
+from .checks import callers_checks, health_checks
 
 _MAX_SKIPPED_PRELOADS = 3
 
@@ -123,45 +119,6 @@ class Trial(Record):
                 break
         return results
 
-    def find_culprits(self, choice: Choice) -> Choice:
-        """Add to each failure the host's library that causes it, where there is one."""
-        from ..probing.culprit import CulpritSearch
-
-        search = CulpritSearch(self.snapshot, self.request.timeout, self.mirror.is_cancelled)
-        verdicts = []
-        for verdict in choice.verdicts:
-            if not verdict.reused_copy:
-                verdict = search.run(verdict, partial(self._try_again, verdict))
-            verdicts.append(self._try_check_globally(verdict))
-        return choice._replace(verdicts=tuple(verdicts))
-
-    def _try_check_globally(self, verdict: Verdict) -> Verdict:
-        """Find out whether a check that has crashed needs the library in the global scope.
-
-        A library may open plug-ins that count on its symbols without naming it.
-        """
-        death = verdict.cause
-        if not isinstance(death, ChildDeath) or death.check != CALLERS_CHECK:
-            return verdict
-        if death.status == "timeout" or self.request.is_global or not loader.HAS_SCOPES:
-            return verdict
-        trial = self._replace(request=self.request._replace(is_global=True))
-        again = trial._try_again(verdict, self.mirror, self.snapshot, self.request.timeout)
-        return verdict._replace(cause=death._replace(works_if_global=again.passed))
-
-    def _try_again(
-        self, failure: Verdict, mirror: Mirror, snapshot: HostSnapshot, timeout: float
-    ) -> Verdict:
-        """Try a failed candidate in another host, with no requirement but the one that failed."""
-        request = self.request._replace(
-            version=None, cuda=None, symbols=(), timeout=timeout, is_strict=False
-        )
-        if not (isinstance(failure.cause, ChildDeath) and failure.cause.check == CALLERS_CHECK):
-            request = request._replace(check=None)
-        trial = Trial(request, snapshot, mirror, {}, checks_exit=False, in_any_package=True)
-        plan = trial.plan(failure.candidate)
-        return plan if isinstance(plan, Verdict) else trial.probe(plan)
-
     def _soname_conflict(self, candidate: Candidate, binary: Binary) -> Verdict | None:
         entry = catalog.entry_of(binary)
         if not (binary.soname and entry and entry.is_coupled):
@@ -191,14 +148,14 @@ class Trial(Record):
             binary = loader.read(plan.candidate.path)
             entry = request.target.entry or catalog.entry_of(binary)
             version, cuda = catalog.packaged_version(binary, entry), catalog.cuda_of(binary)
-            health_checks = _health_checks(binary, entry, plan)
-            checks = [*health_checks, *self._callers_checks(binary)]
+            vendors_checks = health_checks(binary, entry, plan)
+            checks = [*vendors_checks, *callers_checks(request, binary)]
 
             verdict = probe(self.mirror, self.snapshot, plan, checks, request.timeout)
             if not verdict.passed:
                 return verdict
 
-            match verdict.answers[: len(health_checks)]:
+            match verdict.answers[: len(vendors_checks)]:
                 case [[str() | None as reported_version, int() | None as reported_cuda]]:
                     version, cuda = version or reported_version, cuda or reported_cuda
             version = version or catalog.version_of(binary, entry)
@@ -214,16 +171,7 @@ class Trial(Record):
         """Complete a pass's hazards by having its child exit. A strict request allows none."""
         if self.checks_exit and plan.files and not self.mirror.keeps_child:
             verdict = check_exit(verdict, self.mirror, self.snapshot, self.request.timeout)
-        if verdict.passed and verdict.hazards and self.request.is_strict:
-            return verdict._replace(cause=Hazardous(verdict.hazards), plan=None)
-        return verdict
-
-    def _callers_checks(self, binary: Binary) -> list[Check]:
-        if self.request.check is None:
-            return []
-        # Unpickling may import modules. The host imported those before this load, so it goes first.
-        setup = "unpickle", sending.pickled(self.request.check, "check")
-        return [Check(CALLERS_CHECK, ("check", os.fsencode(binary.path)), setup)]
+        return verdict.under_strict() if self.request.is_strict else verdict
 
 
 def _loader_missed_a_file(verdict: Verdict, plan: Plan) -> bool:
@@ -232,20 +180,3 @@ def _loader_missed_a_file(verdict: Verdict, plan: Plan) -> bool:
     if not isinstance(cause, MissingDependency):
         return False
     return any(provider.soname == cause.name for provider in plan.files)
-
-
-def _health_checks(binary: Binary, entry: catalog.Entry | None, plan: Plan) -> list[Check]:
-    """Return the vendor's check for a library, whose answer is a version and a CUDA major."""
-    if entry is None or not (entry.version_call or entry.cuda_call):
-        return []
-    stamps = [(part, _bound_file(part, plan), symbol) for part, symbol in entry.stamped_parts]
-    step = "health", os.fsencode(binary.path), entry.version_call, entry.cuda_call, stamps
-    return [Check("health check", step)]
-
-
-def _bound_file(short_name: str, plan: Plan) -> bytes | None:
-    target = Target(short_name, None, (short_name,))
-    for _, provider in plan.bindings:
-        if target.matches(provider.soname or ""):
-            return os.fsencode(provider.path)
-    return None

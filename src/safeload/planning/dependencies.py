@@ -143,7 +143,7 @@ class DependencyFinder(Record):
 
 
 class LoaderChoice(DependencyFinder):
-    """Takes the system loader's own choice, which is all that other code's loads get.
+    """Takes the system loader's own choice, as imports, ctypes and cffi do, with no preloading.
 
     `search` has the DLL directories that the loading process had, and this one lacks.
     """

@@ -93,14 +93,14 @@ class DependencyGraph:
         if loader_choice and provider.identity == files.identity(loader_choice):
             provider = loader.read(loader_choice)  # spelled as the loader will spell it
             if self._finder.preloads_all or self._host_may_overlook(loader_choice, chain[0]):
-                self._make_sure_of(provider, name, chain, is_late)
+                self._preload_or_reject(provider, name, chain, is_late)
         else:
             self.preloads.add(provider)
         self._queue.append((provider, *chain))
         self._providers[loader.name_key(name)] = provider
         return provider
 
-    def _make_sure_of(self, provider: Binary, name: str, chain: Chain, is_late: bool) -> None:
+    def _preload_or_reject(self, provider: Binary, name: str, chain: Chain, is_late: bool) -> None:
         """Keep the host's loader from taking another file than the child's, for one name."""
         if self._finder.may_preload(provider.path) and provider.soname == name:
             self.preloads.add(provider)

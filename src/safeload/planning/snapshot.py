@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
     from .plan import Plan
 
-Imports = Mapping[str, Sequence[str]]  # by a library's path: its package, and the module that it is
+# By a library's path: the package that owns the library, and then its extension module.
+Imports = Mapping[str, Sequence[str]]
 
 
 class Settings(Record):

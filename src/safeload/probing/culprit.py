@@ -134,9 +134,11 @@ class CulpritSearch:
         libraries = self._snapshot.libraries
         # An empty plan shows which of the libraries a child can load at all.
         probe(mirror, self._host_with(libraries), Plan(plan.candidate), [], seconds)
-        replays = replay.in_order([each for each in libraries if each not in mirror.unreplayed])
-        lessons = replay.steps_for(replays, self._imports, (), seconds)
-        checks = [*checks, *[Check("replay", step) for _, step in lessons]]
+        replays = replay.in_order(
+            [each for each in libraries if each not in mirror.gaps.unreplayed]
+        )
+        replay_steps = replay.steps_for(replays, self._imports, (), seconds)
+        checks = [*checks, *[Check("replay", step) for _, step in replay_steps]]
         return probe(mirror, self._host_with([]), plan, checks, seconds).passed
 
 

@@ -44,7 +44,7 @@ class Holdings:
         has_file = self._covers(file_of(library), is_global)
         return not (has_file and self._aliases.issuperset(aliases_of(library)))
 
-    def exceed(
+    def have_extras(
         self, snapshot: HostSnapshot, replayable: Sequence[LoadedLibrary], steps: Sequence[Step]
     ) -> bool:
         """Say whether there is anything here that neither the snapshot nor the steps have."""

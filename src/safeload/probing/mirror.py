@@ -13,6 +13,7 @@ from ..parent import Step, StepFailure, never, was_killed
 from ..planning.snapshot import HostSnapshot
 from ..system import process
 from . import replay
+from .gaps import Gaps
 from .replay import Subject, file_of
 from .replica import Outcome, Replica
 
@@ -39,9 +40,7 @@ class Mirror:
     ) -> None:
         self.is_cancelled = is_cancelled
         self.is_warm = is_warm
-        self.unreplayed: list[LoadedLibrary] = []  # the host's libraries that the child lacks
-        self.missing_aliases: list[str] = []  # the names that only the host's libraries serve
-        self.is_exact = True  # the child has all of the host's libraries, from the same files
+        self.gaps = Gaps()  # of the latest replay
         self._idle = idle
         self._replica: Replica | None = None
 
@@ -131,14 +130,14 @@ class Mirror:
             was_new = replica.is_new
             memory_kills = process.memory_kills() if deaths else None
 
-            victim, death = None, replica.follow(snapshot.settings(), self._idle, seconds)
+            fatal_item, death = None, replica.follow(snapshot.settings(), self._idle, seconds)
             if death is None and not replica.is_in_step(snapshot):
                 replayable, left_out = replay.split(snapshot.loaded, seconds)
-                if replica.holdings.exceed(snapshot, replayable, steps):
-                    replica.is_idle = True
+                if replica.holdings.have_extras(snapshot, replayable, steps):
+                    replica.is_idle = True  # so that it exits normally, and is not killed
                     self.end_child()
                     continue
-                victim, death = replica.catch_up(snapshot, replayable, seconds)
+                fatal_item, death = replica.catch_up(snapshot, replayable, seconds)
                 self._note_gaps(replica, snapshot, left_out)
             if death is None:
                 return replica
@@ -147,23 +146,23 @@ class Mirror:
             if not was_new:  # the child may have been stopped or killed while it was idle
                 continue
             _raise_if_out_of_memory(death, memory_kills)
-            deaths = deaths + 1 if victim == suspect else 1
-            suspect = victim
+            if fatal_item != suspect:  # only repeated deaths of one library count against it
+                suspect, deaths = fatal_item, 0
+            deaths += 1
             if deaths >= _deaths_to_believe(death):
-                _give_up_on(victim, death, snapshot, seconds)
+                _give_up_on(fatal_item, death, snapshot, seconds)
 
     def _note_gaps(
         self, replica: Replica, snapshot: HostSnapshot, left_out: list[LoadedLibrary]
     ) -> None:
         refused = [each for each in snapshot.loaded if file_of(each) in replica.refused]
-        self.unreplayed = left_out + refused
-        self.missing_aliases = replica.missing_aliases
         has_replaced = any(library.deleted for library in snapshot.loaded)
-        self.is_exact = not (self.unreplayed or self.missing_aliases or has_replaced)
-        has_extras = self.is_warm and replica.holdings.exceed(snapshot, (), ())
-        replica.mark_in_step(
-            snapshot if self.is_warm and self.is_exact and not has_extras else None
+        self.gaps = Gaps(left_out + refused, replica.missing_aliases, has_replaced)
+        is_exact = not self.gaps.has_any
+        is_in_step = (
+            self.is_warm and is_exact and not replica.holdings.have_extras(snapshot, (), ())
         )
+        replica.mark_in_step(snapshot if is_in_step else None)
 
 
 def _deaths_to_believe(death: ChildDeath) -> int:
@@ -173,11 +172,11 @@ def _deaths_to_believe(death: ChildDeath) -> int:
 
 
 def _give_up_on(
-    victim: Subject | None, death: ChildDeath, snapshot: HostSnapshot, seconds: float
+    fatal_item: Subject | None, death: ChildDeath, snapshot: HostSnapshot, seconds: float
 ) -> None:
-    if victim is None:
+    if fatal_item is None:
         raise ProbeUnavailableError(f"the child {death.fate} before it loaded anything")
-    replay.give_up_on(victim, death, snapshot, seconds)
+    replay.give_up_on(fatal_item, death, snapshot, seconds)
 
 
 def _raise_if_out_of_memory(failure: StepFailure | None, kills_before: int | None) -> None:

@@ -27,15 +27,19 @@ from ..planning.snapshot import HostSnapshot
 from ..results import Candidate
 from ..system import loader, native
 from .exits import check_exit
+from .gaps import weigh_gaps
 from .mirror import Mirror
-from .probe import probe, weigh_gaps
+from .probe import probe
 from .verdict import Verdict
 
 _OWN_DESCRIPTORS = ("/proc/self/fd/", "/dev/fd/")
 
 
 def judge(call: Call, mirror: Mirror, snapshot: HostSnapshot, timeout: float) -> Verdict:
-    """Make a call in a mirror of the snapshot. If the host may go ahead, so may the child live."""
+    """Make a call in a mirror of the snapshot.
+
+    The child is kept only if the host may make the call too.
+    """
     plan = plan_for(call)
     candidate = plan.candidate
     # Where a bare name leads is only a guess, until a child has opened it.
@@ -47,7 +51,7 @@ def judge(call: Call, mirror: Mirror, snapshot: HostSnapshot, timeout: float) ->
     if verdict.passed:
         return _complete_pass(verdict, plan, mirror, snapshot, timeout)
     verdict, plan = diagnose(verdict, plan, snapshot, LoaderChoice())
-    verdict = weigh_gaps(verdict, plan, snapshot, mirror)
+    verdict = weigh_gaps(verdict, plan, snapshot, mirror.gaps)
     if isinstance(verdict.cause, ChildDeath | StartupException):
         return find_culprit(verdict, call, snapshot, timeout)
     return verdict
@@ -143,7 +147,7 @@ def _complete_pass(
     if doubt:
         return Verdict(plan.candidate, doubt)
     has_new_folder = any(map(loader.may_be_overlooked, set(map(os.path.dirname, added[1:]))))
-    if mirror.is_exact and mirror.keeps_child and not has_new_folder:
+    if not mirror.gaps.has_any and mirror.keeps_child and not has_new_folder:
         return verdict
 
     try:
@@ -151,7 +155,7 @@ def _complete_pass(
     except Unusable as error:  # the child has loaded the files, whatever the reader makes of them
         if isinstance(error.cause, AmbiguousDependency):
             return Verdict(plan.candidate, error.cause)
-    verdict = weigh_gaps(verdict._replace(plan=plan), plan, snapshot, mirror)
+    verdict = weigh_gaps(verdict._replace(plan=plan), plan, snapshot, mirror.gaps)
     if verdict.passed and not mirror.keeps_child:
         return check_exit(verdict, mirror, snapshot, timeout)
     return verdict

@@ -1,4 +1,4 @@
-"""The one way to probe."""
+"""Carries out a plan and its checks in a mirror, and turns what happens into a verdict."""
 
 from __future__ import annotations
 
@@ -6,15 +6,14 @@ import os
 from collections.abc import Sequence
 
 from .._util.record import Record
-from ..already_loaded import LoadedLibrary
-from ..causes import CheckFailed, ChildDeath, StartupException, UnreplayableLibrary
+from ..causes import CheckFailed, ChildDeath, StartupException
 from ..child.protocol import REIMPORT_VARIABLE
 from ..errors import ProbeUnavailableError
 from ..parent import Step, StepFailure
 from ..planning.plan import Plan
 from ..planning.snapshot import HostSnapshot
-from ..system import loader
 from . import traces
+from .gaps import weigh_gaps
 from .mirror import Mirror
 from .verdict import Verdict
 
@@ -33,7 +32,7 @@ def probe(
     """Carry out a plan and then its checks, in a child that mirrors the snapshot."""
     verdict = _probe_once(mirror, snapshot, plan, checks, timeout)
     if _is_crash(verdict) and snapshot.is_whole and snapshot.imports is None:
-        return _second_opinion(mirror, snapshot, plan, checks, timeout) or verdict
+        return _retry_with_imports(mirror, snapshot, plan, checks, timeout) or verdict
     return verdict
 
 
@@ -43,7 +42,7 @@ def _is_crash(verdict: Verdict) -> bool:
     return isinstance(verdict.cause, StartupException)
 
 
-def _second_opinion(
+def _retry_with_imports(
     mirror: Mirror, snapshot: HostSnapshot, plan: Plan, checks: Sequence[Check], timeout: float
 ) -> Verdict | None:
     """Return the pass of a child that has replayed the host's imports too, if that child passes.
@@ -88,9 +87,9 @@ def _probe_once(
     elif failed_step < first_check:
         verdict = _failed_open(failure, os.fsdecode(steps[failed_step][1]), plan, snapshot)
     else:
-        verdict = _failed_check(failure, checks[failed_step - first_check], plan)
+        verdict = failed_check(failure, checks[failed_step - first_check], plan)
     verdict = verdict._replace(output=outcome.output, events=outcome.events)
-    return weigh_gaps(verdict, plan, snapshot, mirror)
+    return weigh_gaps(verdict, plan, snapshot, mirror.gaps)
 
 
 def _pass(plan: Plan, opens_values: Sequence[object], answers: Sequence[object]) -> Verdict:
@@ -104,50 +103,6 @@ def _pass(plan: Plan, opens_values: Sequence[object], answers: Sequence[object])
     )
 
 
-def weigh_gaps(verdict: Verdict, plan: Plan, snapshot: HostSnapshot, mirror: Mirror) -> Verdict:
-    """Correct a verdict on a plan that relies on something in which the child differed."""
-    if mirror.is_exact:
-        return verdict
-    lacking = _what_the_child_lacked(plan, snapshot, mirror)
-    if lacking:  # then the child's result says nothing about the host
-        return Verdict(plan.candidate, UnreplayableLibrary(), lacking)
-    if verdict.passed and plan.files and _binds_to_replaced_library(plan, snapshot):
-        return verdict._replace(hazards=(*verdict.hazards, "replaced-dependency"))
-    return verdict
-
-
-def _what_the_child_lacked(
-    plan: Plan, snapshot: HostSnapshot, mirror: Mirror
-) -> LoadedLibrary | None:
-    """Find a library that the plan relies on, and that the child did not have by that name."""
-    for library in mirror.unreplayed:
-        if library.path in plan.borrowed:
-            return library
-    for binary in plan.files:
-        for name in binary.needed:
-            if name in mirror.missing_aliases:
-                return snapshot.by_key.get(name)
-    return None
-
-
-def _binds_to_replaced_library(plan: Plan, snapshot: HostSnapshot) -> bool:
-    # The runtimes stay compatible across an upgrade, and nearly every library binds to them.
-    replaced = [
-        each for each in snapshot.loaded if each.deleted and not loader.is_runtime(each.key)
-    ]
-    if not replaced:
-        return False
-    borrowed = [library for library in snapshot.libraries if library.path in plan.borrowed]
-    if any(library in replaced for library in snapshot.with_dependencies(borrowed)):
-        return True
-    # A global library also serves those that do not name it.
-    providers = [library.binary for library in replaced if library.is_global and library.binary]
-    if not providers:
-        return False
-    symbols = {symbol for binary in plan.files for _, symbol in binary.imports()}
-    return any(not symbols.isdisjoint(provider.exports()) for provider in providers)
-
-
 def _failed_open(failure: StepFailure, path: str, plan: Plan, snapshot: HostSnapshot) -> Verdict:
     if not isinstance(failure, ChildDeath):
         from . import blame
@@ -159,7 +114,8 @@ def _failed_open(failure: StepFailure, path: str, plan: Plan, snapshot: HostSnap
     return Verdict(plan.candidate, cause, failed_file=failed_file, suspects=suspects)
 
 
-def _failed_check(failure: StepFailure, check: Check, plan: Plan) -> Verdict:
+def failed_check(failure: StepFailure, check: Check, plan: Plan) -> Verdict:
+    """Return the verdict on a plan whose check has failed, or has ended the child."""
     if isinstance(failure, ChildDeath):
         return Verdict(plan.candidate, failure._replace(file=plan.candidate.path, check=check.name))
     return Verdict(plan.candidate, CheckFailed(check.name, failure.text))

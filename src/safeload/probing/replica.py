@@ -55,7 +55,7 @@ class Replica:
         self._settings = settings._replace(dll_directories=[])  # those are not inherited
         self._stack_size: int | None = None
         self._footprint: object = None  # None if it is out of date
-        self._lead: list[int] | None = None  # see `is_in_step`
+        self._difference_in_step: list[int] | None = None  # see `is_in_step`
 
     def can_follow(self, settings: Settings, runs_python: bool) -> bool:
         """Say whether the child can take on a host's settings without a restart."""
@@ -102,13 +102,16 @@ class Replica:
 
         The loader's counts tell, at a cost that does not grow with the number of libraries.
         """
-        return self._lead is not None and self._lead == self._lead_of(snapshot)
+        return (
+            self._difference_in_step is not None
+            and self._difference_in_step == self._count_difference(snapshot)
+        )
 
     def mark_in_step(self, snapshot: HostSnapshot | None) -> None:
         """Note that the child has exactly a snapshot's libraries. None says that it has not."""
-        self._lead = self._lead_of(snapshot) if snapshot else None
+        self._difference_in_step = self._count_difference(snapshot) if snapshot else None
 
-    def _lead_of(self, snapshot: HostSnapshot) -> list[int] | None:
+    def _count_difference(self, snapshot: HostSnapshot) -> list[int] | None:
         if snapshot.change_counts is None or snapshot.plans or snapshot.imports:
             return None
         match self._footprint:
@@ -119,11 +122,13 @@ class Replica:
     def catch_up(
         self, snapshot: HostSnapshot, libraries: Sequence[LoadedLibrary], seconds: float
     ) -> tuple[Subject | None, ChildDeath | None]:
-        """Replay what the child lacks. If the child dies, return of what, and how."""
+        """Replay what the child lacks. If it dies, return the fatal item and the death."""
         replays = [each for each in replay.in_order(libraries) if self.holdings.lacks(*each)]
-        lessons = replay.steps_for(replays, snapshot.imports, self.holdings.modules, seconds)
-        self.child.send([*[step for _, step in lessons], ("prepare",), _FOOTPRINT], seconds)
-        for subject, _ in lessons:
+        replay_steps = replay.steps_for(replays, snapshot.imports, self.holdings.modules, seconds)
+        self.child.send(
+            [*[step for _, step in replay_steps], ("finish_replay",), _FOOTPRINT], seconds
+        )
+        for subject, _ in replay_steps:
             answer = self.child.receive(seconds)
             if isinstance(answer, ChildDeath):
                 return subject, answer
@@ -141,7 +146,7 @@ class Replica:
             raise ProbeUnavailableError(f"the child could not set itself up: {aliases.text}")
         last = aliases if isinstance(aliases, ChildDeath) else self.child.receive(seconds)
         if isinstance(last, ChildDeath):  # a library's timer or thread has ended the child
-            return lessons[-1][0] if lessons else None, last
+            return replay_steps[-1][0] if replay_steps else None, last
         self._footprint = last
         self.missing_aliases = traces.split_names(aliases) if isinstance(aliases, bytes) else []
         return None, None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .._util.record import Record
 from ..already_loaded import LoadedLibrary
-from ..causes import Cause, Interference, StepError, Unproven
+from ..causes import Cause, Hazardous, Interference, StepError, Unproven
 from ..planning.plan import Plan
 from ..results import Candidate
 
@@ -25,7 +25,7 @@ class Verdict(Record):
     hazards: tuple[str, ...] = ()
     failed_file: str | None = None  # the file of the plan that did not open, unless it hung
     suspects: tuple[str, ...] = ()  # the dependencies that came with an open that crashed
-    refusal: StepError | None = None  # the system loader's own words for that
+    refusal: StepError | None = None  # the system loader's error, if it refused `failed_file`
     added: tuple[str, ...] = ()  # the files that the plan's opens brought in
     events: Sequence[object] = ()  # what the child reported while it imported a module
 
@@ -54,6 +54,12 @@ class Verdict(Record):
     def reused_copy(self) -> LoadedLibrary | None:
         """The candidate as the host has it, unless only an earlier member's plan brings it in."""
         return self.loaded_copy if self.candidate.found_via == "loaded" else None
+
+    def under_strict(self) -> Verdict:
+        """Return the verdict for a strict caller, to whom a hazard is a failure."""
+        if self.passed and self.hazards:
+            return self._replace(cause=Hazardous(self.hazards), plan=None)
+        return self
 
 
 def passing(verdicts: Sequence[Verdict]) -> Verdict | None:

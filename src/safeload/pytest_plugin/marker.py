@@ -12,8 +12,7 @@ import pytest
 from .. import request
 from .._util import paths
 
-_LOAD_KEYWORDS = ("search", "cuda", "scope", "timeout", "strict")
-_KEYWORDS = (*_LOAD_KEYWORDS, *request.MEMBER_KEYS, "per", "env")
+_KEYWORDS = (*request.SHARED_KEYS, *request.MEMBER_KEYS, "per", "env")
 
 
 def marks_of(item: pytest.Item) -> list[pytest.Mark]:
@@ -82,7 +81,7 @@ def _parse_env(env: object) -> dict[str, str | None]:
 
 
 def _parse_targets(mark: pytest.Mark) -> list[request.Request]:
-    shared = _pick(mark, _LOAD_KEYWORDS)
+    shared = _pick(mark, request.SHARED_KEYS)
     requests: list[tuple[Any, request.Request]] = []
     for targets in mark.args or [()]:  # with no target, this still checks the keywords
         requests += request.parse_many(targets, **shared).items()

@@ -99,27 +99,13 @@ def discovered_roots(layout: Layout, entry: Entry | None) -> Iterator[Place]:
 
 
 def _root_around_system_copy(name: str, layout: Layout) -> str | None:
-    target = Target(name, None, (name,))
+    target = Target.for_stem(name)
     for folder in [*loader.library_path(), *loader.system_folders(target.matches)]:
         for newest in files_in(folder, target)[:1]:
             root = layout.root_of(paths.real(newest)) or layout.root_of(newest)
             if root and not is_stub(newest):
                 return root
     return None
-
-
-def describe(places: Iterable[Place]) -> list[str]:
-    """Return a numbered line for each place. All the wheels of one site-packages share a line."""
-    sites = list(module_path())
-    lines = []
-    for folder, found_via in places:
-        if found_via == "wheel":
-            above = [site for site in sites if folder.startswith(site + os.sep)]
-            folder = max(above, key=len, default=folder)
-        elif not os.path.isdir(folder):
-            found_via += ", not a folder"
-        lines.append(f"{folder} ({found_via})")
-    return [f"  {number}. {line}" for number, line in enumerate(dict.fromkeys(lines), 1)]
 
 
 def _via(folders: Iterable[str], found_via: str) -> Iterator[Place]:

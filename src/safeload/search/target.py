@@ -25,11 +25,16 @@ class Target(Record):
     def for_name(cls, name: str) -> Target:
         """Make the target for a short name, which a variable may pin to one file."""
         entry = catalog.by_name(name)
-        target = cls(entry.name, entry, entry.stems) if entry else cls(name, None, (name,))
+        target = cls(entry.name, entry, entry.stems) if entry else cls.for_stem(name)
         pin = paths.tidy(os.environ.get(target.pin_variable, ""))
         if pin:
             return target._replace(file=Candidate(paths.absolute(pin), "pin"))
         return target
+
+    @classmethod
+    def for_stem(cls, stem: str) -> Target:
+        """Make the target for any file with this short name, whatever the catalog or a pin says."""
+        return cls(stem, None, (stem,))
 
     @classmethod
     def for_file_name(cls, file_name: str) -> Target:

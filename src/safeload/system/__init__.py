@@ -7,4 +7,6 @@ Each package states its contract in its `__init__`, and has one file for each sy
 - `process` starts, watches and ends a child.
 - `loader` models the system loader's rules for names and folders.
 - `refusals` interprets the system loader's errors.
+
+`processor` lists the processor's features, for both systems.
 """

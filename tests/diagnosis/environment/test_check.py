@@ -283,3 +283,18 @@ def test_an_import_that_calls_sys_exit_is_only_a_note(site):
     native_wheel(site, "fussy")
     (site / "fussy/__init__.py").write_text("import sys; sys.exit('needs a config')")
     assert "needs a config" in the_problem("import-failed", "note", "fussy").message
+
+
+def test_an_exception_that_cannot_be_printed_is_still_reported(site):
+    source = "class Mute(Exception):\n    __str__ = None\nraise Mute"
+    native_wheel(site, "mute")
+    (site / "mute/__init__.py").write_text(source)
+    assert "raises Mute: <unprintable>" in the_problem("import-failed", "note", "mute").message
+
+
+@linux
+def test_the_report_names_no_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/al")
+    monkeypatch.setenv("CUDA_HOME", "/home/al/a /home/al:/home/alex:/x/home/al/b")
+    variables = safeload.check_environment("msgpack").machine["variables"]
+    assert variables["CUDA_HOME"] == "~/a ~:/home/alex:/x/home/al/b"

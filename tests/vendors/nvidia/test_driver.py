@@ -6,7 +6,7 @@ import pytest
 
 import safeload
 from safeload.system import loader
-from safeload.vendors.nvidia import driver, driver_rules
+from safeload.vendors.nvidia import driver, driver_advice, driver_rules
 from support import (
     HANG,
     SEGFAULT,
@@ -24,6 +24,7 @@ from support import (
     python,
     script,
     start_host,
+    truncate,
 )
 
 linux = pytest.mark.linux
@@ -55,7 +56,7 @@ def doctors_problems(folder, status, **env):
         ("return 999;", "unknown error", "dmesg"),
         ("return 12345;", "cuInit gives 12345", "cuda.h"),
         (SEGFAULT, "in cuInit", "install the driver again"),
-        (HANG, "hung for 3 s in cuInit", "install the driver again"),
+        (HANG, "hung for 3 s in cuInit", "raise SAFELOAD_TIMEOUT"),
     ],
 )
 def test_each_failure_of_cuinit_has_its_meaning_and_fix(
@@ -92,12 +93,41 @@ def test_no_device_is_a_fault_only_if_the_machine_has_one(tmp_path, monkeypatch)
     def severities():
         return [each.severity for each in driver_rules.conflicts([binary], lambda _: True)]
 
-    monkeypatch.setattr(driver_rules, "_has_gpu_on_bus", lambda: False)
+    monkeypatch.setattr(driver_advice, "_has_gpu_on_bus", lambda: False)
     assert severities() == []
-    monkeypatch.setattr(driver_rules, "_has_gpu_on_bus", lambda: True)
+    monkeypatch.setattr(driver_advice, "_has_gpu_on_bus", lambda: True)
     assert severities() == ["error"]
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert severities() == ["warning"]
+    for visible, severity in {"": "warning", "-1": "warning", "0": "error", "0,1": "error"}.items():
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        assert severities() == [severity]
+
+
+def checks_problems(folder, *packages, **env):
+    report = as_json("check", *packages, env={"LD_LIBRARY_PATH": folder, **env}, status=1)
+    return [each for each in report["problems"] if each["kind"] == "driver"]
+
+
+@linux
+def test_check_reports_a_damaged_driver(tmp_path):
+    truncate(stand_in_driver(tmp_path))
+    (problem,) = checks_problems(tmp_path, "msgpack")
+    assert ("truncated" in problem["message"], problem["severity"]) == (True, "error")
+
+
+@linux
+def test_check_reports_a_driver_that_is_too_old_for_a_wheel_that_nothing_imports(tmp_path):
+    stand_in_driver(tmp_path, cuda=12060)
+    (problem,) = checks_problems(tmp_path, "nvidia-cuda-runtime", PYTHONPATH=package("cuda13"))
+    assert "is for CUDA 13, which the driver for CUDA 12.6 cannot run" in problem["message"]
+
+
+@linux
+def test_a_driver_that_the_loader_cannot_find_is_a_warning(tmp_path, monkeypatch):
+    need(loader.resolve(driver.SONAME) is None, "a machine with no driver")
+    stand_in_driver(tmp_path)
+    monkeypatch.setattr(driver, "LAYOUT", driver.LAYOUT._replace(driver_folders=(str(tmp_path),)))
+    (problem,) = [each for each in driver_rules.of_machine() if "by name" in each.message]
+    assert (problem.severity, f"LD_LIBRARY_PATH={tmp_path}" in problem.remedy) == ("warning", True)
 
 
 @linux

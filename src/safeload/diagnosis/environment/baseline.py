@@ -97,7 +97,7 @@ def _compare(start: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iter
         elif isinstance(before, list) and isinstance(after, list):
             changes = [f"-{item}" for item in before if item not in after]
             changes += [f"+{item}" for item in after if item not in before]
-            yield f"{start}{name}: {' '.join(changes)}"
+            yield f"{start}{name}: {' '.join(changes) or 'in another order'}"
         else:
             yield _change(start + name, before, after)
 

@@ -9,7 +9,7 @@ from ... import catalog, causes
 from ..._util import paths
 from ...explain import absences, explain
 from ...installed import requirements
-from ...installed.package import NativeFile, Package
+from ...installed.package import Holding, Package
 from ...planning.order import dependencies_first
 from ...probing.verdict import Verdict
 from ...results import Conflict
@@ -27,7 +27,9 @@ class RootCauses:
         self._from_records = from_records
         self._by_key = {package.key: package for package in installed}
         self._by_name = {package.name: package for package in installed if package.files}
-        self._files = {_key(file.path): (each, file) for each in installed for file in each.files}
+        self._files = {
+            _key(file.path): Holding(each, file) for each in installed for file in each.files
+        }
         self._file_faults: dict[str, Hashable] = {}  # by a file's path, and by its name
         self._package_faults: dict[Package, Hashable] = {}
         for finding in from_records:
@@ -38,7 +40,7 @@ class RootCauses:
                 for name in finding.conflict.packages:
                     self._package_faults.setdefault(self._by_name[name], finding.root)
 
-    def owner_of(self, path: str) -> tuple[Package, NativeFile] | None:
+    def owner_of(self, path: str) -> Holding | None:
         """Return the package that has recorded a file, and its record of that file."""
         return self._files.get(_key(path))
 
@@ -99,20 +101,18 @@ class RootCauses:
         # An absent library has no path, so its name stands for it in a baseline.
         absent = [cause.name] if isinstance(cause, causes.MissingDependency) else []
         held = self.owner_of(blamed)
-        names = tuple(dict.fromkeys([package.name, *([held[0].name] if held else [])]))
+        names = tuple(dict.fromkeys([package.name, *([held.package.name] if held else [])]))
         conflict = Conflict(
             kind, severity, (blamed, *absent), f"{occasion}: {problem}", remedy, names
         )
-        is_nameless = isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK
-        return Finding(
-            root, conflict, package, fate=problem.rpartition(": ")[2] if is_nameless else None
-        )
+        if isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK:
+            return Finding(root, conflict, package, fate=cause.fate)  # no file is to blame
+        return Finding(root, conflict, package)
 
     def _root_of(self, cause: causes.Cause | None, blamed: str, status: str) -> Hashable:
         suspects = [_key(blamed)]
         if isinstance(cause, causes.MissingDependency):
-            entry = catalog.by_file_name(cause.name)
-            if entry and entry.is_driver:
+            if catalog.is_driver(cause.name):
                 return _NO_DRIVER
             suspects += [loader.name_key(cause.name), _key(cause.name)]
         elif isinstance(cause, causes.UndefinedSymbol):
@@ -123,8 +123,8 @@ class RootCauses:
                 return self._file_faults[suspect]
 
         held = self.owner_of(blamed)
-        if held and held[0] in self._package_faults:
-            return self._package_faults[held[0]]
+        if held and held.package in self._package_faults:
+            return self._package_faults[held.package]
         violation = None
         if isinstance(cause, causes.MissingDependency):
             violation = absences.violation_behind(cause)
@@ -135,18 +135,18 @@ class RootCauses:
         if isinstance(cause, causes.MissingDependency):
             return status, cause.name
         if isinstance(cause, causes.UndefinedSymbol):  # one library that is too old lacks many
-            return status, cause.provider or (held[0] if held else blamed)
+            return status, cause.provider or (held.package if held else blamed)
         return status, blamed
 
     def _corruption(self, cause: causes.Cause | None, blamed: str) -> Finding | None:
         """Hash a file that has crashed. Only now does it matter that it differs from its record."""
         held = self.owner_of(blamed)
         is_crash = isinstance(cause, causes.ChildDeath | causes.StartupException)
-        if held is None or not is_crash or held[0] in self._package_faults:
+        if held is None or not is_crash or held.package in self._package_faults:
             return None
-        if held[1].is_as_recorded() is False:
+        if held.file.is_as_recorded() is False:
             detail = f"{blamed} does not load, and is no longer the file that was installed"
-            return records.damage(held[0], [blamed], detail)
+            return records.damage(held.package, [blamed], detail)
         return None
 
 

@@ -7,14 +7,18 @@ from functools import partial
 
 import psutil
 
+from ... import catalog
 from ..._util.parallel import Item, T, run_all
 from ..._util.wording import near_name
-from ...installed import conda
+from ...installed import environment
 from ...installed.package import Package, normalise
 from ...results import Report
+from ...system import loader
+from ...vendors.nvidia import driver_rules, libraries
 from ..leftovers import Leftovers
 from . import facts, findings, records, together
 from .causes import RootCauses
+from .findings import Finding
 from .package_trial import PackageTrial, TrialResult
 
 FORMAT = 1
@@ -28,7 +32,7 @@ def check(
     show_progress: Callable[[str], None] = lambda text: None,
 ) -> Report:
     """Check the named packages, or else every package that has native files."""
-    installed = conda.with_wheels()
+    installed = environment.packages()
     chosen = _choose(names, installed)
 
     # 1. Compare the files with their records, and the versions with the requirements. This covers
@@ -54,12 +58,28 @@ def check(
     found = [
         finding for each in (*[result.findings for result in results], *joint) for finding in each
     ]
-    found = causes.records_concerning(chosen, found) + found + facts.driver_findings()
+
+    # 4. Start the driver in a child, and make one problem of each root cause.
+    found = causes.records_concerning(chosen, found) + found + _driver_findings(chosen)
     problems = findings.merge(findings.blame_requirements(found, causes))
     packages = tuple(map(facts.of_package, chosen))
     return Report(
         FORMAT, findings.are_tolerable(problems, is_strict), facts.of_machine(), packages, problems
     )
+
+
+def _driver_findings(chosen: Sequence[Package]) -> list[Finding]:
+    """Say whether the driver starts, and can run NVIDIA's libraries among these packages."""
+    paths = [
+        file.path
+        for package in chosen
+        for file in package.files
+        if libraries.by_file_name(file.name)
+    ]
+    binaries = filter(None, map(loader.try_read, paths))
+    # A package's own copy of the driver is not the one in use.
+    users = [each for each in binaries if not catalog.is_driver(each.name)]
+    return list(map(Finding.of, driver_rules.of_machine(users)))
 
 
 def _choose(names: Sequence[str], installed: Sequence[Package]) -> list[Package]:

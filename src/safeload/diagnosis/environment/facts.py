@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 from typing import Any
 
 import psutil
@@ -12,8 +13,7 @@ from ... import __version__
 from ...binary import BadBinary
 from ...installed.package import NativeFile, Package
 from ...system import loader, processor
-from ...vendors.nvidia import driver, driver_rules
-from .findings import Finding
+from ...vendors.nvidia import driver
 
 # Whole names, because a prefix such as "LD_" could match a variable that holds a secret.
 _VARIABLES = (
@@ -44,13 +44,14 @@ def of_machine() -> dict[str, Any]:
 
 
 def _without(home: str, value: str) -> str:
-    entries = value.split(os.pathsep)
-    if home:
-        is_at_home = [f"{entry}{os.sep}".startswith(f"{home}{os.sep}") for entry in entries]
-        entries = [
-            "~" + e[len(home) :] if at else e for e, at in zip(entries, is_at_home, strict=True)
-        ]
-    return os.pathsep.join(entries)
+    """Write the home folder as "~" in a list of paths. LD_PRELOAD may have blanks between them."""
+    if not home:
+        return value
+    separators = re.escape(f"{os.pathsep} ")
+    at_start_of_entry = (
+        rf"(?<![^{separators}]){re.escape(home)}(?![^{separators}{re.escape(os.sep)}])"
+    )
+    return re.sub(at_start_of_entry, "~", value)
 
 
 def of_package(package: Package) -> dict[str, Any]:
@@ -66,8 +67,3 @@ def _of_file(file: NativeFile) -> dict[str, Any]:
     except BadBinary:
         build_id = None
     return {"path": file.relative, "size": size, "build_id": build_id}
-
-
-def driver_findings() -> list[Finding]:
-    """Start the driver in a child, if this machine has one."""
-    return [Finding((each.kind, frozenset(each.paths)), each) for each in driver_rules.of_machine()]

@@ -25,6 +25,12 @@ class Finding:
     # Set if no file is to blame. A required package that has the same fate is then the root.
     fate: Hashable = None
 
+    @classmethod
+    def of(cls, conflict: Conflict) -> Finding:
+        """Wrap a broken rule. All that ask the same of the driver are one problem."""
+        detail = conflict.remedy if conflict.kind == "driver" else frozenset(conflict.paths)
+        return cls((conflict.kind, detail), conflict)
+
 
 def blame_requirements(found: Sequence[Finding], causes: RootCauses) -> list[Finding]:
     """Give a finding the root of a required package that fails in the same way."""

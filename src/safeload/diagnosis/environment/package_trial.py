@@ -15,9 +15,8 @@ from ...isolation.record import ImportRecord
 from ...planning.snapshot import HostSnapshot
 from ...probing.verdict import Verdict
 from ...results import Conflict
-from ..imports import exit_hazard
 from ..leftovers import Leftovers
-from ..series import ImportSeries
+from ..series import ImportSeries, exit_hazard
 from .causes import RootCauses
 from .findings import Finding
 from .unopened import UnopenedFiles
@@ -72,7 +71,9 @@ class PackageTrial:
         for load in record.loads.values():
             self._tried.update([absolute(load.call.name), *(load.added or ())])
             yield from self._hazards(load.added[0] if load.added else "", load.hazards, "warning")
-        swallowed = trial.swallowed_failures(verdict, self._series.look()) if record.refused else []
+        swallowed = (
+            trial.swallowed_failures(verdict, self._series.snapshot()) if record.refused else []
+        )
         own = [each for each in swallowed if self._is_own(each)]
         for each in own:
             yield self._finding(each, "load-failed", "error", f"import {name} fails to open a file")
@@ -85,7 +86,7 @@ class PackageTrial:
         if isinstance(verdict.cause, MissingDependency) and os.path.dirname(verdict.cause.name):
             path = verdict.cause.name
         held = self._causes.owner_of(path)
-        return held is not None and held[0] is self._package
+        return held is not None and held.package is self._package
 
     def _exception(
         self, name: str, cause: ImportRaised, record: ImportRecord, swallowed: Sequence[Verdict]
@@ -141,7 +142,7 @@ class PackageTrial:
     def _hazards(self, path: str, hazards: Sequence[str], severity: str) -> Iterator[Finding]:
         held = self._causes.owner_of(path) if hazards else None
         if hazards:
-            name = held[0].name if held else self._package.name
+            name = held.package.name if held else self._package.name
             message = f"{path} {explain_doubts(tuple(hazards), None).problem}"
             conflict = Conflict(
                 "hazard", severity, (path,), message, f"use another build of {name}", (name,)
@@ -149,8 +150,10 @@ class PackageTrial:
             yield Finding(("hazard", name, *hazards), conflict)
 
     def _exit(self) -> list[Finding]:
-        # The first process has also opened files that a program never would.
-        death = self._series.exit() and self._series.exit()
+        if self._series.exit() is None:
+            return []
+        # That process had also opened files that a program never would. The next has only imports.
+        death = self._series.exit()
         if death is None:
             return []
         paths = [file.path for file in self._package.files if file.path in self._series.importers]

@@ -132,7 +132,7 @@ def _violation(need: Need) -> Finding:
     assert need.provider is not None
     names = need.dependent.name, need.provider.name
     message = remedies.describe_violation(need)
-    conflict = Conflict("requirement", "warning", (), message, remedies.meet(need), names)
+    conflict = Conflict("requirement", "warning", (), message, remedies.for_violation(need), names)
     return Finding(violation_root(need), conflict)
 
 

@@ -32,10 +32,10 @@ def import_all(
                 trial = ImportTrial(name)
                 verdict = series.try_import(trial)
                 if not verdict.passed:
-                    verdict = trial.find_culprit(verdict, series.look(), timeout)
+                    verdict = trial.find_culprit(verdict, series.snapshot(), timeout)
                     found.append(_finding(name, result.package, verdict, causes))
-        conflicts = conflicts_in(series.look())
-    return found + [Finding((each.kind, frozenset(each.paths)), each) for each in conflicts]
+        conflicts = conflicts_in(series.snapshot())
+    return found + list(map(Finding.of, conflicts))
 
 
 def _finding(module: str, package: Package, verdict: Verdict, causes: RootCauses) -> Finding:
@@ -51,7 +51,7 @@ def _finding(module: str, package: Package, verdict: Verdict, causes: RootCauses
     if culprit:
         paths.append(culprit.path)
         held = causes.owner_of(culprit.path)
-        packages += [held[0].name] if held and held[0] is not package else []
+        packages += [held.package.name] if held and held.package is not package else []
         earlier = f"import {culprit.importer}" if culprit.importer else culprit.path
     message = f"import {module} works alone, but fails after {earlier}: {problem}"
     conflict = Conflict(
@@ -59,5 +59,5 @@ def _finding(module: str, package: Package, verdict: Verdict, causes: RootCauses
     )
     # Every package that imports the failing file fails with it. So may the same pair, reversed.
     owners = [causes.owner_of(path) for path in paths]
-    pair = frozenset(held[0] if held else package for held in owners)
+    pair = frozenset(held.package if held else package for held in owners)
     return Finding(("import-order", pair), conflict)

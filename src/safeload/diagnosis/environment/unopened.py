@@ -48,7 +48,7 @@ class UnopenedFiles:
 
         if not failed:
             return
-        snapshot = self._series.look()
+        snapshot = self._series.snapshot()
         finder = LoaderChoice(tuple(self._series.dll_directories))
         for file, outcome in failed.items():
             plan, failure = native_calls.plan_for(_call(file.path)), outcome.failure
@@ -82,7 +82,7 @@ class UnopenedFiles:
         libraries = [file for file in refused if not file.is_extension]
         if not libraries:
             return []
-        snapshot, preloads = self._series.look(), []
+        snapshot, preloads = self._series.snapshot(), []
         for file in libraries:
             with suppress(Unusable):
                 plan = make_plan(

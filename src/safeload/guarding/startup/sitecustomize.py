@@ -6,7 +6,7 @@ That Python may be of any version and may lack safeload, so this file uses only 
 import os
 import sys
 
-_RUN_VARIABLE = "_SAFELOAD_RUN"  # safeload's own children do not have it
+_RUN_VARIABLE = "_SAFELOAD_RUN"  # a probe's child does not have it
 
 
 def _leave_the_module_path():

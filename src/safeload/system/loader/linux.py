@@ -96,7 +96,7 @@ def may_be_overlooked(folder: str) -> bool:
     started = startup().time
     is_new = os.stat(folder).st_ctime > started
     path = folder
-    while not is_new and path != "/":
+    while not is_new and path != os.path.dirname(path):
         # A folder above may have been renamed into place, or a link to one may have been made.
         # A folder that merely gained a file has had its mtime set along with its ctime.
         status = os.lstat(path)

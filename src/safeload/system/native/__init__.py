@@ -86,4 +86,4 @@ class KeepFloatMode:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.changed = _float.restore_if_changed(self._saved)
+        self.changed = _float.restore(self._saved)

@@ -22,8 +22,8 @@ def get() -> bytes:
     return environment.raw
 
 
-def restore_if_changed(saved: bytes) -> bool:
-    """Put an environment back if the mode has changed since, and say whether it had."""
+def restore(saved: bytes) -> bool:
+    """Put an environment back, and say whether the mode had changed."""
     current = get()
     libc().fesetenv(saved)  # first, since a trap that a library enabled could end this process
     return _mode(current) != _mode(saved)

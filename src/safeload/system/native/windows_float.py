@@ -14,7 +14,7 @@ def get() -> int:
     return int(c_runtime._controlfp(0, 0) & _MODE_BITS)
 
 
-def restore_if_changed(saved: int) -> bool:
+def restore(saved: int) -> bool:
     """Put a mode back if it has changed since, and say whether it had."""
     has_changed = get() != saved
     if has_changed:

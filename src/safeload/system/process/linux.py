@@ -24,6 +24,10 @@ import posix
 from ..._util import descriptors, files
 from ..native.linux_child import LIFELINE, REPLIES, REQUESTS, SIGKILL, STDIN_MARK
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
 Ending = tuple[int | None, int | None]
 
 _REAP_SECONDS = 5  # a process that is stuck in the kernel must not hold up the host for ever
@@ -253,7 +257,7 @@ def direct_interpreter(environment: dict[str, str]) -> str:
     return sys.executable
 
 
-def hand_over(command: list[str], environment: dict[str, str]) -> None:
+def hand_over(command: list[str], environment: dict[str, str]) -> NoReturn:
     """Become a program, so that its streams, signals and status need no passing on."""
     import signal
 

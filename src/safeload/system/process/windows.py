@@ -18,6 +18,10 @@ import msvcrt
 
 from ..native.windows import kernel32, last_error
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
 Ending = tuple[int | None, int | None]
 
 _CREATE_SUSPENDED = 4
@@ -255,7 +259,7 @@ def direct_interpreter(environment: dict[str, str]) -> str:
     return real
 
 
-def hand_over(command: list[str], environment: dict[str, str]) -> None:
+def hand_over(command: list[str], environment: dict[str, str]) -> NoReturn:
     """Run a program and exit with its status, since Windows cannot replace a process."""
     import shutil
     import signal

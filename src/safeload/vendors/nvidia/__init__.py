@@ -54,7 +54,7 @@ class Nvidia(Vendor):
         """Accept NVIDIA's own packages. PyTorch and conda's cudatoolkit only bundle libraries."""
         package = owner.name.lower()
         product = entry.package.removeprefix("nvidia-").removeprefix("lib")
-        return package.startswith("nvidia-") or product in package
+        return package.startswith("nvidia-") or (bool(product) and product in package)
 
     def installation_version(self, binary: Binary, entry: Entry) -> str | None:
         """Read a toolkit's version.json."""

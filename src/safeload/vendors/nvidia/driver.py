@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 from ..._util import files, paths
 from ..._util.versions import numbers_in
 from ...binary import Binary
+from ...errors import ProbeUnavailableError
 from ...system import loader
 from .layouts import LAYOUT
 
@@ -56,7 +58,8 @@ def newest_cuda(path: str | None, may_ask: Callable[[], bool] = lambda: True) ->
     if binary not in _answers and may_ask():
         from .driver_calls import ask_version
 
-        _answers[binary] = ask_version(binary.path)
+        with suppress(ProbeUnavailableError):  # the load that asks will say so itself
+            _answers[binary] = ask_version(binary.path)
     return _answers.get(binary)
 
 
@@ -65,8 +68,8 @@ def too_old_for(cuda: int, path: str | None, may_ask: Callable[[], bool]) -> str
     named = version_of(path)
     newest = None if named else newest_cuda(path, may_ask)  # as on WSL 2, Jetson and Windows
     if newest:
-        return f"for CUDA {newest}" if numbers_in(newest)[0] < cuda else None
+        return f"the driver for CUDA {newest}" if numbers_in(newest)[0] < cuda else None
     known = named or kernel_version()
     # A major that is still to come needs at least the last known branch.
     needed = max((branch for major, branch in BRANCHES.items() if major <= cuda), default=0)
-    return known if known and numbers_in(known)[0] < needed else None
+    return f"driver {known}" if known and numbers_in(known)[0] < needed else None

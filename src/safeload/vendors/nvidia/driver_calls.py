@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 
 from ... import already_loaded
-from ...errors import ProbeUnavailableError
 from ...planning.plan import Open, Plan
 from ...planning.snapshot import HostSnapshot
 from ...probing.mirror import Mirror
@@ -15,17 +13,17 @@ from ...probing.verdict import Verdict
 from ...request import parse_timeout
 from ...results import Candidate
 
+_VERSION_SECONDS = 5  # after which a load chooses as if the driver were unknown
+
 
 def ask_version(path: str) -> str | None:
     """Return the newest CUDA that a driver runs, such as "12.6". This opens no device."""
-    with suppress(ProbeUnavailableError):  # the load that asks will say so itself
-        return answer_of(_call(path, "thousands", "cuDriverGetVersion"))
-    return None
+    return answer_of(_call(path, "thousands", "cuDriverGetVersion", _VERSION_SECONDS))
 
 
 def start(path: str) -> Verdict:
     """Call cuInit, which makes no context. The answer is its result."""
-    return _call(path, "status", "cuInit")
+    return _call(path, "status", "cuInit", parse_timeout(None))
 
 
 def answer_of(verdict: Verdict) -> str | None:
@@ -36,10 +34,10 @@ def answer_of(verdict: Verdict) -> str | None:
     return None
 
 
-def _call(path: str, style: str, function: str) -> Verdict:
+def _call(path: str, style: str, function: str, timeout: float) -> Verdict:
     plan = Plan(Candidate(path, "path"), (Open(path),))
     call = Check(function, ("health", os.fsencode(path), (style, function), None, ()))
     # LD_PRELOAD's libraries stay, since those that share a GPU stand in front of the driver.
     preloaded = HostSnapshot(each for each in already_loaded.libraries() if each.preloaded)
     with Mirror() as mirror:
-        return probe(mirror, preloaded, plan, [call], parse_timeout(None))
+        return probe(mirror, preloaded, plan, [call], timeout)

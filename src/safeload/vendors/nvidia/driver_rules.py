@@ -5,53 +5,51 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-from ..._util import files, paths
+from ..._util import paths
 from ..._util.versions import numbers_in
-from ...binary import Binary
+from ...binary import BadBinary, Binary
 from ...catalog import describe
-from ...causes import CheckFailed, ChildDeath
-from ...explain import explain
 from ...results import Conflict
 from ...search.folder import is_stub
 from ...system import loader
-from . import driver, driver_calls, libraries, release
+from . import driver, driver_advice, driver_calls, libraries, release
+from .driver_advice import Advice
 
-_STUB, _NO_DEVICE, _MISMATCH, _NO_FORWARD_COMPATIBILITY = 34, 100, 803, 804
-_REINSTALL = "install the driver again, and reboot"
-_SEE_KERNEL_LOG = "look for NVRM in dmesg; then reload the nvidia_uvm module, or reboot"
-# The other results of cuInit that machines give (cuda.h), each with its meaning and its fix.
-_RESULTS = {
-    2: ("is out of memory", "free some memory, or raise the limit on the address space"),
-    3: ("cannot initialise", _SEE_KERNEL_LOG),
-    46: (
-        "finds the GPU busy or unavailable",
-        "check the compute mode, and other users, in nvidia-smi",
-    ),
-    101: ("is given a GPU that does not exist", "correct CUDA_VISIBLE_DEVICES"),
-    304: ("is refused a system call", "let this sandbox or container use /dev/nvidia* and /proc"),
-    802: ("finds the system not ready", "start nvidia-fabricmanager, in the driver's own version"),
-    805: ("cannot reach the MPS daemon", "start that daemon, or unset CUDA_MPS_PIPE_DIRECTORY"),
-    999: ("meets an unknown error", _SEE_KERNEL_LOG),
-}
-_HIDDEN = ("sees no GPU, because CUDA_VISIBLE_DEVICES hides them", "unset it, if that is not meant")
-_NVIDIA_ON_PCI, _DISPLAY_CLASS = b"0x10de", b"0x03"
-_WSL_DEVICE, _WSL_DRIVER = "/dev/dxg", "/usr/lib/wsl/lib/libcuda.so.1"
-
-Advice = tuple[str, str]  # what is wrong, in words that follow the driver's name; and the fix
+_NIXOS_FOLDER = "/run/opengl-driver/lib"  # programs there have it in their RUNPATH
 
 
 def of_machine(binaries: Sequence[Binary] = ()) -> Iterator[Conflict]:
     """Start this machine's driver in a child, and say whether it can run some libraries."""
-    path = driver.library()
-    # Unlike the search, the system loader would take a stub.
-    own = loader.try_read(path) if path else None
-    others = [each for each in binaries if own is None or each.identity != own.identity]
-    yield from conflicts([own, *others] if own else others, lambda library: True, always_start=True)
+    path = driver.library()  # unlike the search, this would take a stub, as the system loader does
+    if path is None:
+        yield from conflicts(binaries, lambda library: True)
+    else:
+        yield from _of_driver_at(path, binaries)
 
     for_linking = loader.resolve("libcuda.so")  # some programs open the driver by this name
     if for_linking and is_stub(for_linking) and not (path and is_stub(path)):
-        problem, remedy = _stub(for_linking)
-        yield Conflict("driver", "warning", (for_linking,), f"{for_linking} {problem}", remedy)
+        advice = driver_advice.for_stub(for_linking)._replace(severity="warning")
+        yield _conflict(for_linking, for_linking, advice)
+
+
+def _of_driver_at(path: str, binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    try:
+        own = loader.read(path)
+    except BadBinary as error:
+        yield Conflict("driver", "error", (path,), str(error), driver_advice.REINSTALL)
+        return
+    others = [each for each in binaries if each.identity != own.identity]
+    yield from conflicts([own, *others], lambda library: True, always_start=True)
+
+    folder = os.path.dirname(path)
+    if loader.resolve(driver.SONAME) is None and folder != _NIXOS_FOLDER:
+        problem = "is not where the system loader looks, so opening it by name fails"
+        yield _conflict(path, path, Advice(problem, loader.how_to_add(folder), "warning"))
+
+
+def _conflict(path: str, description: str, advice: Advice) -> Conflict:
+    message = f"{description} {advice.problem}"
+    return Conflict("driver", advice.severity, (path,), message, advice.remedy)
 
 
 def conflicts(
@@ -63,14 +61,9 @@ def conflicts(
     """
     drivers = libraries.named(binaries, "cuda")
     for library in drivers[:1] if is_wsl_pair(drivers) else drivers:
-        version, kernel = driver.version_of(library.path), driver.kernel_version()
-        is_in_doubt = version is None or kernel not in (None, version)
-        advice = _why_not(library, (always_start or is_in_doubt) and may_run(library))
+        advice = _startup_problem(library, may_run, always_start)
         if advice:
-            # A user who hides every GPU may mean to.
-            severity = "warning" if advice is _HIDDEN else "error"
-            message = f"{describe(library)} {advice[0]}"
-            yield Conflict("driver", severity, (library.path,), message, advice[1])
+            yield _conflict(library.path, describe(library), advice)
 
     path = drivers[0].path if drivers else driver.library()
     for major, binary in release.first_of_each_major(binaries).items():
@@ -81,7 +74,7 @@ def conflicts(
                 "driver",
                 "error",
                 tuple(each.path for each in (binary, *drivers[:1])),
-                f"{describe(binary)} is for CUDA {major}, which driver {too_old} cannot run",
+                f"{describe(binary)} is for CUDA {major}, which {too_old} cannot run",
                 f"upgrade the driver to branch {branch}, or install packages for an older CUDA",
             )
 
@@ -91,78 +84,16 @@ def is_wsl_pair(copies: Sequence[Binary]) -> bool:
     return len(copies) == 2 and any("/wsl/drivers/" in paths.real(each.path) for each in copies)
 
 
-def _why_not(library: Binary, starts: bool) -> Advice | None:
-    """Say why a driver cannot start, if it cannot."""
+def _startup_problem(
+    library: Binary, may_run: Callable[[Binary], bool], always_start: bool
+) -> Advice | None:
     path = library.path
     if is_stub(path):
-        return _stub(path)
-    if not starts:
-        # A library that is newer than the kernel's module may be forward compatibility.
-        version, kernel = driver.version_of(path), driver.kernel_version()
-        is_older = version and kernel and numbers_in(version) < numbers_in(kernel)
-        return _mismatch(path) if is_older else None
-
-    verdict = driver_calls.start(path)
-    if isinstance(verdict.cause, ChildDeath):
-        when = "in cuInit" if verdict.cause.check else "while loading it"
-        return f"cannot start: the child {verdict.cause.fate} {when}", _REINSTALL
-    if isinstance(verdict.cause, CheckFailed):  # on Windows, ctypes catches a crash in a call
-        return f"cannot start: {verdict.cause.detail} in cuInit", _REINSTALL
-    if not verdict.passed:
-        return f"does not load: {explain(verdict).problem}", _REINSTALL
-    result = int(driver_calls.answer_of(verdict) or 0)
-    advice = _advice_for(result, path) if result else None
-    if advice is None or advice is _HIDDEN:
-        return advice
-    return f"{advice[0]} (cuInit gives {result})", advice[1]
-
-
-def _advice_for(result: int, path: str) -> Advice | None:
-    if result == _STUB:
-        return _stub(path)
-    if result == _MISMATCH:
-        return _mismatch(path)
-    if result == _NO_FORWARD_COMPATIBILITY:
-        return "is a compatibility package, and this GPU cannot use one", _take_off_path(path)
-    if result == _NO_DEVICE:
-        return _no_device(path)
-    return _RESULTS.get(
-        result, ("cannot start", "look that result up in cuda.h, and run nvidia-smi")
-    )
-
-
-def _stub(path: str) -> Advice:
-    return "is a stub for linking against, not the driver", _take_off_path(path)
-
-
-def _mismatch(path: str) -> Advice:
-    problem = f"does not fit the kernel's driver ({driver.kernel_version() or 'unknown'})"
-    if "compat" in os.path.dirname(paths.real(path)):
-        return problem, _take_off_path(path)
-    return problem, f"reboot if the driver has been upgraded; else {_take_off_path(path)}"
-
-
-def _no_device(path: str) -> Advice | None:
-    """Explain a driver that sees no GPU. On a machine that has none, that is no fault."""
-    has_wsl_gpu = os.path.exists(_WSL_DEVICE) and os.path.exists(_WSL_DRIVER)
-    if not has_wsl_gpu and not _has_gpu_on_bus():
-        return None
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return _HIDDEN
-    if has_wsl_gpu and files.identity(path) != files.identity(_WSL_DRIVER):
-        remedy = "remove the Linux driver, or put /usr/lib/wsl/lib first on LD_LIBRARY_PATH"
-        return "sees no GPU, and hides WSL's own driver", remedy
-    remedy = "load the nvidia kernel module; in a container, also give it access to the GPU"
-    return "sees no GPU, although this machine has one", remedy
-
-
-def _has_gpu_on_bus() -> bool:
-    for device in files.expand("/sys/bus/pci/devices", "*"):
-        vendor, kind = (files.contents(os.path.join(device, name)) for name in ("vendor", "class"))
-        if vendor.startswith(_NVIDIA_ON_PCI) and kind.startswith(_DISPLAY_CLASS):
-            return True
-    return bool(files.listing("/proc/driver/nvidia/gpus"))
-
-
-def _take_off_path(path: str) -> str:
-    return f"take {os.path.dirname(path)} off the library path, or remove the file"
+        return driver_advice.for_stub(path)
+    version, kernel = driver.version_of(path), driver.kernel_version()
+    is_in_doubt = version is None or kernel not in (None, version)
+    if (always_start or is_in_doubt) and may_run(library):
+        return driver_advice.for_start(driver_calls.start(path), path)
+    # A library that is newer than the kernel's module may be forward compatibility.
+    is_older = version and kernel and numbers_in(version) < numbers_in(kernel)
+    return driver_advice.for_mismatch(path) if is_older else None

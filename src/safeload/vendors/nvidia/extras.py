@@ -45,3 +45,11 @@ FILES: dict[str, dict[str, tuple[str, ...]]] = {
     "static": {name: (f"{name}.lib" if _WINDOWS else f"lib{name}.a",) for name in _STATIC},
     "bitcode": {"device": ("libdevice.*.bc",), **{n: (f"lib{n}.bc",) for n in _DEVICE_CODE}},
 }
+
+_LIBRARY_NAMES = {"nvshmem": "nvshmem_host", "npp": "nppc"}
+
+
+def library_of(name: str) -> str:
+    """Return the catalog name of the library that a header or a static library comes with."""
+    product = name.removesuffix("_device").removesuffix("_static")
+    return _LIBRARY_NAMES.get(product, product)

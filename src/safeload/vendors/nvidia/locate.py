@@ -12,18 +12,19 @@ from ..._util.wording import near_name
 from ...binary import Binary
 from ...catalog.layout import existing_folders
 from ...errors import NotFoundError
+from ...explain.errors import describe_places
 from ...results import Candidate
 from ...search import places
 from ...search.places import Place
 from . import libraries, release
-from .extras import FILES
+from .extras import FILES, library_of
 from .layouts import FOLDERS, LAYOUT, SYSTEM_ROOTS
 
 
 def locate_all(kind: str, name: str, cuda: int | None) -> list[Candidate]:
     """List every copy, best first. Raises NotFoundError if there is none."""
     name = _canonical_name(kind, name)
-    entry = libraries.by_name(name.removesuffix("_device").removesuffix("_static"))
+    entry = libraries.by_name(library_of(name))
     loaded = _loaded_libraries_to_follow(entry)
     roots = _roots(entry, loaded)
 
@@ -107,7 +108,7 @@ def _not_found(kind: str, name: str, cuda: int | None, roots: list[Place]) -> No
         wanted += f" for CUDA {cuda}"
     lines = [
         f"cannot find the {kind} {name!r}: no {wanted} is under any of these places",
-        *places.describe(roots),
+        *describe_places(roots),
         "  Fix: install the wheel that has it, or set CUDA_PATH to a toolkit.",
     ]
     return NotFoundError(printable_lines(lines))

@@ -13,7 +13,7 @@ from . import driver_rules, libraries, release
 
 
 def conflicts(binaries: Sequence[Binary], may_run: catalog.MayRun) -> Iterator[Conflict]:
-    """Yield the driver's errors, and then the warnings."""
+    """Yield the driver's problems, and then those among the other libraries."""
     yield from driver_rules.conflicts(binaries, may_run)
     yield from _majors_side_by_side(binaries)
     yield from _linker_older_than_compiler(binaries)

@@ -63,7 +63,7 @@ def cuda_of(binary: Binary) -> int | None:
     entry = libraries.entry_of(binary)
     if entry and entry.is_driver:
         return None
-    own_name = binary.soname or os.path.basename(binary.path)
+    own_name = binary.name
     major = cuda_in_name(own_name)
     if major:
         return major

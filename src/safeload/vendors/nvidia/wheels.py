@@ -6,12 +6,14 @@ import re
 
 from ... import catalog
 from ..._util.wording import shell_command
+from ...installed.package import normalise
 from . import release
 from .libraries import NvidiaEntry
 
 _FIRST_WITH_WHEELS, _FIRST_WITHOUT_SUFFIX = 11, 13
 # The toolkit's components whose wheel is not "nvidia-" and the component's name.
 _WHEELS = {"cudart": "cuda-runtime", "nvrtc": "cuda-nvrtc", "cupti": "cuda-cupti"}
+_FOR_EVERY_MAJOR = ("nvpl-fft",)  # it runs on the processor
 _NUMBERED_BY_RELEASE = ("cudnn", "cutensor")  # libcudnn.so.8 is in release 8 only
 
 
@@ -32,7 +34,9 @@ def install_advice(entry: catalog.Entry, name: str, cuda: int | None) -> str:
     is_pinned = numbers and entry.package.endswith(_NUMBERED_BY_RELEASE)
     pin = f"=={numbers[0]}.*" if is_pinned else ""
     advice = f"install the {entry.package}{pin} wheel for your CUDA"
-    if cuda and cuda >= _FIRST_WITH_WHEELS:
+    if entry.package in _FOR_EVERY_MAJOR:
+        advice = shell_command("pip", "install", entry.package)
+    elif cuda and cuda >= _FIRST_WITH_WHEELS:
         advice = shell_command("pip", "install", f"{entry.package}-cu{cuda}{pin}")
     return f"{advice}, or name its folder in SAFELOAD_PATH"
 
@@ -46,13 +50,15 @@ def _component(entry: NvidiaEntry, cuda: int | None, is_numbered: bool) -> str:
         return f"install CUDA {cuda}, which has no wheels"
     if cuda >= _FIRST_WITHOUT_SUFFIX:
         return shell_command("pip", "install", f"cuda-toolkit[{entry.package}]=={cuda}.*")
+    if entry.name == "cudla":
+        return f"install cuDLA with CUDA {cuda}, which has no wheel for it"
     wheel = "nvidia-cuda-nvcc" if entry.name == "nvvm" else _wheel(entry)
     return shell_command("pip", "install", f"{wheel}-cu{cuda}")
 
 
 def is_wheel_of(package: str, entry: catalog.Entry) -> bool:
     """Say whether a distribution is a library's wheel, for any CUDA major."""
-    name = re.sub(r"-cu\d+$", "", package.lower().replace("_", "-"))
+    name = re.sub(r"-cu\d+$", "", normalise(package))
     return isinstance(entry, NvidiaEntry) and name == _wheel(entry)
 
 

@@ -1,0 +1,119 @@
+"""What each way in which the driver fails to start means, and what to do about it."""
+
+from __future__ import annotations
+
+import os
+
+from ..._util import files, paths
+from ..._util.record import Record
+from ...causes import CheckFailed, ChildDeath
+from ...explain import explain
+from ...probing.verdict import Verdict
+from . import driver, driver_calls
+
+
+class Advice(Record):
+    """One fault of a driver."""
+
+    problem: str  # in words that follow the driver's name
+    remedy: str
+    severity: str = "error"
+
+
+_STUB, _NO_DEVICE, _MISMATCH, _NO_FORWARD_COMPATIBILITY = 34, 100, 803, 804
+REINSTALL = "install the driver again, and reboot"
+_SEE_KERNEL_LOG = "look for NVRM in dmesg; then reload the nvidia_uvm module, or reboot"
+# The other results of cuInit that machines give (cuda.h), each with its meaning and its fix.
+_RESULTS = {
+    2: ("is out of memory", "free some memory, or raise the limit on the address space"),
+    3: ("cannot initialise", _SEE_KERNEL_LOG),
+    46: (
+        "finds the GPU busy or unavailable",
+        "check the compute mode, and other users, in nvidia-smi",
+    ),
+    101: ("is given a GPU that does not exist", "correct CUDA_VISIBLE_DEVICES"),
+    304: ("is refused a system call", "let this sandbox or container use /dev/nvidia* and /proc"),
+    802: ("finds the system not ready", "start nvidia-fabricmanager, in the driver's own version"),
+    805: ("cannot reach the MPS daemon", "start that daemon, or unset CUDA_MPS_PIPE_DIRECTORY"),
+    999: ("meets an unknown error", _SEE_KERNEL_LOG),
+}
+_NVIDIA_ON_PCI, _DISPLAY_CLASS = b"0x10de", b"0x03"
+_WSL_DEVICE, _WSL_DRIVER = "/dev/dxg", "/usr/lib/wsl/lib/libcuda.so.1"
+
+
+def for_start(verdict: Verdict, path: str) -> Advice | None:
+    """Explain what came of calling cuInit in a child. None means that nothing is wrong."""
+    cause = verdict.cause
+    if isinstance(cause, ChildDeath):
+        when = "in cuInit" if cause.check else "while loading it"
+        problem = f"cannot start: the child {cause.fate} {when}"
+        if cause.status == "timeout":
+            slow = "if nvidia-smi answers, the driver may only be slow, so raise SAFELOAD_TIMEOUT"
+            return Advice(problem, f"{slow}; else {_SEE_KERNEL_LOG}")
+        return Advice(problem, REINSTALL)
+    if isinstance(cause, CheckFailed):  # on Windows, ctypes catches a crash in a call
+        return Advice(f"cannot start: {cause.detail} in cuInit", REINSTALL)
+    if cause:
+        return Advice(f"does not load: {explain(verdict).problem}", REINSTALL)
+    result = int(driver_calls.answer_of(verdict) or 0)
+    advice = _for_result(result, path) if result else None
+    if advice is None:
+        return None
+    return advice._replace(problem=f"{advice.problem} (cuInit gives {result})")
+
+
+def _for_result(result: int, path: str) -> Advice | None:
+    if result == _STUB:
+        return for_stub(path)
+    if result == _MISMATCH:
+        return for_mismatch(path)
+    if result == _NO_FORWARD_COMPATIBILITY:
+        problem = "is a compatibility package, and this GPU cannot use one"
+        return Advice(problem, _take_off_path(path))
+    if result == _NO_DEVICE:
+        return _for_no_device(path)
+    unknown = "cannot start", "look that result up in cuda.h, and run nvidia-smi"
+    return Advice(*_RESULTS.get(result, unknown))
+
+
+def for_stub(path: str) -> Advice:
+    """Explain a stub that stands in the driver's place."""
+    return Advice("is a stub for linking against, not the driver", _take_off_path(path))
+
+
+def for_mismatch(path: str) -> Advice:
+    """Explain a driver library of another version than the kernel's module."""
+    problem = f"does not fit the kernel's driver ({driver.kernel_version() or 'unknown'})"
+    folders = os.path.dirname(paths.real(path)).split(os.sep)
+    if any(folder.endswith("compat") for folder in folders):
+        return Advice(problem, _take_off_path(path))
+    return Advice(problem, f"reboot if the driver has been upgraded; else {_take_off_path(path)}")
+
+
+def _for_no_device(path: str) -> Advice | None:
+    """Explain a driver that sees no GPU. On a machine that has none, that is no fault."""
+    has_wsl_gpu = os.path.exists(_WSL_DEVICE) and os.path.exists(_WSL_DRIVER)
+    if not has_wsl_gpu and not _has_gpu_on_bus():
+        return None
+    if has_wsl_gpu and files.identity(path) != files.identity(_WSL_DRIVER):
+        remedy = "remove the Linux driver, or put /usr/lib/wsl/lib first on LD_LIBRARY_PATH"
+        return Advice("sees no GPU, and hides WSL's own driver", remedy)
+    # CUDA reads the list up to its first invalid entry, and any working machine has a GPU 0.
+    first_visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+    if first_visible != "0":
+        problem = "sees no GPU, because CUDA_VISIBLE_DEVICES hides them"
+        return Advice(problem, "unset it, if that is not meant", "warning")
+    remedy = "load the nvidia kernel module; in a container, also give it access to the GPU"
+    return Advice("sees no GPU, although this machine has one", remedy)
+
+
+def _has_gpu_on_bus() -> bool:
+    for device in files.expand("/sys/bus/pci/devices", "*"):
+        vendor, kind = (files.contents(os.path.join(device, name)) for name in ("vendor", "class"))
+        if vendor.startswith(_NVIDIA_ON_PCI) and kind.startswith(_DISPLAY_CLASS):
+            return True
+    return bool(files.listing("/proc/driver/nvidia/gpus"))
+
+
+def _take_off_path(path: str) -> str:
+    return f"take {os.path.dirname(path)} off the library path, or remove the file"
