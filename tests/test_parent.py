@@ -1,12 +1,12 @@
 """The host trusts nothing that a child sends, nor that the child is Python at all."""
 
 import sys
+from functools import reduce
 
-import msgpack
 import pytest
 
 import safeload
-from safeload.child.protocol import pack
+from safeload.child.wire import pack
 from safeload.parent import MAX_MESSAGE, Replies
 from support import is_loaded, marks, mutations
 
@@ -16,7 +16,7 @@ linux = pytest.mark.linux
 def test_damaged_replies_give_a_result_or_our_error(no_huge_allocation):
     sound = [[None, ["12.4", 12]], [b"it failed", None], [None, None], [None, b"x" * 40]]
     outcomes = set()
-    for mutant in mutations(b"".join(map(msgpack.packb, sound)), 5000):
+    for mutant in mutations(b"".join(map(pack, sound)), 5000):
         replies = Replies()
         try:
             replies.feed(mutant)
@@ -29,8 +29,14 @@ def test_damaged_replies_give_a_result_or_our_error(no_huge_allocation):
 
 @pytest.mark.parametrize(
     "data",
-    [b"\xdd\xff\xff\xff\xff", b"\x91" * 5000, msgpack.packb([None, bytes(MAX_MESSAGE)])],
-    ids=["long", "deep", "large"],
+    [
+        pack([None, [0] * 9]),
+        pack(reduce(lambda inner, _: [None, inner], range(100), None)),
+        pack([None, bytes(MAX_MESSAGE)]),
+        pack([None, b"x"]).replace(b"B\0", b"B\x7f"),
+        b"j",
+    ],
+    ids=["long", "deep", "large", "overlong", "junk"],
 )
 def test_reply_past_the_limit_is_refused(data):
     replies = Replies()
@@ -78,6 +84,10 @@ def test_a_program_that_is_not_python_gives_no_verdict(copies, tmp_path, monkeyp
     ],
     ids=lambda value: repr(value)[:20],
 )
-def test_what_a_child_writes_is_msgpack(value):
-    unpacked = msgpack.unpackb(pack(value))
-    assert (unpacked, type(unpacked)) == (value, type(value))
+def test_a_value_arrives_as_it_was_sent_however_the_stream_is_cut(value):
+    replies, data = Replies(), pack([None, value])
+    for start in range(0, len(data), 7):
+        assert replies.next() is None
+        replies.feed(data[start : start + 7])
+    _, received = replies.next()
+    assert (received, type(received)) == (value, type(value))

@@ -12,7 +12,8 @@ import os
 import sys
 
 from .child.opening import Opener
-from .child.protocol import DEPTH_VARIABLE, EVENT, WITHHELD_PREFIX, encode, greeting, pack
+from .child.protocol import DEPTH_VARIABLE, EVENT, WITHHELD_PREFIX, encode, greeting
+from .child.wire import pack
 from .system import effects, native
 
 TYPE_CHECKING = False

@@ -8,12 +8,10 @@ from _weakref import ref
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import msgpack
-
 from ._util.shortages import SHORTAGES
 from ._util.text import printable
 from .causes import ChildDeath, StepError
-from .child import interpreter
+from .child import interpreter, wire
 from .child.protocol import EVENT, decode, greeting
 from .errors import ProbeUnavailableError
 from .system import process
@@ -54,28 +52,17 @@ class Replies:
 
     def __init__(self, limit: int = MAX_MESSAGE) -> None:
         self.events: list[Any] = []
-        # Unpacker allocates a container at its declared length, so lengths are capped too.
-        self._unpacker = msgpack.Unpacker(
-            max_buffer_size=limit, read_size=4096, max_array_len=8, max_map_len=0, max_ext_len=0
-        )
+        self._limit = limit
+        self._received = bytearray()
 
     def feed(self, data: bytes) -> None:
         """Take in more of the stream."""
-        try:
-            self._unpacker.feed(data)
-        except msgpack.BufferFull:
-            raise ValueError("a message is larger than the limit") from None
+        self._received += data
 
     def next(self) -> tuple[str | None, Any] | None:
         """Return (None, value) or (error text, error number). None until a reply is complete."""
-        while True:
-            try:
-                message = self._unpacker.unpack()
-            except msgpack.OutOfData:
-                return None
-            except msgpack.UnpackException as error:
-                raise ValueError(repr(error)) from None
-            match message:
+        while (message := wire.take_message(self._received, self._limit)) is not None:
+            match wire.unpack(message):
                 case [None, value]:
                     return None, value
                 case [bytes(text), int() | None as code]:
@@ -84,6 +71,7 @@ class Replies:
                     self.events.append(event)
                 case _:
                     raise ValueError("a message is not a reply")
+        return None
 
 
 # Each process that is not closed yet, with a weak reference that closes it if its Child is freed.

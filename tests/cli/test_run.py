@@ -83,9 +83,9 @@ def test_a_signal_reaches_the_program_itself(app):
 def test_the_program_has_its_own_module_path_and_modules(app, tmp_path):
     (tmp_path / "site").mkdir()
     app("origin = 'own'", name="site/sitecustomize.py")
-    app("origin = 'own'", name="msgpack.py")
+    app("origin = 'own'", name="psutil.py")
     program = app(
-        "import msgpack, sitecustomize, sys; print(msgpack.origin, sitecustomize.origin, sys.path)"
+        "import psutil, sitecustomize, sys; print(psutil.origin, sitecustomize.origin, sys.path)"
     )
     env = {"PYTHONPATH": tmp_path / "site"}
     plain = command(program, env=env).stdout

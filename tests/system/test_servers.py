@@ -9,7 +9,6 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
-import msgpack
 import pytest
 
 import safeload
@@ -78,8 +77,7 @@ def test_a_load_works_after_setuid():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         folder.chmod(0o755)
-        for module in (safeload, msgpack):
-            shutil.copytree(module.__path__[0], folder / module.__name__)
+        shutil.copytree(safeload.__path__[0], folder / "safeload")
         part = build(
             folder / "path/libpart.so", "int part(void) { return 1; }", soname="libpart.so"
         )

@@ -13,8 +13,6 @@ from .._util.modules import MAIN_MODULES, imported_spec, is_being_imported, top_
 from . import libraries
 from .loaded_library import LoadedLibrary
 
-_OWN_PACKAGES = ("msgpack",)  # safeload imports these, and no other library depends on their state
-
 _witnessed: dict[Identity, str] = {}
 
 
@@ -54,11 +52,7 @@ def modules_by_library(loaded: Iterable[LoadedLibrary]) -> dict[str, list[str]]:
     for library in loaded:
         names = owners.of(library)
         top = names[0].partition(".")[0] if names else None
-        if (
-            top
-            and top not in (*_OWN_PACKAGES, *MAIN_MODULES)
-            and top not in sys.stdlib_module_names
-        ):
+        if top and top not in MAIN_MODULES and top not in sys.stdlib_module_names:
             found[library.path] = names
     return found
 

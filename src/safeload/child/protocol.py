@@ -11,11 +11,9 @@ the function returns; see `link`.
 Paths, and text from outside, travel as bytes.
 
 The child trusts the host, so steps are in `marshal`'s format. The host does not trust the child,
-so answers are in msgpack's, which can be read safely. Importing msgpack would make a child start a
-quarter slower, so the child has its own few lines to write that format.
+so answers are in that of `wire`, which can be read safely.
 """
 
-import struct
 import sys
 
 VERSION = 4
@@ -42,21 +40,3 @@ def encode(text: str) -> bytes:
 def decode(data: bytes) -> str:
     """Undo `encode`."""
     return data.decode("utf-8", "surrogatepass")
-
-
-def pack(value: object) -> bytes:
-    """Write a value in msgpack's format (its spec.md), always in the widest form of its type."""
-    match value:
-        case None:
-            return b"\xc0"
-        case bool():
-            return b"\xc3" if value else b"\xc2"
-        case int():
-            return struct.pack(">Bq", 0xD3, value)
-        case bytes():
-            return struct.pack(">BI", 0xC6, len(value)) + value
-        case str():
-            return struct.pack(">BI", 0xDB, len(value.encode())) + value.encode()
-        case list() | tuple():
-            return struct.pack(">BI", 0xDD, len(value)) + b"".join(map(pack, value))
-    raise TypeError(f"a child cannot send {value!r}")

@@ -296,5 +296,5 @@ def test_an_exception_that_cannot_be_printed_is_still_reported(site):
 def test_the_report_names_no_home_folder(monkeypatch):
     monkeypatch.setenv("HOME", "/home/al")
     monkeypatch.setenv("CUDA_HOME", "/home/al/a /home/al:/home/alex:/x/home/al/b")
-    variables = safeload.check_environment("msgpack").machine["variables"]
+    variables = safeload.check_environment("psutil").machine["variables"]
     assert variables["CUDA_HOME"] == "~/a ~:/home/alex:/x/home/al/b"

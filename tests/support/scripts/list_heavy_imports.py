@@ -2,7 +2,7 @@
 
 import sys
 
-HEAVY = "asyncio argparse psutil packaging cloudpickle logging dataclasses typing re"
+HEAVY = "asyncio argparse psutil packaging cloudpickle logging dataclasses typing re datetime"
 HEAVY += " safeload.explain.messages safeload.probing.culprit safeload.loading.sets"
 
 before = set(sys.modules)

@@ -110,7 +110,7 @@ def checks_problems(folder, *packages, **env):
 @linux
 def test_check_reports_a_damaged_driver(tmp_path):
     truncate(stand_in_driver(tmp_path))
-    (problem,) = checks_problems(tmp_path, "msgpack")
+    (problem,) = checks_problems(tmp_path, "psutil")
     assert ("truncated" in problem["message"], problem["severity"]) == (True, "error")
 
 
