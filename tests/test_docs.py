@@ -1,5 +1,6 @@
 """The manual's examples run, and its tables are complete."""
 
+import os
 import re
 
 import pytest
@@ -8,24 +9,21 @@ from safeload import catalog
 from safeload.vendors.nvidia import extras
 from support import ROOT, command, package
 
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *[
-            f"docs/{page}.md"
-            for page in ("architecture", "check", "guard", "hazards", "services", "testing")
-        ],
-    ],
-)
+
+def examples_in(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(examples_in, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert examples
+    examples = examples_in(page)
+    env = {"PYTHONPATH": os.pathsep.join(str(package(name)) for name in ("cuda13", "peer"))}
     for example in examples:
         (tmp_path / "example.py").write_text(example)
         runner = ["-m", "pytest", "--safeload-strict"] if "def test_" in example else []
-        done = command(*runner, "example.py", cwd=tmp_path, env={"PYTHONPATH": package("cuda13")})
+        done = command(*runner, "example.py", cwd=tmp_path, env=env)
         assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -34,3 +32,12 @@ def test_every_name_is_listed():
     listed = set(re.findall(r"[\w-]+", "".join(pages)))
     names = {entry.name for entry in catalog.entries()}.union(*extras.FILES.values())
     assert names - listed == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        text = (page.parent / (file or page.name)).read_text("utf-8")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        assert anchor in ("", *anchors), (file, anchor)
