@@ -1,6 +1,6 @@
 """safeload, cuda-pathfinder and plain ctypes, in turns and in fresh processes.
 
-    benchmark.py FOLDER_WITH_TORCH [ROUNDS [loads | guard | check | marker]]
+    benchmark.py PACKAGES_FOLDER [ROUNDS [loads | guard | check | marker]]
 
 Run it through scripts/benchmark, which installs what it needs. Linux only.
 """
@@ -168,7 +168,7 @@ def measure_marker(rounds, env):
         for per, count in (("module", 1), ("module", 10), ("test", 10)):
             file = Path(folder, f"test_{count}_per_{per}.py")
             file.write_text(MARKED_TESTS.format(per=per, count=count))
-            cases.append(lambda file=file: run(PYTEST, file))
+            cases.append(lambda file=file: run(PYTEST, file, env=env))
         (one,), (shared,), (separate,) = medians(rounds, *cases)
     measured = f"{shared:.2f} s, one {one:.2f} s, ten with a process each {separate:.2f} s"
     show('Ten marked tests with `per="module"`, against one', measured, shared / one, 1.5)
@@ -207,13 +207,17 @@ def measure_loads(rounds, env):
     show("Memory added to the host", measured, (ours - plain) / 1e6, 5, " MB")
 
 
-def main(torch_folder, rounds="21", part=None):
-    env = os.environ | {"PYTHONPATH": torch_folder}
+def main(packages, rounds="21", part=None):
     print("| Case | Medians | Result | Target | |\n|---|---|---|---|---|")
-    parts = {"loads": (measure_loads, 1), "guard": (measure_guard, 3), "check": (measure_check, 8)}
-    parts["marker"] = measure_marker, 4
-    for name, (measure, slowness) in parts.items():
+    parts = {  # each with the packages that it imports, and how much slower its rounds are
+        "loads": (measure_loads, "torch", 1),
+        "guard": (measure_guard, "torch", 3),
+        "check": (measure_check, "torch", 8),
+        "marker": (measure_marker, "pandas", 4),
+    }
+    for name, (measure, folder, slowness) in parts.items():
         if part in (None, name):
+            env = os.environ | {"PYTHONPATH": os.path.join(packages, folder)}
             measure(max(int(rounds) // slowness, 1), env)
 
 

@@ -69,7 +69,7 @@ CONDA_DRIVER = ["cuda-compat-impl=595.45.04"]  # a real libcuda, which loads wit
 CONDA_PYTHON = ["python=3.12", "numpy", "scipy", "pillow", "pyarrow-core"]
 CONDA_PYTHON += ["psutil", "packaging", "cloudpickle"]
 _FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch", "popular", "service", "old-torchvision")
-_FOR_ONE_PYTHON += ("onnxruntime", "onnxruntime-gpu", "cupy")
+_FOR_ONE_PYTHON += ("onnxruntime", "onnxruntime-gpu", "cupy", "pandas")
 CORE_TESTS = ("loading", "isolation", "installed", "pytest_plugin", "diagnosis/environment")
 CORE_TESTS += ("guarding/test_blocking.py", "probing/test_faulty_libraries.py", "test_parent.py")
 _TAG = "py{}.{}".format(*sys.version_info)
@@ -194,9 +194,10 @@ def lint():
 def benchmark(*arguments):
     # Installed as a user would, and not editable: that would add to safeload's side alone.
     python = environment("benchmark", *SMALL["peer"], "cuda-toolkit[cudart,nvrtc,cublas]==13.5.*")
-    pip(python, ROOT, "pytest", "pandas")
-    install(python, {"torch": LARGE["torch"]})
-    call(python, ROOT / "scripts/benchmark.py", PACKAGES / "torch", *arguments)
+    pip(python, ROOT)
+    # Each apart, since scikit-learn would import pandas if it could.
+    install(python, {"torch": LARGE["torch"], "pandas": ["pandas", "pytest"]})
+    call(python, ROOT / "scripts/benchmark.py", PACKAGES, *arguments)
 
 
 def soak(*arguments):
