@@ -108,8 +108,9 @@ class Loader:
         return guarded_import(name, self._keeper.borrow(), keywords["strict"], keywords["timeout"])
 
     def _parse(self, target: hints.Path, **keywords: hints.Any) -> Request:
-        for keyword in keywords.keys() - {*request.SHARED_KEYS, *request.MEMBER_KEYS}:
-            raise TypeError(f"Loader got an unexpected keyword argument {keyword!r}")
+        unknown = keywords.keys() - {*request.SHARED_KEYS, *request.MEMBER_KEYS}
+        if unknown:
+            raise TypeError(f"Loader got an unexpected keyword argument {min(unknown)!r}")
         return request.parse(target, **self._with_defaults(**keywords))
 
     def _with_defaults(self, **keywords: hints.Any) -> dict[str, hints.Any]:

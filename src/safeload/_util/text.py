@@ -13,6 +13,14 @@ def printable_lines(lines: list[str]) -> str:
     return "\n".join(map(printable, lines))
 
 
+def text_of(value: object) -> str:
+    """Return `str(value)` for another program's object, whose `__str__` may raise."""
+    try:
+        return str(value)
+    except Exception:
+        return "<unprintable>"
+
+
 def _escape(character: str) -> str:
     if character.isprintable():
         return character

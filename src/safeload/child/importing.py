@@ -28,6 +28,7 @@ from typing import Any
 
 from .. import hooks
 from .._util.modules import lineage
+from .._util.text import text_of
 from ..hooks.patches import Patches
 from ..system import effects, native
 from .opening import Opener
@@ -64,19 +65,12 @@ def record_import(report: Report, encoded_name: bytes, origins: list[bytes]) -> 
     except BaseException as error:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == top
         outcome = "absent" if is_absent else "raised"
-        text, blamed = f"{type(error).__name__}: {_text_of(error)}", recorder.load_behind(error)
+        text, blamed = f"{type(error).__name__}: {text_of(error)}", recorder.load_behind(error)
         recorder.report_failed_init(error)
     finally:
         recorder.stop()
     has_made_files = bool(effects.lock_files() - files_before - {"__pycache__"})
     return ["files"] if has_made_files else [], outcome, encode(text), blamed
-
-
-def _text_of(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:  # the module's own exception has a faulty `__str__`
-        return "<unprintable>"
 
 
 def _exit_at_once(code: object) -> None:
@@ -130,7 +124,7 @@ class _Recorder:
         """Find the refused load that an exception quotes, or that one in its chain does."""
         for link in itertools.islice(_chain(error), _MAX_CHAINED_EXCEPTIONS):
             for text, number in reversed(self._refusals.items()):
-                if text in _text_of(link):
+                if text in text_of(link):
                     return number
         return None
 

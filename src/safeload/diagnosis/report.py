@@ -60,7 +60,7 @@ class LibraryReport:
 
     @property
     def has_failed(self) -> bool:
-        """Whether the library has neither a usable copy nor an expected_failure."""
+        """Whether the library has neither a usable copy nor an expected failure."""
         return self.chosen is None and self.expected_failure is None
 
     def to_dict(self) -> dict[str, Any]:

@@ -25,12 +25,13 @@ def holding(path: str) -> Holding | None:
     owner = owners.conda_owner_of(path)
     if owner is None:
         return None
+    identity = files.identity(path)
     for record in _records(owner.root, f"{owner.name}-{owner.version}-*"):
         package = _package(owner.root, record)
         if package is None:
             continue
         for file in package.files:
-            if files.identity(file.path) == files.identity(path):
+            if files.identity(file.path) == identity:
                 return Holding(package, file)
     return None
 

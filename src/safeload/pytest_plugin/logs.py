@@ -10,6 +10,8 @@ from typing import Any
 
 import pytest
 
+from .._util.text import text_of
+
 # The attributes of pytest's logging plugin that hold its two handlers.
 _FILE, _LIVE = "log_file_handler", "log_cli_handler"
 
@@ -54,15 +56,8 @@ def _as_plain_values(record: logging.LogRecord) -> dict[str, object]:
         fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
     for name, value in fields.items():
         if type(value) not in (str, int, float, bool, type(None)):
-            fields[name] = _text_of(value)
+            fields[name] = text_of(value)
     return fields
-
-
-def _text_of(value: object) -> str:
-    try:
-        return str(value)
-    except Exception:  # which would fail the test, although no format may use this value
-        return object.__repr__(value)
 
 
 def emit(config: pytest.Config, name: str, phase: str | None, fields: dict[str, object]) -> None:
