@@ -50,7 +50,7 @@ def test_reply_past_the_limit_is_refused(data):
     "script",
     [
         "exit 0",
-        "echo junk >&4; sleep 99",
+        "shift $(($# - 2)); echo junk >/proc/self/fd/$1; sleep 99",
         "exec {python} -c 'import safeload; safeload.probe(\"{target}\")'",
     ],
     ids=["exits", "babbles", "is-the-host-again"],

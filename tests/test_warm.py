@@ -12,11 +12,10 @@ from support import (
     SEGFAULT,
     children,
     is_gone,
-    leave_mark,
-    marks,
     on_load,
     preload,
     script,
+    spawns,
     start_host,
     statuses,
     wait_until,
@@ -26,8 +25,8 @@ pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
-def test_warm_child_replays_once_and_follows_the_host(copies, runs):
-    preload(copies.other("host", "early", on_load(leave_mark(runs))))
+def test_warm_child_replays_once_and_follows_the_host(copies, monkeypatch):
+    started = spawns(monkeypatch)
     part = copies.other("host", "part", "int part(void) { return 1; }")
     with safeload.Loader(search=copies.search) as loader:
         loader.load("widget")
@@ -36,7 +35,7 @@ def test_warm_child_replays_once_and_follows_the_host(copies, runs):
         loader.load(copies.other("first", "user", "int part(void);" + on_load("part();"), part))
         loader.load_all([copies.other("first", "a"), copies.other("first", "b")])
         asyncio.run(loader.aload(copies.other("first", "c")))
-        assert (children(), marks(runs)) == ([child], 2)
+        assert (children(), len(started)) == ([child], 1)
     assert not children()
 
 

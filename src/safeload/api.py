@@ -8,7 +8,7 @@ from types import ModuleType
 
 from . import already_loaded, request
 from ._util.lazy import LazyModule
-from ._util.shortages import os_errors_as_unavailable
+from ._util.shortages import own_errors_as_unavailable
 from .errors import SafeloadError
 from .guarding import Guard
 from .loading import calls
@@ -70,8 +70,8 @@ async def aload(
 
     Cancelling the call kills the child.
     """
-    from .loading.background import load_in_thread
-
+    with own_errors_as_unavailable():
+        from .loading.background import load_in_thread
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
     return calls.already_met(wanted) or await load_in_thread(wanted, Mirror())
 
@@ -126,8 +126,8 @@ def load_first(
 
     The result, and the error if no target works, have the attempts on every target that was tried.
     """
-    from .loading import first
-
+    with own_errors_as_unavailable():
+        from .loading import first
     wanted = request.parse_many(targets, search, cuda, scope, timeout, strict)
     if not wanted:
         raise ValueError("targets is empty: name at least one library")
@@ -140,7 +140,7 @@ def find(
 ) -> list[Candidate]:
     """List the files that a load would try, best first. None of them is opened."""
     wanted = request.parse(target, search, cuda=cuda, timeout=request.DEFAULT_TIMEOUT, strict=False)
-    with os_errors_as_unavailable():
+    with own_errors_as_unavailable():
         if wanted.cuda is None:
             loaded_majors = HostSnapshot.take().cuda_majors()
             return list(candidates.best_first(wanted.target, wanted.search, loaded_majors))
@@ -153,10 +153,11 @@ def locate(kind: hints.FileKind, name: str) -> Candidate:
 
     The installation of a library that is already loaded is preferred.
     """
-    from .vendors.nvidia.locate import locate_all
-
     loader.require_supported()
-    return locate_all(kind, name, request.parse_cuda(None))[0]
+    with own_errors_as_unavailable():
+        from .vendors.nvidia.locate import locate_all
+
+        return locate_all(kind, name, request.parse_cuda(None))[0]
 
 
 def loaded(pid: int | None = None) -> list[Module]:
@@ -168,7 +169,7 @@ def loaded(pid: int | None = None) -> list[Module]:
         raise TypeError(f"pid must be an integer, not {pid!r}")
     if pid <= 0:
         raise ValueError(f"pid must be positive, not {pid}")
-    with os_errors_as_unavailable():
+    with own_errors_as_unavailable():
         try:
             return already_loaded.modules(pid)
         except ProcessLookupError:
@@ -181,10 +182,11 @@ def loaded(pid: int | None = None) -> list[Module]:
 
 def conflicts(pid: int | None = None) -> list[Conflict]:
     """List the problems among the libraries of this process, or of another. Errors come first."""
-    from .diagnosis.conflicts import conflicts_of_process
-
     modules = loaded(pid)
-    return conflicts_of_process(pid or os.getpid(), modules)
+    with own_errors_as_unavailable():
+        from .diagnosis.conflicts import conflicts_of_process
+
+        return conflicts_of_process(pid or os.getpid(), modules)
 
 
 def check_environment(packages: hints.Names = (), *, strict: bool | None = None) -> Report:
@@ -193,12 +195,12 @@ def check_environment(packages: hints.Names = (), *, strict: bool | None = None)
     `packages` names the distributions to check; the default is all that have native files.
     The report is `ok` unless it has an error or, with `strict`, a warning.
     """
-    from .diagnosis.environment.check import check
-
     loader.require_supported()
     names = request.parse_names(packages, "packages")
     is_strict, timeout = request.parse_strict(strict), request.parse_timeout(None)
-    with os_errors_as_unavailable():
+    with own_errors_as_unavailable():
+        from .diagnosis.environment.check import check
+
         return check(names, is_strict, timeout)
 
 
@@ -209,8 +211,8 @@ def guard(*, strict: bool | None = None, timeout: float | None = None) -> Guard:
     raises UnsafeImportError instead, and ctypes and cffi raise LoadError.
     With `strict`, nothing is opened that has not passed without a hazard.
     """
-    from .guarding import policy
-
+    with own_errors_as_unavailable():
+        from .guarding import policy
     loader.require_supported()
     return policy.guard_process(policy.resolve(strict, timeout))
 
@@ -220,8 +222,8 @@ def import_module(name: str, *, timeout: float | None = None) -> ModuleType:
 
     Raises UnsafeImportError if it crashed, hung or exited there, or the loader refused it.
     """
-    from .isolation.imports import guarded_import
-
+    with own_errors_as_unavailable():
+        from .isolation.imports import guarded_import
     loader.require_supported()
     return guarded_import(name, Mirror(), None, timeout)
 
@@ -236,8 +238,8 @@ def run_isolated(
 
     Raises what `func` raises, or ChildDiedError if the process crashes or outlasts `timeout`.
     """
-    from .isolation.functions import call_in_fresh_process
-
+    with own_errors_as_unavailable():
+        from .isolation.functions import call_in_fresh_process
     if not callable(func):
         raise TypeError(f"func must be a function, not {func!r}")
     seconds = None if timeout is None else request.parse_seconds(timeout, "timeout")

@@ -136,6 +136,7 @@ class ChildDeath(Cause):
     exit_code: int | None = None
     file: str | None = None  # the file that the child was loading, checking or importing
     check: str | None = None  # the name of the check that was running, if the file had loaded
+    is_stopped: bool = False  # a watched child may have ended at a call that reaches outside it
     works_if_global: bool = False  # the caller's check passes with the library in the global scope
 
 

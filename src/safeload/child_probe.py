@@ -11,15 +11,26 @@ import marshal
 import os
 import sys
 
-from .child.opening import Opener
-from .child.protocol import DEPTH_VARIABLE, EVENT, WITHHELD_PREFIX, encode, greeting
+from .child.opening import Opener, opened_library
+from .child.protocol import (
+    DEPTH_VARIABLE,
+    EVENT,
+    FREE,
+    WATCHED,
+    WITHHELD_PREFIX,
+    encode,
+    greeting,
+)
+from .child.threads import Threads
 from .child.wire import pack
 from .system import effects, native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from io import BufferedReader
     from typing import Any
+
+_OPENING_VERBS = ("replay", "open", "open_as")
+_OWN_VERBS = ("follow", "start_replay", "finish_replay", "begin", "footprint", "libraries", "exit")
 
 
 def main() -> None:
@@ -28,33 +39,41 @@ def main() -> None:
     os.environ[DEPTH_VARIABLE] = depth
     for name in [name for name in os.environ if name.startswith(WITHHELD_PREFIX)]:
         os.environ[name.removeprefix(WITHHELD_PREFIX)] = os.environ.pop(name)
-    requests, replies = native.become_child(arguments)
+    server = Server(*native.become_child(arguments))
     gc.enable()  # the command line turned it off, to start sooner
-    with open(requests, "rb", closefd=False) as channel:
-        child = _Child(channel, replies)
-        child.reply(None, greeting())
-        while child.idle_seconds is None or native.await_request(requests, child.idle_seconds):
-            child.run(child.next_steps())
-    native.limit_exit()  # no host is waiting, to end an exit that hangs
+    server.reply(None, greeting())
+    server.serve()
 
 
-class _Child:
-    def __init__(self, channel: BufferedReader, replies: int) -> None:
-        self.idle_seconds: float | None = None  # if set, the child exits after so long a silence
-        self._channel = channel
+class Server:
+    """Reads steps from one descriptor, and writes their replies to another."""
+
+    def __init__(self, requests: int, replies: int) -> None:
+        self._channel = open(requests, "rb", closefd=False)  # noqa: SIM115  # for the child's life
         self._replies = replies
         self._pid = os.getpid()
-        self._opener = Opener()
-        self._is_mirror = False
+        self._depth = os.environ.get(DEPTH_VARIABLE, "")
+        self._threads = Threads()
+        self._opener = Opener(self._threads)
+        self._idle_seconds: float | None = None  # if set, the child ends after so long a silence
+        self._hosts_variables: dict[str, str] | None = None  # set if this child is a mirror
+        self._runs_python = False
 
-    def next_steps(self) -> list[tuple[Any, ...]]:
+    def serve(self) -> None:
+        """Run steps until the child ends."""
+        requests = self._channel.fileno()
+        while self._idle_seconds is None or native.await_request(requests, self._idle_seconds):
+            self._run(self._next_steps())
+        native.leave()  # an idle child has only the host's libraries, whose destructors never run
+
+    def _next_steps(self) -> list[tuple[Any, ...]]:
         """Wait for the host's next request. Leave if the host is gone, or in a forked process."""
         if os.getpid() != self._pid or not self._channel.peek(1):
             native.leave()
         steps: list[tuple[Any, ...]] = marshal.load(self._channel)
         return steps
 
-    def run(self, steps: list[tuple[Any, ...]]) -> None:
+    def _run(self, steps: list[tuple[Any, ...]]) -> None:
         for verb, *arguments in steps:
             try:
                 value = self._perform(verb, *arguments)
@@ -66,68 +85,103 @@ class _Child:
                 self.reply(None, value)
 
     def _perform(self, verb: str, *arguments: Any) -> object:
-        if verb in ("replay", "open", "open_as", "unload"):
+        if verb in _OPENING_VERBS:
             return getattr(self._opener, verb)(*arguments)
-        if verb in ("follow", "finish_replay", "footprint", "exit"):
+        if verb in _OWN_VERBS:
             return getattr(self, f"_{verb}")(*arguments)
         if verb == "health":
             from .child import health
 
-            return health.examine(self._opener.library(arguments[0]), *arguments[1:])
-        if verb == "import":
+            library, mode = opened_library(arguments[0]), self._opener.mode
+            return self._threads.call(lambda: health.examine(library, *arguments[1:]), mode)
+        # Python code needs to write files, and a caller's check may need anything.
+        return self._threads.call(lambda: self._perform_python(verb, *arguments), FREE)
+
+    def _perform_python(self, verb: str, *arguments: Any) -> object:
+        if verb in ("import", "reimport"):
             from .child import importing
 
-            return importing.record_import(self._report, *arguments)
+            if verb == "import":
+                return importing.record_import(self._opener, self._report, *arguments)
+            importing.replay_import(self._opener, *arguments)
+            return None
 
         from .child import python_steps
 
         if verb == "converse":
             from .child.link import Link
 
-            link = Link(self.next_steps, lambda value: self.reply(None, value))
+            link = Link(self._next_steps, lambda value: self.reply(None, value))
             return python_steps.call(arguments[0], link)
         if verb == "check":
-            arguments = (self._opener.library(arguments[0]),)
+            arguments = (opened_library(arguments[0]),)
         return python_steps.VERBS[verb](*arguments)
 
     def _follow(
         self,
-        variables: list[tuple[bytes, bytes | None]],
-        dll_directories: list[str] | None,
+        variables: list[tuple[bytes, bytes]],
+        dll_directories: list[str],
+        limits: Any,
         stack_size: int | None,
         idle_seconds: float | None,
-    ) -> list[int]:
-        """Take on what has changed in the host, other than its libraries. None unsets a variable.
+        runs_python: bool,
+    ) -> tuple[bool, list[int]]:
+        """Take on the host's settings. Return whether this child can watch, and the footprint.
 
-        `stack_size` is that of the thread on which the host will load. Returns the footprint.
+        `stack_size` is that of the thread on which the host will load.
         """
-        for name, value in variables:
-            if value is None:
-                os.environ.pop(os.fsdecode(name), None)
-                os.unsetenv(os.fsdecode(name))  # in case native code set it
-            else:
-                os.environ[os.fsdecode(name)] = os.fsdecode(value)
-        if dll_directories is not None:
-            native.set_dll_directories(dll_directories)
+        wanted = {os.fsdecode(name): os.fsdecode(value) for name, value in variables}
+        wanted[DEPTH_VARIABLE] = self._depth
+        if wanted != self._hosts_variables:
+            self._hosts_variables = wanted
+            self._restore_variables()
+        self._threads.start_mirror()
+        native.set_dll_directories(dll_directories)
+        native.set_limits(limits)
         self._opener.stack_size = stack_size
-        self.idle_seconds = idle_seconds
-        self._is_mirror = True
-        return self._footprint()
+        self._idle_seconds = idle_seconds
+        self._runs_python = runs_python
+        return self._threads.can_watch, self._footprint()
+
+    def _restore_variables(self) -> None:
+        """Undo what libraries have set here. The host may have changed those variables since."""
+        assert self._hosts_variables is not None
+        wanted, present = self._hosts_variables, native.variables()
+        for name in {*present, *os.environ} - wanted.keys():
+            os.environ.pop(name, None)
+            os.unsetenv(name)  # in case only native code has set it
+        for name, value in wanted.items():
+            if not value == present.get(name) == os.environ.get(name):
+                os.environ[name] = value
+
+    def _start_replay(self) -> None:
+        self._replay = effects.Replay()
 
     def _finish_replay(self) -> bytes:
         """End a replay, and return the aliases that are still missing."""
-        effects.undo_replay()
+        self._replay.undo()
         return b"\0".join(self._opener.missing_aliases())
+
+    def _begin(self, mode: str, restores_variables: bool) -> list[int]:
+        """Set the mode for the opens that follow. Return the footprint."""
+        if restores_variables:
+            self._restore_variables()
+        if mode == WATCHED and not self._runs_python:
+            self._threads.watch_main()
+        self._opener.mode = mode
+        return self._footprint()
 
     def _footprint(self) -> list[int]:
         return [native.descriptor_count(), *native.change_counts()]
 
-    def _exit(self) -> None:
-        """Exit as the host would: Python finalises, and then every destructor runs."""
-        native.write_at_exit(self._replies, pack([None, None]))
-        if self._is_mirror:
+    def _libraries(self) -> bytes:
+        return b"\0".join(native.library_names())
+
+    def _exit(self, libraries: list[tuple[bytes, tuple[int, ...]]] | None) -> None:
+        """Finalise Python, and run the destructors of some libraries. None means all."""
+        if self._hosts_variables is not None:
             gc.freeze()  # collecting a large package's objects would double the time of the exit
-        sys.exit()
+        native.exit_normally(libraries, self._replies, pack([None, None]))
 
     def _reply_with_error(self, error: Exception) -> None:
         # A step words its expected failures itself. Any other exception is shown with its type.
@@ -140,6 +194,7 @@ class _Child:
             self._send([EVENT, event])
 
     def reply(self, error: bytes | None, value: object) -> None:
+        """Answer the present step."""
         if os.getpid() != self._pid:  # a constructor forked, and the fork returned to this code
             native.leave()
         self._send([error, value])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+import os
 import time
 from _weakref import ref
 from collections.abc import Callable, Sequence
@@ -84,16 +85,14 @@ def _close(child: process.Process, _reference: object = None) -> None:
 
 
 class Child:
-    """A spawned Python that runs `child_probe`.
+    """A process that answers steps. `create` starts it.
 
     `limit` bounds the size of a reply. `echo` is given the child's stdout and stderr as they come.
     """
 
     def __init__(
         self,
-        environment: dict[str, str],
-        *,
-        runs_python: bool = False,
+        create: Callable[[process.Process], None],
         limit: int = MAX_MESSAGE,
         echo: Callable[[bytes, bytes], None] | None = None,
     ) -> None:
@@ -101,20 +100,13 @@ class Child:
         self._replies = Replies(limit)
         self._echo = echo
         self._output = b""
-        self._has_greeted = False
-        environment = dict(environment)
-        command = interpreter.command(environment, runs_python)
-        self._program = command[0]
         self._process = process.Process()
         # Ctrl-C can arrive just before a `close`, or before the caller has stored this object.
         _unclosed[self._process] = ref(self, partial(_close, self._process))
         try:
-            self._process.start(command, environment)
-        except BaseException as error:
+            create(self._process)
+        except BaseException:
             self.close()
-            if isinstance(error, OSError):
-                reason = error.strerror or str(error)
-                raise self._unavailable(reason, is_shortage=error.errno in SHORTAGES) from error
             raise
         self.pid = self._process.pid
 
@@ -134,12 +126,19 @@ class Child:
         """Say whether the child is no longer running."""
         return self._process.ending() is not None
 
-    def exit(self, timeout: float) -> ChildDeath | None:
-        """Have an idle child exit normally. Return how that went wrong, if it did."""
+    def exit(self, timeout: float, libraries: Sequence[object] | None = None) -> ChildDeath | None:
+        """Have an idle child exit normally. Return how that went wrong, if it did.
+
+        Only the destructors of `libraries` run, or all for None; see `native.exit_normally`.
+        """
         if not self.is_reachable():
             return None
+        return self.send([("exit", libraries)], timeout) or self.await_exit(timeout)
+
+    def await_exit(self, timeout: float) -> ChildDeath | None:
+        """Wait for a child that is exiting. Return how that went wrong, if it did."""
         started = time.monotonic()
-        answer = self.send([("exit",)], timeout) or self.receive(timeout)
+        answer = self.receive(timeout)
         has_answered = False
         while not isinstance(answer, ChildDeath):
             has_answered, answer = True, self.receive(timeout, started)
@@ -172,18 +171,8 @@ class Child:
         return values, None
 
     def send(self, steps: Sequence[Step], timeout: float) -> ChildDeath | None:
-        """Hand over steps, and check a new child's greeting. Return the death if it was killed."""
+        """Hand over steps. Return the child's death, if that shows already."""
         self._process.send(marshal.dumps(list(steps)))
-        if self._has_greeted:
-            return None
-        answer = self.receive(max(timeout, MIN_START_SECONDS))
-        if isinstance(answer, ChildDeath):
-            if was_killed(answer):
-                return answer
-            raise self._unavailable(f"it {answer.fate} before it answered")
-        if answer != greeting():
-            raise self._unavailable(f"it is {answer!r}, and the host is {greeting()!r}")
-        self._has_greeted = True
         return None
 
     def receive(self, timeout: float, started: float | None = None) -> Any:
@@ -227,6 +216,43 @@ class Child:
         self._replies.feed(data)
         return bool(data)
 
+
+class SpawnedChild(Child):
+    """A new Python that runs `child_probe`."""
+
+    def __init__(
+        self,
+        environment: dict[str, str],
+        *,
+        runs_python: bool = False,
+        limit: int = MAX_MESSAGE,
+        echo: Callable[[bytes, bytes], None] | None = None,
+    ) -> None:
+        environment = dict(environment)
+        command = interpreter.command(environment, runs_python)
+        self._program = command[0]
+        self._has_greeted = False
+        try:
+            super().__init__(lambda child: child.start(command, environment), limit, echo)
+        except OSError as error:
+            reason = error.strerror or str(error)
+            raise self._unavailable(reason, is_shortage=error.errno in SHORTAGES) from error
+
+    def send(self, steps: Sequence[Step], timeout: float) -> ChildDeath | None:
+        """Hand over steps, and check a new child's greeting. Return the death if it was killed."""
+        super().send(steps, timeout)
+        if self._has_greeted:
+            return None
+        answer = self.receive(max(timeout, MIN_START_SECONDS))
+        if isinstance(answer, ChildDeath):
+            if was_killed(answer):
+                return answer
+            raise self._unavailable(f"it {answer.fate} before it answered")
+        if answer != greeting():
+            raise self._unavailable(f"it is {answer!r}, and the host is {greeting()!r}")
+        self._has_greeted = True
+        return None
+
     def _unavailable(self, reason: str, is_shortage: bool = False) -> ProbeUnavailableError:
         problem = f"cannot start a child with {self._program}: {reason}"
         last_line = self.take_output().strip().rpartition("\n")[2]
@@ -234,6 +260,8 @@ class Child:
             problem += f": {last_line}"
         if is_shortage:
             advice = "Out of processes, file descriptors or memory: free some, or raise the limit."
+        elif not os.path.exists(__file__):  # as after a `setuid` or a `chroot`
+            advice = "This process can no longer read safeload's files: give its user access."
         else:
             advice = "If that is no plain Python of the host's version, set SAFELOAD_PYTHON to one."
         return ProbeUnavailableError(f"{printable(problem)}\n  {advice}")

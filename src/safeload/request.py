@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from ._util import paths
 from ._util.record import Record
+from ._util.shortages import own_errors_as_unavailable
 from .errors import NotFoundError
 from .search.target import Target
 from .system import loader
@@ -215,8 +216,8 @@ def _parse_version(version: str | None) -> str | None:
     if not isinstance(version, str):
         raise TypeError(f"version must be a string such as '>=12.4,<13', not {version!r}")
 
-    from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
+    with own_errors_as_unavailable():
+        from packaging.specifiers import InvalidSpecifier, SpecifierSet
     try:
         is_valid = len(SpecifierSet(version)) > 0
     except InvalidSpecifier:

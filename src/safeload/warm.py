@@ -11,6 +11,7 @@ from types import ModuleType
 
 from . import request
 from ._util.lazy import LazyModule
+from ._util.shortages import own_errors_as_unavailable
 from .loading import calls
 from .parent import never
 from .probing.mirror import Mirror
@@ -68,8 +69,8 @@ class Loader:
 
     async def aload(self, target: hints.Path, **keywords: hints.Any) -> Library:
         """Do what `safeload.aload` does, with the warm child."""
-        from .loading.background import load_in_thread
-
+        with own_errors_as_unavailable():
+            from .loading.background import load_in_thread
         wanted = self._parse(target, **keywords)
         return calls.already_met(wanted) or await load_in_thread(wanted, self._keeper.borrow())
 
@@ -102,8 +103,8 @@ class Loader:
 
     def import_module(self, name: str, *, timeout: float | None = None) -> ModuleType:
         """Do what `safeload.import_module` does. The child keeps the imports for the next call."""
-        from .isolation.imports import guarded_import
-
+        with own_errors_as_unavailable():
+            from .isolation.imports import guarded_import
         keywords = self._with_defaults(timeout=timeout)
         return guarded_import(name, self._keeper.borrow(), keywords["strict"], keywords["timeout"])
 

@@ -117,11 +117,42 @@ def test_a_python_without_safeload_runs_with_one_warning(tmp_path):
     assert (done.returncode, done.stdout, "runs unguarded" in warning) == (0, "ran\n", True)
 
 
+@linux
+@pytest.mark.parametrize("is_the_commands", [True, False])
+def test_a_pth_file_is_guarded_or_leaves_a_stack(tmp_path, is_the_commands):
+    venv.create(tmp_path / "env", symlinks=True)
+    python, (site,) = tmp_path / "env/bin/python", (tmp_path / "env/lib").glob("*/site-packages")
+    native_package(site, "fast", on_load("abort();"))
+    (site / "a.pth").write_text("import fast")
+    (site / "z.pth").write_text("\n".join(sys.path))
+    runner = ["-S", "-c", f"import sys; sys.path += {sys.path!r}; import safeload.__main__"]
+    words = "run", python.with_name("python3"), "-c", "print('ran')"
+    done = command(*runner, *words, program=[python]) if is_the_commands else cli(*words)
+    if is_the_commands:
+        assert (done.stdout, "cannot import fast._core safely" in done.stderr) == ("ran\n", True)
+    else:
+        assert (done.returncode, "in addpackage" in done.stderr) == (-signal.SIGABRT, True)
+
+
+@linux
+@pytest.mark.parametrize("locale", [[], ["LC_CTYPE=C"], ["LC_CTYPE=C.UTF-8"]])
+def test_the_program_gets_only_two_new_variables(locale):
+    bare = ["env", "-i", f"PATH={os.environ['PATH']}", *locale]
+    plain, guarded = [
+        set(command(*runner, "env", program=bare).stdout.splitlines())
+        for runner in ([], [sys.executable, "-m", "safeload", "run"])
+    ]
+    assert sorted(line.partition("=")[0] for line in plain ^ guarded) == [
+        "PYTHONPATH",
+        "_SAFELOAD_RUN",
+    ]
+
+
 def test_a_wrong_command_gets_a_clear_error(app, tmp_path):
     unknown = cli("run", "nosuchcommand")
     assert (unknown.returncode, "nosuchcommand: there is no such" in unknown.stderr) == (127, True)
     assert [cli("run", *words).returncode for words in ([], ["--timeout", "0", "x"])] == [2, 2]
     if not WINDOWS:
-        script = cli("run", app("", name="my app.py"))
-        assert script.returncode == 126
+        script = cli("run", app("", name="my app.py"), "--token=secret")
+        assert (script.returncode, "secret" in script.stderr) == (126, False)
         assert f"Fix: safeload run python '{tmp_path}/my app.py'" in script.stderr

@@ -1,6 +1,8 @@
 """What the guard stops, and what it says."""
 
+import _imp
 import ctypes
+import importlib.util
 import logging
 import sys
 
@@ -16,6 +18,7 @@ from support import (
     WINDOWS,
     build,
     command,
+    extension,
     file_name,
     forbid_children,
     is_loaded,
@@ -64,6 +67,12 @@ def test_every_way_to_open_a_library_is_guarded(copies):
         loads = [ctypes.CDLL, ctypes.PyDLL, ctypes.cdll.LoadLibrary]
         for load in (*loads, cffi.FFI().dlopen, out_of_line_ffi().dlopen):
             assert blocked(copies.first, load).attempts[0].path == str(copies.first)
+
+
+def test_a_direct_call_of_create_dynamic_is_guarded(site):
+    spec = importlib.util.spec_from_file_location("bad", extension(site, "bad", ABORTS))
+    with safeload.guard(), pytest.raises(safeload.UnsafeImportError):
+        _imp.create_dynamic(spec)
 
 
 def test_cffi_is_guarded_when_it_is_imported_later(copies):

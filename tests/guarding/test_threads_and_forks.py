@@ -80,6 +80,21 @@ def test_a_fork_has_a_child_of_its_own(copies):
 
 
 @linux
+@pytest.mark.parametrize("call", ["guard", "Loader"])
+def test_a_fork_made_by_c_code_has_a_child_of_its_own(copies, call):
+    bad, one, two = copies.build(on_load("abort();")), *[copies.other("first", n) for n in "ab"]
+    with getattr(safeload, call)(strict=True) as entered:
+        load = ctypes.CDLL if call == "guard" else entered.load
+        load(str(copies.second))
+        before = children()
+        pid = ctypes.PyDLL(None).fork()
+        if pid == 0:
+            os._exit(succeeds(load, one) and len(children()) == 1)
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+        assert (succeeds(load, two), children(), succeeds(load, bad)) == (True, before, False)
+
+
+@linux
 @pytest.mark.parametrize("framework", ["gevent", "eventlet"])
 def test_greenlets_are_guarded(copies, framework):
     bad = copies.build(on_load("abort();"))

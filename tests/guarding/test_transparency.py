@@ -14,13 +14,13 @@ import safeload
 from support import (
     PART,
     USES_PART,
-    c_string,
     children,
     cli,
     command,
     extension,
     forbid_children,
     is_gone,
+    keeps_pid_file,
     leave_mark,
     marks,
     native_package,
@@ -29,6 +29,7 @@ from support import (
     on_load,
     preload,
     python,
+    spawns,
     takes_lock,
     wait_until,
 )
@@ -92,21 +93,21 @@ def test_a_loaded_library_needs_no_child(copies, monkeypatch):
         assert opened(copies.second)._handle == handle
 
 
-def test_one_child_follows_variables_refusals_and_unguarded_loads(copies, runs, monkeypatch):
-    counter = copies.other("first", "counter", on_load(leave_mark(runs)))
+def test_one_child_follows_variables_refusals_and_unguarded_loads(copies, monkeypatch):
     part = copies.other("host", "part", PART)
     user = copies.other("first", "user", USES_PART, part)
     fussy = copies.other("first", "fussy", on_load(needs_variable("READY")))
+    started = spawns(monkeypatch)
     with safeload.guard(strict=True):
-        opened(counter)
+        opened(copies.second)
         with pytest.raises(OSError):
             opened("libabsent.so")
         monkeypatch.setenv("READY", "1")
         opened(fussy)
-        assert marks(runs) == 2
+        assert len(started) == 1
         safeload.load(part)  # which a child of its own probes
         opened(user)
-        assert marks(runs) == 3
+        assert len(started) == 2
 
 
 @linux
@@ -174,17 +175,15 @@ def test_a_child_that_holds_a_lock_goes_first(copies):
 
 
 def test_a_pid_file_is_gone_before_the_host_loads(copies, tmp_path):
-    name = c_string(tmp_path / "pid")
-    start = f'if (!access({name}, 0)) abort(); fclose(fopen({name}, "w"));'
-    copies.build(on_load(start) + on_exit(f"remove({name});"))
+    copies.build(keeps_pid_file(tmp_path / "pid"))
     python("import ctypes; safeload.guard(); ctypes.CDLL(sys.argv[1])", copies.first, cwd=tmp_path)
     assert not (tmp_path / "pid").exists()
 
 
-def test_the_child_exits_normally_when_the_host_does(copies, runs):
+def test_only_the_host_runs_the_destructors_of_its_libraries(copies, runs):
     copies.build(on_exit(leave_mark(runs)))
     python("import ctypes; safeload.guard(); ctypes.CDLL(sys.argv[1])", copies.first)
-    assert marks(runs) == 2
+    assert marks(runs) == 1
 
 
 def test_an_idle_child_ends_by_itself_and_is_replaced(copies):
@@ -242,6 +241,54 @@ except OSError: print("blocked", flush=True)
     pytest.importorskip("_testcapi")  # a distribution may ship CPython without it
     done = cli("run", sys.executable, "-c", code, copies.second, copies.build(on_load("abort();")))
     assert done.stdout.split() == ["42", "blocked"], done.stderr
+
+
+@linux
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="ctypes cannot be imported in those")
+def test_an_isolated_subinterpreter_is_guarded_too(copies):
+    inner = f"""
+import ctypes
+print(ctypes.CDLL({str(copies.second)!r}).answer())
+try: ctypes.CDLL({str(copies.build(on_load("abort();")))!r})
+except OSError: print("blocked", flush=True)
+"""
+    code = (
+        "import sys, _interpreters as i; i.run_string(n := i.create(), sys.argv[1]); i.destroy(n)"
+    )
+    done = cli("run", sys.executable, "-c", code, inner)
+    assert (done.stdout.split(), "unguarded" in done.stderr) == (["42", "blocked"], False)
+
+
+@linux
+def test_an_import_raises_no_audit_event_of_ctypes(site):
+    native_package(site, "sound"), native_package(site, "crashing", on_load("abort();"))
+    native_package(site, "writing", on_load(leave_mark(site / "runs")))
+    code = """
+import sys
+sys.addaudithook(lambda event, _: event.startswith("ctypes") and print(event))
+import sound, writing, sqlite3
+try: import crashing
+except ImportError: print("blocked")
+"""
+    assert cli("run", sys.executable, "-c", code, cwd=site).stdout == "blocked\n"
+
+
+@linux
+def test_the_programs_descriptors_keep_their_numbers(copies):
+    copies.build(on_load('if (dprintf(4, "loaded") < 0) abort();'))
+    code = """
+import ctypes, os, sqlite3, sys
+reader, writer = os.pipe()
+ctypes.CDLL(sys.argv[1])
+print(reader, writer, os.read(reader, 99))
+"""
+    assert cli("run", sys.executable, "-c", code, copies.first).stdout == "3 4 b'loaded'\n"
+
+
+@linux
+def test_a_library_may_write_to_a_descriptor_that_it_was_told_of(copies):
+    copies.build(on_load('for (int i = 3; i < 100; i++) dprintf(i, "loaded");'))
+    assert safeload.probe(copies.first).ok
 
 
 def test_a_program_may_empty_its_module_path(copies):

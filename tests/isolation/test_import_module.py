@@ -136,12 +136,12 @@ def test_child_imports_what_a_finder_added_later_finds(tmp_path):
 
 
 @pytest.mark.linux
-def test_no_verdict_on_an_import_that_needs_what_only_the_host_has(copies, module):
+def test_a_fork_judges_an_import_that_needs_what_only_the_host_has(copies, module):
     preload(api := copies.other("host", "api", PART), "global")
     api.unlink()
-    name = module(f"ctypes.CDLL({str(copies.build(USES_PART))!r})")
-    with pytest.raises(safeload.ProbeUnavailableError, match="needs part"):
-        safeload.import_module(name)
+    source = f"ctypes.CDLL({str(copies.build(USES_PART))!r})"
+    assert statuses(unsafe(module(f"{source}; os.abort()", "crashing"))) == ["crashed"]
+    assert safeload.import_module(module(source)).ctypes
 
 
 def unsafe(name, **keywords):

@@ -18,6 +18,7 @@ from support import (
     marks,
     on_load,
     preload,
+    spawns,
     statuses,
     wait_until,
 )
@@ -124,12 +125,12 @@ def test_of_two_concurrent_loads_that_clash_one_fails(copies, how):
 
 
 @linux
-def test_concurrent_loads_start_at_most_about_two_children_each(copies, runs):
-    preload(copies.other("host", "counter", on_load(leave_mark(runs))))
+def test_concurrent_loads_start_at_most_about_two_children_each(copies, monkeypatch):
+    started = spawns(monkeypatch)
     files = [copies.other("first", f"global{n}", f"int only{n};") for n in range(16)]
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(partial(safeload.load, scope="global"), files))
-    assert 16 < marks(runs) <= 3 * 16
+    assert 16 <= len(started) < 3 * 16
 
 
 def test_quick_loads_do_not_starve_a_slow_one(copies, runs):

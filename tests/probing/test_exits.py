@@ -12,22 +12,19 @@ from support import (
     c_string,
     children,
     command,
+    keeps_pid_file,
     leave_mark,
     marks,
     on_exit,
     on_load,
+    preload,
     python,
+    runpath,
     statuses,
 )
 
 linux = pytest.mark.linux
 FAILS = ("fails-at-exit",)
-
-
-def keeps_pid_file(path):
-    name = c_string(path)
-    start = f'if (!access({name}, 0)) abort(); fclose(fopen({name}, "w"));'
-    return on_load(start) + on_exit(f"remove({name});")
 
 
 @pytest.mark.parametrize(
@@ -106,20 +103,55 @@ def test_a_library_that_is_turned_down_cleans_up_too(copies, tmp_path):
     assert not (tmp_path / "widget.pid").exists()
 
 
-def test_a_warm_child_exits_normally_when_it_is_closed(copies, runs):
+def test_a_closed_warm_child_does_not_run_the_hosts_destructors(copies, runs):
     copies.build(on_exit(leave_mark(runs)))
     code = """
         with safeload.Loader() as loader:
-            print(loader.load(sys.argv[1]).attempts[0].hazards, os.path.exists(sys.argv[2]))
+            hazards = loader.load(sys.argv[1]).attempts[0].hazards
+        print(hazards, os.path.exists(sys.argv[2]))
     """
     assert python(code, copies.first, runs) == "() False"
-    assert (marks(runs), children()) == (2, [])  # the child's exit, and the host's
+    assert (marks(runs), children()) == (1, [])
 
 
-def test_a_warm_child_exits_normally_when_the_host_does(copies, runs):
+def test_a_warm_child_that_ends_with_the_host_does_not_run_them_either(copies, runs):
     copies.build(on_exit(leave_mark(runs)))
     python("loader = safeload.Loader(); loader.load(sys.argv[1])", copies.first)
-    assert marks(runs) == 2
+    assert marks(runs) == 1
+
+
+@pytest.mark.safeload
+@pytest.mark.parametrize("hosts", ['remove("absent");', "if (!is_host) abort();"])
+def test_a_host_destructor_that_fails_in_a_child_hides_no_hazard(copies, caplog, hosts):
+    source = "static int is_host; void claim(void) { is_host = 1; }" + on_exit(hosts)
+    preload(copies.other("host", "other", source)).claim()
+    copies.build(on_exit("abort();"))
+    hazards = [safeload.probe(path).attempts[0].hazards for path in (copies.second, copies.first)]
+    assert (hazards, caplog.text) == ([(), FAILS], "")
+
+
+@pytest.mark.parametrize(("after_the_write", "hazards"), [("", ()), ("abort();", FAILS)])
+def test_a_destructor_is_denied_nothing(copies, runs, after_the_write, hazards):
+    copies.build(on_exit(leave_mark(runs) + after_the_write))
+    assert (safeload.probe(copies.first).attempts[0].hazards, marks(runs) > 0) == (hazards, True)
+
+
+def test_new_libraries_are_finalised_before_their_dependencies(copies, runs):
+    source = "static int is_gone; void use(void) { if (is_gone) abort(); }"
+    base = copies.other("first", "base", source + on_exit("is_gone = 1;"))
+    middle = copies.other("first", "middle", on_exit("use();"), base, flags=runpath("$ORIGIN"))
+    copies.build(on_load(leave_mark(runs)), base, middle, flags=runpath("$ORIGIN"))
+    assert safeload.probe(copies.first).attempts[0].hazards == ()
+
+
+@linux
+@pytest.mark.parametrize("cleans_up", ["destructor", "atexit", "fini"])
+def test_a_library_that_cannot_be_unloaded_still_removes_its_file(copies, runs, cleans_up):
+    source = f"void clean(void) {{ remove({c_string(runs)}); }}"
+    source += on_exit("clean();") * (cleans_up == "destructor")
+    source += on_load(leave_mark(runs) + "atexit(clean);" * (cleans_up == "atexit"))
+    copies.build(source, flags=["-Wl,-z,nodelete", *["-Wl,-fini=clean"] * (cleans_up == "fini")])
+    assert (safeload.probe(copies.first).ok, runs.exists()) == (True, False)
 
 
 def test_a_pid_file_is_removed_although_the_hosts_destructors_crash(copies, tmp_path):
@@ -159,3 +191,13 @@ def test_a_failing_exit_is_seen_in_a_host_that_ignores_sigchld(copies):
         FAILS,
         (),
     ]
+
+
+@pytest.mark.safeload
+def test_no_child_runs_the_destructor_of_a_host_library(copies, runs):
+    preload(copies.other("host", "other", on_exit(leave_mark(runs))))
+    safeload.load(copies.second, check=lambda library: True)
+    with safeload.guard(), safeload.Loader() as loader:
+        preload(copies.build(on_load(leave_mark(copies.root / "marks"))))
+        loader.load(copies.other("first", "warm"))
+    assert marks(runs) == 0

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from support import HANG, SEGFAULT, WINDOWS, children, leave_mark, marks, on_load, python
+from support import HANG, SEGFAULT, WINDOWS, children, is_loaded, leave_mark, marks, on_load
 
 pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
@@ -20,8 +20,10 @@ windows = pytest.mark.windows
         ("_exit(0);", ["exited"]),
         pytest.param("exit(0);", ["exited"], marks=linux),
         pytest.param("raise(SIGKILL);", ["crashed"], marks=linux),
-        pytest.param("for (int i = 0; i < 99; i++) close(i);", ["exited"], marks=linux),
-        pytest.param('for (int i = 3; i < 9; i++) write(i, "junk", 4);', ["crashed"], marks=linux),
+        pytest.param("for (int i = 0; i < 1024; i++) close(i);", ["exited"], marks=linux),
+        pytest.param(
+            'for (int i = 3; i < 1024; i++) write(i, "junk", 4);', ["crashed"], marks=linux
+        ),
         pytest.param("ExitProcess(0);", ["exited"], marks=windows),
         pytest.param('__asm__("movl $7, %ecx; int $0x29");', ["crashed"], marks=windows),
         pytest.param(
@@ -88,7 +90,5 @@ def test_a_fork_of_the_child_cannot_answer_for_it(copies):
 def test_a_failed_candidate_never_runs_in_the_host(copies, tmp_path):
     copies.build(on_load(leave_mark(tmp_path / "runs") + SEGFAULT))
     copies.falls_through("crashed")
-    # The second run is beside the host's imports. There is no bisection, since the load succeeded.
-    assert marks(tmp_path / "runs") == 2
-    python("safeload.load('widget', search=sys.argv[1:])", *copies.search)
-    assert marks(tmp_path / "runs") == 3  # a host with no native package needs no second opinion
+    # The second run is the second opinion. There is no bisection, since the load succeeded.
+    assert (marks(tmp_path / "runs"), is_loaded(copies.first)) == (2, False)

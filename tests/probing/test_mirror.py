@@ -17,6 +17,7 @@ from support import (
     USES_PART,
     USES_SLOT,
     build,
+    children,
     command,
     leave_mark,
     marks,
@@ -176,6 +177,44 @@ def test_host_library_that_lives_in_memory_is_replayed(copies, caplog):
     copies.build(USES_PART, part)
     copies.takes_first()
     assert (caplog.text, safeload.conflicts()) == ("", [])
+
+
+@linux
+def test_a_warm_child_follows_the_hosts_limits_and_umask(copies):
+    import resource
+
+    source = "#include <sys/resource.h>\n" + on_load(
+        'struct rlimit r; getrlimit(RLIMIT_FSIZE, &r); printf("%ld %o", r.rlim_cur, umask(0));'
+    )
+    with safeload.Loader() as loader:
+        loader.load(copies.second)
+        before = children()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, resource.RLIM_INFINITY))
+        os.umask(0o037)
+        output = loader.load(copies.build(source)).attempts[0].output
+        assert (output, children()) == (f"{1 << 30} 37", before)
+
+
+@linux
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_what_a_library_has_set_does_not_override_the_hosts_variables(copies, is_replayed):
+    setter = copies.other(
+        "host", "setter", on_load('setenv("MODE", "safe", 1); setenv("NEW", "", 1);')
+    )
+    copies.build(on_load('printf("%s %d", getenv("MODE"), !getenv("NEW"));'))
+    os.environ["MODE"] = "fast"
+    with safeload.Loader() as loader:
+        (preload if is_replayed else loader.load)(setter)
+        os.environ["MODE"] = "fast"
+        os.unsetenv("NEW")
+        assert loader.load(copies.first).attempts[0].output == "fast 1"
+
+
+@linux
+def test_a_member_of_a_set_sees_what_an_earlier_member_has_set(copies):
+    setter = copies.other("host", "setter", on_load('setenv("READY", "1", 1);'))
+    copies.build(on_load('printf("%s", getenv("READY"));'))
+    assert safeload.load_all([setter, copies.first])[copies.first].attempts[0].output == "1"
 
 
 @linux

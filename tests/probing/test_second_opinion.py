@@ -1,13 +1,34 @@
-"""A plug-in that crashes only until its package has been initialised is not blamed."""
+"""A plug-in that crashes only until its core has been initialised is not blamed."""
 
 import ctypes
+import os
+import signal
+import threading
 
 import pytest
 
 import safeload
-from support import build, file_name, native_package, on_load, runpath
+from support import (
+    HANG,
+    build,
+    c_string,
+    children,
+    extension,
+    failure,
+    file_name,
+    keeps_pid_file,
+    leave_mark,
+    marks,
+    native_package,
+    on_exit,
+    on_load,
+    preload,
+    runpath,
+    statuses,
+)
 
 pytestmark = pytest.mark.safeload
+linux = pytest.mark.linux
 
 
 @pytest.fixture
@@ -39,3 +60,149 @@ def test_a_package_may_load_its_plug_in_while_it_is_imported(provider, call):
         source.write(f"import ctypes, safeload; plug_in = {call}({str(provider)!r})")
     with safeload.guard(strict=True):
         assert __import__("engine").plug_in
+
+
+CORE = "static int n; void init(void) { n = 1; } void use(void) { if (!n) abort(); }"
+
+
+@pytest.fixture
+def core(copies):
+    """A library that the host has loaded and then initialised, which no spawned child repeats."""
+    path = copies.other("host", "core", CORE)
+    preload(path).init()
+    return path
+
+
+@linux
+@pytest.mark.parametrize("call", ["load", "load_all", "Loader", "guard"])
+def test_a_plug_in_loads_after_its_cores_init_call(copies, core, caplog, call):
+    copies.build(on_load("use();"), core)
+    with safeload.guard(strict=True), safeload.Loader() as loader:
+        calls = {"Loader": loader.load, "guard": preload, "load": safeload.load}
+        calls["load_all"] = lambda path: safeload.load_all([path, copies.other("first", "next")])
+        calls[call](copies.first)
+        preload(copies.other("first", "later"))
+    assert (safeload.load(copies.first).reused, caplog.text, children()) == (True, "", [])
+
+
+@linux
+@pytest.mark.parametrize("when", ["source", "on_init"])
+def test_an_import_works_after_its_cores_init_call(site, core, when):
+    code = {"source": on_load("use();")} if when == "source" else {"on_init": "use()"}
+    extension(site, "plug", code.pop("source", ""), core, **code)
+    assert safeload.import_module("plug").__name__ == "plug"
+
+
+@linux
+def test_a_check_runs_in_the_fork_too(copies, core, tmp_path):
+    copies.build(on_load("use();"), core)
+    assert not safeload.probe(copies.first, check=lambda library: False).ok
+    with (tmp_path / "hosts").open("wb") as file:
+        number = file.fileno()
+        assert safeload.probe(copies.first, check=lambda _: os.write(number, b"x") == 1).ok
+    assert marks(tmp_path / "hosts") == 0
+
+
+@linux
+def test_the_fork_reads_the_hosts_files_and_spoils_none(copies, tmp_path):
+    (tmp_path / "settings").write_text("abc")
+    settings = os.open(tmp_path / "settings", os.O_RDWR)
+    log = os.open(tmp_path / "log", os.O_WRONLY | os.O_CREAT)
+    reader, writer = os.pipe()
+    os.read(settings, 1), os.write(writer, b"x")
+    uses = f"char c; read({reader}, &c, 1); read({settings}, &c, 1);"
+    copies.build(on_load(f"{uses} if (c != 'b' || write({log}, &c, 1) < 0) abort();"))
+    assert safeload.probe(copies.first).ok
+    os.close(writer)
+    assert (os.read(settings, 9), os.read(reader, 9), marks(tmp_path / "log")) == (b"bc", b"x", 0)
+
+
+@linux
+def test_a_check_of_a_loaded_library_is_not_failed_by_its_confinement(copies):
+    opens = 'fd = open("/dev/null", O_RDWR);'
+    preload(copies.build("static int fd; int works(void) { return fd > 0; }" + on_load(opens)))
+    assert safeload.load(copies.first, check=lambda library: library.works() == 1).reused
+
+
+@linux
+def test_a_constructor_may_import_a_module_that_only_the_host_finds(site):
+    (site / "helper.py").touch()
+    imports = 'if (!PyImport_ImportModule("helper")) abort();'
+    extension(site, "fast", "void *PyImport_ImportModule(char *);" + on_load(imports))
+    with safeload.guard(strict=True):
+        assert __import__("fast")
+
+
+@linux
+@pytest.mark.parametrize(
+    ("statements", "hazard"),
+    [
+        ('chdir("/");', "working-directory"),
+        ("alarm(99);", "signals"),
+        ("signal(SIGTERM, SIG_IGN);", "signals"),
+        ('close(0); open("/dev/null", O_RDONLY);', "descriptors"),
+        ("fesetround(FE_UPWARD);", "floating-point"),
+    ],
+)
+def test_the_fork_finds_hazards(copies, core, statements, hazard):
+    copies.build("#include <fenv.h>\n" + on_load("use();" + statements), core, flags=["-lm"])
+    assert safeload.probe(copies.first).attempts[0].hazards == (hazard,)
+
+
+@linux
+def test_the_fork_removes_only_the_candidates_files(copies, core, tmp_path):
+    preload(copies.other("host", "other", keeps_pid_file(tmp_path / "hosts")))
+    keeper = copies.other(
+        "first", "keeper", keeps_pid_file(tmp_path / "pid"), flags=["-Wl,-z,nodelete"]
+    )
+    early = copies.other("first", "early", on_load("use();"), core)
+    copies.build("", keeper, early, flags=runpath("$ORIGIN"))
+    assert safeload.probe(copies.first).ok
+    assert [(tmp_path / name).exists() for name in ("hosts", "pid")] == [True, False]
+
+
+@linux
+@pytest.mark.parametrize("ending", ["exit(1);", "abort();", "raise(SIGTERM);"])
+def test_a_fork_that_dies_runs_none_of_the_hosts_handlers(copies, runs, capfd, ending):
+    mark = f"static void mark(void) {{ {leave_mark(runs)} }}"
+    handlers = "signal(SIGABRT, mark); atexit(mark); pthread_atfork(mark, mark, mark);"
+    source = f"{mark} void arm(void) {{ {handlers} }}" + on_exit("mark();")
+    preload(copies.other("host", "other", source)).arm()
+    os.register_at_fork(before=runs.touch, after_in_child=runs.touch)
+    signal.signal(signal.SIGTERM, lambda *_: runs.touch())
+    failure(copies.build(on_load(f'puts("last words"); fflush(0); {ending}')))
+    assert (runs.exists(), capfd.readouterr(), children()) == (False, ("", ""), [])
+
+
+@linux
+def test_a_fork_that_hangs_leaves_the_childs_verdict(copies, core):
+    copies.build(on_load("use();" + HANG), core)
+    assert (statuses(safeload.probe(copies.first, timeout=1)), children()) == (["crashed"], [])
+
+
+@linux
+def test_a_file_that_the_forks_exit_leaves_never_ends_the_host(copies, core, runs):
+    keeps = f"use(); if (!access({c_string(runs)}, 0)) abort();" + leave_mark(runs)
+    failure(copies.build(on_load(keeps) + on_exit("abort();"), core))
+
+
+@linux
+@pytest.mark.parametrize("has_underscore_fork", [True, False])
+def test_the_fork_works_beside_busy_threads(copies, core, monkeypatch, has_underscore_fork):
+    from safeload.system.process import linux_fork
+
+    if not has_underscore_fork:  # as before glibc 2.34
+        monkeypatch.setattr(linux_fork, "_FORK_WITHOUT_HANDLERS", "absent")
+    copies.build(on_load("use();"), core)
+    stop = threading.Event()
+
+    def spin():
+        while not stop.is_set():
+            pass
+
+    for _ in range(2):
+        threading.Thread(target=spin).start()
+    try:
+        assert [safeload.probe(copies.first).ok for _ in range(3)] == [True] * 3
+    finally:
+        stop.set()

@@ -61,6 +61,13 @@ def needs_variable(name):
     return f'if (!getenv("{name}")) abort();'
 
 
+def keeps_pid_file(path):
+    """C that makes a file as it loads, aborts if the file is there already, and removes it."""
+    name = c_string(path)
+    start = f'if (!access({name}, 0)) abort(); fclose(fopen({name}, "w"));'
+    return on_load(start) + on_exit(f"remove({name});")
+
+
 def takes_lock(copies, otherwise):
     file = c_string(copies.root / "lock")
     return on_load(

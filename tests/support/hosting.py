@@ -19,6 +19,27 @@ def preload(path, scope="local"):
     return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL if scope == "global" else ctypes.RTLD_LOCAL)
 
 
+def forbid_call(folder, name, first_argument):
+    """Have the kernel refuse one use of a system call, to this thread and to what it starts."""
+    source = f"""
+        #include <errno.h>
+        #include <linux/filter.h>
+        #include <linux/seccomp.h>
+        #include <sched.h>
+        #include <sys/prctl.h>
+        #include <sys/syscall.h>
+        int forbid(void) {{
+            struct sock_filter code[] = {{
+                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_{name}, 0, 3),
+                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 16), BPF_JUMP(BPF_JMP | BPF_JEQ, {first_argument}, 0, 1),
+                BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EINVAL), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)}};
+            return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, 2, &(struct sock_fprog){{6, code}});
+        }}
+    """
+    library = build(folder / file_name(f"no{name}"), source, flags=["-D_GNU_SOURCE"])
+    assert preload(library).forbid() == 0
+
+
 def is_loaded(path):
     """As the system sees it, without asking safeload."""
     if WINDOWS:

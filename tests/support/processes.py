@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 import safeload
-from safeload.system.process import direct_interpreter
+from safeload.system.process import Process, direct_interpreter
 
 from .machine import WINDOWS
 
@@ -25,6 +25,18 @@ def children():
 def forbid_children(monkeypatch):
     """From here on, whatever needs a child raises ProbeUnavailableError."""
     monkeypatch.setenv("SAFELOAD_PYTHON", os.path.abspath("/no/such/python"))
+
+
+def spawns(monkeypatch):
+    """A list that gets the command of each child that is spawned from here on."""
+    commands, start = [], Process.start
+
+    def note_and_start(process, command, environment):
+        commands.append(command)
+        start(process, command, environment)
+
+    monkeypatch.setattr(Process, "start", note_and_start)
+    return commands
 
 
 def wait_until(condition, seconds=30):

@@ -2,6 +2,9 @@
 
 import errno
 import os
+import shutil
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,6 +14,7 @@ from support import (
     PART,
     SEGFAULT,
     USES_PART,
+    build,
     children,
     command,
     need,
@@ -18,6 +22,7 @@ from support import (
     on_load,
     python,
     script,
+    truncate,
 )
 
 pytestmark = pytest.mark.safeload
@@ -147,6 +152,54 @@ def test_out_of_processes_is_no_verdict():
     code = script("probe_without_processes")
     said = python(code, env={"SAFELOAD_PYTHON": "/bin/sh"})  # which any user may run
     assert said.startswith(f"cannot start a child with /bin/sh: {os.strerror(errno.EAGAIN)}")
+
+
+@pytest.fixture
+def public_folder():
+    """A folder that any user may read, with a copy of safeload in `copy`."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        shutil.copytree(safeload.__path__[0], Path(folder, "copy/safeload"))
+        yield Path(folder)
+
+
+@linux
+def test_losing_access_to_safeload_is_no_verdict(public_folder):
+    crashing = build(public_folder / "libcrashing.so", on_load("abort();"))
+    said = python(script("lose_access"), public_folder / "copy", crashing)
+    assert said.split() == ["ProbeUnavailableError"] * 13
+
+
+@linux
+def test_a_guard_that_has_lost_access_says_so_or_blocks(public_folder):
+    sound = build(public_folder / "libsound.so")
+    damaged = truncate(build(public_folder / "libdamaged.so"))
+    code = """
+import ctypes, os, sys, safeload
+safeload.guard()
+os.chmod(os.environ["PYTHONPATH"], 0)
+os.geteuid() or os.setuid(65534)
+sys.path.clear()  # so that `logging` is out of reach too, wherever Python is
+print(ctypes.CDLL(sys.argv[1]).answer())
+try: ctypes.CDLL(sys.argv[2])
+except safeload.LoadError: print("blocked")
+"""
+    done = command("-c", code, sound, damaged, env={"PYTHONPATH": public_folder / "copy"})
+    assert done.stdout.split() == ["42", "blocked"], done.stderr
+    assert f"{sound}: loading it unguarded" in done.stderr
+    assert "can no longer read safeload's files" in done.stderr
+
+
+@linux
+def test_a_crash_is_blocked_although_it_cannot_be_explained(copies):
+    code = """
+        import ctypes
+        safeload.guard()
+        sys.modules.update(dict.fromkeys(["safeload.probing.blame", "safeload.explain.messages"]))
+        try: ctypes.CDLL(sys.argv[1])
+        except safeload.LoadError as error: print("SIGABRT" in str(error))
+    """
+    assert python(code, copies.build(on_load("abort();"))) == "True"
 
 
 @linux

@@ -126,3 +126,13 @@ def test_the_real_math_libraries_load(on_path, name):
     library, major = safeload.load(name, timeout=170), ctypes.c_int()
     assert library.cdll[f"{name}GetProperty"](0, ctypes.byref(major)) == 0
     assert major.value == int(library.version.partition(".")[0])
+
+
+@pytest.mark.safeload
+def test_only_a_replay_runs_under_the_restricted_token(copies):
+    has_token = "({ void *token; OpenThreadToken((void *)-2, 8, 1, &token); })"
+    source = "static int n; int was_confined(void) { return n; }" + on_load(f"n = {has_token};")
+    preload(replayed := copies.other("host", "replayed", source))
+    reports = f'printf("%d %d", was_confined(), {has_token}); fflush(stdout);'
+    copies.build(on_load(reports), replayed)
+    assert safeload.probe(copies.first).attempts[0].output == "1 0"

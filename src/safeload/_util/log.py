@@ -14,8 +14,12 @@ def write(level: int, message: str, **attributes: object) -> None:
     # If nobody has imported logging, nobody has asked it for routine records.
     if (level == DEBUG and not is_debugging()) or (level == INFO and "logging" not in sys.modules):
         return
-    import logging
-
+    try:
+        import logging
+    except (ImportError, OSError):  # as after a `setuid`. Do what unconfigured logging does.
+        if level >= WARNING and sys.stderr:
+            print(printable(message), file=sys.stderr)
+        return
     logging.getLogger("safeload").log(level, "%s", printable(message), extra=attributes)
 
 

@@ -26,4 +26,4 @@ def _escape(character: str) -> str:
         return character
     if "\udc80" <= character <= "\udcff":  # a byte that was not UTF-8
         return f"\\x{ord(character) - 0xDC00:02x}"
-    return character.encode("unicode_escape").decode()
+    return ascii(character)[1:-1]  # a codec would have to be imported

@@ -50,7 +50,7 @@ def _walk(memory: Memory) -> list[Link]:
     links = []
     previous, address = 0, first_link()
     while address:
-        node = LinkMap.from_buffer_copy(memory.read(address, ctypes.sizeof(LinkMap)))
+        node = LinkMap(*memory.unpack("5N", address))
         if node.previous != previous:
             raise LookupError(address)
         name = memory.text(node.name) if node.name else ""

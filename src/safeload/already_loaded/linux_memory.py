@@ -12,7 +12,7 @@ from collections.abc import Callable
 assert sys.platform != "win32"
 
 from .._util import descriptors
-from ..system.native.linux import library_of
+from ..system.native.linux import libc, library_of
 
 PAGE = 4096
 
@@ -21,9 +21,9 @@ PAGE = 4096
 def _write() -> Callable[[int, int, int], int]:
     """Return libc's own `write`. AddressSanitizer's aborts on reading past a string's end."""
     libc_path, _ = library_of("getpid")
-    write = ctypes.PyDLL(os.fsdecode(libc_path)).write
-    write.restype = ctypes.c_ssize_t
-    write.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
+    handle = libc().dlopen(libc_path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
+    write: Callable[[int, int, int], int] = prototype(libc().dlsym(handle, b"write"))
     return write
 
 

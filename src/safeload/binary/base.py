@@ -29,6 +29,7 @@ class Binary:
     soname: str | None = None  # the name by which it serves dependents once it is loaded
     has_own_assemblies = False  # its manifest can give it other DLLs than those that are loaded
     tls_size = 0  # the bytes that it takes in every thread
+    destructors: tuple[int, ...] = ()  # where the loader finds them; see each format
     needed: tuple[str, ...] = ()
     delayed: tuple[str, ...] = ()  # opened at the first call
     rpath: tuple[str, ...] = ()

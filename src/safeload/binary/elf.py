@@ -24,6 +24,7 @@ ET_DYN, PT_LOAD, PT_DYNAMIC, SHT_DYNSYM, SHN_UNDEF, SHN_ABS = 3, 1, 2, 11, 0, 0x
 DT_NEEDED, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_SONAME, DT_RPATH, DT_RUNPATH = 1, 4, 5, 6, 14, 15, 29
 DT_GNU_HASH, DT_VERSYM, DT_FLAGS_1, DT_VERNEED = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFFB, 0x6FFFFFFE
 DT_PLTGOT, DT_JMPREL, PT_NOTE, PT_TLS, NT_GNU_BUILD_ID = 3, 23, 4, 7, 3
+DT_FINI, DT_FINI_ARRAY, DT_FINI_ARRAYSZ = 13, 26, 28
 STB_LOCAL, STB_GLOBAL, STB_WEAK, STT_OBJECT, STT_FUNC = 0, 1, 2, 1, 2
 DF_1_PIE, VERSYM_HIDDEN = 0x08000000, 0x8000
 
@@ -86,6 +87,10 @@ class Elf(Binary):
         self.is_library = kind == ET_DYN and not self._tags.get(DT_FLAGS_1, 0) & DF_1_PIE
         # The table through which calls to other libraries can be bound lazily, if there are any.
         self.plt_got = self._tags.get(DT_PLTGOT) if DT_JMPREL in self._tags else None
+        # The address and size of an array of functions, and the address of one more function.
+        self.destructors = tuple(
+            [self._tags.get(tag, 0) for tag in (DT_FINI_ARRAY, DT_FINI_ARRAYSZ, DT_FINI)]
+        )
         self.soname = text(DT_SONAME) or None
         self.needed = tuple([source.name(self._strings + value) for value in needed])
         self.rpath = tuple(text(DT_RPATH).split(":")) if text(DT_RPATH) else ()

@@ -45,6 +45,7 @@ class Pe(Binary):
         source.require(max((at + size for _, size, at in self._sections if size), default=0))
 
         self.is_library = bool(flags & _IMAGE_FILE_DLL)
+        self.destructors = source.unpack("<16xI", optional)  # the entry point, which calls DllMain
         self.soname = os.path.basename(self.path)  # Windows knows a DLL by its file name
         self._imports = [
             (source.name(self._offset(name)), lookup or addresses)

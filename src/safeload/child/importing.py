@@ -1,5 +1,6 @@
-"""The step that imports a module, and tells the host of each native load as it happens.
+"""The steps that import a module.
 
+`record_import` tells the host of each native load as it happens.
 Every event has the load's number after its kind:
 
 - "call", then the fields of a `Call`
@@ -21,7 +22,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -32,7 +33,7 @@ from .._util.text import text_of
 from ..hooks.patches import Patches
 from ..system import effects, native
 from .opening import Opener
-from .protocol import encode
+from .protocol import REIMPORT_VARIABLE, encode
 
 _MAX_CHAINED_EXCEPTIONS = 20
 # A handler that raises one of these has a fault of its own, and is not passing a refusal on.
@@ -43,7 +44,26 @@ Report = Callable[..., None]
 Imported = tuple[list[str], str, bytes, int | None]
 
 
-def record_import(report: Report, encoded_name: bytes, origins: list[bytes]) -> Imported:
+def replay_import(opener: Opener, name: str) -> None:
+    """Import a module that the host has imported. One that will not import here is done without."""
+
+    @contextmanager
+    def open_confined(call: hooks.Call) -> Iterator[None]:
+        with suppress(native.LoaderError):  # the caller then gets its usual exception
+            opener.replay_as(*call.arguments)
+        yield
+
+    os.environ[REIMPORT_VARIABLE] = name
+    uninstall = hooks.install(open_confined)
+    with suppress(BaseException):
+        importlib.import_module(name)
+    uninstall()
+    os.environ.pop(REIMPORT_VARIABLE, None)
+
+
+def record_import(
+    opener: Opener, report: Report, encoded_name: bytes, origins: list[bytes]
+) -> Imported:
     """Import a module. The outcome is "imported", "absent" or "raised".
 
     `origins` has the host's file for each package above the module, and then for the module. It may
@@ -55,7 +75,7 @@ def record_import(report: Report, encoded_name: bytes, origins: list[bytes]) -> 
         if origin and dotted not in sys.modules:
             _find_as_the_host_does(dotted, os.fsdecode(origin))
 
-    recorder, files_before = _Recorder(report), effects.lock_files()
+    recorder, files_before = _Recorder(opener, report), effects.lock_files()
     outcome, text, blamed = "imported", "", None
     try:
         importlib.import_module(name)
@@ -105,7 +125,8 @@ class _OneModule:
 class _Recorder:
     """Reports each native load, from now until `stop`."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, opener: Opener, report: Report) -> None:
+        self._opener = opener
         self._report = report
         self._numbers = itertools.count()
         self._refusals: dict[str, int] = {}  # the text of the exception, and the load's number
@@ -158,7 +179,7 @@ class _Recorder:
     def _open(self, call: hooks.Call, number: int) -> bool:
         """Open the library ahead of its caller, which tells the loader's errors from a module's."""
         try:
-            opened = Opener().open_as(*call.arguments)
+            opened = self._opener.open_as(*call.arguments)
         except native.LoaderError as error:
             self._report("refused", number, encode(str(error)), error.code)
             return False

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import _thread
 import ctypes
 import os
 
 from ..system import effects, native
+from .protocol import CONFINED, FREE, WATCHED
+from .threads import Threads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,23 +17,32 @@ Opened = tuple[list[str], bytes]  # the names of the effects, and the new files 
 
 
 class Opener:
-    """Opens libraries in a child, and keeps their handles."""
+    """Opens libraries in a child. The host's libraries are confined, and others get `mode`."""
 
-    def __init__(self) -> None:
-        self.stack_size: int | None = None
-        self._handles: dict[bytes, int] = {}
+    def __init__(self, threads: Threads) -> None:
+        self.mode = FREE
+        self.stack_size: int | None = None  # that of the thread on which the host will load
+        self._threads = threads
         self._missing_aliases: list[tuple[int, bytes]] = []  # each with its library's handle
 
     def replay(self, path: bytes, is_global: bool, is_lazy: bool, aliases: list[bytes]) -> None:
         """Open one of the host's libraries."""
-        with native.KeepFloatMode():
-            try:
-                handle = native.open_library(path, is_global, lazy=is_lazy)
-            except native.LoaderError:  # the host's binding time cannot always be told
-                handle = native.open_library(path, is_global, lazy=True)
+
+        def open_library() -> int:
+            with native.KeepFloatMode():
+                try:
+                    return native.open_library(path, is_global, lazy=is_lazy)
+                except native.LoaderError:  # the host's binding time cannot always be told
+                    return native.open_library(path, is_global, lazy=True)
+
+        handle = self._threads.call(open_library, CONFINED)
         self._missing_aliases += [
             (handle, name) for name in aliases if not native.add_alias(handle, name)
         ]
+
+    def replay_as(self, name: bytes, flags: int) -> None:
+        """Make a load that a replayed import asks for."""
+        self._threads.call(lambda: native.open_as(name, flags), CONFINED)
 
     def missing_aliases(self) -> list[bytes]:
         """List the names that replayed libraries serve in the host, and not here."""
@@ -44,54 +54,36 @@ class Opener:
 
     def open(self, path: bytes, is_global: bool, deepbind: bool) -> Opened:
         """Open one file of a plan."""
-        return self._observe(path, lambda: native.open_library(path, is_global, deepbind))
+        return self._observe(lambda: native.open_library(path, is_global, deepbind))
 
     def open_as(self, name: bytes, flags: int) -> Opened:
         """Make a load that other code has asked the host for."""
-        return self._observe(name, lambda: native.open_as(name, flags))
+        return self._observe(lambda: native.open_as(name, flags))
 
-    def unload(self) -> None:
-        """Run the destructors of what was opened, ahead of those of the host's libraries."""
-        while self._handles:
-            native.close_library(self._handles.popitem()[1])
-
-    def library(self, path: bytes) -> ctypes.CDLL:
-        """Return a library that `open` has opened."""
-        return native.as_cdll(os.fsdecode(path), self._handles[path])
-
-    def _observe(self, name: bytes, open_library: Callable[[], int]) -> Opened:
+    def _observe(self, open_library: Callable[[], int]) -> Opened:
         float_mode = native.KeepFloatMode()
 
-        def call() -> None:
+        def call() -> int:
             with float_mode:
-                self._handles[name] = open_library()
+                return open_library()
 
-        before, additions = effects.observe(), native.Additions()
-        _call_with_stack(call, self.stack_size)
-        changed = [effect for effect, value in effects.observe().items() if value != before[effect]]
+        before, additions = self._state(), native.Additions()
+        handle = self._threads.call(call, self.mode, self.stack_size)
+        changed = [effect for effect, value in self._state().items() if value != before[effect]]
         if float_mode.changed:
             changed.append("floating-point")
-        return changed, b"\0".join(additions.names(self._handles[name]))
+        return changed, b"\0".join(additions.names(handle))
+
+    def _state(self) -> dict[str, object]:
+        if self.mode == WATCHED:
+            return effects.observe()
+        return effects.observe() | {"files": effects.file_activity()}
 
 
-def _call_with_stack(function: Callable[[], None], size: int | None) -> None:
-    """Call a function on a thread with `size` bytes of stack, or on this thread for None."""
-    if size is None:
-        function()
-        return
-    errors = []
-    is_running = _thread.allocate_lock()
-
-    def call() -> None:
-        try:
-            function()
-        except Exception as error:
-            errors.append(error)
-        is_running.release()
-
-    is_running.acquire()
-    _thread.stack_size(size)
-    _thread.start_new_thread(call, ())
-    is_running.acquire()
-    if errors:
-        raise errors[0]
+def opened_library(path: bytes) -> ctypes.CDLL:
+    """Return a library that an earlier step has opened."""
+    name = os.fsdecode(path)
+    handle = native.pin(name, is_global=False)
+    if handle is None:
+        raise OSError(f"{name} is no longer loaded")
+    return native.as_cdll(name, handle)

@@ -16,13 +16,19 @@ so answers are in that of `wire`, which can be read safely.
 
 import sys
 
-VERSION = 4
+VERSION = 5
 EVENT = True
 MAX_TEXT = 8192
 DEPTH_VARIABLE = "_SAFELOAD_DEPTH"  # counts children of children
 REIMPORT_VARIABLE = "_SAFELOAD_REIMPORT"  # set while a child repeats one of its host's imports
 WITHHELD_PREFIX = "_SAFELOAD_LATER_"  # hides a variable from the child until its Python has started
 RUN_VARIABLE = "_SAFELOAD_RUN"  # how `safeload run` tells each Python to start the guard
+
+# The modes in which a child runs a library's code. A call that "reaches outside" writes a file,
+# uses a socket or a lock, or signals or starts a process.
+CONFINED = "confined"  # such a call fails, and the code goes on
+WATCHED = "watched"  # such a call ends the child before the call takes effect
+FREE = "free"
 
 
 def greeting() -> bytes:

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
-import importlib
 import os
 import pickle
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
-
-from .protocol import REIMPORT_VARIABLE
 
 _received: list[Any] = []
 
@@ -40,14 +36,6 @@ def check(library: ctypes.CDLL) -> None:
         raise OSError(f"it raised {error!r}") from None
     if result is False:
         raise OSError("it returned False")
-
-
-def reimport(name: str) -> None:
-    """Import a module that the host has imported. One that will not import here is done without."""
-    os.environ[REIMPORT_VARIABLE] = name
-    with suppress(BaseException):
-        importlib.import_module(name)
-    os.environ.pop(REIMPORT_VARIABLE, None)
 
 
 def call(data: bytes, *arguments: object) -> bytes:
@@ -82,6 +70,5 @@ VERBS: dict[str, Callable[..., object]] = {
     "adopt": adopt,
     "unpickle": unpickle,
     "check": check,
-    "reimport": reimport,
     "call": call,
 }

@@ -34,6 +34,8 @@ def run(options: Namespace, terminal: Terminal) -> NoReturn:
             reason = "its interpreter is missing" if is_there else "there is no such command"
         print(printable(f"safeload: cannot run {command[0]}: {reason}"), file=sys.stderr)
         if command[0].endswith(".py") and os.path.isfile(command[0]):
-            advice = shell_command("safeload", "run", "python", *command)
+            advice = shell_command("safeload", "run", "python", command[0])
+            if command[1:]:  # which may hold a secret
+                advice += ", followed by the same arguments"
             print(printable(f"  Fix: {advice}"), file=sys.stderr)
         sys.exit(_NOT_FOUND if is_absent else _CANNOT_RUN)

@@ -1,7 +1,8 @@
 """`safeload run`: has each Python that a program starts turn the guard on.
 
-Python imports a module called `sitecustomize` as it starts. `startup/` has one, and goes first on
-PYTHONPATH. That module calls `start_guard`.
+`startup/` goes first on PYTHONPATH, and has two modules that Python imports as it starts.
+`encodings` starts the guard before `site` runs the .pth files, in the Python that ran the command.
+`sitecustomize` starts it in any other Python, which finds its own safeload only through `site`.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Collection
 from importlib.machinery import PathFinder
 
 from ..child.protocol import RUN_VARIABLE
+from ..system import loader
 from . import policy
 
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -25,15 +27,20 @@ def guarded_environment(strict: bool | None, timeout: float | None) -> dict[str,
     inherited = os.environ.get("PYTHONPATH")
     entries = inherited.split(os.pathsep) if inherited else []
     entries = [_STARTUP_FOLDER, *[entry for entry in entries if entry != _STARTUP_FOLDER]]
-    return os.environ | {
+    variables = os.environ | {
         "PYTHONPATH": os.pathsep.join(entries),
-        RUN_VARIABLE: f"{settled.is_strict:d},{settled.timeout!r}",
+        RUN_VARIABLE: f"{settled.is_strict:d},{settled.timeout!r},{sys.executable}",
     }
+    # In the C locale, Python sets LC_CTYPE as it starts (PEP 538).
+    variables.pop("LC_CTYPE", None)
+    if "LC_CTYPE" in loader.variables_at_start():
+        variables["LC_CTYPE"] = loader.variables_at_start()["LC_CTYPE"]
+    return variables
 
 
 def start_guard(modules_before: Collection[str]) -> None:
     """Turn the guard on in a Python that is starting, and had `modules_before` without safeload."""
-    strict, timeout = os.environ[RUN_VARIABLE].split(",")
+    strict, timeout, _python = os.environ[RUN_VARIABLE].split(",", 2)
     policy.guard_process(policy.resolve(strict == "1", float(timeout)))
     _forget_shadowed_modules(sys.modules.keys() - modules_before)
 

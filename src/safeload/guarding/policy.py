@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import _thread
-import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from .. import hooks, request
+from .._util import forks
 from . import Guard
 from .rehearsal import Rehearsal
 from .screening import Policy, screen
@@ -41,8 +41,7 @@ class _Guards:
 
 
 _guards = _Guards()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_guards.forget_threads)
+forks.on_fork(_guards.forget_threads)
 
 
 def resolve(strict: bool | None, timeout: float | None) -> Policy:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import signal  # noqa: F401  # names a crash, when the program's `sys.path` may no longer find it
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from .._util import files, paths
+from .._util import files, forks, paths
 from .._util.record import Record
-from .._util.shortages import os_errors_as_unavailable
+from .._util.shortages import own_errors_as_unavailable
 from ..already_loaded import importers
 from ..errors import ProbeUnavailableError
 from ..hooks import Call
@@ -30,8 +29,7 @@ _MAX_ROUNDS = 16
 
 # The threads that are screening a load. The guard's own imports must not come back to it.
 _busy: set[int] = set()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_busy.clear)  # a new thread may get a dead one's id
+forks.on_fork(_busy.clear)  # a new thread may get a dead one's id
 
 
 class Policy(Record):
@@ -46,6 +44,7 @@ class Policy(Record):
 @contextmanager
 def screen(call: Call, policy: Policy) -> Iterator[None]:
     """Make a call in the child first. Then raise, or let the `with` block make the real call."""
+    forks.reset_if_forked()
     thread = threading.get_ident()
     if thread in _busy or sys.is_finalizing() or native.runs_no_code(*call.arguments):
         yield
@@ -73,11 +72,11 @@ def _decide(call: Call, policy: Policy, opening: Opening) -> tuple[Verdict | Non
     """Raise unless the call may go ahead. Return its verdict, and a note for if it then fails."""
     report = CallReport(call)
     try:
-        with os_errors_as_unavailable():
+        with own_errors_as_unavailable():
             verdict = _reach_verdict(call, policy, opening)
         if verdict.is_unproven:
             raise report.lack_of_proof(verdict)
-    except (ProbeUnavailableError, ImportError) as error:  # as after a chroot, or a setuid
+    except ProbeUnavailableError as error:
         if policy.is_strict:
             raise
         report.no_verdict(error)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import atexit
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from .._util import forks
 from ..loading.openings import PATIENCE_SECONDS, POLL_SECONDS
 from ..probing.mirror import Mirror
 
@@ -63,5 +63,4 @@ class SharedMirror:
 
 shared = SharedMirror()
 atexit.register(shared.end_child)  # or the child would be killed, with no clean-up
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=shared.start_afresh)
+forks.on_fork(shared.start_afresh)

@@ -32,13 +32,17 @@ _CTYPES_FUNCTIONS = (
 def install(intercept: Intercept) -> Callable[[], None]:
     """Make every load within `with intercept(call)`. Return the function that undoes this."""
 
-    # This takes the place of the loader's method, and does not wrap it. An init function that warns
-    # counts stack frames to find its importer, so there must be just as many.
-    def create_module(loader: ExtensionFileLoader, spec: ModuleSpec) -> object:
-        with around(intercept, describe_import, spec):
-            return _bootstrap._call_with_frames_removed(_imp.create_dynamic, spec)  # type: ignore[attr-defined]
+    patches, create_dynamic = Patches(), _imp.create_dynamic
+    patches.wrap(_imp, "create_dynamic", intercepted(describe_import, intercept))
+    wrapper = _imp.create_dynamic
 
-    patches = Patches()
+    # An init function that warns counts stack frames to find its importer, so an import must have
+    # just as many. This takes the place of the loader's method, and goes around the wrapper.
+    def create_module(loader: ExtensionFileLoader, spec: ModuleSpec) -> object:
+        create = create_dynamic if _imp.create_dynamic is wrapper else _imp.create_dynamic
+        with around(intercept, describe_import, spec):
+            return _bootstrap._call_with_frames_removed(create, spec)  # type: ignore[attr-defined]
+
     patches.replace(ExtensionFileLoader, "create_module", create_module)
     for module, name in _CTYPES_FUNCTIONS:
         patches.wrap(module, name, intercepted(describe_ctypes, intercept))

@@ -57,8 +57,8 @@ def intercepted(describe: Callable[..., Call], intercept: Intercept) -> Callable
     return replacement
 
 
-def describe_import(spec: ModuleSpec) -> Call:
-    """Describe the creation of an extension module."""
+def describe_import(spec: ModuleSpec, file: object = None) -> Call:
+    """Describe `_imp.create_dynamic`, which creates an extension module."""
     path = _checked(spec.origin)
     if not os.path.dirname(path):
         path = os.path.join(os.curdir, path)

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+_type_modified = ctypes.pythonapi.PyType_Modified
+
 
 class Patches:
     """The functions that have been replaced."""
@@ -54,4 +56,4 @@ def _set(owner: object, name: str, value: object) -> None:
     # A type that is written in C refuses `setattr`, so this changes its dictionary.
     (dictionary,) = gc.get_referents(vars(owner))
     dictionary[name] = value
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    _type_modified(ctypes.py_object(owner))

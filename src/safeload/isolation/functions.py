@@ -18,7 +18,7 @@ from ..child import sending
 from ..child.link import Link
 from ..errors import ChildDiedError, SafeloadError
 from ..loading import calls
-from ..parent import Child, Step, StepFailure
+from ..parent import SpawnedChild, Step, StepFailure
 from ..probing.mirror import Mirror
 from ..probing.replica import Outcome
 from ..request import Request
@@ -54,7 +54,7 @@ class FreshProcess:
     """A child with the host's module path and environment, which runs one call after another."""
 
     def __init__(self, echo: Echo | None = None, variables: Mapping[str, str] = {}) -> None:
-        self._child = Child(
+        self._child = SpawnedChild(
             {**os.environ, **variables}, runs_python=True, limit=MAX_RESULT, echo=echo
         )
         self.pid = self._child.pid

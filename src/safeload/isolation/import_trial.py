@@ -15,6 +15,7 @@ from ..causes import (
     Interference,
     MissingDependency,
     StartupException,
+    UnreplayableLibrary,
 )
 from ..child.protocol import decode
 from ..planning.dependencies import LoaderChoice
@@ -22,9 +23,9 @@ from ..planning.plan import Plan
 from ..planning.snapshot import HostSnapshot
 from ..probing import native_calls
 from ..probing.culprit import CulpritSearch
-from ..probing.gaps import Gaps, weigh_gaps
+from ..probing.gaps import Gaps
 from ..probing.mirror import Mirror
-from ..probing.probe import Check, failed_check, probe
+from ..probing.probe import Check, Probe, failed_check
 from ..probing.replica import Outcome
 from ..probing.verdict import Verdict
 from ..results import Candidate
@@ -54,8 +55,13 @@ class ImportTrial:
 
     def probe(self, mirror: Mirror, snapshot: HostSnapshot, timeout: float) -> Verdict:
         """Import the module in a mirror of the snapshot."""
-        verdict = probe(mirror, snapshot, self._plan, [self._check], timeout)
-        return self._interpret(verdict, snapshot, mirror.gaps)
+        job = Probe(mirror, snapshot, self._plan, [self._check], timeout)
+        first = job.in_spawned_child(mirror.mode)
+        verdict = self._interpret(first, snapshot, mirror.gaps)
+        if isinstance(verdict.cause, ImportRaised) or not job.is_in_doubt(verdict):
+            return verdict
+        second = job.reconsider(verdict)
+        return verdict if second is verdict else self._interpret(second, snapshot, Gaps())
 
     def verdict_on(self, outcome: Outcome, snapshot: HostSnapshot) -> Verdict:
         """Judge the import step as it went in some other child, which had the snapshot."""
@@ -118,7 +124,9 @@ class ImportTrial:
             verdict = Verdict(plan.candidate, whole.cause._replace(check=check))
         finder = LoaderChoice(tuple(record.dll_directories))
         verdict, plan = native_calls.diagnose(verdict, plan, before, finder)
-        verdict = weigh_gaps(verdict, plan, before, gaps)
+        lacking = gaps.lacking_for(plan.candidate.path, plan.files)
+        if lacking:  # then the child's result says nothing about the host
+            verdict = Verdict(plan.candidate, UnreplayableLibrary(), lacking)
         if isinstance(verdict.cause, MissingDependency) and verdict.cause.dependent is None:
             # There is no such library, so the module's own file stands for it.
             cause = verdict.cause._replace(dependent=self._plan.candidate.path)

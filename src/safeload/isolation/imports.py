@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 
-from .._util.shortages import os_errors_as_unavailable
+from .._util.shortages import own_errors_as_unavailable
 from .._util.text import printable
 from ..causes import ImportRaised
 from ..errors import ProbeUnavailableError, UnsafeImportError
@@ -55,12 +55,13 @@ def guarded_import(
             verdict = trial.find_culprit(verdict, snapshot, settled.timeout)
 
     if isinstance(verdict.cause, ImportRaised):
-        with os_errors_as_unavailable():
+        with own_errors_as_unavailable():
             swallowed = trial.swallowed_failures(verdict, snapshot)
         return _import_unproven(name, settled, swallowed)
-    log.verdicts(name, [verdict], is_loaded=False)
-    if not verdict.passed:
-        raise _unsafe(name, [verdict], exception_of(verdict))
+    with own_errors_as_unavailable():
+        log.verdicts(name, [verdict], is_loaded=False)
+        if not verdict.passed:
+            raise _unsafe(name, [verdict], exception_of(verdict))
     # A child that imports does not look for hazards, so a strict guard probes every load.
     rehearsal = None if settled.is_strict else _rehearsal(verdict, commit_count)
     with policy.guard_thread(settled, rehearsal):

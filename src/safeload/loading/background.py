@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import sys
 import threading
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -12,10 +11,9 @@ from ..errors import ProbeUnavailableError, SafeloadError
 from ..probing.mirror import Mirror
 from ..request import Request
 from ..results import Library
+from ..system import native
 from . import calls
 from .state import state
-
-_STACK_IF_UNLIMITED = 64 << 20
 
 
 class _NotInAsyncioError(SafeloadError, RuntimeError):
@@ -64,18 +62,9 @@ async def load_in_thread(request: Request, mirror: AbstractContextManager[Mirror
 
 
 def _start_with_full_stack(thread: threading.Thread) -> None:
-    """Start a thread with as much stack as the main thread has, since constructors run on it.
-
-    A thread's usual stack is only 2 MB under `ulimit -s unlimited`, and a program can lower it.
-    """
-    size = 0  # on Windows, the program's default
-    if sys.platform != "win32":
-        import resource
-
-        limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
-        size = _STACK_IF_UNLIMITED if limit == resource.RLIM_INFINITY else limit
+    """Start a thread with as much stack as the main thread has, since constructors run on it."""
     with state.pending_lock:  # the size is one setting for the whole process
-        usual_size = threading.stack_size(size)
+        usual_size = threading.stack_size(native.main_stack_size())
         try:
             thread.start()
         finally:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from .._util.log import INFO
-from .._util.shortages import os_errors_as_unavailable
+from .._util.shortages import own_errors_as_unavailable
 from ..errors import ProbeUnavailableError, SafeloadError
 from ..explain import attempts_for
 from ..planning.snapshot import HostSnapshot
@@ -44,7 +44,7 @@ def load_all(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
             raise _error_for(choices[-1])
         return [_remember(choice) for choice in choices]
 
-    with os_errors_as_unavailable():
+    with own_errors_as_unavailable():
         return concurrency.share(requests, work, mirror.is_cancelled)
 
 
@@ -54,7 +54,7 @@ def dry_run(request: Request, mirror: Mirror) -> tuple[Verdict, ...]:
     def work() -> list[Choice]:
         return [load(Trial(request, HostSnapshot.take(), mirror, {}), dry_run=True)]
 
-    with os_errors_as_unavailable():
+    with own_errors_as_unavailable():
         (choice,) = _logged([request], work, CallLog(failure=INFO))
         if not choice.passed and any(verdict.is_unproven for verdict in choice.verdicts):
             raise _error_for(choice)
@@ -63,7 +63,7 @@ def dry_run(request: Request, mirror: Mirror) -> tuple[Verdict, ...]:
 
 def probe_result(verdicts: Sequence[Verdict]) -> ProbeResult:
     """Turn a dry run's verdicts into what `safeload.probe` returns."""
-    with os_errors_as_unavailable():
+    with own_errors_as_unavailable():
         attempts = attempts_for(verdicts)
     chosen = passing(verdicts)
     if chosen:

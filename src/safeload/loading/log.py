@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from .. import catalog
 from .._util import log
-from .._util.shortages import os_errors_as_unavailable
+from .._util.shortages import own_errors_as_unavailable
 from ..errors import ProbeUnavailableError
 from ..explain import explain
 from ..planning.snapshot import HostSnapshot
@@ -58,12 +58,11 @@ class CallLog:
     def if_no_verdict(self, targets: Sequence[str]) -> Iterator[None]:
         """Log a record for each target if the `with` block cannot reach a verdict."""
         try:
-            with os_errors_as_unavailable():
+            with own_errors_as_unavailable():
                 yield
         except ProbeUnavailableError as error:
             for target in targets:
-                with suppress(OSError, ImportError):  # the same shortage can stop `import logging`
-                    self.no_verdict(target, str(error), self.failure)
+                self.no_verdict(target, str(error), self.failure)
             raise
 
     def no_verdict(self, target: str, reason: str, level: int) -> None:

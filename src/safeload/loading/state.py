@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import _thread
-import os
 
+from .._util import forks
 from .._util.files import Identity
 from ..results import Library
 
@@ -37,5 +37,4 @@ class LoadState:
 
 
 state = LoadState()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=state.forget_threads)
+forks.on_fork(state.forget_threads)

@@ -94,6 +94,11 @@ def make_plan(
     )
 
 
+def with_dependencies(plan: Plan, snapshot: HostSnapshot, finder: DependencyFinder) -> Plan:
+    """Add the files and bindings to a plan that only has its opens. Raises as `make_plan` does."""
+    return make_plan(plan.candidate, plan.is_global, snapshot, finder)._replace(opens=plan.opens)
+
+
 def plan_for_loaded(candidate: Candidate, is_global: bool) -> Plan:
     """Plan the reuse of a loaded library. Only its scope can change."""
     return Plan(candidate, (Open(candidate.path, is_global),), borrowed=(candidate.path,))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 from .. import already_loaded, catalog
@@ -29,6 +30,7 @@ class Settings(Record):
 
     environment: dict[str, str]
     dll_directories: list[str]
+    limits: object  # from `native.read_limits`
     # A child inherits these two. They decide which files it can open.
     working_directory: files.Identity | None
     user_and_group: tuple[int, ...]
@@ -38,7 +40,7 @@ class HostSnapshot:
     """The host's libraries and settings.
 
     In a `load_all`, the files of the earlier members' `plans` count as loaded too.
-    With `imports`, a child imports those modules before it replays the library at that path.
+    With `imports`, a child also imports those modules, once it has replayed the libraries.
     """
 
     change_counts: list[int] | None = None  # set if this is the whole of this process
@@ -103,10 +105,8 @@ class HostSnapshot:
         """Return what a child must start with. This is read when it is first needed."""
         if self._settings is None:
             environment, dll_directories = loader.child_settings(self._preloaded())
-            ids = tuple(
-                [getattr(os, name)() for name in ("geteuid", "getegid") if hasattr(os, name)]
-            )
-            self._settings = Settings(environment, dll_directories, files.identity(os.curdir), ids)
+            directory, limits = files.identity(os.curdir), native.read_limits()
+            self._settings = Settings(environment, dll_directories, limits, directory, _user_ids())
         return self._settings
 
     def _preloaded(self) -> list[str]:
@@ -183,6 +183,12 @@ class LazySnapshot(HostSnapshot):
 
 
 _preloaded_once: list[list[str]] = []  # LD_PRELOAD's libraries never change
+
+
+def _user_ids() -> tuple[int, ...]:
+    if sys.platform == "win32":
+        return ()
+    return os.geteuid(), os.getegid(), *os.getgroups()
 
 
 def _as_loaded(plan: Plan) -> list[LoadedLibrary]:

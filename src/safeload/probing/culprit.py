@@ -16,6 +16,7 @@ from ..causes import (
     StartupException,
     UndefinedSymbol,
 )
+from ..child.protocol import CONFINED
 from ..parent import Cancelled, never
 from ..planning.plan import Open, Plan
 from ..planning.snapshot import HostSnapshot, Imports
@@ -70,7 +71,7 @@ class CulpritSearch:
 
         culprit = works_if_first = None
         try:
-            with Mirror(self._must_stop) as mirror:
+            with Mirror(self._must_stop, mode=CONFINED) as mirror:
                 alone = experiment(mirror, self._host_with([]), seconds)
                 if alone.plan and alone.passed:
                     culprit = self._bisect(suspects, experiment, mirror, seconds)
@@ -134,9 +135,7 @@ class CulpritSearch:
         libraries = self._snapshot.libraries
         # An empty plan shows which of the libraries a child can load at all.
         probe(mirror, self._host_with(libraries), Plan(plan.candidate), [], seconds)
-        replays = replay.in_order(
-            [each for each in libraries if each not in mirror.gaps.unreplayed]
-        )
+        replays = replay.in_order([each for each in libraries if each not in mirror.gaps.left_out])
         replay_steps = replay.steps_for(replays, self._imports, (), seconds)
         checks = [*checks, *[Check("replay", step) for _, step in replay_steps]]
         return probe(mirror, self._host_with([]), plan, checks, seconds).passed

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .._util import log
 from ..causes import ChildDeath
+from ..child.protocol import FREE, WATCHED
 from ..parent import was_killed
 from ..planning.plan import Plan
 from ..planning.snapshot import HostSnapshot
@@ -13,63 +13,58 @@ from .replay import File, file_of
 from .verdict import Verdict
 
 MAX_EXIT_SECONDS = 5  # PyTorch's libraries take 0.3 s
-_FUTILE_EXIT_SECONDS = 0.5  # for an exit that is known to fail, perhaps by hanging
 
-# Sets of the host's libraries with which a child is known not to exit cleanly.
+# Sets of the host's libraries whose destructors crash, hang or reach outside a watched child.
 _unclean_hosts: list[frozenset[File]] = []
 
 
-def exit_failure(
-    mirror: Mirror, snapshot: HostSnapshot, timeout: float, may_unload: bool = True
-) -> ChildDeath | None:
+def exit_failure(mirror: Mirror, snapshot: HostSnapshot, timeout: float) -> ChildDeath | None:
     """Have the mirror's child exit, and return how that failed.
 
-    In a host whose exit always fails, only the destructors of what the child opened count.
+    A watched child runs every destructor, unless the host's are known to fail.
+    Any other child runs only those of its new libraries.
     """
     seconds = min(max(timeout, MIN_EXIT_SECONDS), MAX_EXIT_SECONDS)
-    if _is_unclean(snapshot):
-        failure = mirror.unload(seconds)
-        mirror.end_child(_FUTILE_EXIT_SECONDS)
-        return failure
-    # The host's destructors come first in an exit, and may yet prove to crash. Unloading makes
-    # sure that a pid file is removed. It can also crash a sound library that has a thread.
-    failure = mirror.unload(seconds) if mirror.has_made_files and may_unload else None
-    return mirror.end_child(seconds) or failure
+    return mirror.exit_child(seconds, runs_all_destructors=not _is_unclean(snapshot))
 
 
 def check_exit(verdict: Verdict, mirror: Mirror, snapshot: HostSnapshot, timeout: float) -> Verdict:
-    """End the child in which a candidate has passed. Add the hazard if the candidate has it."""
+    """End the child in which a candidate has passed. Add the hazard if the candidate has it.
+
+    A first failure proves little. The child may have been killed, or spoilt by a check that the
+    host will not run. A destructor may have been stopped for reaching outside the child, and it may
+    be one of the host's. So the exit is repeated without the candidate, and then with it.
+    """
     assert verdict.plan is not None
     if not exit_failure(mirror, snapshot, timeout):
         return verdict
 
-    if not _is_unclean(snapshot):
-        _, fails_without = _probe_and_exit(Plan(verdict.candidate), mirror, snapshot, timeout)
-        if fails_without:
+    if mirror.can_watch and not _is_unclean(snapshot):
+        _, failure = _probe_and_exit(Plan(verdict.candidate), WATCHED, mirror, snapshot, timeout)
+        if failure:
             _unclean_hosts.append(_files_of(snapshot))
-            log.warn_once("with this process's libraries loaded, a normal exit crashes or hangs")
 
-    # The first child may have been killed, or spoilt by a check, which the host will not run.
-    # Its failed exit may also have left a file behind that now makes the candidate fail.
-    again, fails_with = _probe_and_exit(verdict.plan, mirror, snapshot, timeout)
-    if not again.passed:
+    again, failure = _probe_and_exit(verdict.plan, WATCHED, mirror, snapshot, timeout)
+    if again.passed and failure and failure.is_stopped:
+        again, failure = _probe_and_exit(verdict.plan, FREE, mirror, snapshot, timeout)
+    if not again.passed:  # the failed exit has left a file that makes the candidate fail
         return again
-    if fails_with and not _is_unclean(snapshot):
+    if failure:
         _unclean_hosts.append(_files_of(snapshot.after(verdict.plan)))
         return verdict._replace(hazards=("fails-at-exit", *verdict.hazards))
     return verdict
 
 
 def _probe_and_exit(
-    plan: Plan, mirror: Mirror, snapshot: HostSnapshot, timeout: float
-) -> tuple[Verdict, bool]:
-    """Probe a plan in a new child, and say whether that child's exit fails."""
+    plan: Plan, mode: str, mirror: Mirror, snapshot: HostSnapshot, timeout: float
+) -> tuple[Verdict, ChildDeath | None]:
+    """Probe a plan in a new child. Return the verdict, and how that child's exit failed."""
     for _ in range(KILLS_TO_BELIEVE):
-        verdict = probe(mirror, snapshot, plan, [], timeout)
-        failure = exit_failure(mirror, snapshot, timeout, may_unload=False)
+        verdict = probe(mirror, snapshot, plan, [], timeout, mode)
+        failure = exit_failure(mirror, snapshot, timeout)
         if not was_killed(failure):
             break
-    return verdict, failure is not None
+    return verdict, failure
 
 
 def _is_unclean(snapshot: HostSnapshot) -> bool:

@@ -1,68 +1,109 @@
-"""The ways in which a child can differ from its host, and what those mean for a verdict."""
+"""The ways in which a child can differ from its host, and which loads those affect.
+
+`Gaps` is worked out once for each replay. Its questions cost the same however many libraries the
+host has, so one deleted library does not slow every later load.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 
-from .._util.record import Record
 from ..already_loaded import LoadedLibrary
-from ..causes import UnreplayableLibrary
-from ..planning.plan import Plan
+from ..binary import Binary
+from ..causes import Unusable
 from ..planning.snapshot import HostSnapshot
 from ..system import loader
-from .verdict import Verdict
 
 
-class Gaps(Record):
-    """What a replay could not reproduce."""
+class Gaps:
+    """What a replay could not reproduce.
 
-    unreplayed: Sequence[LoadedLibrary] = ()  # the host's libraries that the child lacks
-    missing_aliases: Sequence[str] = ()  # the names that only the host's libraries serve
-    has_replaced: bool = False  # one of the host's libraries has been replaced on disk
+    `left_out` are the host's libraries that the child lacks. `missing_aliases` are the names that
+    only the host's libraries serve.
+    """
+
+    def __init__(
+        self,
+        snapshot: HostSnapshot | None = None,
+        left_out: Sequence[LoadedLibrary] = (),
+        missing_aliases: Collection[str] = (),
+    ) -> None:
+        snapshot = snapshot or HostSnapshot([])
+        self.left_out = left_out
+        # A load could bring one of these into the child, and so run its constructor again.
+        self.loadable = [library for library in left_out if library.binary]
+
+        self._lacking_by_path = {library.path: library for library in left_out}
+        self._lacking_by_name = {
+            name: library
+            for name, library in snapshot.by_key.items()
+            if name in missing_aliases or library.path in self._lacking_by_path
+        }
+        # The constructors of the left-out libraries may have changed what those libraries need.
+        self._changed_names = {
+            name for each in self.loadable for name in each.needs if not loader.is_runtime(name)
+        }
+
+        # The runtimes stay compatible across an upgrade, and nearly every library binds to them.
+        self._replaced = [
+            library
+            for library in snapshot.loaded
+            if library.deleted and library.binary and not loader.is_runtime(library.key)
+        ]
+        self._replaced_names = _names_that_lead_to(self._replaced, snapshot)
 
     @property
     def has_any(self) -> bool:
         """Whether the child differs at all."""
-        return bool(self.unreplayed or self.missing_aliases or self.has_replaced)
+        return bool(self.left_out or self._lacking_by_name or self._replaced)
+
+    def lacking_for(self, path: str, files: Sequence[Binary]) -> LoadedLibrary | None:
+        """Find a library that the child lacks, and that a candidate is or its files need."""
+        by_path = map(self._lacking_by_path.get, [path, *[binary.path for binary in files]])
+        by_name = map(self._lacking_by_name.get, _needed_by(files))
+        return next(filter(None, [*by_path, *by_name]), None)
+
+    def may_affect(self, files: Sequence[Binary]) -> bool:
+        """Say whether files share a dependency or a global symbol with a left-out library."""
+        if not self._changed_names.isdisjoint(_needed_by(files)):
+            return True
+        # A global definition also takes the place of a file's own.
+        own_symbols = (symbol for binary in files for symbol in binary.exports())
+        return _is_any_global(chain(_imported_by(files), own_symbols), self.loadable)
+
+    def has_replaced_dependency(self, files: Sequence[Binary]) -> bool:
+        """Say whether files bind to a library that has been replaced on disk."""
+        if not self._replaced_names.isdisjoint(_needed_by(files)):
+            return True
+        return _is_any_global(_imported_by(files), self._replaced)
 
 
-def weigh_gaps(verdict: Verdict, plan: Plan, snapshot: HostSnapshot, gaps: Gaps) -> Verdict:
-    """Correct a verdict on a plan that relies on something in which the child differed."""
-    if not gaps.has_any:
-        return verdict
-    lacking = _what_the_child_lacked(plan, snapshot, gaps)
-    if lacking:  # then the child's result says nothing about the host
-        return Verdict(plan.candidate, UnreplayableLibrary(), lacking)
-    if verdict.passed and plan.files and _binds_to_replaced_library(plan, snapshot):
-        return verdict._replace(hazards=(*verdict.hazards, "replaced-dependency"))
-    return verdict
+def _needed_by(files: Iterable[Binary]) -> list[str]:
+    return [loader.name_key(name) for binary in files for name in binary.needed]
 
 
-def _what_the_child_lacked(plan: Plan, snapshot: HostSnapshot, gaps: Gaps) -> LoadedLibrary | None:
-    """Find a library that the plan relies on, and that the child did not have by that name."""
-    for library in gaps.unreplayed:
-        if library.path in plan.borrowed:
-            return library
-    for binary in plan.files:
-        for name in binary.needed:
-            if name in gaps.missing_aliases:
-                return snapshot.by_key.get(name)
-    return None
+def _names_that_lead_to(libraries: Sequence[LoadedLibrary], snapshot: HostSnapshot) -> set[str]:
+    """Return the names of some libraries, and of all that need those directly or not."""
+    names = {name for library in libraries for name in library.served_keys}
+    if names:
+        for library in snapshot.with_dependencies(snapshot.loaded):  # dependencies come first
+            if not names.isdisjoint(library.needs):
+                names.update(library.served_keys)
+    return names
 
 
-def _binds_to_replaced_library(plan: Plan, snapshot: HostSnapshot) -> bool:
-    # The runtimes stay compatible across an upgrade, and nearly every library binds to them.
-    replaced = [
-        each for each in snapshot.loaded if each.deleted and not loader.is_runtime(each.key)
-    ]
-    if not replaced:
-        return False
-    borrowed = [library for library in snapshot.libraries if library.path in plan.borrowed]
-    if any(library in replaced for library in snapshot.with_dependencies(borrowed)):
-        return True
-    # A global library also serves those that do not name it.
-    providers = [library.binary for library in replaced if library.is_global and library.binary]
+def _imported_by(files: Iterable[Binary]) -> Iterator[str]:
+    return (symbol for binary in files for _, symbol in binary.imports())
+
+
+def _is_any_global(symbols: Iterable[str], libraries: Sequence[LoadedLibrary]) -> bool:
+    """Say whether one of some libraries is global, and defines any of the symbols."""
+    providers = [library.binary for library in libraries if library.is_global and library.binary]
     if not providers:
         return False
-    symbols = {symbol for binary in plan.files for _, symbol in binary.imports()}
-    return any(not symbols.isdisjoint(provider.exports()) for provider in providers)
+    with suppress(Unusable):  # a symbol table may be damaged in a file that loads
+        wanted = set(symbols)
+        return any(not wanted.isdisjoint(provider.exports()) for provider in providers)
+    return True

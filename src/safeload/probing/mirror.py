@@ -5,13 +5,15 @@ from __future__ import annotations
 import errno
 from collections.abc import Callable, Sequence
 
+from .._util import forks
 from ..already_loaded import LoadedLibrary
 from ..causes import ChildDeath
 from ..child import sending
+from ..child.protocol import FREE, WATCHED
 from ..errors import ProbeUnavailableError
 from ..parent import Step, StepFailure, never, was_killed
 from ..planning.snapshot import HostSnapshot
-from ..system import process
+from ..system import loader, process
 from . import replay
 from .gaps import Gaps
 from .replay import Subject, file_of
@@ -30,6 +32,8 @@ class Mirror:
     The `with` block that holds a mirror is its one owner, and ends the child.
     A warm mirror keeps its child while the host loads, for the next call to use.
     With `idle`, the child exits by itself after that many seconds without a call.
+    `mode` is how candidates are opened. CONFINED is for a snapshot that has only some of the host's
+    libraries, because a candidate could bring the others in as its dependencies.
     """
 
     def __init__(
@@ -37,10 +41,14 @@ class Mirror:
         is_cancelled: Callable[[], bool] = never,
         is_warm: bool = False,
         idle: float | None = None,
+        mode: str = WATCHED,
     ) -> None:
+        forks.reset_if_forked()  # every loading call starts here
         self.is_cancelled = is_cancelled
         self.is_warm = is_warm
+        self.mode = mode
         self.gaps = Gaps()  # of the latest replay
+        self.can_watch = False  # whether the latest child could
         self._idle = idle
         self._replica: Replica | None = None
 
@@ -58,16 +66,25 @@ class Mirror:
         """Whether the child may live on while the host loads."""
         return self.is_warm and not (self._replica and self._replica.is_spent)
 
-    @property
-    def has_made_files(self) -> bool:
-        """Whether an open in the present child may have made a file, such as a pid file."""
-        return bool(self._replica and self._replica.has_made_files)
+    def retire_child(self) -> None:
+        """Keep the present child from serving another call."""
+        if self._replica:
+            self._replica.is_spent = True
 
-    def end_child(self, timeout: float = MIN_EXIT_SECONDS) -> ChildDeath | None:
-        """End the child, and return how its exit failed if it did.
+    def end_child(self) -> None:
+        """End the child. The mirror starts another when it next needs one.
 
-        An idle child exits normally, so that libraries remove their files. Any other is killed.
-        The mirror starts another child when it next needs one.
+        An idle child that may have made files exits normally, so that its libraries remove those.
+        Any other child is killed.
+        """
+        if self._replica and not self._replica.may_have_made_files:
+            self._replica.is_idle = False
+        self.exit_child(MIN_EXIT_SECONDS, runs_all_destructors=False)
+
+    def exit_child(self, timeout: float, runs_all_destructors: bool) -> ChildDeath | None:
+        """Have an idle child exit normally, and return how that failed if it did.
+
+        The destructors of the host's libraries run only if asked for, and if the child is watched.
         """
         replica = self._replica
         if replica is None:
@@ -75,44 +92,64 @@ class Mirror:
         is_idle, replica.is_idle = replica.is_idle, False
         replica.child.is_cancelled = self.is_cancelled
         try:
-            return replica.child.exit(timeout) if is_idle else None
+            return replica.exit(timeout, runs_all_destructors) if is_idle else None
         finally:
             self._replica = None
             replica.child.close()
-
-    def unload(self, timeout: float) -> ChildDeath | None:
-        """Have an idle child run the destructors of what it was asked to open. It is then spent."""
-        replica = self._replica
-        if replica is None or not replica.is_idle:
-            return None
-        replica.is_idle, replica.is_spent = False, True
-        replica.child.is_cancelled = self.is_cancelled
-        failure = replica.run([("unload",)], timeout, is_watched=False).failure
-        return failure if isinstance(failure, ChildDeath) else None
 
     def start(self, snapshot: HostSnapshot, runs_python: bool) -> Replica:
         """Make sure that a child runs which can follow the host. This does not wait for it."""
         settings = snapshot.settings()
         if self._replica is None or not self._replica.can_follow(settings, runs_python):
             self.end_child()
-            self._replica = Replica(settings, runs_python)
+            variables = settings.environment
+            if "LD_PRELOAD" in variables and self.mode != FREE and loader.HAS_SCOPES:
+                from .preloads import without_harmful_preloads
+
+                variables = without_harmful_preloads(settings)
+            self._replica = Replica(settings, variables, runs_python)
         self._replica.child.is_cancelled = self.is_cancelled
         return self._replica
 
-    def run(self, snapshot: HostSnapshot, steps: Sequence[Step], timeout: float) -> Outcome:
-        """Run steps in a child that mirrors the snapshot."""
+    def run(
+        self, snapshot: HostSnapshot, steps: Sequence[Step], timeout: float, mode: str
+    ) -> Outcome | None:
+        """Run steps in a child that mirrors the snapshot.
+
+        Returns None if the mode is WATCHED, and the steps could only be run freely.
+        """
+        if mode == FREE and self._replica and self._replica.is_wholly_watched:
+            self.end_child()
         memory_kills = None
         for attempt in range(KILLS_TO_BELIEVE):
             if attempt:
                 memory_kills = process.memory_kills()
             replica = self._follow(snapshot, steps, max(timeout, MIN_REPLAY_SECONDS))
-            outcome = replica.run(steps, timeout, is_watched=self.is_warm)
+            self.can_watch = replica.can_watch
+            actual_mode = self._choose_mode(mode, steps)
+            if actual_mode is None:
+                replica.is_idle = True
+                return None
+            outcome = replica.run(steps, timeout, actual_mode, self.is_warm, bool(snapshot.plans))
             if not replica.is_idle:
                 self.end_child()
             if not (was_killed(outcome.failure) or replica.was_lost):
                 break
         _raise_if_out_of_memory(outcome.failure, memory_kills)
-        return outcome
+        is_stopped = isinstance(outcome.failure, ChildDeath) and outcome.failure.is_stopped
+        return None if is_stopped else outcome
+
+    def _choose_mode(self, wanted: str, steps: Sequence[Step]) -> str | None:
+        """Choose the mode for some steps. None means that only the caller can allow a free run."""
+        if wanted != WATCHED:
+            return wanted
+        if self.gaps.loadable:
+            return WATCHED if self.can_watch else None
+        # A child that is used only once gains nothing from being watched. Free, it opens libraries
+        # on the same thread as the Python code that uses them.
+        has_check = any(step[0] == "check" for step in steps)
+        is_used_once = has_check or (sending.needs_python(steps) and not self.is_warm)
+        return WATCHED if self.can_watch and not is_used_once else FREE
 
     def _follow(self, snapshot: HostSnapshot, steps: Sequence[Step], seconds: float) -> Replica:
         """Return a child that has replayed the host, leaving out whatever kills it."""
@@ -123,8 +160,6 @@ class Mirror:
 
         suspect, deaths = None, 0
         while True:
-            if self._replica is None or self._replica.is_new:  # a whole replay lies ahead
-                snapshot = replay.with_needed_imports(snapshot)
             runs_python = bool(snapshot.imports) or needs_python
             replica = self.start(snapshot, runs_python)
             was_new = replica.is_new
@@ -132,7 +167,7 @@ class Mirror:
 
             fatal_item, death = None, replica.follow(snapshot.settings(), self._idle, seconds)
             if death is None and not replica.is_in_step(snapshot):
-                replayable, left_out = replay.split(snapshot.loaded, seconds)
+                replayable, left_out = replay.split(snapshot, seconds)
                 if replica.holdings.have_extras(snapshot, replayable, steps):
                     replica.is_idle = True  # so that it exits normally, and is not killed
                     self.end_child()
@@ -156,12 +191,8 @@ class Mirror:
         self, replica: Replica, snapshot: HostSnapshot, left_out: list[LoadedLibrary]
     ) -> None:
         refused = [each for each in snapshot.loaded if file_of(each) in replica.refused]
-        has_replaced = any(library.deleted for library in snapshot.loaded)
-        self.gaps = Gaps(left_out + refused, replica.missing_aliases, has_replaced)
-        is_exact = not self.gaps.has_any
-        is_in_step = (
-            self.is_warm and is_exact and not replica.holdings.have_extras(snapshot, (), ())
-        )
+        self.gaps = Gaps(snapshot, left_out + refused, replica.missing_aliases)
+        is_in_step = self.is_warm and not replica.holdings.have_extras(snapshot, (), ())
         replica.mark_in_step(snapshot if is_in_step else None)
 
 

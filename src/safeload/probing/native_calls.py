@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
 from .._util import files, paths
@@ -20,14 +21,14 @@ from ..causes import (
     StartupException,
     Unusable,
 )
+from ..errors import ProbeUnavailableError
 from ..hooks import Call
 from ..planning.dependencies import LoaderChoice
-from ..planning.plan import Open, Plan, make_plan
+from ..planning.plan import Open, Plan, with_dependencies
 from ..planning.snapshot import HostSnapshot
 from ..results import Candidate
 from ..system import loader, native
 from .exits import check_exit
-from .gaps import weigh_gaps
 from .mirror import Mirror
 from .probe import probe
 from .verdict import Verdict
@@ -50,10 +51,13 @@ def judge(call: Call, mirror: Mirror, snapshot: HostSnapshot, timeout: float) ->
     verdict = probe(mirror, snapshot, plan, [], timeout)
     if verdict.passed:
         return _complete_pass(verdict, plan, mirror, snapshot, timeout)
-    verdict, plan = diagnose(verdict, plan, snapshot, LoaderChoice())
-    verdict = weigh_gaps(verdict, plan, snapshot, mirror.gaps)
-    if isinstance(verdict.cause, ChildDeath | StartupException):
-        return find_culprit(verdict, call, snapshot, timeout)
+    if verdict.is_unproven:
+        return verdict
+    # The failure stands even if its diagnosis cannot be finished, as after a `setuid`.
+    with suppress(ImportError, OSError, ProbeUnavailableError):
+        verdict, plan = diagnose(verdict, plan, snapshot, LoaderChoice())
+        if isinstance(verdict.cause, ChildDeath | StartupException):
+            verdict = find_culprit(verdict, call, snapshot, timeout)
     return verdict
 
 
@@ -97,7 +101,7 @@ def diagnose(
     if refusal and not (os.path.isabs(path) and os.path.lexists(path)):
         return verdict._replace(cause=MissingDependency(None, path, True)), plan
     try:
-        plan = _with_dependencies(plan, snapshot, finder)
+        plan = with_dependencies(plan, snapshot, finder)
     except Unusable as error:
         closer = verdict._replace(cause=error.cause)
         return closer if is_dangerous(closer) or not is_dangerous(verdict) else verdict, plan
@@ -129,14 +133,10 @@ def _try_again(plan: Plan, mirror: Mirror, snapshot: HostSnapshot, timeout: floa
 def _out_of_reach(plan: Plan) -> list[str]:
     """Name the dependencies that the loader finds only because they are loaded already."""
     try:
-        alone = _with_dependencies(plan, HostSnapshot([]), LoaderChoice())
+        alone = with_dependencies(plan, HostSnapshot([]), LoaderChoice())
     except Unusable:
         return []
     return [loader.name_key(name) for _, name in alone.missing]
-
-
-def _with_dependencies(plan: Plan, snapshot: HostSnapshot, finder: LoaderChoice) -> Plan:
-    return make_plan(plan.candidate, plan.is_global, snapshot, finder)._replace(opens=plan.opens)
 
 
 def _complete_pass(
@@ -147,16 +147,16 @@ def _complete_pass(
     if doubt:
         return Verdict(plan.candidate, doubt)
     has_new_folder = any(map(loader.may_be_overlooked, set(map(os.path.dirname, added[1:]))))
-    if not mirror.gaps.has_any and mirror.keeps_child and not has_new_folder:
+    if mirror.keeps_child and not has_new_folder:
         return verdict
 
     try:
-        plan = _with_dependencies(plan, snapshot, LoaderChoice())
+        plan = with_dependencies(plan, snapshot, LoaderChoice())
     except Unusable as error:  # the child has loaded the files, whatever the reader makes of them
         if isinstance(error.cause, AmbiguousDependency):
             return Verdict(plan.candidate, error.cause)
-    verdict = weigh_gaps(verdict._replace(plan=plan), plan, snapshot, mirror.gaps)
-    if verdict.passed and not mirror.keeps_child:
+    verdict = verdict._replace(plan=plan)
+    if not mirror.keeps_child:
         return check_exit(verdict, mirror, snapshot, timeout)
     return verdict
 

@@ -18,16 +18,16 @@ File = tuple[str, Identity | None]  # a path may hold another file later, so bot
 Replay = tuple[LoadedLibrary, bool]  # a library to open, and whether to open it globally
 Subject = LoadedLibrary | str  # what one step of a replay loads: a library, or a module
 
-# The libraries and packages that die or hang in a second process, such as those that take a lock.
-# One that hung may only be slow, so each maps to the longest wait that it is known to outlast.
+# The libraries and packages that die or hang in a replay, such as those that insist on a lock.
+# Value: the timeout that it exceeded (infinity if it crashed). A longer timeout retries it.
 _unreplayable: dict[File | str, float] = {}
-# The libraries that crash a child which has not imported their packages.
-_needs_imports: set[File] = set()
+# The same, for those of the libraries that also fail after the host's imports have been replayed.
+_unreplayable_after_imports: dict[File | str, float] = {}
 
 
 def file_of(library: LoadedLibrary) -> File:
-    """Return the file that a child would open for a library."""
-    return library.path, library.binary.identity if library.binary else None
+    """Return the file that a child would open for a library, or the one that is gone."""
+    return library.path, library.binary.identity if library.binary else library.identity
 
 
 def in_order(libraries: Sequence[LoadedLibrary]) -> list[Replay]:
@@ -54,18 +54,27 @@ def in_order(libraries: Sequence[LoadedLibrary]) -> list[Replay]:
 def steps_for(
     replays: Sequence[Replay], imports: Imports | None, imported: Collection[str], seconds: float
 ) -> list[tuple[Subject, Step]]:
-    """Turn opens into steps for a child. The imports that own a library come just before it."""
-    lazy_paths = _lazily_bound([library for library, _ in replays])
-    steps: list[tuple[Subject, Step]] = []
-    seen = set(imported)
+    """Turn opens, and the imports that own those libraries, into steps for a child.
+
+    The libraries come first, so that their constructors run confined. A library that has died in
+    an earlier replay may need its package to be initialised, so it comes after the imports.
+    """
+    libraries = [library for library, _ in replays]
+    lazy_paths = _lazily_bound(libraries)
+    late_paths = {each.path for each in _left_out(libraries, _unreplayable, seconds)}
+    early: list[tuple[Subject, Step]] = []
+    late: list[tuple[Subject, Step]] = []
     for library, is_global in replays:
+        path, aliases = os.fsencode(library.path), list(map(os.fsencode, aliases_of(library)))
+        step = "replay", path, is_global, library.path in lazy_paths, aliases
+        (late if library.path in late_paths else early).append((library, step))
+
+    modules: dict[str, None] = {}  # an ordered set
+    for library in libraries:
         names = imports.get(library.path, ()) if imports else ()
         if names and _unreplayable.get(names[0], 0) < seconds:
-            steps += [(name, ("reimport", name)) for name in names if name not in seen]
-            seen.update(names)
-        path, aliases = os.fsencode(library.path), list(map(os.fsencode, aliases_of(library)))
-        steps.append((library, ("replay", path, is_global, library.path in lazy_paths, aliases)))
-    return steps
+            modules |= {name: None for name in names if name not in imported}
+    return [*early, *[(name, ("reimport", name)) for name in modules], *late]
 
 
 def _lazily_bound(libraries: Sequence[LoadedLibrary]) -> set[str]:
@@ -86,40 +95,40 @@ def aliases_of(library: LoadedLibrary) -> list[str]:
 
 
 def split(
-    libraries: Sequence[LoadedLibrary], seconds: float
+    snapshot: HostSnapshot, seconds: float
 ) -> tuple[list[LoadedLibrary], list[LoadedLibrary]]:
     """Return the libraries that a child can load in `seconds` each, and those that it cannot."""
-    left_out = {}
-    for library in libraries:
-        if library.binary is None or library.deleted:
-            reaction = "use the new file" if library.binary else "leave it out"
-            warn(f"{library.path} has changed on disk since it was loaded, so probes {reaction}")
-        if library.binary is None or _unreplayable.get(file_of(library), 0) >= seconds:
-            left_out[library.path] = library
+    for library in snapshot.loaded:
+        if library.deleted and library.binary:
+            warn(f"{library.path} has changed on disk, so probes use the new file")
+    failures = _unreplayable_after_imports if snapshot.imports else _unreplayable
+    left_out = _left_out(snapshot.loaded, failures, seconds)
+    paths = {library.path for library in left_out}
+    return [library for library in snapshot.loaded if library.path not in paths], left_out
 
+
+def _left_out(
+    libraries: Sequence[LoadedLibrary], failures: dict[File | str, float], seconds: float
+) -> list[LoadedLibrary]:
+    """List the libraries that are gone or are among `failures`, and all that need those."""
+    left_out = {
+        library.path: library
+        for library in libraries
+        if library.binary is None or failures.get(file_of(library), 0) >= seconds
+    }
     # A dependent of a left-out library would bring that library back, or find another copy.
-    kept = [library for library in libraries if library.path not in left_out]
     while left_out:
+        kept = [library for library in libraries if library.path not in left_out]
         unserved = _served_by(left_out.values()) - _served_by(kept)
         dependents = [library for library in kept if not unserved.isdisjoint(library.needs)]
         if not dependents:
             break
         left_out |= {library.path: library for library in dependents}
-        kept = [library for library in kept if library.path not in left_out]
-    return kept, list(left_out.values())
+    return list(left_out.values())
 
 
 def _served_by(libraries: Iterable[LoadedLibrary]) -> set[str]:
     return {key for library in libraries for key in library.served_keys}
-
-
-def with_needed_imports(snapshot: HostSnapshot) -> HostSnapshot:
-    """Add the host's imports to a snapshot, if one of its libraries cannot do without them."""
-    if not _needs_imports or snapshot.imports is not None or not snapshot.is_whole:
-        return snapshot
-    if _needs_imports.isdisjoint(map(file_of, snapshot.loaded)):
-        return snapshot
-    return snapshot.with_imports()
 
 
 def give_up_on(victim: Subject, death: ChildDeath, snapshot: HostSnapshot, seconds: float) -> None:
@@ -133,14 +142,15 @@ def give_up_on(victim: Subject, death: ChildDeath, snapshot: HostSnapshot, secon
         warn(f"importing {victim} again: the child {death.fate}, so probes only load its libraries")
         return
     file = file_of(victim)
-    is_first_crash = death.status != "timeout" and file not in _needs_imports
-    lacked_imports = snapshot.is_whole and snapshot.imports is None
-    if is_first_crash and lacked_imports and victim.path in (snapshot.with_imports().imports or ()):
-        _needs_imports.add(file)
-        return
-    _needs_imports.discard(file)
+    has_failed_before = _unreplayable.get(file, 0) >= seconds
     _unreplayable[file] = outlasts
-    warn(f"{victim.path} {death.fate} in a second process, so probes leave it out")
+    if snapshot.imports and (has_failed_before or death.status == "timeout"):
+        _unreplayable_after_imports[file] = outlasts
+    message = f"{victim.path} {death.fate} in a second process, so probes leave it out"
+    if death.status == "timeout":  # the program has had to wait
+        warn(message)
+    else:  # a sound library may die of being confined
+        log.write(log.INFO, message)
 
 
 def warn(reason: str) -> None:

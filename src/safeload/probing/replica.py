@@ -11,11 +11,11 @@ from .._util.record import Record
 from ..already_loaded import LoadedLibrary
 from ..causes import ChildDeath, StepError
 from ..child import interpreter, sending
-from ..child.protocol import RUN_VARIABLE
+from ..child.protocol import FREE, RUN_VARIABLE, WATCHED
 from ..errors import ProbeUnavailableError
-from ..parent import Child, Step, StepFailure
+from ..parent import SpawnedChild, Step, StepFailure
 from ..planning.snapshot import HostSnapshot, Settings
-from ..system import native, refusals
+from ..system import native, process, refusals
 from . import replay, traces
 from .holdings import Holdings
 from .replay import File, Subject, file_of
@@ -37,25 +37,54 @@ class Outcome(Record):
 
 
 class Replica:
-    """A child that follows the host, and then runs steps."""
+    """A child that starts with `variables`, follows the host, and then runs steps."""
 
-    def __init__(self, settings: Settings, runs_python: bool) -> None:
-        environment = dict(settings.environment)
+    def __init__(self, settings: Settings, variables: dict[str, str], runs_python: bool) -> None:
+        environment = dict(variables)
         interpreter.withhold(environment, [RUN_VARIABLE])  # a guard there would hide each crash
-        self.child = Child(environment, runs_python=runs_python)
+        self.child = SpawnedChild(environment, runs_python=runs_python)
         self.holdings = Holdings()
         self.refused: set[File] = set()  # the files that the child's loader would not replay
         self.missing_aliases: list[str] = []  # the names that only the host's libraries serve
+        self.can_watch = False  # known after the first `follow`
         self.is_new = True
         self.is_idle = False  # the child has loaded something, and waits for more steps
-        self.is_spent = False  # the child is no longer like the host, whatever it holds
+        self.is_spent = False  # the child must not be used for another call
         self.was_lost = False  # the child ended while it was idle, so no step is to blame
-        self.has_made_files = False  # an open may have made one, such as a pid file
         self._runs_python = runs_python
-        self._settings = settings._replace(dll_directories=[])  # those are not inherited
+        self._mode: str | None = None  # that of the latest steps
+        self._has_imported_descriptors = False
+        self._replayed_paths: set[str] = set()
+        self._settings = settings
         self._stack_size: int | None = None
         self._footprint: object = None  # None if it is out of date
         self._difference_in_step: list[int] | None = None  # see `is_in_step`
+
+    @property
+    def is_wholly_watched(self) -> bool:
+        """Whether the child's main thread is watched, so that no destructor can do harm."""
+        return self._mode == WATCHED and not self._runs_python
+
+    @property
+    def may_have_made_files(self) -> bool:
+        """Whether any code has run in the child that was neither confined nor watched."""
+        return self._runs_python or self._mode == FREE or not self.can_watch
+
+    def exit(self, seconds: float, runs_all_destructors: bool) -> ChildDeath | None:
+        """Have an idle child exit normally. Return how that went wrong, if it did."""
+        if runs_all_destructors and self.is_wholly_watched:
+            death = self.child.exit(seconds)
+        else:
+            from .destructors import exit_sparing_host
+
+            death = exit_sparing_host(self.child, self._replayed_paths, seconds)
+        return self._mark_if_stopped(death) if death else None
+
+    def _mark_if_stopped(self, death: ChildDeath) -> ChildDeath:
+        has_ended = death.status != "timeout"
+        if self._mode == WATCHED and has_ended:
+            return death._replace(is_stopped=process.was_stopped((death.signal, death.exit_code)))
+        return death
 
     def can_follow(self, settings: Settings, runs_python: bool) -> bool:
         """Say whether the child can take on a host's settings without a restart."""
@@ -68,23 +97,23 @@ class Replica:
         )
 
     def follow(self, settings: Settings, idle: float | None, seconds: float) -> ChildDeath | None:
-        """Forward what has changed, other than libraries.
+        """Send the host's settings.
 
         This also shows that the child lives, before a library can be blamed for its death.
         """
-        variables = _changes(self._settings.environment, settings.environment)
-        folders = settings.dll_directories
-        new_folders = None if folders == self._settings.dll_directories else folders
+        variables = [tuple(map(os.fsencode, pair)) for pair in settings.environment.items()]
         self._stack_size = native.thread_stack_size()
-        steps: list[Step] = [("follow", variables, new_folders, self._stack_size, idle)]
+        inherited = variables, settings.dll_directories, settings.limits
+        steps: list[Step] = [("follow", *inherited, self._stack_size, idle, self._runs_python)]
         if self._runs_python:
             steps.insert(0, sending.adoption())
         self.is_new = self.is_idle = False
         values, failure = self.child.run(steps, seconds)
         if isinstance(failure, StepError):
             raise ProbeUnavailableError(f"the child could not set itself up: {failure.text}")
-        if failure is None:
-            self._settings, self._footprint = settings, values[-1]
+        match values[len(steps) - 1 :]:
+            case [[bool(can_watch), footprint]]:
+                self._settings, self.can_watch, self._footprint = settings, can_watch, footprint
         return failure
 
     def is_current(self, snapshot: HostSnapshot) -> bool:
@@ -125,9 +154,12 @@ class Replica:
         """Replay what the child lacks. If it dies, return the fatal item and the death."""
         replays = [each for each in replay.in_order(libraries) if self.holdings.lacks(*each)]
         replay_steps = replay.steps_for(replays, snapshot.imports, self.holdings.modules, seconds)
-        self.child.send(
-            [*[step for _, step in replay_steps], ("finish_replay",), _FOOTPRINT], seconds
-        )
+        steps = [("start_replay",), *[step for _, step in replay_steps], ("finish_replay",)]
+        self.child.send([*steps, _FOOTPRINT], seconds)
+        self._replayed_paths.update(library.path for library, _ in replays)
+        answer = self._receive_or_raise(seconds)
+        if isinstance(answer, ChildDeath):
+            return None, answer
         for subject, _ in replay_steps:
             answer = self.child.receive(seconds)
             if isinstance(answer, ChildDeath):
@@ -141,58 +173,69 @@ class Replica:
         for library, is_global in replays:
             self.holdings.add_replayed(library, is_global)
 
-        aliases = self.child.receive(seconds)
-        if isinstance(aliases, StepError):
-            raise ProbeUnavailableError(f"the child could not set itself up: {aliases.text}")
+        aliases = self._receive_or_raise(seconds)
         last = aliases if isinstance(aliases, ChildDeath) else self.child.receive(seconds)
         if isinstance(last, ChildDeath):  # a library's timer or thread has ended the child
             return replay_steps[-1][0] if replay_steps else None, last
+        if any(isinstance(subject, str) for subject, _ in replay_steps):
+            # An import runs free, and may have opened a socket that takes the host's traffic.
+            self._has_imported_descriptors |= traces.keeps_descriptor(self._footprint, last)
         self._footprint = last
         self.missing_aliases = traces.split_names(aliases) if isinstance(aliases, bytes) else []
         return None, None
 
-    def run(self, steps: Sequence[Step], timeout: float, is_watched: bool) -> Outcome:
-        """Run steps. A child that is to outlive the host's own load must be watched."""
+    def _receive_or_raise(self, seconds: float) -> Any:
+        answer = self.child.receive(seconds)
+        if isinstance(answer, StepError):
+            raise ProbeUnavailableError(f"the child could not set itself up: {answer.text}")
+        return answer
+
+    def run(
+        self, steps: Sequence[Step], timeout: float, mode: str, is_warm: bool, is_set: bool
+    ) -> Outcome:
+        """Run steps, and open their libraries in a mode.
+
+        A warm child is to outlive the host's own load, so its footprint is taken after each step.
+        `is_set` says that the steps go on from those of a set's earlier members.
+        """
         self.child.take_output()  # the host's libraries printed this, and not the candidate
-        self.is_idle, self._footprint = False, None
-        if is_watched:
-            values, failure = self._run_watched(steps, timeout)
-        else:
-            values, failure = self.child.run(steps, timeout)
-        for step, value in zip(steps, values, strict=False):
-            self._take_note(step, value)
+        # A member of a set is to see the variables that the earlier members have set.
+        restores_variables = not is_set or self._mode is None
+        self.is_idle, self._footprint, self._mode = False, None, mode
+        stride = 2 if is_warm else 1
+        batch: list[Step] = [("begin", mode, restores_variables)]
+        for step in steps:
+            batch += [step, _FOOTPRINT] if is_warm else [step]
+        answers, failure = self.child.run(batch, timeout)
+        if not answers and isinstance(failure, StepError):
+            raise ProbeUnavailableError(f"the child could not set itself up: {failure.text}")
+        self.was_lost = not answers
+
+        # A step has not really passed if the child died before the footprint after it.
+        footprints = answers[::stride]
+        values = answers[1::stride][: len(footprints[1:])]
+        for index, (step, value) in enumerate(zip(steps, values, strict=False)):
+            self._note_holdings(step, value)
+            self.is_spent |= traces.spoils_child(step, value)
+            if is_warm:
+                before, after = footprints[index : index + 2]
+                self.is_spent |= traces.changes_footprint(step, mode == WATCHED, before, after)
+        if is_warm and failure is None:
+            self._footprint = footprints[-1]
+
+        # Where a child can be watched, it runs libraries freely only when they need to reach out.
+        self.is_spent |= self._has_imported_descriptors or (self.can_watch and mode == FREE)
         self.is_idle = not isinstance(failure, ChildDeath)
+        if isinstance(failure, ChildDeath):
+            failure = self._mark_if_stopped(failure)
         if failure:
             # Programs try absent libraries all the time, and a refused open leaves nothing behind.
             is_plain_refusal = self.is_idle and steps[len(values)][0] == "open_as"
             self.is_spent |= not is_plain_refusal
         return Outcome(values, failure, self.child.take_output(), self.child.take_events())
 
-    def _run_watched(
-        self, steps: Sequence[Step], timeout: float
-    ) -> tuple[list[Any], StepFailure | None]:
-        watched = [_FOOTPRINT, *[each for step in steps for each in (step, _FOOTPRINT)]]
-        answers, failure = self.child.run(watched, timeout)
-        footprints, values = answers[::2], answers[1::2]
-        self.was_lost = not answers
-        self.is_spent |= any(map(traces.changes_footprint, steps, footprints, footprints[1:]))
-        if failure is None:
-            self._footprint = footprints[-1]
-        # A step has not really passed if the child died before the footprint after it.
-        return values[: len(footprints[1:])], failure
-
-    def _take_note(self, step: Step, value: object) -> None:
-        self.is_spent |= traces.spoils_child(step, value)
-        self.has_made_files |= "files" in traces.effects_of(step, value)
+    def _note_holdings(self, step: Step, value: object) -> None:
         self.holdings.add_step(step)
         if step[0] == "open_as":
             for path in map(paths.absolute, traces.added_by(value)[:1]):
                 self.holdings.add((path, files.identity(path)), native.has_global_flag(step[2]))
-
-
-def _changes(old: dict[str, str], new: dict[str, str]) -> list[tuple[bytes, bytes | None]]:
-    """List the variables that differ, each with its new value or None."""
-    if old == new:
-        return []
-    names = {name for name, _ in old.items() ^ new.items()}
-    return [(os.fsencode(name), os.fsencode(new[name]) if name in new else None) for name in names]

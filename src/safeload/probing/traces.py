@@ -1,5 +1,8 @@
 """What a step has left behind in a child, and whether that child can be used again.
 
+A watched library cannot have left anything outside the child. For other code, the rules here guess
+whether it has left a file, a lock or a socket that the host will want.
+
 Each value here comes from a child, so its shape is checked before it is read.
 """
 
@@ -53,11 +56,16 @@ def spoils_child(step: Step, value: object) -> bool:
     if verb in ("unpickle", "check"):  # the caller's code may have changed anything
         return True
     if verb == "import":
-        return bool(effects) or outcome_of_import(value) != "imported"
+        return bool(effects) or is_failed_import(step, value)
     if verb == "open_as" and not hazards_among(effects):
         # One child serves a whole start-up, so a library that only writes a log must not end it.
         return bool(effects) and any(map(_may_keep_pid_file, added_by(value)))
     return bool(effects)
+
+
+def is_failed_import(step: Step, value: object) -> bool:
+    """Say whether a step is an import that has ended in an exception."""
+    return step[0] == "import" and outcome_of_import(value) != "imported"
 
 
 def outcome_of_import(value: object) -> object:
@@ -68,15 +76,21 @@ def outcome_of_import(value: object) -> object:
     return None
 
 
-def changes_footprint(step: Step, before: object, after: object) -> bool:
-    """Compare the counts of descriptors and libraries around a step.
-
-    A new descriptor may be a lock that the host will soon want. Only a load may add libraries.
-    """
+def changes_footprint(step: Step, is_watched: bool, before: object, after: object) -> bool:
+    """Compare the counts of descriptors and libraries around a step."""
+    if (not is_watched or step[0] == "import") and keeps_descriptor(before, after):
+        return True
     match before, after:
-        case [descriptors_before, *counts_before], [descriptors_after, *counts_after]:
-            has_extra_libraries = step[0] == "health" and counts_after != counts_before
-            return bool(has_extra_libraries or descriptors_after != descriptors_before)
+        case [_, *counts_before], [_, *counts_after]:
+            return step[0] == "health" and counts_after != counts_before  # only a load adds any
+    return True
+
+
+def keeps_descriptor(before: object, after: object) -> bool:
+    """Say whether the later of two footprints has a new descriptor, which may be a lock."""
+    match before, after:
+        case [count_before, *_], [count_after, *_]:
+            return bool(count_after != count_before)
     return True
 
 

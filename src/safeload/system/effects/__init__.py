@@ -1,14 +1,15 @@
-"""What a library's start-up code can change in the process. Only a child imports this package.
+"""What a library's start-up code can change in a child.
 
-`observe()` returns a value for each of "signals", "working-directory", "descriptors", "files" and
-perhaps "writes". If a value differs after a library has loaded, the library has had that effect.
-The first three are hazards. "files" changes when a file is made in a folder that often holds lock
-files, and "writes" when anything is written anywhere.
+- `observe()` returns a value for each of the hazards "signals", "working-directory" and
+  "descriptors". If a value differs after a library has loaded, the library has that hazard.
+- `Replay()` is made before the host's libraries are replayed, and its `undo()` takes back their
+  effects. The host has outlived those effects, so they must neither end the child later nor hide
+  the same effect of a candidate.
 
-`lock_files()` names what those folders hold. It is slower, and ignores a file that came and went.
+For code that runs unwatched, these two give a guess at whether it has made a file:
 
-`undo_replay()` takes back the effects of the host's own libraries. The host has outlived those,
-so they must neither end the child later nor hide the same effect of a candidate.
+- `file_activity()` changes when a folder that often holds lock files does, or at any write.
+- `lock_files()` names what those folders hold. It is slower, and ignores a file that came and went.
 """
 
 import sys
@@ -19,5 +20,6 @@ else:
     from . import linux as _system
 
 observe = _system.observe
+Replay = _system.Replay
+file_activity = _system.file_activity
 lock_files = _system.lock_files
-undo_replay = _system.undo_replay

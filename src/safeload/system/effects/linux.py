@@ -11,33 +11,93 @@ assert sys.platform != "win32"
 
 import fcntl
 
+from ..._util import c_calls
+from ..._util.c_calls import call, store
 from ..native.linux import libc
 from ..native.linux_child import STDIN_MARK
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..._util.c_calls import Call
+
+_WATCHED_SIGNALS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGPIPE)
+_CRASH_SIGNALS = (_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGILL, _signal.SIGFPE, _signal.SIGABRT)
 _INTERVAL_TIMERS = (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
-_SIGACTION_WORDS = 32  # more than any `struct sigaction` has. The handler is the first.
+_LINKS = (b"/proc/self/cwd", b"/proc/self/fd/0", b"/proc/self/fd/1", b"/proc/self/fd/2")
 _LOCK_FOLDERS = list(filter(os.path.isdir, ["/run", "/run/lock", "/dev/shm"]))
 
-_first_directory = os.readlink("/proc/self/cwd")
-_first_status = os.stat("/proc/self/cwd")
+_SignalAction = ctypes.c_size_t * 32  # larger than any `struct sigaction`. The handler is first.
+_Timer = ctypes.c_long * 4  # an interval and the time left, each in two parts
+_Path = ctypes.c_char * 4096
+
+
+class ProcessState(ctypes.Structure):
+    """What a hazard would change. Calls into libc fill it in, so that a fork can do that too."""
+
+    _fields_ = (
+        ("actions", _SignalAction * len(_WATCHED_SIGNALS)),
+        ("timers", _Timer * len(_INTERVAL_TIMERS)),
+        ("links", _Path * len(_LINKS)),
+        ("stdin_flags", ctypes.c_int),
+    )
+
+    def reading_calls(self) -> list[Call]:
+        """Return the calls that fill in the fields."""
+        room = ctypes.c_size_t(ctypes.sizeof(_Path) - 1)
+        return [
+            map(libc().sigaction, _WATCHED_SIGNALS, [None] * len(self.actions), self.actions),
+            map(libc().getitimer, _INTERVAL_TIMERS, self.timers),
+            map(libc().readlink, _LINKS, self.links, [room] * len(self.links)),
+            store(self, "stdin_flags", call(libc().fcntl, 0, fcntl.F_GETFL)),
+        ]
+
+    def by_hazard(self) -> dict[str, object]:
+        """Return the state that each hazard would change."""
+        on_interrupt, on_terminate, on_broken_pipe = [action[0] for action in self.actions]
+        directory, *streams = [link.value for link in self.links]
+        # Python ignores SIGPIPE, and a handler is as good.
+        dies_of_broken_pipe = on_broken_pipe == _signal.SIG_DFL
+        armed = [any(timer[2:]) for timer in self.timers]
+        return {
+            "signals": (on_interrupt, on_terminate, dies_of_broken_pipe, armed),
+            "working-directory": directory,
+            "descriptors": (streams, self.stdin_flags & STDIN_MARK),
+        }
 
 
 def observe() -> dict[str, object]:
-    """Return the state that each effect would change."""
-    directory = os.stat("/proc/self/cwd")
-    return {
-        "signals": (
-            _handler(_signal.SIGINT),
-            _handler(_signal.SIGTERM),
-            _handler(_signal.SIGPIPE) == _signal.SIG_DFL,  # Python ignores it; a handler is as good
-            [_signal.getitimer(timer)[0] > 0 for timer in _INTERVAL_TIMERS],
-            _armed_posix_timers(),
-        ),
-        "working-directory": (directory.st_dev, directory.st_ino),
-        "descriptors": [_open_file(descriptor) for descriptor in (0, 1, 2)],
-        "files": [directory.st_mtime_ns, *[os.stat(each).st_mtime_ns for each in _LOCK_FOLDERS]],
-        "writes": _proc_values("io", b"syscw:"),
-    }
+    """Return the state that each hazard would change."""
+    state = ProcessState()
+    c_calls.run(state.reading_calls())
+    values = state.by_hazard()
+    return values | {"signals": (values["signals"], _armed_posix_timers())}
+
+
+class Replay:
+    """What is to be put back after a replay."""
+
+    def __init__(self) -> None:
+        self._directory = os.open("/proc/self/cwd", os.O_PATH) if os.access(".", os.X_OK) else None
+        # A replayed crash handler would run on the candidate's thread, which may be unconfined.
+        self._actions = {number: _action(number) for number in (*_CRASH_SIGNALS, _signal.SIGPIPE)}
+
+    def undo(self) -> None:
+        """Disarm the timers, restore some signals, and go back to the working directory."""
+        for timer in _INTERVAL_TIMERS:
+            _signal.setitimer(timer, 0)
+        for timer in _armed_posix_timers():
+            libc().timer_delete(ctypes.c_void_p(timer))
+        for number, action in self._actions.items():
+            libc().sigaction(number, action, None)
+        if self._directory is not None:  # else the directory is closed to this user
+            libc().fchdir(self._directory)
+            libc().close(self._directory)
+
+
+def file_activity() -> object:
+    """Return when each folder for locks last changed, and how many writes this process has made."""
+    times = [os.stat(folder).st_mtime_ns for folder in ("/proc/self/cwd", *_LOCK_FOLDERS)]
+    return times, _proc_values("io", b"syscw:")
 
 
 def lock_files() -> set[str]:
@@ -46,24 +106,15 @@ def lock_files() -> set[str]:
     return {name for folder in readable for name in os.listdir(folder)}
 
 
-def undo_replay() -> None:
-    """Disarm the timers, ignore SIGPIPE again, and go back to the host's working directory."""
-    for timer in _INTERVAL_TIMERS:
-        _signal.setitimer(timer, 0)
-    for timer in _armed_posix_timers():
-        libc().timer_delete(ctypes.c_void_p(timer))
-    if _handler(_signal.SIGPIPE) == _signal.SIG_DFL:
-        _signal.signal(_signal.SIGPIPE, _signal.SIG_IGN)
-    has_moved = not os.path.samestat(os.stat("/proc/self/cwd"), _first_status)
-    if has_moved and os.access(_first_directory, os.X_OK):  # it may be closed to this user
-        os.chdir(_first_directory)
-
-
-def _handler(number: int) -> int:
+def handler_of(number: int) -> int:
     """Ask the kernel for a signal's handler. `signal.getsignal` knows only Python's own."""
-    action = (ctypes.c_size_t * _SIGACTION_WORDS)()
+    return int(_action(number)[0])
+
+
+def _action(number: int) -> ctypes.Array[ctypes.c_size_t]:
+    action = _SignalAction()
     libc().sigaction(number, None, action)
-    return int(action[0])
+    return action
 
 
 def _armed_posix_timers() -> list[int]:
@@ -74,20 +125,11 @@ def _armed_posix_timers() -> list[int]:
     ids, targets = _proc_values("timers", b"ID:"), _proc_values("timers", b"notify:")
     for timer, target in zip(map(int, ids), targets, strict=False):
         if target.startswith(b"signal/pid"):  # and not a timer that starts a thread
-            interval_and_value = (ctypes.c_long * 4)()
+            interval_and_value = _Timer()
             libc().timer_gettime(ctypes.c_void_p(timer), interval_and_value)
             if any(interval_and_value[2:]):
                 armed.append(timer)
     return armed
-
-
-def _open_file(descriptor: int) -> object:
-    try:
-        status = os.fstat(descriptor)
-        has_mark = fcntl.fcntl(descriptor, fcntl.F_GETFL) & STDIN_MARK if descriptor == 0 else 0
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino, has_mark
 
 
 def _proc_values(name: str, label: bytes) -> list[bytes]:

@@ -14,27 +14,35 @@ _SIGINT, _SIGTERM = 2, 15
 _SIG_IGN = 1
 _STANDARD_HANDLES = {0: -10, 1: -11, 2: -12}
 
-_first_directory = os.getcwd()
-
 
 def observe() -> dict[str, object]:
-    """Return the state that each effect would change. Console handlers cannot be listed."""
+    """Return the state that each hazard would change. Console handlers cannot be listed."""
     return {
         "signals": [_handler(_SIGINT), _handler(_SIGTERM)],
         "working-directory": os.getcwd(),
         "descriptors": [_open_file(descriptor) for descriptor in _STANDARD_HANDLES],
-        "files": os.stat(os.curdir).st_mtime_ns,
     }
+
+
+class Replay:
+    """What is to be put back after a replay."""
+
+    def __init__(self) -> None:
+        self._directory = os.getcwd()
+
+    def undo(self) -> None:
+        """Go back to the working directory."""
+        os.chdir(self._directory)
+
+
+def file_activity() -> object:
+    """Return when the working directory last changed."""
+    return os.stat(os.curdir).st_mtime_ns
 
 
 def lock_files() -> set[str]:
     """Name what is in the working directory."""
     return set(os.listdir())
-
-
-def undo_replay() -> None:
-    """Go back to the host's working directory."""
-    os.chdir(_first_directory)
 
 
 def _handler(number: int) -> object:

@@ -26,6 +26,7 @@ Folders:
 
 `child_settings(preloaded)` returns the environment and the DLL directories
 that give a child's loader the same rules as the host's.
+`variables_at_start()` gives the environment as it was before Python changed it.
 
 `HAS_SCOPES` is false if libraries never see each other's symbols without asking.
 `HOW_TO_ADD_A_FOLDER` advises a user whose library lies where the loader does not look, and
@@ -68,6 +69,7 @@ with_variants = _system.with_variants
 resolve_all = _system.resolve_all
 resolve_bare_name = _system.resolve_bare_name
 child_settings = _system.child_settings
+variables_at_start = _system.variables_at_start
 
 
 def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:

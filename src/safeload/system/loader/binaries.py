@@ -29,7 +29,7 @@ else:
 
     from ...binary.elf import Elf as Format
     from ...binary.elf import architecture_of
-    from ..native.linux import library_of
+    from ..native.linux import library_of, view
 
     def _architecture_for(path: str) -> str | None:
         return _architecture()
@@ -38,7 +38,7 @@ else:
     def _architecture() -> str:
         """Return this process's architecture, which under emulation is not the machine's."""
         _, libc_header = library_of("getpid")
-        return architecture_of(ctypes.string_at(libc_header, 20))
+        return architecture_of(view(libc_header, ctypes.c_char * 20).raw)
 
 
 class Name(Record):

@@ -14,6 +14,7 @@ from ...binary import Binary
 from . import linux_cache
 from .binaries import Name, acceptable, is_hash, try_read
 from .linux_environment import loader_variables, other_variables
+from .linux_environment import variables_at_start as variables_at_start
 from .linux_startup import startup
 from .linux_variants import expand_tokens as expand_tokens
 from .linux_variants import with_variants as with_variants

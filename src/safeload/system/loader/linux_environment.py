@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import os
 import sys
 from collections.abc import Iterable
 
 assert sys.platform != "win32"
 
 from ..._util import files
-from ..native.linux import libc
+from ..native.linux import environ, parse_variables
 
 _TUNABLES = "GLIBC_TUNABLES"
 # The variables that glibc reads once. Those for malloc are other names for tunables.
@@ -22,30 +20,29 @@ _READ_AT_START = (
 
 
 @functools.cache
+def variables_at_start() -> dict[str, str]:
+    """Return the variables that the process was started with."""
+    entries = _rejoin_tunables(files.contents("/proc/self/environ").split(b"\0"))
+    # setproctitle wipes that file, and setuid hides it. The present values are then the best guess.
+    return parse_variables(entries) or parse_variables(environ())
+
+
+@functools.cache
 def loader_variables() -> dict[str, str]:
     """Return the variables that glibc read when the process started."""
-    at_start = _parse(_rejoin_tunables(files.contents("/proc/self/environ").split(b"\0")))
-    # setproctitle wipes that file, and setuid hides it. The present values are then the best guess.
-    variables = at_start or _parse(_current())
+    variables = variables_at_start()
     return {name: value for name, value in variables.items() if name.startswith(_READ_AT_START)}
 
 
 def other_variables() -> dict[str, str]:
     """Return all other variables, as a constructor would see them now."""
-    return _other_variables_in(_current())
+    return _other_variables_in(environ())
 
 
 @functools.lru_cache(maxsize=1)  # the guard asks at every load
 def _other_variables_in(entries: tuple[bytes, ...]) -> dict[str, str]:
-    variables = _parse(entries)
+    variables = parse_variables(entries)
     return {name: value for name, value in variables.items() if not name.startswith(_READ_AT_START)}
-
-
-def _current() -> tuple[bytes, ...]:
-    """Read libc's `environ`. Unlike `os.environ`, it has what native code has set."""
-    pointers = ctypes.POINTER(ctypes.c_char_p).in_dll(libc(), "environ")
-    # One call reads it all, so no other thread's `setenv` can move it meanwhile.
-    return tuple(iter(iter(pointers).__next__, None)) if pointers else ()
 
 
 def _rejoin_tunables(entries: Iterable[bytes]) -> list[bytes]:
@@ -57,12 +54,3 @@ def _rejoin_tunables(entries: Iterable[bytes]) -> list[bytes]:
         else:
             joined.append(entry)
     return joined
-
-
-def _parse(entries: Iterable[bytes]) -> dict[str, str]:
-    variables = {}
-    for entry in entries:
-        name, equals, value = os.fsdecode(entry).partition("=")
-        if name and equals:
-            variables[name] = value
-    return variables

@@ -14,7 +14,7 @@ assert sys.platform != "win32"
 
 from ..._util import files, paths
 from ..._util.record import Record
-from ..native.linux import libc, loader_path
+from ..native.linux import libc, loader_path, text_at
 from .binaries import try_read
 from .linux_environment import loader_variables
 from .linux_variants import expand_tokens
@@ -67,14 +67,15 @@ def _glibc_folders(rpath: list[str]) -> tuple[list[str], list[str]] | None:
 def _search_path(library: bytes) -> list[str] | None:
     """List the folders that glibc would search for a library that names none itself."""
     handle = libc().dlopen(library, os.RTLD_NOLOAD | os.RTLD_LAZY)
-    head = ctypes.create_string_buffer(64)  # Dl_serinfo: size, count, then (name, flags) pairs
+    head = (ctypes.c_char * 64)()  # Dl_serinfo: size, count, then (name, flags) pairs
     if not handle or libc().dlinfo(handle, _RTLD_DI_SERINFOSIZE, head):
         return None
     size, count = struct.unpack_from("NI", head)
-    info = ctypes.create_string_buffer(head.raw, size + len(head))
+    info = (ctypes.c_char * (size + len(head)))()
+    info.raw = head.raw
     libc().dlinfo(handle, _RTLD_DI_SERINFO, info)
     names = struct.unpack_from("NI" + "PI" * count, info)[2::2]
-    return [os.fsdecode(ctypes.string_at(name)) for name in names]
+    return [os.fsdecode(text_at(name)) for name in names]
 
 
 def _musl_folders() -> tuple[list[str], list[str]]:

@@ -136,6 +136,11 @@ def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]
     return dict(os.environ), _dll_directories()
 
 
+def variables_at_start() -> dict[str, str]:
+    """Return the present variables, since Python changes none as it starts on Windows."""
+    return dict(os.environ)
+
+
 def how_to_add(folder: str) -> str:
     """Say how to have the loader look in one more folder."""
     return f"call os.add_dll_directory({folder!r}) first"

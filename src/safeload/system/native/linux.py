@@ -1,4 +1,9 @@
-"""dlopen(3) and its relatives. The package's docstring has the contract."""
+"""dlopen(3) and its relatives. The package's docstring has the contract.
+
+A program's audit hook may forbid ctypes, and a guarded import must not trip that hook. So once this
+module is imported, the host reaches libc and memory only through `libc`, `view` and `text_at`,
+which raise no audit event.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,13 @@ import resource
 
 from .error import LoaderError
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
 _RTLD_DI_LINKMAP = 2
+_STACK_IF_UNLIMITED = 64 << 20
 _ctypes_dlopen = _ctypes.dlopen  # before any hook replaces it
 
 _pointer, _text, _int, _size = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_size_t
@@ -28,7 +39,6 @@ _SIGNATURES = {
     "dladdr": (_int, _pointer, _pointer),
     "setvbuf": (_int, _pointer, _pointer, _int, _size),
 }
-_program: ctypes.PyDLL | None = None
 
 
 class LinkMap(ctypes.Structure):
@@ -37,17 +47,43 @@ class LinkMap(ctypes.Structure):
     _fields_ = [(name, _size) for name in ("base", "name", "dynamic", "next", "previous")]
 
 
-def libc() -> ctypes.PyDLL:
-    """Return the program's own handle. Calls hold the GIL, which constructors may count on."""
-    global _program
-    if _program is None:
-        program = ctypes.PyDLL(None)
-        # Every function is bound now, because binding one later would clear a pending `dlerror`.
+class _Program(ctypes.PyDLL):
+    """The global scope's functions. Calls hold the GIL, which constructors may count on."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self._dlsym = super().__getitem__("dlsym")
+        self._dlsym.restype, *self._dlsym.argtypes = _SIGNATURES["dlsym"]
+        # These are bound now, because binding one later would clear a pending `dlerror`.
         for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(program, name)
+            function = getattr(self, name)
             function.restype, function.argtypes = result, arguments
-        _program = program
+
+    def __getitem__(self, name: str) -> Any:
+        address = self._dlsym(self._handle, name.encode())
+        if not address:
+            raise AttributeError(name)
+        return _Function(address)
+
+
+_Function = ctypes.PYFUNCTYPE(_int)
+_program = _Program()
+_environ = ctypes.POINTER(_text).in_dll(_program, "environ")
+
+
+def libc() -> ctypes.PyDLL:
+    """Return the program's own handle."""
     return _program
+
+
+def view(address: int, kind: Any) -> Any:
+    """Return the memory at an address as an object of a ctypes type. Nothing is copied."""
+    return ctypes.cast(address, ctypes.POINTER(kind)).contents
+
+
+def text_at(address: int) -> bytes:
+    """Return the C string at an address."""
+    return _text(address).value or b""
 
 
 class Untranslated:
@@ -59,6 +95,22 @@ class Untranslated:
 
     def __exit__(self, *_: object) -> None:
         libc().uselocale(self._previous)
+
+
+def environ() -> tuple[bytes, ...]:
+    """Read libc's `environ`. Unlike `os.environ`, it has what native code has set."""
+    # One call reads it all, so no other thread's `setenv` can move it meanwhile.
+    return tuple(iter(iter(_environ).__next__, None)) if _environ else ()
+
+
+def parse_variables(entries: Iterable[bytes]) -> dict[str, str]:
+    """Turn entries of the form NAME=VALUE into a dictionary."""
+    variables = {}
+    for entry in entries:
+        name, equals, value = os.fsdecode(entry).partition("=")
+        if name and equals:
+            variables[name] = value
+    return variables
 
 
 def loader_path() -> str:
@@ -82,18 +134,23 @@ def global_scope() -> int | None:
     state = global_address("_rtld_global")
     if not state:
         return None
-    first, _, scope = (_size * 3).from_address(state)
-    return scope if first == first_link() else None
+    first, _, scope = view(state, _size * 3)
+    return int(scope) if first == first_link() else None
 
 
 def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
     """Open a library and return its handle."""
+    return _dlopen(path, open_flags(is_global, deepbind, lazy))
+
+
+def open_flags(is_global: bool, deepbind: bool, lazy: bool = False) -> int:
+    """Return the flags that `open_library` gives to dlopen."""
     flags = os.RTLD_LAZY if lazy else os.RTLD_NOW
     if is_global:
         flags |= os.RTLD_GLOBAL
     if deepbind:
         flags |= getattr(os, "RTLD_DEEPBIND", 0)  # musl has none
-    return _dlopen(path, flags)
+    return flags
 
 
 def _dlopen(path: bytes, flags: int) -> int:
@@ -122,11 +179,22 @@ def runs_no_code(name: bytes, flags: int) -> bool:
         return True
     if b"/" in name and os.path.exists(name) and not os.path.isfile(name):
         return False  # the loader would open the file to identify it, and hang on a FIFO
+    handle = _handle_if_loaded(name)
+    if handle:
+        close_library(handle)
+    return bool(handle)
+
+
+def _handle_if_loaded(name: bytes) -> int | None:
+    if b"/" in name and b"$" not in name:
+        handle: int | None = libc().dlopen(name, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        libc().dlerror()  # the program must not find this error pending
+        return handle
+    # What a bare name or $ORIGIN means depends on the caller, which will be ctypes.
     try:
-        close_library(_ctypes_dlopen(os.fsdecode(name), os.RTLD_NOLOAD))
+        return _ctypes_dlopen(os.fsdecode(name), os.RTLD_NOLOAD)
     except (OSError, UnicodeError):  # ctypes cannot decode every error
-        return False
-    return True
+        return None
 
 
 def flags_for(caller: str, name: str, flags: int | None) -> int:
@@ -170,6 +238,15 @@ def thread_stack_size() -> int | None:
     return size.value if limit == resource.RLIM_INFINITY or size.value < limit else None
 
 
+def main_stack_size() -> int:
+    """Return the stack size that gives a new thread as much room as the main thread has.
+
+    A thread's usual stack is only 2 MB under `ulimit -s unlimited`, and a program can lower it.
+    """
+    limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    return _STACK_IF_UNLIMITED if limit == resource.RLIM_INFINITY else limit
+
+
 def close_library(handle: int) -> None:
     """Give a handle back."""
     libc().dlclose(_pointer(handle))
@@ -201,7 +278,7 @@ def library_of(symbol: str) -> tuple[bytes, int]:
     name, base = info[0], info[1]
     if not name:
         return b"", 0
-    return ctypes.string_at(name), base or 0
+    return text_at(name), base or 0
 
 
 def has_global_symbol(name: str) -> bool:

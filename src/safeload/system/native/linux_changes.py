@@ -9,7 +9,7 @@ from _functools import partial  # type: ignore[import-not-found]
 
 assert sys.platform != "win32"
 
-from .linux import LinkMap, global_scope, libc
+from .linux import LinkMap, first_link, global_scope, libc, text_at, view
 
 _pointer, _size = ctypes.c_void_p, ctypes.c_size_t
 _callbacks_thread_state = ctypes.PYFUNCTYPE(_pointer)(
@@ -30,24 +30,22 @@ class _ObjectInfo(ctypes.Structure):
 
 
 _info = _ObjectInfo()
-_copy_info: object = None
+# The callback runs under the loader's lock. Python code could lose the GIL there, to a thread that
+# waits for that lock. So the callback is memmove, whose result ends the walk.
+_memmove = ctypes.PYFUNCTYPE(_pointer, _pointer, _pointer, _size)(("memmove", libc()))
+_copy_info = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, _size)(
+    partial(_memmove, ctypes.byref(_info))
+)
 _ever_changing = itertools.count(1 << 40, 1 << 20)
 
 
 def change_counts() -> list[int]:
     """Count the loads and unloads so far, and the libraries in the global scope."""
-    global _copy_info
     if not _can_call_back():
         return [next(_ever_changing), 0, 0]
-    if _copy_info is None:
-        # The callback runs under the loader's lock. Python code could lose the GIL there, to a
-        # thread that waits for that lock. So the callback is memmove, whose result ends the walk.
-        memmove = ctypes.PYFUNCTYPE(_pointer, _pointer, _pointer, _size)(("memmove", libc()))
-        callback_type = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, _size)
-        _copy_info = callback_type(partial(memmove, ctypes.addressof(_info)))
     libc().dl_iterate_phdr(_copy_info, None)
     scope = global_scope()
-    scope_size = ctypes.c_uint.from_address(scope + ctypes.sizeof(_pointer)).value if scope else 0
+    scope_size = view(scope + ctypes.sizeof(_pointer), ctypes.c_uint).value if scope else 0
     return [_info.loads, _info.unloads, scope_size]
 
 
@@ -66,9 +64,18 @@ class Additions:
         """List the library that was opened, and then what came with it. None may be new."""
         if change_counts()[0] == self._loads:
             return []
-        names = []
-        while handle:  # a handle is the address of a link, and new links go at the chain's end
-            link = LinkMap.from_address(handle)
-            names.append(ctypes.string_at(link.name))
-            handle = link.next
-        return names
+        return _names_from(handle)  # a handle is the address of a link, and new links go last
+
+
+def library_names() -> list[bytes]:
+    """List this process's libraries."""
+    return _names_from(first_link())[1:]
+
+
+def _names_from(address: int) -> list[bytes]:
+    names = []
+    while address:
+        link = view(address, LinkMap)
+        names.append(text_at(link.name))
+        address = link.next
+    return names

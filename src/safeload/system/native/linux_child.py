@@ -11,41 +11,54 @@ assert sys.platform != "win32"
 import fcntl
 import resource
 
-from .linux import libc
+from .linux import environ, libc, parse_variables
 
-REQUESTS, REPLIES, LIFELINE = 3, 4, 5  # the descriptors that a child starts with
+Limits = tuple[int | None, tuple[tuple[int, int], ...]]
+
 # A flag on the child's stdin, which shows whether a library has opened /dev/null in its place.
 STDIN_MARK = os.O_APPEND
 SIGKILL = 9  # importing `signal` would import `enum`
 _IONBF, _POLLIN = 2, 1
-_EXIT_SECONDS = 5
 _UNSHARED_FILES = ("pipe:", "anon_inode:", "/memfd:", "/dev/null", "/dev/random", "/dev/urandom")
 
-_pointer, _size = ctypes.c_void_p, ctypes.c_size_t
+# A child keeps its own limit on core files.
+_FOLLOWED_LIMITS = sorted(
+    {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
+    - {resource.RLIMIT_CORE}
+)
+_M_ARENA_MAX = -8
+
+_pointer = ctypes.c_void_p
 _poll = ctypes.CDLL(None).poll
 
 
 def become_child(arguments: list[str]) -> tuple[int, int]:
     """Prepare this process to be a child, and return the descriptors for requests and replies."""
-    _die_with_host()
+    requests, replies, lifeline = channel = list(map(int, arguments))
+    _die_with_host(lifeline)
+    for descriptor in channel:
+        os.set_inheritable(descriptor, False)
     _close_inherited_descriptors()
-    _disable_core_files()
+    resource.setrlimit(resource.RLIMIT_CORE, limit_without_core_files())
+    # A thread's own arena would take 64 MB of an address space that may be limited.
+    if hasattr(libc(), "mallopt"):
+        libc().mallopt(_M_ARENA_MAX, 1)
     # Unbuffered, so that what a library prints just before a crash reaches the host.
     libc().setvbuf(_pointer.in_dll(libc(), "stdout"), None, _IONBF, 0)
-    return REQUESTS, REPLIES
+    return requests, replies
 
 
-def _die_with_host() -> None:
+def _die_with_host(lifeline: int) -> None:
     """Have the kernel kill this process group when the host's end of the lifeline closes.
 
     That works even inside a constructor that hangs.
     PR_SET_PDEATHSIG would fire too early, when the thread that spawned the child ends.
     """
-    fcntl.fcntl(LIFELINE, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(LIFELINE, fcntl.F_SETSIG, SIGKILL)
-    fcntl.fcntl(LIFELINE, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
     try:
-        os.read(LIFELINE, 1)
+        os.read(lifeline, 1)
     except BlockingIOError:
         return
     leave()  # end of file: the host died before the lifeline was armed
@@ -55,19 +68,18 @@ def _close_inherited_descriptors() -> None:
     """Close the sockets and locks that the host left inheritable."""
     for descriptor in _descriptors():
         try:
-            if descriptor > LIFELINE and os.get_inheritable(descriptor):
+            if descriptor > 2 and os.get_inheritable(descriptor):
                 os.close(descriptor)
         except OSError:
             continue  # the descriptor that listed the others is closed already
-    for descriptor in (REQUESTS, REPLIES, LIFELINE):
-        os.set_inheritable(descriptor, False)
 
 
-def _disable_core_files() -> None:
+def limit_without_core_files() -> tuple[int, int]:
+    """Return the value of RLIMIT_CORE under which a crash writes no core file."""
     # The kernel ignores a limit of 0 when it pipes cores to a program, and honours 1 instead.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_CORE)
     soft_limit = 1 if hard_limit and _cores_are_piped() else 0
-    resource.setrlimit(resource.RLIMIT_CORE, (soft_limit, hard_limit))
+    return soft_limit, hard_limit
 
 
 def _cores_are_piped() -> bool:
@@ -87,11 +99,35 @@ def descriptor_count() -> int:
     count = 0
     for descriptor in _descriptors():
         try:
-            if descriptor > LIFELINE:
+            if descriptor > 2:
                 count += not os.readlink(f"/proc/self/fd/{descriptor}").startswith(_UNSHARED_FILES)
         except OSError:
             continue  # the descriptor that listed the others is closed already
     return count
+
+
+def read_limits() -> Limits:
+    """Return this process's umask and resource limits."""
+    # `os.umask` reads the mask by changing it, which would affect other threads.
+    with open("/proc/self/status", "rb", buffering=0) as status:
+        digits = status.read(256).partition(b"\nUmask:")[2].split()[:1]  # since Linux 4.7
+    umask = int(digits[0], 8) if digits else None
+    return umask, tuple(map(resource.getrlimit, _FOLLOWED_LIMITS))
+
+
+def set_limits(limits: Limits) -> None:
+    """Take on what `read_limits` has returned in the host."""
+    umask, resource_limits = limits
+    if umask is not None:
+        os.umask(umask)
+    for kind, limit in zip(_FOLLOWED_LIMITS, resource_limits, strict=True):
+        if resource.getrlimit(kind) != limit:
+            resource.setrlimit(kind, limit)
+
+
+def variables() -> dict[str, str]:
+    """Return this process's variables, including those that native code has set."""
+    return parse_variables(environ())
 
 
 def set_dll_directories(folders: list[str]) -> None:
@@ -103,19 +139,6 @@ def await_request(descriptor: int, seconds: float) -> bool:
     entry = (ctypes.c_int * 2)(descriptor, 0)  # struct pollfd
     ctypes.c_short.from_buffer(entry, 4).value = _POLLIN
     return bool(_poll(entry, ctypes.c_ulong(1), int(seconds * 1000)))
-
-
-def write_at_exit(descriptor: int, data: bytes) -> None:
-    """Leave bytes in a stdio buffer, which libc flushes as the very last step of `exit`."""
-    libc().fdopen.restype = _pointer
-    stream = libc().fdopen(descriptor, b"w")
-    if stream:
-        libc().fwrite(data, _size(1), _size(len(data)), _pointer(stream))
-
-
-def limit_exit() -> None:
-    """Have SIGALRM end this process in a few seconds."""
-    libc().alarm(_EXIT_SECONDS)
 
 
 def leave() -> None:

@@ -10,26 +10,26 @@ assert sys.platform != "win32"
 
 from .linux import libc
 
-_ENVIRONMENT_SIZE = 64  # more than any `fenv_t` has
+Environment = ctypes.c_ubyte * 64  # more than any `fenv_t` needs
 _MXCSR_FLAGS = 0x3F  # these record past exceptions, and are no part of the mode
 _MACHINE = os.uname().machine
 
 
 def get() -> bytes:
     """Return the whole environment."""
-    environment = ctypes.create_string_buffer(_ENVIRONMENT_SIZE)
+    environment = Environment()
     libc().fegetenv(environment)
-    return environment.raw
+    return bytes(environment)
 
 
 def restore(saved: bytes) -> bool:
     """Put an environment back, and say whether the mode had changed."""
     current = get()
     libc().fesetenv(saved)  # first, since a trap that a library enabled could end this process
-    return _mode(current) != _mode(saved)
+    return mode(current) != mode(saved)
 
 
-def _mode(environment: bytes) -> object:
+def mode(environment: bytes) -> object:
     """Pick out the bits for flush-to-zero, rounding and traps."""
     if _MACHINE == "x86_64":
         x87_control, mxcsr = environment[:2], int.from_bytes(environment[28:32], "little")

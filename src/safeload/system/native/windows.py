@@ -96,9 +96,9 @@ def thread_stack_size() -> int | None:
     return None
 
 
-def close_library(handle: int) -> None:
-    """Give a handle back."""
-    kernel32.FreeLibrary(_pointer(handle))
+def main_stack_size() -> int:
+    """Return 0, which gives a new thread the program's default, as the main thread has."""
+    return 0
 
 
 def add_alias(handle: int, name: bytes) -> bool:

@@ -20,6 +20,11 @@ def change_counts() -> list[int]:
     return [len(module_handles(THIS_PROCESS))]
 
 
+def library_names() -> list[bytes]:
+    """List this process's libraries."""
+    return list(map(os.fsencode, module_names(THIS_PROCESS, module_handles(THIS_PROCESS)[1:])))
+
+
 class Additions:
     """Names what one open adds to this process. Make this before the open."""
 

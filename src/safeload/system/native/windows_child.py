@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import _winapi
+import atexit
 import ctypes
 import os
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 
 assert sys.platform == "win32"
 
 import msvcrt
 
-from .windows import THIS_PROCESS, kernel32, last_error
+from .windows import THIS_PROCESS, kernel32, last_error, pin
 
 _NO_DIALOGS = 0x8003
 _PROCESS_DUP_HANDLE, _SAME_ACCESS = 0x40, 2
+_PROCESS_DETACH, _PROCESS_IS_ENDING = 0, 1  # the last two arguments of DllMain
+_DllMain = ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_void_p)
 
 _directory_cookies: list[int] = []
 
@@ -48,6 +53,19 @@ def descriptor_count() -> int:
     return count.value
 
 
+def read_limits() -> None:
+    """Return None, since a Windows process has no limits that it can lower."""
+
+
+def set_limits(limits: None) -> None:
+    """Do nothing, since `read_limits` gives nothing."""
+
+
+def variables() -> dict[str, str]:
+    """Return the variables that Python knows of. Only those are read in the host, too."""
+    return dict(os.environ)
+
+
 def set_dll_directories(folders: list[str]) -> None:
     """Replace the folders of the previous call with these."""
     while _directory_cookies:
@@ -66,12 +84,27 @@ def await_request(descriptor: int, seconds: float) -> bool:
     return True
 
 
-def write_at_exit(descriptor: int, data: bytes) -> None:
-    """Do nothing, since Windows never loses an exit status."""
+def skip_loaded_destructors() -> None:
+    """Do nothing, since ExitProcess cannot be made to skip a DLL."""
 
 
-def limit_exit() -> None:
-    """Do nothing, since a process that is exiting has no thread left to end it."""
+def exit_normally(
+    libraries: Sequence[tuple[bytes, Sequence[int]]] | None, descriptor: int, data: bytes
+) -> None:
+    """Run Python's exit handlers, and the DllMain of `libraries`. None means a whole exit.
+
+    `data` is not needed, since Windows never loses an exit status. FreeLibrary would not do: it
+    skips a pinned DLL, and unmaps code that a thread may be running.
+    """
+    if libraries is None:
+        sys.exit()
+    atexit._run_exitfuncs()
+    for path, (entry_point,) in libraries:
+        base = pin(os.fsdecode(path), is_global=False)
+        if base and entry_point:
+            with suppress(OSError):  # the loader would catch an exception too
+                _DllMain(base + entry_point)(base, _PROCESS_DETACH, _PROCESS_IS_ENDING)
+    leave()
 
 
 def leave() -> None:

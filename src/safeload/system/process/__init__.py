@@ -16,9 +16,12 @@ Functions:
 
 - `is_crash(ending)`, `is_illegal_instruction(ending)` and `describe(ending)` interpret an ending.
 - `was_killed(ending)` says that another process may have caused the ending.
+- `was_stopped(ending)` says that `confinement.watch_thread` may have caused the ending.
 - `memory_kills()` counts the processes that the system has killed for lack of memory.
 - `direct_interpreter(environment)` is `sys.executable`, bypassing any launcher.
 - `hand_over(command, environment)` runs a program in place of this process, or raises OSError.
+
+`linux_fork` makes a `Process` that is a fork of the host. Windows has nothing like it.
 """
 
 import sys
@@ -33,6 +36,7 @@ is_crash = _system.is_crash
 is_illegal_instruction = _system.is_illegal_instruction
 describe = _system.describe
 was_killed = _system.was_killed
+was_stopped = _system.was_stopped
 memory_kills = _system.memory_kills
 direct_interpreter = _system.direct_interpreter
 hand_over = _system.hand_over

@@ -12,6 +12,7 @@ import ctypes
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from io import FileIO
@@ -20,9 +21,11 @@ assert sys.platform != "win32"
 
 import fcntl
 import posix
+import resource
 
-from ..._util import descriptors, files
-from ..native.linux_child import LIFELINE, REPLIES, REQUESTS, SIGKILL, STDIN_MARK
+from ..._util import descriptors, files, forks
+from ..._util.record import Record
+from ..native.linux_child import SIGKILL, STDIN_MARK
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,16 +36,32 @@ Ending = tuple[int | None, int | None]
 _REAP_SECONDS = 5  # a process that is stuck in the kernel must not hold up the host for ever
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.05
 _POLLIN, _POLLOUT = 1, 4
-_SIGILL = 4
+_SIGILL, _SIGSYS = 4, 31
+_FIRST_PIPE_DESCRIPTOR = 512
 
 # Held while pipes are made or closed, so that a fork sees each Process whole.
 _pipes_lock = _thread.RLock()
 _live: set[Process] = set()
 _ppoll = ctypes.CDLL(None).ppoll  # unlike `select`, it takes descriptors past 1023
+_add_reference = ctypes.pythonapi.Py_IncRef
 
 
 class _PollEntry(ctypes.Structure):
     _fields_ = (("fd", ctypes.c_int), ("events", ctypes.c_short), ("revents", ctypes.c_short))
+
+
+class Pipes(Record):
+    """The pipes between the host and a child. Each is its reading end and its writing end."""
+
+    requests: list[FileIO]
+    replies: list[FileIO]
+    lifeline: list[FileIO]  # the child dies when the host's writing end closes
+    stdout: list[FileIO]
+    stderr: list[FileIO]
+
+    def all_ends(self) -> list[FileIO]:
+        """List both ends of every pipe."""
+        return [*self.requests, *self.replies, *self.lifeline, *self.stdout, *self.stderr]
 
 
 class Process:
@@ -58,49 +77,41 @@ class Process:
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
         """Spawn the child."""
+        self.start_with(partial(_spawn, command, environment))
+
+    def start_with(self, create: Callable[[Pipes, list[int]], None]) -> None:
+        """Make the pipes, and have `create` make the process and append its id to the list."""
         with _pipes_lock:
             _live.add(self)
-            requests, lifeline, replies, out, err = (self._pipe() for _ in range(5))
-            childs_ends = {1: out[1], 2: err[1], REPLIES: replies[1], LIFELINE: lifeline[0]}
-            # The host keeps the reading end of the requests too, so sending never raises SIGPIPE.
-            self._spawn(command, environment, childs_ends | {REQUESTS: requests[0]})
-            for file in childs_ends.values():
+            pipes = Pipes(*[self._pipe() for _ in range(5)])
+            create(pipes, self._pids)
+            # The host keeps the reading end of the requests, so sending never raises SIGPIPE.
+            for file in (pipes.lifeline[0], pipes.replies[1], pipes.stdout[1], pipes.stderr[1]):
                 file.close()
             self._inodes = {file: _inode(file) for file in self._files if not file.closed}
         self.pid = self._pids[0]
-        self._requests = requests[1]
-        self._streams = replies[0], out[0], err[0]
+        self._requests = pipes.requests[1]
+        self._streams = pipes.replies[0], pipes.stdout[0], pipes.stderr[0]
         self._readable = list(self._streams)
         os.set_blocking(self._requests.fileno(), False)
 
     def _pipe(self) -> list[FileIO]:
-        """Make a pipe whose descriptors are above those that the child's ends are moved to."""
+        """Make a pipe on high descriptors. Programs and libraries count on having the low ones."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        lowest = max(min(_FIRST_PIPE_DESCRIPTOR, limit // 2), 3)
         ends = descriptors.pipe()
         self._files += ends
         for index, end in enumerate(ends):
-            if end.fileno() <= LIFELINE:
-                copy = partial(fcntl.fcntl, end, fcntl.F_DUPFD_CLOEXEC, LIFELINE + 1)
+            if end.fileno() < lowest:
+                copy = partial(fcntl.fcntl, end, fcntl.F_DUPFD_CLOEXEC, lowest)
                 ends[index] = descriptors.open_file(copy, end.mode)
                 self._files.append(ends[index])
                 end.close()
         return ends
 
-    def _spawn(
-        self, command: list[str], environment: dict[str, str], inherited: dict[int, FileIO]
-    ) -> None:
-        actions: list[tuple[int | str, ...]] = [
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY | STDIN_MARK, 0),
-            *[(os.POSIX_SPAWN_DUP2, file.fileno(), number) for number, file in inherited.items()],
-        ]
-        # Not `subprocess`: importing it takes a third as long as the child's whole start.
-        spawn = partial(posix.posix_spawn, command[0], command, environment, file_actions=actions)
-        try:
-            descriptors.call_and_append(self._pids, partial(spawn, setsid=True))
-        except NotImplementedError:  # in a Python that was built for glibc before 2.26, as conda's
-            descriptors.call_and_append(self._pids, partial(spawn, setpgroup=0))
-
     def is_reachable(self) -> bool:
         """Say whether the host's descriptors still are the child's pipes."""
+        forks.reset_if_forked()
         return bool(self._files) and not self._lost_files()
 
     def _lost_files(self) -> list[FileIO]:
@@ -169,7 +180,7 @@ class Process:
         lost = self._lost_files()
         for file in self._files:
             if file in lost:  # its number may be another file's by now, so it is never to be freed
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(file))
+                _add_reference(ctypes.py_object(file))
             else:
                 file.close()
         self._files, self._inodes = [], {}
@@ -183,6 +194,31 @@ class Process:
                 reaped, _ = posix.waitpid(-group, os.WNOHANG)
                 if not reaped:
                     _wait_for({}, self._next_pause())
+
+
+def _spawn(command: list[str], environment: dict[str, str], pipes: Pipes, pids: list[int]) -> None:
+    """Spawn a program, and give it the numbers of its channel as arguments.
+
+    In the child, each end has the number that the opposite end has in the host. The program has no
+    file under that number, so it cannot have told a library to write there.
+    """
+    channel = {
+        pipes.requests[1].fileno(): pipes.requests[0],
+        pipes.replies[0].fileno(): pipes.replies[1],
+        pipes.lifeline[1].fileno(): pipes.lifeline[0],
+    }
+    inherited = channel | {1: pipes.stdout[1], 2: pipes.stderr[1]}
+    actions: list[tuple[int | str, ...]] = [
+        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY | STDIN_MARK, 0),
+        *[(os.POSIX_SPAWN_DUP2, file.fileno(), number) for number, file in inherited.items()],
+    ]
+    words = [*command, *map(str, channel)]
+    # Not `subprocess`: importing it takes a third as long as the child's whole start.
+    spawn = partial(posix.posix_spawn, command[0], words, environment, file_actions=actions)
+    try:
+        descriptors.call_and_append(pids, partial(spawn, setsid=True))
+    except NotImplementedError:  # in a Python that was built for glibc before 2.26, as conda's
+        descriptors.call_and_append(pids, partial(spawn, setpgroup=0))
 
 
 def _inode(file: FileIO) -> int:
@@ -211,10 +247,9 @@ def _after_fork() -> None:
         process._close_pipes()
 
 
+forks.on_fork(_after_fork)
 os.register_at_fork(
-    before=lambda: _pipes_lock.acquire(),
-    after_in_parent=lambda: _pipes_lock.release(),
-    after_in_child=_after_fork,
+    before=lambda: _pipes_lock.acquire(), after_in_parent=lambda: _pipes_lock.release()
 )
 
 
@@ -231,6 +266,14 @@ def is_illegal_instruction(ending: Ending) -> bool:
 def was_killed(ending: Ending) -> bool:
     """Say whether SIGKILL ended the child."""
     return ending[0] == SIGKILL
+
+
+def was_stopped(ending: Ending) -> bool:
+    """Say whether the filter may have ended a watched child.
+
+    The child exits with the number of SIGSYS, or dies of that signal if its thread has blocked it.
+    """
+    return _SIGSYS in ending or ending == (None, None)
 
 
 def describe(ending: Ending) -> str:

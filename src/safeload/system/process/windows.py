@@ -238,6 +238,11 @@ def was_killed(ending: Ending) -> bool:
     return False
 
 
+def was_stopped(ending: Ending) -> bool:
+    """Return False, since no child is watched."""
+    return False
+
+
 def describe(ending: Ending) -> str:
     """Describe an ending, in words that follow "the child"."""
     code = ending[1] or 0

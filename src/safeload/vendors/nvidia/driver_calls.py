@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ... import already_loaded
+from ...child.protocol import FREE
 from ...planning.plan import Open, Plan
 from ...planning.snapshot import HostSnapshot
 from ...probing.mirror import Mirror
@@ -39,5 +40,5 @@ def _call(path: str, style: str, function: str, timeout: float) -> Verdict:
     call = Check(function, ("health", os.fsencode(path), (style, function), None, ()))
     # LD_PRELOAD's libraries stay, since those that share a GPU stand in front of the driver.
     preloaded = HostSnapshot(each for each in already_loaded.libraries() if each.preloaded)
-    with Mirror() as mirror:
+    with Mirror(mode=FREE) as mirror:  # the driver opens devices, and may run a setuid helper
         return probe(mirror, preloaded, plan, [call], timeout)

@@ -1,0 +1,34 @@
+"""Lists of calls that run with no bytecode between them.
+
+A fork of a process that has other threads cannot run bytecode. Those threads may have asked for the
+GIL, and the interpreter would wait for ever to hand it over. `map`, `filter` and `itertools` are
+written in C, as is a call through `ctypes.PyDLL`. A chain of those never looks at that request.
+
+Each call is a lazy iterator. It makes the call, and yields the result, when it is consumed.
+"""
+
+from __future__ import annotations
+
+from itertools import chain, starmap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+    from typing import Any
+
+    Call = Iterator[Any]
+
+
+def call(function: Callable[..., Any], *arguments: object) -> Call:
+    """Return a call that has not been made yet."""
+    return starmap(function, [arguments])
+
+
+def store(owner: object, field: str, values: Iterable[object]) -> Call:
+    """Return a call that sets an attribute to the first of some values, if there is one."""
+    return map(setattr, [owner], [field], values)
+
+
+def run(calls: Iterable[Call]) -> None:
+    """Make some calls, in order."""
+    list(chain.from_iterable(calls))
