@@ -23,14 +23,23 @@ from .child.protocol import (
 )
 from .child.threads import Threads
 from .child.wire import pack
-from .system import effects, native
+from .system import confinement, effects, native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _OPENING_VERBS = ("replay", "open", "open_as")
-_OWN_VERBS = ("follow", "start_replay", "finish_replay", "begin", "footprint", "libraries", "exit")
+_OWN_VERBS = (
+    "start_watched",
+    "follow",
+    "start_replay",
+    "finish_replay",
+    "begin",
+    "footprint",
+    "libraries",
+    "exit",
+)
 
 
 def main() -> None:
@@ -168,8 +177,16 @@ class Server:
             self._restore_variables()
         if mode == WATCHED and not self._runs_python:
             self._threads.watch_main()
+        else:
+            effects.reset_crash_handlers()
         self._opener.mode = mode
         return self._footprint()
+
+    def _start_watched(self, variables: list[tuple[bytes, bytes]]) -> None:
+        """Become a Python that is watched from its first instruction, and that only prints."""
+        confinement.watch_thread(may_exec=True)
+        code = "import posix; posix.write(1, b'started'); posix._exit(0)"
+        os.execve(sys.executable, [sys.executable, "-I", "-S", "-c", code], dict(variables))
 
     def _footprint(self) -> list[int]:
         return [native.descriptor_count(), *native.change_counts()]

@@ -1,6 +1,7 @@
 """`safeload run` guards an unchanged program, and is otherwise invisible."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -77,7 +78,7 @@ def test_a_signal_reaches_the_program_itself(app):
         process.terminate()
     assert process.returncode == -signal.SIGTERM
     ignored = cli("run", "grep", "SigIgn", "/proc/self/status").stdout
-    assert ignored == command("SigIgn", "/proc/self/status", program=["grep"]).stdout
+    assert ignored == command("SigIgn", "/proc/self/status", program=[shutil.which("grep")]).stdout
 
 
 def test_the_program_has_its_own_module_path_and_modules(app, tmp_path):

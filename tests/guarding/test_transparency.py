@@ -265,12 +265,27 @@ def test_an_import_raises_no_audit_event_of_ctypes(site):
     native_package(site, "writing", on_load(leave_mark(site / "runs")))
     code = """
 import sys
-sys.addaudithook(lambda event, _: event.startswith("ctypes") and print(event))
+unavoidable = "ctypes.call_function"  # since Python 3.14, for every foreign call
+sys.addaudithook(lambda event, _: event.startswith("ctypes") and event != unavoidable and print(event))
 import sound, writing, sqlite3
 try: import crashing
 except ImportError: print("blocked")
 """
     assert cli("run", sys.executable, "-c", code, cwd=site).stdout == "blocked\n"
+
+
+@linux
+def test_an_audit_hook_that_forbids_ctypes_stops_no_import(site):
+    native_package(site, "sound")
+    code = """
+import sys
+def forbid(event, _):
+    if event.startswith("ctypes"): raise RuntimeError("forbidden")
+sys.addaudithook(forbid)
+import sound
+"""
+    done = cli("run", sys.executable, "-c", code, cwd=site)
+    assert (done.returncode, "unguarded" in done.stderr) == (0, sys.version_info >= (3, 14))
 
 
 @linux

@@ -24,6 +24,14 @@ def test_aload_has_the_main_threads_stack(copies, limit):
     assert python(code, copies.build(USES_3_MB), program=program) == f"42 {1 << 20}"
 
 
+def test_a_huge_limit_on_the_stack_stops_no_load(copies):
+    program = ["sh", "-c", 'ulimit -s 1000000000; exec "$@"', "-", sys.executable]
+    assert (
+        python("print(safeload.load(sys.argv[1]).cdll.answer())", copies.second, program=program)
+        == "42"
+    )
+
+
 def test_a_thread_with_a_small_stack_gets_a_verdict_for_that_stack(copies):
     copies.build(USES_3_MB)
     code = """

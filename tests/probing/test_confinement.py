@@ -10,9 +10,7 @@ import pytest
 
 import safeload
 from support import (
-    NULL_SLOT,
     SEGFAULT,
-    USES_SLOT,
     c_string,
     children,
     cli,
@@ -121,6 +119,17 @@ def test_a_crash_that_comes_only_after_such_a_call_is_caught(
     assert statuses(safeload.probe(copies.first)) == ["crashed"]
 
 
+def test_a_librarys_own_handler_does_not_hide_such_a_call(copies, runs):
+    handles = "static void ignore(int number) {}"
+    copies.build(
+        handles
+        + on_load(
+            f"signal(SIGSYS, ignore); if (creat({c_string(runs)}, 0600) >= 0 && !access({c_string(runs)}, 0)) abort();"
+        )
+    )
+    assert statuses(safeload.probe(copies.first)) == ["crashed"]
+
+
 def test_the_status_of_a_stopped_child_can_be_a_librarys_own(copies):
     (attempt,) = safeload.probe(copies.build(on_load("_exit(31);"))).attempts
     assert (attempt.status, attempt.exit_code) == ("exited", 31)
@@ -168,14 +177,21 @@ def test_a_plug_in_never_reopens_a_library_that_was_left_out(copies, site, tmp_p
     assert log.read_text() == "precious"
 
 
-def test_a_library_in_ld_preload_spares_its_file_and_is_still_mirrored(copies, runs):
-    empties = on_load(f"creat({c_string(runs)}, 0600);")
-    preloaded = copies.other("host", "preloaded", NULL_SLOT + empties)
+@pytest.mark.parametrize("when", ["constructor", "first-call"])
+def test_a_library_in_ld_preload_spares_its_file_and_is_still_mirrored(copies, runs, when):
+    source = f"static void start(void) {{ static int n; if (!n++) creat({c_string(runs)}, 0600); }}"
+    if when == "constructor":
+        source += on_load("start();")
+    else:
+        source += "void *__libc_malloc(size_t); void *malloc(size_t n) { start(); return __libc_malloc(n); }"
+    preloaded = copies.other("host", "preloaded", source + "int rand(void) { abort(); }")
     code = """
         with open(sys.argv[1], "w") as file: file.write("precious")
         print([safeload.probe(path).attempts[0].status for path in sys.argv[2:]])
     """
-    said = python(code, runs, copies.build(USES_SLOT), copies.second, env={"LD_PRELOAD": preloaded})
+    said = python(
+        code, runs, copies.build(on_load("rand();")), copies.second, env={"LD_PRELOAD": preloaded}
+    )
     assert (said, runs.read_text()) == ("['crashed', 'ok']", "precious")
 
 
@@ -219,6 +235,7 @@ def test_the_numbers_are_the_kernels(column, header):
         pytest.skip("only x86-64 has that header")
     table = calls.ALWAYS | calls.SIGNALS | {name: row[0] for name, row in calls.OPENS.items()}
     table |= {"fcntl": calls.FCNTL, "clone": calls.CLONE, "clone3": calls.CLONE3}
+    table["rt_sigaction"] = calls.SIGACTION
     del table["fchmodat2"]  # which is newer than some systems' headers
     source = "".join(f'"{name}" __NR_{name}\n' for name in table)
     wants = ["-D__ARCH_WANT_RENAMEAT", "-D__ARCH_WANT_SYS_CLONE3"]  # as AArch64 defines them

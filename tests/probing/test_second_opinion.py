@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import select
 import signal
 import threading
 
@@ -206,3 +207,81 @@ def test_the_fork_works_beside_busy_threads(copies, core, monkeypatch, has_under
         assert [safeload.probe(copies.first).ok for _ in range(3)] == [True] * 3
     finally:
         stop.set()
+
+
+@linux
+def test_a_lock_file_that_the_crash_has_left_does_not_clear_the_library(copies, runs):
+    name = c_string(runs)
+    crashes_first = f"if (open({name}, O_CREAT | O_EXCL, 0600) >= 0) abort();"
+    failure(copies.build(on_load(crashes_first) + on_exit(f"unlink({name});")))
+
+
+@linux
+def test_the_fork_has_none_of_the_hosts_events(copies, core):
+    poller, counter = select.epoll(), os.eventfd(5, os.EFD_NONBLOCK)
+    uses = f"""
+        use(); long n; read({counter}, &n, 8);
+        if (epoll_ctl({poller.fileno()}, EPOLL_CTL_ADD, {counter}, &(struct epoll_event){{1}})) abort();
+    """
+    assert safeload.probe(copies.build("#include <sys/epoll.h>\n" + on_load(uses), core)).ok
+    assert (poller.poll(0), os.eventfd_read(counter)) == ([], 5)
+
+
+@linux
+def test_the_fork_finds_a_crashing_destructor(copies, core):
+    copies.build(on_load("use();") + on_exit("abort();"), core)
+    assert safeload.probe(copies.first).attempts[0].hazards == ("fails-at-exit",)
+
+
+@linux
+def test_a_plug_in_that_waits_for_its_cores_init_call_is_no_hang(copies):
+    core = copies.other("host", "core", "int is_ready; void init(void) { is_ready = 1; }")
+    preload(core).init()
+    copies.build("extern int is_ready;" + on_load("while (!is_ready) nap(5);"), core)
+    copies.takes_first(timeout=1)
+
+
+@linux
+def test_a_plug_in_does_not_make_its_core_open_a_log_again(copies, runs):
+    opens = f"if (!fd) fd = creat({c_string(runs)}, 0600);"
+    source = f"static int fd; void say(char *text) {{ {opens} write(fd, text, strlen(text)); }}"
+    preload(core := copies.other("host", "core", source)).say(b"precious ")
+    safeload.load(copies.build(on_load('say("plug");'), core))
+    assert runs.read_text() == "precious plug"
+
+
+@pytest.fixture
+def denied(copies):
+    """A library of the host's that goes on without its log when it is confined."""
+    source = "FILE *out; void say(char *text) { if (out) fputs(text, out); }"
+    path = copies.other("host", "denied", source + on_load('out = fopen("/dev/null", "w");'))
+    preload(path)
+    return path
+
+
+@linux
+@pytest.mark.parametrize("call", ["load", "guard", "import_module"])
+def test_a_crash_that_confinement_hides_is_caught(copies, site, denied, call):
+    middle = copies.other("first", "middle", "void pass_on(char *text) { say(text); }", denied)
+    bad = extension(site, "bad", on_load("pass_on(0);"), middle)
+    with safeload.guard(), pytest.raises(safeload.SafeloadError, match="SIGSEGV"):
+        preload(middle)
+        if call == "import_module":
+            safeload.import_module("bad")
+        (preload if call == "guard" else safeload.load)(bad)
+
+
+@linux
+def test_confinement_causes_no_hazard_and_fails_no_check(copies, denied):
+    source = "extern FILE *out; int works(void) { return !!out; }" + on_exit('fputs("bye", out);')
+    copies.build(source, denied)
+    assert safeload.probe(copies.first, strict=True).ok
+    assert safeload.probe(copies.first, check=lambda library: library.works() == 1).ok
+
+
+@linux
+def test_a_cores_handler_for_faults_serves_its_plug_in(copies):
+    source = "#include <sys/mman.h>\nchar *page; static void mend(int n) { mprotect(page, 1, 3); }"
+    source += on_load("page = mmap(0, 1, 0, MAP_PRIVATE | MAP_ANON, -1, 0); signal(SIGSEGV, mend);")
+    preload(core := copies.other("host", "core", source))
+    assert safeload.probe(copies.build("extern char *page;" + on_load("*page = 1;"), core)).ok

@@ -16,6 +16,8 @@ from support import (
     USES_SLOT,
     c_string,
     forbid_call,
+    leave_mark,
+    on_exit,
     on_load,
     preload,
     runpath,
@@ -107,6 +109,16 @@ def test_a_clash_with_a_left_out_library_is_still_caught(copies, through):
         preload(copies.other("host", "rival", NULL_SLOT + on_load(insists)), "global")
         copies.build(USES_SLOT)
     copies.falls_through("crashed")
+
+
+@linux
+def test_a_left_out_library_hides_no_fault_of_an_unrelated_one(copies, runs):
+    preload(copies.other("host", "single", takes_lock(copies, "abort();")))
+    writes = leave_mark(runs)
+    hanging = copies.other("first", "hanging", on_load(writes + HANG))
+    assert statuses(safeload.probe(hanging, timeout=0.5)) == ["timeout"]
+    copies.build(on_load(writes) + on_exit("abort();"))
+    assert safeload.probe(copies.first).attempts[0].hazards == ("fails-at-exit",)
 
 
 @linux

@@ -196,10 +196,12 @@ def test_a_crash_is_blocked_although_it_cannot_be_explained(copies):
         import ctypes
         safeload.guard()
         sys.modules.update(dict.fromkeys(["safeload.probing.blame", "safeload.explain.messages"]))
+        import logging; logging.basicConfig(stream=sys.stdout)
         try: ctypes.CDLL(sys.argv[1])
         except safeload.LoadError as error: print("SIGABRT" in str(error))
     """
-    assert python(code, copies.build(on_load("abort();"))) == "True"
+    logged, caught = python(code, copies.build(on_load("abort();"))).splitlines()
+    assert (logged.startswith("ERROR"), "died of SIGABRT" in logged, caught) == (True, True, "True")
 
 
 @linux

@@ -17,7 +17,7 @@ Opened = tuple[list[str], bytes]  # the names of the effects, and the new files 
 
 
 class Opener:
-    """Opens libraries in a child. The host's libraries are confined, and others get `mode`."""
+    """Opens libraries in a child. `mode` is for those that are not the host's."""
 
     def __init__(self, threads: Threads) -> None:
         self.mode = FREE
@@ -25,8 +25,10 @@ class Opener:
         self._threads = threads
         self._missing_aliases: list[tuple[int, bytes]] = []  # each with its library's handle
 
-    def replay(self, path: bytes, is_global: bool, is_lazy: bool, aliases: list[bytes]) -> None:
-        """Open one of the host's libraries."""
+    def replay(
+        self, path: bytes, is_global: bool, is_lazy: bool, aliases: list[bytes], mode: str
+    ) -> None:
+        """Open one of the host's libraries, confined or watched."""
 
         def open_library() -> int:
             with native.KeepFloatMode():
@@ -35,7 +37,7 @@ class Opener:
                 except native.LoaderError:  # the host's binding time cannot always be told
                     return native.open_library(path, is_global, lazy=True)
 
-        handle = self._threads.call(open_library, CONFINED)
+        handle = self._threads.call(open_library, mode)
         self._missing_aliases += [
             (handle, name) for name in aliases if not native.add_alias(handle, name)
         ]

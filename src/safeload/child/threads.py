@@ -35,7 +35,7 @@ class Threads:
         """Start the confined worker. Started after `watch_main`, it would be watched too."""
         self._is_mirror = True
         if not self._workers and confinement.release_thread is None:
-            worker = self._workers[CONFINED, None] = _Worker(native.main_stack_size())
+            worker = self._workers[CONFINED, None] = _Worker(None)
             self.can_watch = worker.call(confinement.confine_thread)
 
     def watch_main(self) -> None:
@@ -59,7 +59,7 @@ class Threads:
             return function()
         worker = self._workers.get((mode, stack_size))
         if worker is None:
-            worker = _Worker(stack_size or native.main_stack_size())
+            worker = _Worker(stack_size)
             if mode != FREE:
                 worker.call(_ENTER_MODE[mode])
             self._workers[mode, stack_size] = worker
@@ -71,7 +71,11 @@ class Threads:
         return _thread.get_ident() in workers or os.getpid() != self._pid
 
 
-_ENTER_MODE = {CONFINED: confinement.confine_thread, WATCHED: confinement.watch_thread}
+_MAX_STACK = 64 << 20  # unlike the main thread's, a worker's stack is mapped whole
+_ENTER_MODE: dict[str, Callable[[], object]] = {
+    CONFINED: confinement.confine_thread,
+    WATCHED: confinement.watch_thread,
+}
 
 
 class _Worker:
@@ -80,7 +84,7 @@ class _Worker:
     It never ends, because a thread's end runs the destructors of its thread-local data.
     """
 
-    def __init__(self, stack_size: int) -> None:
+    def __init__(self, stack_size: int | None) -> None:
         self._function: Callable[[], Any] = int
         self._result: Any = None
         self._error: BaseException | None = None
@@ -90,7 +94,7 @@ class _Worker:
         self._has_work.acquire()
         self._has_finished.acquire()
 
-        usual_size = _thread.stack_size(stack_size)
+        usual_size = _thread.stack_size(stack_size or min(native.main_stack_size(), _MAX_STACK))
         try:
             self.thread = _thread.start_new_thread(self._serve, ())
         finally:

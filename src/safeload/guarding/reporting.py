@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from .._util import log
 from .._util.text import printable
-from ..causes import Hazardous
+from ..causes import BadFile, ChildDeath, Hazardous
 from ..errors import LoadError, ProbeUnavailableError, SafeloadError, UnsafeImportError
 from ..explain import attempts_for
 from ..hooks import Call
@@ -82,8 +82,11 @@ class CallReport:
             self._log.no_verdict(self._target, f"loading it unguarded: {reason}", level)
 
     def _write(self, verdict: Verdict) -> None:
-        with suppress(*_FORMATTING_ERRORS):
+        try:
             self._log.verdicts(self._target, [verdict], is_loaded=verdict.passed)
+        except _FORMATTING_ERRORS:
+            if not verdict.passed:
+                log.write(self._log.failure, f"{self._target}: {_unformatted(verdict)}")
 
 
 def _trail(verdict: Verdict) -> str:
@@ -91,4 +94,14 @@ def _trail(verdict: Verdict) -> str:
         from ..explain.errors import trail
 
         return trail([verdict])
-    return printable(f"  {verdict.cause!r}")
+    return printable(f"  {_unformatted(verdict)}")
+
+
+def _unformatted(verdict: Verdict) -> str:
+    """Describe a failure without the modules that explain it."""
+    match verdict.symptom:
+        case ChildDeath(fate=fate):
+            return f"the child {fate} while loading {verdict.candidate.path}"
+        case BadFile(file=file, detail=detail):
+            return f"{file} {detail}"
+    return repr(verdict.cause)

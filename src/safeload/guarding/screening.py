@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal  # noqa: F401  # names a crash, when the program's `sys.path` may no longer find it
 import sys
 import threading
 from collections.abc import Iterator
@@ -46,7 +45,7 @@ def screen(call: Call, policy: Policy) -> Iterator[None]:
     """Make a call in the child first. Then raise, or let the `with` block make the real call."""
     forks.reset_if_forked()
     thread = threading.get_ident()
-    if thread in _busy or sys.is_finalizing() or native.runs_no_code(*call.arguments):
+    if thread in _busy or sys.is_finalizing() or _needs_no_probe(call, policy):
         yield
         return
 
@@ -66,6 +65,29 @@ def screen(call: Call, policy: Policy) -> Iterator[None]:
             if note and sys.version_info >= (3, 11):
                 error.add_note(note)
             raise
+
+
+def _needs_no_probe(call: Call, policy: Policy) -> bool:
+    """Say whether a call only gives back a loaded library, or must go ahead with no verdict."""
+    try:
+        return native.runs_no_code(*call.arguments)
+    except Exception as error:
+        if _can_call_libc():  # so a signal handler has raised the error
+            raise
+        reason = ProbeUnavailableError(f"no verdict: an audit hook forbids ctypes ({error})")
+        if policy.is_strict:
+            raise reason from error
+        CallReport(call).no_verdict(reason)
+        return True
+
+
+def _can_call_libc() -> bool:
+    """Make one foreign call. Since Python 3.14, each raises an audit event."""
+    try:
+        native.change_counts()
+    except Exception:
+        return False
+    return True
 
 
 def _decide(call: Call, policy: Policy, opening: Opening) -> tuple[Verdict | None, str | None]:

@@ -24,8 +24,9 @@ from ..planning.snapshot import HostSnapshot
 from ..probing import native_calls
 from ..probing.culprit import CulpritSearch
 from ..probing.gaps import Gaps
+from ..probing.job import Check, Job, failed_check
 from ..probing.mirror import Mirror
-from ..probing.probe import Check, Probe, failed_check
+from ..probing.probe import decide
 from ..probing.replica import Outcome
 from ..probing.verdict import Verdict
 from ..results import Candidate
@@ -55,13 +56,12 @@ class ImportTrial:
 
     def probe(self, mirror: Mirror, snapshot: HostSnapshot, timeout: float) -> Verdict:
         """Import the module in a mirror of the snapshot."""
-        job = Probe(mirror, snapshot, self._plan, [self._check], timeout)
-        first = job.in_spawned_child(mirror.mode)
-        verdict = self._interpret(first, snapshot, mirror.gaps)
-        if isinstance(verdict.cause, ImportRaised) or not job.is_in_doubt(verdict):
-            return verdict
-        second = job.reconsider(verdict)
-        return verdict if second is verdict else self._interpret(second, snapshot, Gaps())
+
+        def interpret(verdict: Verdict, gaps: Gaps) -> Verdict:
+            return self._interpret(verdict, snapshot, gaps)
+
+        job = Job(mirror, snapshot, self._plan, [self._check], timeout, interpret=interpret)
+        return decide(job, mirror.mode)
 
     def verdict_on(self, outcome: Outcome, snapshot: HostSnapshot) -> Verdict:
         """Judge the import step as it went in some other child, which had the snapshot."""

@@ -62,8 +62,9 @@ def guarded_import(
         log.verdicts(name, [verdict], is_loaded=False)
         if not verdict.passed:
             raise _unsafe(name, [verdict], exception_of(verdict))
-    # A child that imports does not look for hazards, so a strict guard probes every load.
-    rehearsal = None if settled.is_strict else _rehearsal(verdict, commit_count)
+    # A child that imports does not look for hazards, and asks no fork about a load that passed.
+    must_probe_each_load = settled.is_strict or entered.gaps.has_altered
+    rehearsal = None if must_probe_each_load else _rehearsal(verdict, commit_count)
     with policy.guard_thread(settled, rehearsal):
         return importlib.import_module(name)
 

@@ -9,7 +9,7 @@ from ..binary import Binary
 from ..causes import CALLERS_CHECK
 from ..child import sending
 from ..planning.plan import Plan
-from ..probing.probe import Check
+from ..probing.job import Check
 from ..request import Request
 from ..search.target import Target
 

@@ -21,8 +21,9 @@ from ..parent import Cancelled, never
 from ..planning.plan import Open, Plan
 from ..planning.snapshot import HostSnapshot, Imports
 from . import replay
+from .job import Check
 from .mirror import Mirror
-from .probe import Check, probe
+from .probe import probe
 from .verdict import Verdict
 
 # Tries the candidate again, in a mirror of a snapshot, within a timeout.

@@ -7,8 +7,9 @@ from ..child.protocol import FREE, WATCHED
 from ..parent import was_killed
 from ..planning.plan import Plan
 from ..planning.snapshot import HostSnapshot
+from .job import Job
 from .mirror import KILLS_TO_BELIEVE, MIN_EXIT_SECONDS, Mirror
-from .probe import probe
+from .probe import decide
 from .replay import File, file_of
 from .verdict import Verdict
 
@@ -60,7 +61,7 @@ def _probe_and_exit(
 ) -> tuple[Verdict, ChildDeath | None]:
     """Probe a plan in a new child. Return the verdict, and how that child's exit failed."""
     for _ in range(KILLS_TO_BELIEVE):
-        verdict = probe(mirror, snapshot, plan, [], timeout, mode)
+        verdict = decide(Job(mirror, snapshot, plan, [], timeout), mode)
         failure = exit_failure(mirror, snapshot, timeout)
         if not was_killed(failure):
             break

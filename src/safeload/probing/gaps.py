@@ -21,7 +21,8 @@ class Gaps:
     """What a replay could not reproduce.
 
     `left_out` are the host's libraries that the child lacks. `missing_aliases` are the names that
-    only the host's libraries serve.
+    only the host's libraries serve. `denied` are the libraries that the child has, but whose
+    constructors were denied a call.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Gaps:
         snapshot: HostSnapshot | None = None,
         left_out: Sequence[LoadedLibrary] = (),
         missing_aliases: Collection[str] = (),
+        denied: Sequence[LoadedLibrary] = (),
     ) -> None:
         snapshot = snapshot or HostSnapshot([])
         self.left_out = left_out
@@ -41,10 +43,14 @@ class Gaps:
             for name, library in snapshot.by_key.items()
             if name in missing_aliases or library.path in self._lacking_by_path
         }
-        # The constructors of the left-out libraries may have changed what those libraries need.
-        self._changed_names = {
-            name for each in self.loadable for name in each.needs if not loader.is_runtime(name)
-        }
+
+        # A constructor that was denied a call, or has not run, leaves its library in another state
+        # than the host's. The libraries that it would have called may be in another state too.
+        self._altered = [*self.loadable, *denied]
+        needed = {name for library in self._altered for name in library.needs}
+        called = [snapshot.by_key[name] for name in needed if name in snapshot.by_key]
+        called = [library for library in called if not loader.is_runtime(library.key)]
+        self._altered_names = _names_that_lead_to([*self._altered, *called], snapshot)
 
         # The runtimes stay compatible across an upgrade, and nearly every library binds to them.
         self._replaced = [
@@ -65,13 +71,25 @@ class Gaps:
         by_name = map(self._lacking_by_name.get, _needed_by(files))
         return next(filter(None, [*by_path, *by_name]), None)
 
+    @property
+    def has_altered(self) -> bool:
+        """Whether a constructor of the host's has been left out, or denied a call."""
+        return bool(self._altered)
+
     def may_affect(self, files: Sequence[Binary]) -> bool:
-        """Say whether files share a dependency or a global symbol with a left-out library."""
-        if not self._changed_names.isdisjoint(_needed_by(files)):
+        """Say whether files may use a library whose state differs for that reason."""
+        if any(library.preloaded for library in self._altered):
+            return True  # in the host, that library may stand in for any function
+        names = [*_needed_by(files), *[loader.name_key(binary.name) for binary in files]]
+        if not self._altered_names.isdisjoint(names):
             return True
         # A global definition also takes the place of a file's own.
         own_symbols = (symbol for binary in files for symbol in binary.exports())
-        return _is_any_global(chain(_imported_by(files), own_symbols), self.loadable)
+        return _is_any_global(chain(_imported_by(files), own_symbols), self._altered)
+
+    def add_affected(self, files: Sequence[Binary]) -> None:
+        """Note that later loads may reach such a library through some new files."""
+        self._altered_names.update(loader.name_key(binary.name) for binary in files)
 
     def has_replaced_dependency(self, files: Sequence[Binary]) -> bool:
         """Say whether files bind to a library that has been replaced on disk."""

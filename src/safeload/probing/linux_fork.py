@@ -30,32 +30,32 @@ from .replica import Outcome
 _REPLY_HEADER = pack([None, bytes(REPORT_SIZE)])[:-REPORT_SIZE]
 
 
-class Job(Record):
-    """The opens of a probe, the files that those bring in, and the setups of its checks."""
+class Fork(Record):
+    """The opens of a probe, the files that those bring in, and the steps of its checks."""
 
     opens: Sequence[Open]
     files: Sequence[Binary]
     setups: Sequence[Step]
+    checks: Sequence[Step]
 
-    def run(
-        self, checks: Sequence[Step], timeout: float, is_cancelled: Callable[[], bool]
-    ) -> Outcome | None:
-        """Return the outcome of the setups, the opens and the checks, or None for no opinion."""
-        outcome, exit_failure = self._run_once(checks, timeout, is_cancelled)
-        if exit_failure:  # a pid file may be left, and make the library fail the next time
-            outcome, _ = self._run_once(checks, timeout, is_cancelled)
-        failure = outcome.failure
-        if was_killed(failure) or (isinstance(failure, ChildDeath) and failure.status == "timeout"):
-            return None
-        return outcome
+    def run(self, timeout: float, is_cancelled: Callable[[], bool]) -> tuple[Outcome | None, bool]:
+        """Return the outcome, or None for no opinion, and whether the new destructors crash."""
+        outcome, exit_failure = self._run_once(timeout, is_cancelled)
+        if exit_failure:
+            # A destructor may have left a pid file. The host will meet that, so a new fork must.
+            outcome, exit_failure = self._run_once(timeout, is_cancelled)
+        if _proves_nothing(outcome.failure):
+            return None, False
+        # A check, which the host will not run, may have spoilt the exit.
+        return outcome, bool(exit_failure and not _proves_nothing(exit_failure) and not self.checks)
 
     def _run_once(
-        self, checks: Sequence[Step], timeout: float, is_cancelled: Callable[[], bool]
+        self, timeout: float, is_cancelled: Callable[[], bool]
     ) -> tuple[Outcome, ChildDeath | None]:
         """Make one fork. Return its outcome, and how its exit failed if it did."""
         opens = [(os.fsencode(each.path), _flags_of(each)) for each in self.opens]
         job = ForkJob(
-            opens, _REPLY_HEADER, destructors.in_order(self.files), _serve if checks else None
+            opens, _REPLY_HEADER, destructors.in_order(self.files), _serve if self.checks else None
         )
         child = Child(lambda process: process.start_with(job.create))
         try:
@@ -63,9 +63,9 @@ class Job(Record):
             opened, failure = self._receive_opens(child, timeout)
             answers: list[object] = []
             exit_failure = None
-            if failure is None and checks:
+            if failure is None and self.checks:
                 # The host has the modules that a setup imports, so a setup can follow the opens.
-                answers, failure = child.run([*self.setups, *checks], timeout)
+                answers, failure = child.run([*self.setups, *self.checks], timeout)
                 if not isinstance(failure, ChildDeath):
                     exit_failure = destructors.exit_sparing_host(child, (), MIN_EXIT_SECONDS)
             elif failure is None:
@@ -94,6 +94,11 @@ class Job(Record):
                 return values, StepError(os.fsdecode(report.error))
             values.append([report.hazards(), b""])
         return values, None
+
+
+def _proves_nothing(failure: StepFailure | None) -> bool:
+    """Recognise a kill, or a hang, which may be a wait for a thread that only the host has."""
+    return was_killed(failure) or (isinstance(failure, ChildDeath) and failure.status == "timeout")
 
 
 def _flags_of(call: Open) -> int:

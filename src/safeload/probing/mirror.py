@@ -50,6 +50,7 @@ class Mirror:
         self.gaps = Gaps()  # of the latest replay
         self.can_watch = False  # whether the latest child could
         self._idle = idle
+        self._has_dropped_preloads = False
         self._replica: Replica | None = None
 
     def __enter__(self) -> Mirror:
@@ -104,9 +105,10 @@ class Mirror:
             self.end_child()
             variables = settings.environment
             if "LD_PRELOAD" in variables and self.mode != FREE and loader.HAS_SCOPES:
-                from .preloads import without_harmful_preloads
+                from . import preloads
 
-                variables = without_harmful_preloads(settings)
+                self._has_dropped_preloads = preloads.are_harmful(variables)
+                variables = preloads.without(variables) if self._has_dropped_preloads else variables
             self._replica = Replica(settings, variables, runs_python)
         self._replica.child.is_cancelled = self.is_cancelled
         return self._replica
@@ -124,7 +126,7 @@ class Mirror:
         for attempt in range(KILLS_TO_BELIEVE):
             if attempt:
                 memory_kills = process.memory_kills()
-            replica = self._follow(snapshot, steps, max(timeout, MIN_REPLAY_SECONDS))
+            replica = self._follow(snapshot, steps, max(timeout, MIN_REPLAY_SECONDS), mode)
             self.can_watch = replica.can_watch
             actual_mode = self._choose_mode(mode, steps)
             if actual_mode is None:
@@ -137,7 +139,7 @@ class Mirror:
                 break
         _raise_if_out_of_memory(outcome.failure, memory_kills)
         is_stopped = isinstance(outcome.failure, ChildDeath) and outcome.failure.is_stopped
-        return None if is_stopped else outcome
+        return None if is_stopped and mode == WATCHED else outcome
 
     def _choose_mode(self, wanted: str, steps: Sequence[Step]) -> str | None:
         """Choose the mode for some steps. None means that only the caller can allow a free run."""
@@ -151,7 +153,9 @@ class Mirror:
         is_used_once = has_check or (sending.needs_python(steps) and not self.is_warm)
         return WATCHED if self.can_watch and not is_used_once else FREE
 
-    def _follow(self, snapshot: HostSnapshot, steps: Sequence[Step], seconds: float) -> Replica:
+    def _follow(
+        self, snapshot: HostSnapshot, steps: Sequence[Step], seconds: float, mode: str
+    ) -> Replica:
         """Return a child that has replayed the host, leaving out whatever kills it."""
         needs_python = sending.needs_python(steps)
         if self._replica and not needs_python and self._replica.is_current(snapshot):
@@ -172,13 +176,15 @@ class Mirror:
                     replica.is_idle = True  # so that it exits normally, and is not killed
                     self.end_child()
                     continue
-                fatal_item, death = replica.catch_up(snapshot, replayable, seconds)
+                fatal_item, death = replica.catch_up(snapshot, replayable, seconds, mode)
                 self._note_gaps(replica, snapshot, left_out)
             if death is None:
                 return replica
 
             self.end_child()
             if not was_new:  # the child may have been stopped or killed while it was idle
+                continue
+            if death.is_stopped:  # the next child confines the library
                 continue
             _raise_if_out_of_memory(death, memory_kills)
             if fatal_item != suspect:  # only repeated deaths of one library count against it
@@ -191,7 +197,10 @@ class Mirror:
         self, replica: Replica, snapshot: HostSnapshot, left_out: list[LoadedLibrary]
     ) -> None:
         refused = [each for each in snapshot.loaded if file_of(each) in replica.refused]
-        self.gaps = Gaps(snapshot, left_out + refused, replica.missing_aliases)
+        denied = replay.denied_among(snapshot)
+        if self._has_dropped_preloads:
+            denied += [library for library in snapshot.loaded if library.preloaded]
+        self.gaps = Gaps(snapshot, left_out + refused, replica.missing_aliases, denied)
         is_in_step = self.is_warm and not replica.holdings.have_extras(snapshot, (), ())
         replica.mark_in_step(snapshot if is_in_step else None)
 

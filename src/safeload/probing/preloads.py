@@ -1,8 +1,7 @@
-"""Keeps a library in LD_PRELOAD from doing harm in a child.
+"""Keeps the libraries in LD_PRELOAD from doing harm in a child.
 
-Such a library's constructor runs before the child can confine anything. So each is first opened in
-a watched child. One that reaches outside that child is taken out of LD_PRELOAD, and is replayed
-like any other global library. It then no longer stands in for functions of the C library.
+They run before a child can confine anything. So a watched Python is first started with them. If
+they reach outside it, children start without LD_PRELOAD and replay them like other libraries.
 """
 
 from __future__ import annotations
@@ -10,33 +9,34 @@ from __future__ import annotations
 import os
 
 from ..causes import ChildDeath
-from ..child.protocol import WATCHED
-from ..planning.snapshot import Settings
-from .replica import Replica
+from ..parent import SpawnedChild
+from ..system import process
 
-_SECONDS = 2  # a constructor that takes longer is taken to be harmless
+_SECONDS = 5
 
-_reaches_outside: dict[str, bool] = {}  # by path
-
-
-def without_harmful_preloads(settings: Settings) -> dict[str, str]:
-    """Return the variables to start a child with."""
-    variables = dict(settings.environment)
-    paths = variables.pop("LD_PRELOAD").split(":")
-    for path in paths:
-        if path not in _reaches_outside:
-            _reaches_outside[path] = _is_stopped(path, settings._replace(environment=variables))
-    harmless = [path for path in paths if not _reaches_outside[path]]
-    return variables | {"LD_PRELOAD": ":".join(harmless)} if harmless else variables
+_reaches_outside: dict[str, bool] = {}  # by the value of LD_PRELOAD
 
 
-def _is_stopped(path: str, settings: Settings) -> bool:
-    replica = Replica(settings, settings.environment, runs_python=False)
+def are_harmful(variables: dict[str, str]) -> bool:
+    """Say whether the libraries that some variables preload reach outside a process's start."""
+    preloads = variables["LD_PRELOAD"]
+    if preloads not in _reaches_outside:
+        _reaches_outside[preloads] = _is_start_stopped(variables)
+    return _reaches_outside[preloads]
+
+
+def without(variables: dict[str, str]) -> dict[str, str]:
+    """Return some variables without LD_PRELOAD."""
+    return {name: value for name, value in variables.items() if name != "LD_PRELOAD"}
+
+
+def _is_start_stopped(variables: dict[str, str]) -> bool:
+    child = SpawnedChild(without(variables))
     try:
-        if replica.follow(settings, None, _SECONDS) or not replica.can_watch:
-            return False
-        step = "open", os.fsencode(path), True, False
-        failure = replica.run([step], _SECONDS, WATCHED, is_warm=False, is_set=False).failure
-        return isinstance(failure, ChildDeath) and failure.is_stopped
+        encoded = [tuple(map(os.fsencode, pair)) for pair in variables.items()]
+        _, failure = child.run([("start_watched", encoded)], _SECONDS)
+        if not isinstance(failure, ChildDeath) or child.take_output().endswith("started"):
+            return False  # there is no filter, or nothing was stopped
+        return process.was_stopped((failure.signal, failure.exit_code))
     finally:
-        replica.child.close()
+        child.close()

@@ -10,6 +10,7 @@ from .._util.files import Identity
 from .._util.modules import top_package
 from ..already_loaded import LoadedLibrary
 from ..causes import ChildDeath
+from ..child.protocol import CONFINED
 from ..parent import Step
 from ..planning.snapshot import HostSnapshot, Imports
 from ..system import loader
@@ -23,6 +24,9 @@ Subject = LoadedLibrary | str  # what one step of a replay loads: a library, or 
 _unreplayable: dict[File | str, float] = {}
 # The same, for those of the libraries that also fail after the host's imports have been replayed.
 _unreplayable_after_imports: dict[File | str, float] = {}
+# A confined call leaves no trace. So a library's first replay is watched, to learn whether its
+# constructor makes any such call. Value: whether it was stopped. Later replays are confined.
+reaches_outside: dict[File, bool] = {}
 
 
 def file_of(library: LoadedLibrary) -> File:
@@ -52,12 +56,17 @@ def in_order(libraries: Sequence[LoadedLibrary]) -> list[Replay]:
 
 
 def steps_for(
-    replays: Sequence[Replay], imports: Imports | None, imported: Collection[str], seconds: float
+    replays: Sequence[Replay],
+    imports: Imports | None,
+    imported: Collection[str],
+    seconds: float,
+    first_mode: str = CONFINED,
 ) -> list[tuple[Subject, Step]]:
     """Turn opens, and the imports that own those libraries, into steps for a child.
 
     The libraries come first, so that their constructors run confined. A library that has died in
     an earlier replay may need its package to be initialised, so it comes after the imports.
+    `first_mode` is for a library that has not been replayed before.
     """
     libraries = [library for library, _ in replays]
     lazy_paths = _lazily_bound(libraries)
@@ -66,7 +75,8 @@ def steps_for(
     late: list[tuple[Subject, Step]] = []
     for library, is_global in replays:
         path, aliases = os.fsencode(library.path), list(map(os.fsencode, aliases_of(library)))
-        step = "replay", path, is_global, library.path in lazy_paths, aliases
+        mode = CONFINED if file_of(library) in reaches_outside else first_mode
+        step = "replay", path, is_global, library.path in lazy_paths, aliases, mode
         (late if library.path in late_paths else early).append((library, step))
 
     modules: dict[str, None] = {}  # an ordered set
@@ -87,6 +97,16 @@ def _lazily_bound(libraries: Sequence[LoadedLibrary]) -> set[str]:
             lazy_paths.add(library.path)
             lazy_keys.update(library.served_keys)
     return lazy_paths
+
+
+def denied_among(snapshot: HostSnapshot) -> list[LoadedLibrary]:
+    """List the libraries whose replay is denied a call, with those that came in with them."""
+    denied = []
+    for index, library in enumerate(snapshot.loaded):
+        if reaches_outside.get(file_of(library)):
+            later = {each.path for each in snapshot.loaded[index:]}
+            denied += [each for each in snapshot.with_dependencies([library]) if each.path in later]
+    return [library for library in denied if not loader.is_runtime(library.key)]
 
 
 def aliases_of(library: LoadedLibrary) -> list[str]:

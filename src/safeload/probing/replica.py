@@ -11,9 +11,9 @@ from .._util.record import Record
 from ..already_loaded import LoadedLibrary
 from ..causes import ChildDeath, StepError
 from ..child import interpreter, sending
-from ..child.protocol import FREE, RUN_VARIABLE, WATCHED
+from ..child.protocol import CONFINED, FREE, RUN_VARIABLE, WATCHED
 from ..errors import ProbeUnavailableError
-from ..parent import SpawnedChild, Step, StepFailure
+from ..parent import SpawnedChild, Step, StepFailure, was_killed
 from ..planning.snapshot import HostSnapshot, Settings
 from ..system import native, process, refusals
 from . import replay, traces
@@ -50,10 +50,11 @@ class Replica:
         self.is_new = True
         self.is_idle = False  # the child has loaded something, and waits for more steps
         self.is_spent = False  # the child must not be used for another call
-        self.was_lost = False  # the child ended while it was idle, so no step is to blame
+        self.was_lost = False  # the child has ended, and no step is to blame
         self._runs_python = runs_python
         self._mode: str | None = None  # that of the latest steps
         self._has_imported_descriptors = False
+        self._has_watched_replay = False  # so a thread of a replayed library may be watched
         self._replayed_paths: set[str] = set()
         self._settings = settings
         self._stack_size: int | None = None
@@ -82,7 +83,7 @@ class Replica:
 
     def _mark_if_stopped(self, death: ChildDeath) -> ChildDeath:
         has_ended = death.status != "timeout"
-        if self._mode == WATCHED and has_ended:
+        if has_ended and (self._mode == WATCHED or self._has_watched_replay):
             return death._replace(is_stopped=process.was_stopped((death.signal, death.exit_code)))
         return death
 
@@ -149,40 +150,57 @@ class Replica:
         return None
 
     def catch_up(
-        self, snapshot: HostSnapshot, libraries: Sequence[LoadedLibrary], seconds: float
+        self, snapshot: HostSnapshot, libraries: Sequence[LoadedLibrary], seconds: float, mode: str
     ) -> tuple[Subject | None, ChildDeath | None]:
-        """Replay what the child lacks. If it dies, return the fatal item and the death."""
+        """Replay what the child lacks. If it dies, return the fatal item and the death.
+
+        `mode` is that of the steps that will follow. Only before watched steps is a replay watched.
+        """
         replays = [each for each in replay.in_order(libraries) if self.holdings.lacks(*each)]
-        replay_steps = replay.steps_for(replays, snapshot.imports, self.holdings.modules, seconds)
+        first_mode = WATCHED if mode == WATCHED and self.can_watch else CONFINED
+        modules = self.holdings.modules
+        replay_steps = replay.steps_for(replays, snapshot.imports, modules, seconds, first_mode)
         steps = [("start_replay",), *[step for _, step in replay_steps], ("finish_replay",)]
         self.child.send([*steps, _FOOTPRINT], seconds)
         self._replayed_paths.update(library.path for library, _ in replays)
         answer = self._receive_or_raise(seconds)
         if isinstance(answer, ChildDeath):
             return None, answer
-        for subject, _ in replay_steps:
-            answer = self.child.receive(seconds)
-            if isinstance(answer, ChildDeath):
-                return subject, answer
-            if isinstance(subject, str):
-                self.holdings.modules.add(subject)
-            elif isinstance(answer, StepError):
-                refusals.interpret(answer, subject.path, (), ())  # raises if it was a shortage
-                self.refused.add(file_of(subject))
-                replay.warn(f"{subject.path} cannot be loaded again: {answer.text}")
+        for subject, step in replay_steps:
+            death = self._await_replay_of(subject, step[-1] == WATCHED, seconds)
+            if death:
+                return subject, death
         for library, is_global in replays:
             self.holdings.add_replayed(library, is_global)
 
         aliases = self._receive_or_raise(seconds)
         last = aliases if isinstance(aliases, ChildDeath) else self.child.receive(seconds)
         if isinstance(last, ChildDeath):  # a library's timer or thread has ended the child
-            return replay_steps[-1][0] if replay_steps else None, last
+            return replay_steps[-1][0] if replay_steps else None, self._mark_if_stopped(last)
         if any(isinstance(subject, str) for subject, _ in replay_steps):
             # An import runs free, and may have opened a socket that takes the host's traffic.
             self._has_imported_descriptors |= traces.keeps_descriptor(self._footprint, last)
         self._footprint = last
         self.missing_aliases = traces.split_names(aliases) if isinstance(aliases, bytes) else []
         return None, None
+
+    def _await_replay_of(
+        self, subject: Subject, is_watched: bool, seconds: float
+    ) -> ChildDeath | None:
+        """Wait for one step of a replay, and note its result."""
+        self._has_watched_replay |= is_watched
+        answer = self.child.receive(seconds)
+        death = self._mark_if_stopped(answer) if isinstance(answer, ChildDeath) else None
+        if isinstance(subject, str):
+            self.holdings.modules.add(subject)
+            return death
+        if is_watched and not was_killed(death):
+            replay.reaches_outside[file_of(subject)] = bool(death and death.is_stopped)
+        if isinstance(answer, StepError):
+            refusals.interpret(answer, subject.path, (), ())  # raises if it was a shortage
+            self.refused.add(file_of(subject))
+            replay.warn(f"{subject.path} cannot be loaded again: {answer.text}")
+        return death
 
     def _receive_or_raise(self, seconds: float) -> Any:
         answer = self.child.receive(seconds)
@@ -228,6 +246,7 @@ class Replica:
         self.is_idle = not isinstance(failure, ChildDeath)
         if isinstance(failure, ChildDeath):
             failure = self._mark_if_stopped(failure)
+            self.was_lost |= failure.is_stopped and mode != WATCHED  # by a replayed thread
         if failure:
             # Programs try absent libraries all the time, and a refused open leaves nothing behind.
             is_plain_refusal = self.is_idle and steps[len(values)][0] == "open_as"

@@ -56,16 +56,11 @@ def spoils_child(step: Step, value: object) -> bool:
     if verb in ("unpickle", "check"):  # the caller's code may have changed anything
         return True
     if verb == "import":
-        return bool(effects) or is_failed_import(step, value)
+        return bool(effects) or outcome_of_import(value) != "imported"
     if verb == "open_as" and not hazards_among(effects):
         # One child serves a whole start-up, so a library that only writes a log must not end it.
         return bool(effects) and any(map(_may_keep_pid_file, added_by(value)))
     return bool(effects)
-
-
-def is_failed_import(step: Step, value: object) -> bool:
-    """Say whether a step is an import that has ended in an exception."""
-    return step[0] == "import" and outcome_of_import(value) != "imported"
 
 
 def outcome_of_import(value: object) -> object:

@@ -3,8 +3,8 @@
 - `confine_thread()` makes such calls fail on the calling thread. It returns True if the system can
   also watch a thread. On False, the thread may be confined in part or not at all.
 - `release_thread()` undoes that. It is None on a system that confines a thread for good.
-- `watch_thread()` makes the first such call end the child, before the call takes effect.
-  `process.was_stopped` recognises that ending.
+- `watch_thread(may_exec=False)` makes the first such call end the child, before the call takes
+  effect. `process.was_stopped` recognises that ending. It raises OSError if it cannot.
 
 This guards against accidents. It is no defence against code that tries to escape.
 """

@@ -32,7 +32,7 @@ release_thread = None
 
 def confine_thread() -> bool:
     """Make the listed calls fail with EPERM. Return True if the filter is in force."""
-    if not _install(_FAIL_WITH | errno.EPERM):
+    if not _install(_FAIL_WITH | errno.EPERM, may_exec=False):
         return False
     # Try the filter. It lets everything through in a 32-bit process on a 64-bit kernel.
     try:
@@ -42,19 +42,19 @@ def confine_thread() -> bool:
     return False
 
 
-def watch_thread() -> None:
+def watch_thread(may_exec: bool = False) -> None:
     """Make the listed calls raise SIGSYS, which ends the process."""
-    # The handler gets the signal's number, and so exits with that status and with no core dump.
-    libc().signal(_signal.SIGSYS, libc()._exit)
-    if not _install(_TRAP):
+    if not _install(_TRAP, may_exec):
         raise OSError("the kernel refused a seccomp filter")
 
 
-def _install(action: int) -> bool:
+def _install(action: int, may_exec: bool) -> bool:
     architecture = calls.ARCHITECTURES.get(os.uname().machine)
     if architecture is None:
         return False
-    instructions = _program(*architecture, action)
+    # The handler gets the signal's number, and so exits with that status and with no core dump.
+    libc().signal(_signal.SIGSYS, libc()._exit)
+    instructions = _program(*architecture, action, may_exec)
     code = ctypes.create_string_buffer(b"".join([struct.pack("HBBI", *i) for i in instructions]))
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))  # struct sock_fprog
     word = ctypes.c_ulong
@@ -63,7 +63,7 @@ def _install(action: int) -> bool:
     return not libc().prctl(_PR_SET_SECCOMP, word(_SECCOMP_MODE_FILTER), program, word(0), word(0))
 
 
-def _program(column: int, architecture: int, action: int) -> list[Instruction]:
+def _program(column: int, architecture: int, action: int, may_exec: bool) -> list[Instruction]:
     """Build a filter that gives `action` for the listed calls, and allows all others.
 
     The filter compares the call's number with each listed number in turn. After each comparison
@@ -72,7 +72,8 @@ def _program(column: int, architecture: int, action: int) -> list[Instruction]:
     """
     stop, allow = _return(action), _return(_ALLOW)
 
-    rules = [(numbers, [stop]) for numbers in calls.ALWAYS.values()]
+    rules = [(calls.ALWAYS["execve"], [allow])] if may_exec else []
+    rules += [(numbers, [stop]) for numbers in calls.ALWAYS.values()]
     for numbers, position in calls.OPENS.values():
         writes = (_IF_ANY_BIT, 0, 1, calls.WRITING_FLAGS)
         rules.append((numbers, [_load_argument(position), writes, stop, allow]))
@@ -88,6 +89,12 @@ def _program(column: int, architecture: int, action: int) -> list[Instruction]:
     starts_thread = (_IF_ANY_BIT, 0, 1, calls.CLONE_THREAD)
     rules.append((calls.CLONE, [_load_argument(0), starts_thread, allow, stop]))
     rules.append((calls.CLONE3, [_return(_FAIL_WITH | errno.ENOSYS)]))  # libc then uses `clone`
+
+    # A library's own handler for SIGSYS would turn a stop into a silent failure. Installing one
+    # seems to succeed, and does nothing.
+    is_for_sigsys, only_reads = (_IF_EQUAL, 0, 3, _signal.SIGSYS), (_IF_EQUAL, 1, 0, 0)
+    ignore = [_load_argument(0), is_for_sigsys, _load_argument(1), only_reads, _return(_FAIL_WITH)]
+    rules.append((calls.SIGACTION, [*ignore, allow]))
 
     program = [_load(_ARCHITECTURE), (_IF_EQUAL, 1, 0, architecture), allow, _load(_NUMBER)]
     for numbers, rule in rules:

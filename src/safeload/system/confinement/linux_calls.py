@@ -105,6 +105,8 @@ SIGNALS: dict[str, Numbers] = {
     "rt_tgsigqueueinfo": (297, 240),
 }
 
+SIGACTION: Numbers = (13, 134)
+
 FCNTL: Numbers = (72, 25)
 LOCKING_COMMANDS = (6, 7, 37, 38, 1024)  # F_SETLK, F_SETLKW, their F_OFD_ forms, and F_SETLEASE
 

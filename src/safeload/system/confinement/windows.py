@@ -59,6 +59,6 @@ def release_thread() -> None:
     _advapi32.RevertToSelf()
 
 
-def watch_thread() -> None:
+def watch_thread(may_exec: bool = False) -> None:
     """Raise OSError, since Windows cannot end a process at its first write."""
     raise OSError("Windows cannot watch a thread")

@@ -5,6 +5,7 @@
 - `Replay()` is made before the host's libraries are replayed, and its `undo()` takes back their
   effects. The host has outlived those effects, so they must neither end the child later nor hide
   the same effect of a candidate.
+- `reset_crash_handlers()` keeps a replayed library's handler from running on an unwatched thread.
 
 For code that runs unwatched, these two give a guess at whether it has made a file:
 
@@ -21,5 +22,6 @@ else:
 
 observe = _system.observe
 Replay = _system.Replay
+reset_crash_handlers = _system.reset_crash_handlers
 file_activity = _system.file_activity
 lock_files = _system.lock_files

@@ -78,20 +78,24 @@ class Replay:
 
     def __init__(self) -> None:
         self._directory = os.open("/proc/self/cwd", os.O_PATH) if os.access(".", os.X_OK) else None
-        # A replayed crash handler would run on the candidate's thread, which may be unconfined.
-        self._actions = {number: _action(number) for number in (*_CRASH_SIGNALS, _signal.SIGPIPE)}
+        self._on_broken_pipe = _action(_signal.SIGPIPE)
 
     def undo(self) -> None:
-        """Disarm the timers, restore some signals, and go back to the working directory."""
+        """Disarm the timers, ignore SIGPIPE again, and go back to the working directory."""
         for timer in _INTERVAL_TIMERS:
             _signal.setitimer(timer, 0)
         for timer in _armed_posix_timers():
             libc().timer_delete(ctypes.c_void_p(timer))
-        for number, action in self._actions.items():
-            libc().sigaction(number, action, None)
+        libc().sigaction(_signal.SIGPIPE, self._on_broken_pipe, None)
         if self._directory is not None:  # else the directory is closed to this user
             libc().fchdir(self._directory)
             libc().close(self._directory)
+
+
+def reset_crash_handlers() -> None:
+    """Have a crash end the child at once."""
+    for number in _CRASH_SIGNALS:
+        libc().signal(number, None)
 
 
 def file_activity() -> object:

@@ -35,6 +35,10 @@ class Replay:
         os.chdir(self._directory)
 
 
+def reset_crash_handlers() -> None:
+    """Do nothing, since the loader catches an exception in DllMain before any filter."""
+
+
 def file_activity() -> object:
     """Return when the working directory last changed."""
     return os.stat(os.curdir).st_mtime_ns

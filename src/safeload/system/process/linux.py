@@ -7,6 +7,7 @@ therefore calls `posix` and libc, which neither of them patches.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import ctypes
 import os
@@ -280,9 +281,9 @@ def describe(ending: Ending) -> str:
     """Describe an ending, in words that follow "the child"."""
     number, code = ending
     if number is not None:
-        import signal
-
-        names = {member.value: member.name for member in signal.Signals}
+        # Not `signal`, which may be out of reach by now. Of two names, the usual one sorts first.
+        known = sorted(name for name in dir(_signal) if name[:3] == "SIG" and "_" not in name)
+        names = {getattr(_signal, name): name for name in reversed(known)}
         return f"died of {names.get(number, f'signal {number}')}"
     if code is not None:
         return f"exited with status {code}"

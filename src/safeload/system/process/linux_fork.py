@@ -14,7 +14,7 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import chain, filterfalse
+from itertools import chain, filterfalse, islice
 from operator import itemgetter, methodcaller, neg, not_
 
 assert sys.platform != "win32"
@@ -195,32 +195,44 @@ def _glibc_version() -> tuple[int, ...]:
 
 
 def _detach_descriptors(own: Collection[int]) -> Iterable[Call]:
-    """Yield the calls that keep the fork from using up or spoiling what the host has open.
-
-    A file that can be read is opened again, read-only, so that the fork has an offset of its own.
-    Any other file, a pipe or a socket becomes /dev/null. A device stays as it is.
-    """
+    """Yield the calls that keep the fork from using up or spoiling what the host has open."""
+    null = os.fsencode(os.devnull)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor <= 2 or descriptor in own:
             continue
         try:
-            kind = stat.S_IFMT(os.fstat(descriptor).st_mode)
-            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-            is_readable_file = kind == stat.S_IFREG and not flags & os.O_WRONLY
-            offset = os.lseek(descriptor, 0, os.SEEK_CUR) if is_readable_file else 0
+            substitutes, offset = _substitutes_for(descriptor)
         except OSError:
             continue  # it has been closed since the listing, or has no offset
-        if is_readable_file:
-            path, access = f"/proc/self/fd/{descriptor}", os.O_RDONLY
-        elif kind in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
-            path, access = os.devnull, os.O_RDWR
-        else:
+        if substitutes is None:
             continue
+        opened = filter((0).__le__, chain(*substitutes, call(libc().open, null, os.O_RDWR)))
         copy: list[int] = []
-        yield call(copy.extend, filter((0).__le__, call(libc().open, os.fsencode(path), access)))
+        yield call(copy.extend, islice(opened, 1))
         yield map(libc().lseek, copy, [_long(offset)], [os.SEEK_SET])
         yield map(libc().dup2, copy, [descriptor])
         yield map(libc().close, copy)
+
+
+def _substitutes_for(descriptor: int) -> tuple[list[Call] | None, int]:
+    """Return the calls that open something better than /dev/null in its place, and its offset.
+
+    None leaves the descriptor as it is, because a device or a folder cannot be replaced.
+    """
+    path, mode = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_mode
+    target = os.readlink(path)
+    if target == "anon_inode:[eventpoll]":
+        return [call(libc().epoll_create1, 0)], 0
+    if target == "anon_inode:[eventfd]":
+        return [call(libc().eventfd, 0, os.O_NONBLOCK)], 0
+    if target.startswith("anon_inode:") or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+        return [], 0
+    if not stat.S_ISREG(mode):
+        return None, 0
+    if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_WRONLY:
+        return [], 0
+    reopen = call(libc().open, os.fsencode(path), os.O_RDONLY)
+    return [reopen], os.lseek(descriptor, 0, os.SEEK_CUR)
 
 
 def _run_python(function: Callable[[int, int], object], pipes: Pipes) -> None:

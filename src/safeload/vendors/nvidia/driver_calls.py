@@ -8,8 +8,9 @@ from ... import already_loaded
 from ...child.protocol import FREE
 from ...planning.plan import Open, Plan
 from ...planning.snapshot import HostSnapshot
+from ...probing.job import Check
 from ...probing.mirror import Mirror
-from ...probing.probe import Check, probe
+from ...probing.probe import probe
 from ...probing.verdict import Verdict
 from ...request import parse_timeout
 from ...results import Candidate
