@@ -144,9 +144,9 @@ class Server:
         if wanted != self._hosts_variables:
             self._hosts_variables = wanted
             self._restore_variables()
-        self._threads.start_mirror()
         native.set_dll_directories(dll_directories)
         native.set_limits(limits)
+        self._threads.start_mirror()
         self._opener.stack_size = stack_size
         self._idle_seconds = idle_seconds
         self._runs_python = runs_python

@@ -3,6 +3,9 @@
 The host sends a list of steps, each `(verb, *arguments)`. The child answers each step before it
 starts the next, so the first step with no answer is the one that killed the child.
 
+A mirror gets "follow", then a replay between "start_replay" and "finish_replay", and then "begin"
+before each probe's own steps.
+
 An answer is `[None, value]`, or `[error text, error number or None]`. An error ends the list,
 except in a replay. The answer to "exit" comes, if at all, as the process ends.
 While a step runs, the child may also send `[True, event]`; see `importing`.

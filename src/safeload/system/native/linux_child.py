@@ -40,9 +40,6 @@ def become_child(arguments: list[str]) -> tuple[int, int]:
         os.set_inheritable(descriptor, False)
     _close_inherited_descriptors()
     resource.setrlimit(resource.RLIMIT_CORE, limit_without_core_files())
-    # A thread's own arena would take 64 MB of an address space that may be limited.
-    if hasattr(libc(), "mallopt"):
-        libc().mallopt(_M_ARENA_MAX, 1)
     # Unbuffered, so that what a library prints just before a crash reaches the host.
     libc().setvbuf(_pointer.in_dll(libc(), "stdout"), None, _IONBF, 0)
     return requests, replies
@@ -123,6 +120,9 @@ def set_limits(limits: Limits) -> None:
     for kind, limit in zip(_FOLLOWED_LIMITS, resource_limits, strict=True):
         if resource.getrlimit(kind) != limit:
             resource.setrlimit(kind, limit)
+    # A worker's own arena would take 64 MB of an address space that may be limited.
+    if hasattr(libc(), "mallopt"):
+        libc().mallopt(_M_ARENA_MAX, 1)
 
 
 def variables() -> dict[str, str]:
