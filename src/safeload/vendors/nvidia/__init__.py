@@ -34,6 +34,8 @@ class Nvidia(Vendor):
         self, bindings: Sequence[Binding], importer_of: ImporterOf
     ) -> Iterable[Conflict]:
         """Find dependencies of another major, of another release, or too old."""
+        if not any(libraries.entry_of(provider) for _, provider in bindings):
+            return ()
         from . import binding_rules
 
         return binding_rules.conflicts(bindings, importer_of)
