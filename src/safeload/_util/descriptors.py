@@ -6,22 +6,18 @@ to its FileIO within one bytecode. A FileIO closes its descriptor, at the latest
 """
 
 import os
-from collections.abc import Callable
 from functools import partial
 from io import FileIO
-from itertools import chain, starmap
+from itertools import chain
 
-
-def call_and_append(results: list[int], function: Callable[[], int]) -> None:
-    """Append the result of a function that is written in C, with no bytecode in between."""
-    results.extend(starmap(function, [()]))
+from .c_calls import call
 
 
 def open_file(opener: partial[int], mode: str) -> FileIO:
     """Return the descriptor that `opener` makes, as a file."""
-    return next(map(FileIO, starmap(opener, [()]), [mode]))
+    return next(map(FileIO, call(opener), [mode]))
 
 
 def pipe() -> list[FileIO]:
     """Return the reading end and the writing end of a new pipe."""
-    return list(map(FileIO, chain.from_iterable(starmap(os.pipe, [()])), ["r", "w"]))
+    return list(map(FileIO, chain.from_iterable(call(os.pipe)), ["r", "w"]))

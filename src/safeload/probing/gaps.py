@@ -68,7 +68,7 @@ class Gaps:
     def lacking_for(self, path: str, files: Sequence[Binary]) -> LoadedLibrary | None:
         """Find a library that the child lacks, and that a candidate is or its files need."""
         by_path = map(self._lacking_by_path.get, [path, *[binary.path for binary in files]])
-        by_name = map(self._lacking_by_name.get, _needed_by(files))
+        by_name = map(self._lacking_by_name.get, needed_by(files))
         return next(filter(None, [*by_path, *by_name]), None)
 
     @property
@@ -80,7 +80,7 @@ class Gaps:
         """Say whether files may use a library whose state differs for that reason."""
         if any(library.preloaded for library in self._altered):
             return True  # in the host, that library may stand in for any function
-        names = [*_needed_by(files), *[loader.name_key(binary.name) for binary in files]]
+        names = [*needed_by(files), *[loader.name_key(binary.name) for binary in files]]
         if not self._altered_names.isdisjoint(names):
             return True
         # A global definition also takes the place of a file's own.
@@ -93,12 +93,13 @@ class Gaps:
 
     def has_replaced_dependency(self, files: Sequence[Binary]) -> bool:
         """Say whether files bind to a library that has been replaced on disk."""
-        if not self._replaced_names.isdisjoint(_needed_by(files)):
+        if not self._replaced_names.isdisjoint(needed_by(files)):
             return True
         return _is_any_global(_imported_by(files), self._replaced)
 
 
-def _needed_by(files: Iterable[Binary]) -> list[str]:
+def needed_by(files: Iterable[Binary]) -> list[str]:
+    """List the keys of the libraries that some files need."""
     return [loader.name_key(name) for binary in files for name in binary.needed]
 
 

@@ -18,6 +18,7 @@ from ..errors import ProbeUnavailableError
 from ..planning.plan import Plan
 from ..planning.snapshot import HostSnapshot
 from ..system import loader
+from .gaps import needed_by
 from .job import Check, Job
 from .mirror import Mirror
 from .verdict import Verdict
@@ -69,7 +70,7 @@ def _decide_unwatched(job: Job) -> Verdict:
 
 
 def _confirm_pass(job: Job, verdict: Verdict) -> Verdict:
-    """Repeat the opens in a fork, if they involve a library that is not itself in the child."""
+    """Repeat the opens in a fork, if they may use a library that was confined or left out."""
     mirror = job.mirror
     if not mirror.gaps.has_altered or not job.plan.opens:
         return verdict
@@ -91,12 +92,12 @@ def _reconsider_failure(job: Job, verdict: Verdict) -> Verdict:
     """Return the second opinion on a failure that may come from what the child lacks."""
     cause, gaps = verdict.cause, job.mirror.gaps
     if verdict.is_unproven and not isinstance(cause, ImportRaised):
-        return _second_opinion(job, job.timeout) or verdict
+        return _second_opinion(job) or verdict
 
     if isinstance(cause, ChildDeath) and cause.status == "timeout":
         second = _ask_fork(job, _BRIEF_FORK_SECONDS) if _needs_host_library(job) else None
     elif isinstance(cause, ChildDeath | StartupException):
-        second = _second_opinion(job, job.timeout)
+        second = _second_opinion(job)
         if second and second.passed and sys.platform != "win32":
             # The crash may have left a lock file that made the library skip its work. The fork's
             # destructors have removed that file, so a second fork meets what the host would.
@@ -111,12 +112,12 @@ def _reconsider_failure(job: Job, verdict: Verdict) -> Verdict:
 
 def _needs_host_library(job: Job) -> bool:
     """Say whether the plan's files need a library of the host's, other than the runtimes."""
-    names = {loader.name_key(name) for binary in job.planned_files() for name in binary.needed}
+    names = needed_by(job.planned_files())
     return any(name in job.snapshot.by_key and not loader.is_runtime(name) for name in names)
 
 
-def _second_opinion(job: Job, seconds: float) -> Verdict | None:
-    return _ask_child_with_imports(job) if sys.platform == "win32" else _ask_fork(job, seconds)
+def _second_opinion(job: Job) -> Verdict | None:
+    return _ask_child_with_imports(job) if sys.platform == "win32" else _ask_fork(job, job.timeout)
 
 
 def _ask_fork(job: Job, seconds: float, keeps_child: bool = False) -> Verdict | None:

@@ -110,12 +110,11 @@ class Replica:
             steps.insert(0, sending.adoption())
         self.is_new = self.is_idle = False
         values, failure = self.child.run(steps, seconds)
-        if isinstance(failure, StepError):
-            raise ProbeUnavailableError(f"the child could not set itself up: {failure.text}")
+        _raise_if_refused(failure)
         match values[len(steps) - 1 :]:
             case [[bool(can_watch), footprint]]:
                 self._settings, self.can_watch, self._footprint = settings, can_watch, footprint
-        return failure
+        return failure if isinstance(failure, ChildDeath) else None
 
     def is_current(self, snapshot: HostSnapshot) -> bool:
         """Say whether there is nothing to follow and nothing to replay."""
@@ -204,8 +203,7 @@ class Replica:
 
     def _receive_or_raise(self, seconds: float) -> Any:
         answer = self.child.receive(seconds)
-        if isinstance(answer, StepError):
-            raise ProbeUnavailableError(f"the child could not set itself up: {answer.text}")
+        _raise_if_refused(answer)
         return answer
 
     def run(
@@ -225,8 +223,8 @@ class Replica:
         for step in steps:
             batch += [step, _FOOTPRINT] if is_warm else [step]
         answers, failure = self.child.run(batch, timeout)
-        if not answers and isinstance(failure, StepError):
-            raise ProbeUnavailableError(f"the child could not set itself up: {failure.text}")
+        if not answers:
+            _raise_if_refused(failure)
         self.was_lost = not answers
 
         # A step has not really passed if the child died before the footprint after it.
@@ -258,3 +256,9 @@ class Replica:
         if step[0] == "open_as":
             for path in map(paths.absolute, traces.added_by(value)[:1]):
                 self.holdings.add((path, files.identity(path)), native.has_global_flag(step[2]))
+
+
+def _raise_if_refused(answer: object) -> None:
+    """Raise if the answer to one of the child's set-up steps is an error."""
+    if isinstance(answer, StepError):
+        raise ProbeUnavailableError(f"the child could not set itself up: {answer.text}")

@@ -1,4 +1,4 @@
-"""Keeps one thread of a child from affecting anything outside the child. Only a child imports this.
+"""Keeps one thread of a child from affecting anything outside the child.
 
 - `confine_thread()` makes such calls fail on the calling thread. It returns True if the system can
   also watch a thread. On False, the thread may be confined in part or not at all.

@@ -25,6 +25,7 @@ import posix
 import resource
 
 from ..._util import descriptors, files, forks
+from ..._util.c_calls import call
 from ..._util.record import Record
 from ..native.linux_child import SIGKILL, STDIN_MARK
 
@@ -217,9 +218,9 @@ def _spawn(command: list[str], environment: dict[str, str], pipes: Pipes, pids: 
     # Not `subprocess`: importing it takes a third as long as the child's whole start.
     spawn = partial(posix.posix_spawn, command[0], words, environment, file_actions=actions)
     try:
-        descriptors.call_and_append(pids, partial(spawn, setsid=True))
+        pids.extend(call(partial(spawn, setsid=True)))  # so that Ctrl-C cannot lose the id
     except NotImplementedError:  # in a Python that was built for glibc before 2.26, as conda's
-        descriptors.call_and_append(pids, partial(spawn, setpgroup=0))
+        pids.extend(call(partial(spawn, setpgroup=0)))
 
 
 def _inode(file: FileIO) -> int:

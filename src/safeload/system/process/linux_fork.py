@@ -26,6 +26,7 @@ from ..._util import c_calls
 from ..._util.c_calls import call, store
 from ..._util.versions import numbers_in
 from ..effects.linux import ProcessState, handler_of
+from ..loader import glibc_version
 from ..native import linux_exit, linux_float
 from ..native.linux import libc
 from ..native.linux_child import SIGKILL, STDIN_MARK, limit_without_core_files
@@ -182,16 +183,9 @@ def _fork_call() -> Call:
         return call(libc()[_FORK_WITHOUT_HANDLERS])
     # Before glibc 2.25, and in musl, `abort` after a raw clone would signal the host.
     number = _SYS_CLONE.get(os.uname().machine)
-    if number is None or _glibc_version() < (2, 25):
+    if number is None or numbers_in(glibc_version() or "") < (2, 25):
         raise OSError("this C library cannot fork without its fork handlers")
     return call(libc().syscall, _long(number), _long(_signal.SIGCHLD), None, None, None, None)
-
-
-def _glibc_version() -> tuple[int, ...]:
-    try:
-        return numbers_in(os.confstr("CS_GNU_LIBC_VERSION") or "")
-    except (OSError, ValueError):
-        return ()
 
 
 def _detach_descriptors(own: Collection[int]) -> Iterable[Call]:
