@@ -64,7 +64,7 @@ with safeload.Loader() as loader:
 CHECK = "import sys, safeload; assert safeload.check_environment(sys.argv[1:]).ok"
 NATIVE_PACKAGES = """
 import json, sys
-from safeload.installed import wheels
+from safeload.catalog import wheels
 print(json.dumps({p.key: p.modules() for p in wheels.installed(sys.argv[1:]) if p.files}))
 """
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from safeload import catalog
-from safeload.vendors.nvidia import extras
+from safeload.catalog.vendors.nvidia import layouts
 from support import ROOT, command, package
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,7 +30,7 @@ def test_examples_run(page, tmp_path):
 def test_every_name_is_listed():
     pages = [(ROOT / "docs" / name).read_text("utf-8") for name in ("nvidia.md", "intel-amd.md")]
     listed = set(re.findall(r"[\w-]+", "".join(pages)))
-    names = {entry.name for entry in catalog.entries()}.union(*extras.FILES.values())
+    names = {entry.name for entry in catalog.entries()}.union(*layouts.FILES.values())
     assert names - listed == set()
 
 

@@ -6,8 +6,8 @@ from functools import reduce
 import pytest
 
 import safeload
-from safeload.child.wire import pack
 from safeload.parent import MAX_MESSAGE, Replies
+from safeload.steps.wire import pack
 from support import is_loaded, marks, mutations
 
 linux = pytest.mark.linux

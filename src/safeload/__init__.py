@@ -6,7 +6,6 @@ spawned child that looks like this process.
 PYTEST_DONT_REWRITE: a marked test's process imports this before it starts pytest.
 """
 
-from . import vendors as vendors  # fills the catalog
 from .api import (
     aload,
     check_environment,
@@ -22,7 +21,7 @@ from .api import (
     probe,
     run_isolated,
 )
-from .errors import (
+from .base.errors import (
     ChildDiedError,
     LoadError,
     NotFoundError,
@@ -30,8 +29,9 @@ from .errors import (
     SafeloadError,
     UnsafeImportError,
 )
+from .base.results import Attempt, Candidate, Conflict, Library, Module, ProbeResult, Report
+from .catalog import vendors as vendors  # fills the catalog
 from .guarding import Guard
-from .results import Attempt, Candidate, Conflict, Library, Module, ProbeResult, Report
 from .warm import Loader
 
 __version__ = "0.2.0"

@@ -6,23 +6,21 @@ import os
 from collections.abc import Callable
 from types import ModuleType
 
-from . import already_loaded, request
-from ._util.lazy import LazyModule
-from ._util.shortages import own_errors_as_unavailable
-from .errors import SafeloadError
+from . import already_loaded
+from .base.errors import SafeloadError, own_errors_as_unavailable
+from .base.lazy import LazyModule
+from .base.results import Candidate, Conflict, Library, Module, ProbeResult, Report
+from .catalog.search import best_first, cuda_of_path
+from .engine import calls, request
+from .engine.host import HostSnapshot
+from .engine.mirror import Mirror
 from .guarding import Guard
-from .loading import calls
-from .planning.snapshot import HostSnapshot
-from .probing.mirror import Mirror
-from .results import Candidate, Conflict, Library, Module, ProbeResult, Report
-from .search import candidates
-from .system import loader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from . import _hints as hints
+    from .base import hints as hints
 else:
-    hints = LazyModule(f"{__package__}._hints")
+    hints = LazyModule("safeload.base.hints")
 
 
 def load(
@@ -71,7 +69,7 @@ async def aload(
     Cancelling the call kills the child.
     """
     with own_errors_as_unavailable():
-        from .loading.background import load_in_thread
+        from .engine.background import load_in_thread
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
     return calls.already_met(wanted) or await load_in_thread(wanted, Mirror())
 
@@ -127,7 +125,7 @@ def load_first(
     The result, and the error if no target works, have the attempts on every target that was tried.
     """
     with own_errors_as_unavailable():
-        from .loading import first
+        from .engine import first
     wanted = request.parse_many(targets, search, cuda, scope, timeout, strict)
     if not wanted:
         raise ValueError("targets is empty: name at least one library")
@@ -143,9 +141,9 @@ def find(
     with own_errors_as_unavailable():
         if wanted.cuda is None:
             loaded_majors = HostSnapshot.take().cuda_majors()
-            return list(candidates.best_first(wanted.target, wanted.search, loaded_majors))
-        found = candidates.best_first(wanted.target, wanted.search, [wanted.cuda])
-        return [each for each in found if candidates.cuda_of(each.path) in (None, wanted.cuda)]
+            return list(best_first(wanted.target, wanted.search, loaded_majors))
+        found = best_first(wanted.target, wanted.search, [wanted.cuda])
+        return [each for each in found if cuda_of_path(each.path) in (None, wanted.cuda)]
 
 
 def locate(kind: hints.FileKind, name: str) -> Candidate:
@@ -153,16 +151,16 @@ def locate(kind: hints.FileKind, name: str) -> Candidate:
 
     The installation of a library that is already loaded is preferred.
     """
-    loader.require_supported()
+    request.require_supported()
     with own_errors_as_unavailable():
-        from .vendors.nvidia.locate import locate_all
+        from .commands.locate import locate_all
 
         return locate_all(kind, name, request.parse_cuda(None))[0]
 
 
 def loaded(pid: int | None = None) -> list[Module]:
     """List the libraries in this process, or in another, which is neither stopped nor entered."""
-    loader.require_supported()
+    request.require_supported()
     if pid is None:
         pid = os.getpid()
     if not isinstance(pid, int) or isinstance(pid, bool):
@@ -184,7 +182,7 @@ def conflicts(pid: int | None = None) -> list[Conflict]:
     """List the problems among the libraries of this process, or of another. Errors come first."""
     modules = loaded(pid)
     with own_errors_as_unavailable():
-        from .diagnosis.conflicts import conflicts_of_process
+        from .commands.conflicts import conflicts_of_process
 
         return conflicts_of_process(pid or os.getpid(), modules)
 
@@ -195,11 +193,11 @@ def check_environment(packages: hints.Names = (), *, strict: bool | None = None)
     `packages` names the distributions to check; the default is all that have native files.
     The report is `ok` unless it has an error or, with `strict`, a warning.
     """
-    loader.require_supported()
+    request.require_supported()
     names = request.parse_names(packages, "packages")
     is_strict, timeout = request.parse_strict(strict), request.parse_timeout(None)
     with own_errors_as_unavailable():
-        from .diagnosis.environment.check import check
+        from .commands.check import check
 
         return check(names, is_strict, timeout)
 
@@ -213,7 +211,7 @@ def guard(*, strict: bool | None = None, timeout: float | None = None) -> Guard:
     """
     with own_errors_as_unavailable():
         from .guarding import policy
-    loader.require_supported()
+    request.require_supported()
     return policy.guard_process(policy.resolve(strict, timeout))
 
 
@@ -223,8 +221,8 @@ def import_module(name: str, *, timeout: float | None = None) -> ModuleType:
     Raises UnsafeImportError if it crashed, hung or exited there, or the loader refused it.
     """
     with own_errors_as_unavailable():
-        from .isolation.imports import guarded_import
-    loader.require_supported()
+        from .guarding.imports import guarded_import
+    request.require_supported()
     return guarded_import(name, Mirror(), None, timeout)
 
 
@@ -239,7 +237,7 @@ def run_isolated(
     Raises what `func` raises, or ChildDiedError if the process crashes or outlasts `timeout`.
     """
     with own_errors_as_unavailable():
-        from .isolation.functions import call_in_fresh_process
+        from .commands.isolated import call_in_fresh_process
     if not callable(func):
         raise TypeError(f"func must be a function, not {func!r}")
     seconds = None if timeout is None else request.parse_seconds(timeout, "timeout")

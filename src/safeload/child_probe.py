@@ -11,19 +11,11 @@ import marshal
 import os
 import sys
 
-from .child.opening import Opener, opened_library
-from .child.protocol import (
-    DEPTH_VARIABLE,
-    EVENT,
-    FREE,
-    WATCHED,
-    WITHHELD_PREFIX,
-    encode,
-    greeting,
-)
-from .child.threads import Threads
-from .child.wire import pack
-from .system import confinement, effects, native
+from .steps.opening import Opener, opened_library
+from .steps.protocol import DEPTH_VARIABLE, EVENT, FREE, WATCHED, WITHHELD_PREFIX, encode, greeting
+from .steps.threads import Threads
+from .steps.wire import pack
+from .system import child, confinement, native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,7 +40,7 @@ def main() -> None:
     os.environ[DEPTH_VARIABLE] = depth
     for name in [name for name in os.environ if name.startswith(WITHHELD_PREFIX)]:
         os.environ[name.removeprefix(WITHHELD_PREFIX)] = os.environ.pop(name)
-    server = Server(*native.become_child(arguments))
+    server = Server(*child.become_child(arguments))
     gc.enable()  # the command line turned it off, to start sooner
     server.reply(None, greeting())
     server.serve()
@@ -71,14 +63,14 @@ class Server:
     def serve(self) -> None:
         """Run steps until the child ends."""
         requests = self._channel.fileno()
-        while self._idle_seconds is None or native.await_request(requests, self._idle_seconds):
+        while self._idle_seconds is None or child.await_request(requests, self._idle_seconds):
             self._run(self._next_steps())
-        native.leave()  # an idle child has only the host's libraries, whose destructors never run
+        child.leave()  # an idle child has only the host's libraries, whose destructors never run
 
     def _next_steps(self) -> list[tuple[Any, ...]]:
         """Wait for the host's next request. Leave if the host is gone, or in a forked process."""
         if os.getpid() != self._pid or not self._channel.peek(1):
-            native.leave()
+            child.leave()
         steps: list[tuple[Any, ...]] = marshal.load(self._channel)
         return steps
 
@@ -99,7 +91,7 @@ class Server:
         if verb in _OWN_VERBS:
             return getattr(self, f"_{verb}")(*arguments)
         if verb == "health":
-            from .child import health
+            from .steps import health
 
             library, mode = opened_library(arguments[0]), self._opener.mode
             return self._threads.call(lambda: health.examine(library, *arguments[1:]), mode)
@@ -108,17 +100,17 @@ class Server:
 
     def _perform_python(self, verb: str, *arguments: Any) -> object:
         if verb in ("import", "reimport"):
-            from .child import importing
+            from .steps import importing
 
             if verb == "import":
                 return importing.record_import(self._opener, self._report, *arguments)
             importing.replay_import(self._opener, *arguments)
             return None
 
-        from .child import python_steps
+        from .steps import python_steps
 
         if verb == "converse":
-            from .child.link import Link
+            from .steps.link import Link
 
             link = Link(self._next_steps, lambda value: self.reply(None, value))
             return python_steps.call(arguments[0], link)
@@ -144,8 +136,8 @@ class Server:
         if wanted != self._hosts_variables:
             self._hosts_variables = wanted
             self._restore_variables()
-        native.set_dll_directories(dll_directories)
-        native.set_limits(limits)
+        child.set_dll_directories(dll_directories)
+        child.set_limits(limits)
         self._threads.start_mirror()
         self._opener.stack_size = stack_size
         self._idle_seconds = idle_seconds
@@ -155,7 +147,7 @@ class Server:
     def _restore_variables(self) -> None:
         """Undo what libraries have set here. The host may have changed those variables since."""
         assert self._hosts_variables is not None
-        wanted, present = self._hosts_variables, native.variables()
+        wanted, present = self._hosts_variables, child.variables()
         for name in {*present, *os.environ} - wanted.keys():
             os.environ.pop(name, None)
             os.unsetenv(name)  # in case only native code has set it
@@ -164,7 +156,7 @@ class Server:
                 os.environ[name] = value
 
     def _start_replay(self) -> None:
-        self._replay = effects.Replay()
+        self._replay = child.ReplayEffects()
 
     def _finish_replay(self) -> bytes:
         """End a replay, and return the aliases that are still missing."""
@@ -178,7 +170,7 @@ class Server:
         if mode == WATCHED and not self._runs_python:
             self._threads.watch_main()
         else:
-            effects.reset_crash_handlers()
+            child.reset_crash_handlers()
         self._opener.mode = mode
         return self._footprint()
 
@@ -189,7 +181,7 @@ class Server:
         os.execve(sys.executable, [sys.executable, "-I", "-S", "-c", code], dict(variables))
 
     def _footprint(self) -> list[int]:
-        return [native.descriptor_count(), *native.change_counts()]
+        return [child.descriptor_count(), *native.change_counts()]
 
     def _libraries(self) -> bytes:
         return b"\0".join(native.library_names())
@@ -198,7 +190,7 @@ class Server:
         """Finalise Python, and run the destructors of some libraries. None means all."""
         if self._hosts_variables is not None:
             gc.freeze()  # collecting a large package's objects would double the time of the exit
-        native.exit_normally(libraries, self._replies, pack([None, None]))
+        child.exit_normally(libraries, self._replies, pack([None, None]))
 
     def _reply_with_error(self, error: Exception) -> None:
         # A step words its expected failures itself. Any other exception is shown with its type.
@@ -213,7 +205,7 @@ class Server:
     def reply(self, error: bytes | None, value: object) -> None:
         """Answer the present step."""
         if os.getpid() != self._pid:  # a constructor forked, and the fork returned to this code
-            native.leave()
+            child.leave()
         self._send([error, value])
 
     def _send(self, message: object) -> None:

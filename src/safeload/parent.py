@@ -9,12 +9,11 @@ from _weakref import ref
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ._util.shortages import SHORTAGES
-from ._util.text import printable
-from .causes import ChildDeath, StepError
-from .child import interpreter, wire
-from .child.protocol import EVENT, decode, greeting
-from .errors import ProbeUnavailableError
+from .base.causes import ChildDeath, StepError
+from .base.errors import SHORTAGES, ProbeUnavailableError
+from .base.text import printable
+from .steps import interpreter, wire
+from .steps.protocol import EVENT, decode, greeting
 from .system import process
 
 TYPE_CHECKING = False

@@ -11,11 +11,11 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from . import api
-from ._util import paths
-from .errors import NotFoundError, SafeloadError
-from .results import Candidate
-from .vendors.nvidia import extras, libraries
-from .vendors.nvidia.layouts import LAYOUT
+from .base import paths
+from .base.errors import NotFoundError, SafeloadError
+from .base.results import Candidate
+from .catalog.vendors.nvidia import layouts, libraries
+from .catalog.vendors.nvidia.layouts import LAYOUT
 
 __all__ = [
     "SUPPORTED_BINARY_UTILITIES",
@@ -49,10 +49,10 @@ _AVAILABLE = [
     entry for entry in libraries.LIBRARIES if sys.platform != "win32" or not entry.linux_only
 ]
 SUPPORTED_NVIDIA_LIBNAMES = tuple(entry.name for entry in _AVAILABLE if entry.in_toolkit)
-SUPPORTED_HEADERS_CTK = dict(extras.TOOLKIT_HEADERS)
-SUPPORTED_BINARY_UTILITIES = tuple(extras.FILES["binary"])
-SUPPORTED_STATIC_LIBS = tuple(extras.FILES["static"])
-SUPPORTED_BITCODE_LIBS = tuple(extras.FILES["bitcode"])
+SUPPORTED_HEADERS_CTK = dict(layouts.TOOLKIT_HEADERS)
+SUPPORTED_BINARY_UTILITIES = tuple(layouts.FILES["binary"])
+SUPPORTED_STATIC_LIBS = tuple(layouts.FILES["static"])
+SUPPORTED_BITCODE_LIBS = tuple(layouts.FILES["bitcode"])
 
 
 class DynamicLibNotFoundError(SafeloadError, RuntimeError):
@@ -124,7 +124,7 @@ class LocatedBitcodeLib(_LocatedFile):
 def _label(found: Candidate, name: str) -> str:
     """Return cuda-pathfinder's word for where a file was found."""
     if found.found_via == "toolkit":
-        entry = libraries.by_name(extras.library_of(name))
+        entry = libraries.by_name(layouts.library_of(name))
         product = [entry.variable] if entry and entry.variable else []
         for variable in (*product, *LAYOUT.variables):
             if any(found.path.startswith(root + os.sep) for root in paths.from_variable(variable)):
@@ -170,7 +170,7 @@ def load_nvidia_dynamic_lib(libname: str) -> LoadedDL:
 
 def locate_nvidia_header_directory(libname: str) -> LocatedHeaderDir | None:
     """Return the folder of a library's headers and how it was found, or None."""
-    if libname.lower() not in map(str.lower, extras.FILES["headers"]):
+    if libname.lower() not in map(str.lower, layouts.FILES["headers"]):
         raise RuntimeError(f"no headers are known by the name {libname!r}")
     try:
         found = api.locate("headers", libname)
@@ -200,8 +200,8 @@ def find_nvidia_binary_utility(utility_name: str) -> str | None:
 def _locate(
     kind: Literal["static", "bitcode"], name: str, absent: type[Exception]
 ) -> tuple[str, str, str, str]:
-    if name not in extras.FILES[kind]:
-        known = ", ".join(extras.FILES[kind])
+    if name not in layouts.FILES[kind]:
+        known = ", ".join(layouts.FILES[kind])
         raise ValueError(f"{name!r} is not a known {kind} library. These are: {known}")
     try:
         found = api.locate(kind, name)

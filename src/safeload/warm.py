@@ -9,20 +9,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 
-from . import request
-from ._util.lazy import LazyModule
-from ._util.shortages import own_errors_as_unavailable
-from .loading import calls
+from .base.errors import own_errors_as_unavailable
+from .base.lazy import LazyModule
+from .base.results import Library, ProbeResult
+from .engine import calls, request
+from .engine.mirror import Mirror
+from .engine.request import Request
 from .parent import never
-from .probing.mirror import Mirror
-from .request import Request
-from .results import Library, ProbeResult
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from . import _hints as hints
+    from .base import hints as hints
 else:
-    hints = LazyModule(f"{__package__}._hints")
+    hints = LazyModule("safeload.base.hints")
 
 
 class Loader:
@@ -70,7 +69,7 @@ class Loader:
     async def aload(self, target: hints.Path, **keywords: hints.Any) -> Library:
         """Do what `safeload.aload` does, with the warm child."""
         with own_errors_as_unavailable():
-            from .loading.background import load_in_thread
+            from .engine.background import load_in_thread
         wanted = self._parse(target, **keywords)
         return calls.already_met(wanted) or await load_in_thread(wanted, self._keeper.borrow())
 
@@ -104,7 +103,7 @@ class Loader:
     def import_module(self, name: str, *, timeout: float | None = None) -> ModuleType:
         """Do what `safeload.import_module` does. The child keeps the imports for the next call."""
         with own_errors_as_unavailable():
-            from .isolation.imports import guarded_import
+            from .guarding.imports import guarded_import
         keywords = self._with_defaults(timeout=timeout)
         return guarded_import(name, self._keeper.borrow(), keywords["strict"], keywords["timeout"])
 

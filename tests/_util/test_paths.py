@@ -2,7 +2,7 @@
 
 import pytest
 
-from safeload._util import paths
+from safeload.base import paths
 from safeload.system import loader
 
 pytestmark = pytest.mark.linux

@@ -15,7 +15,7 @@ linux = pytest.mark.linux
 
 @linux
 def test_scope_told_by_symbols_agrees_with_the_loaders_own(copies, monkeypatch):
-    from safeload.already_loaded import libraries, linux_scope
+    from safeload.already_loaded import libraries, linux_link_map
 
     def scopes():
         telling = [each for each in libraries() if any(each.binary.plain_exports())]
@@ -30,7 +30,7 @@ def test_scope_told_by_symbols_agrees_with_the_loaders_own(copies, monkeypatch):
         True,
         False,
     ]
-    monkeypatch.setattr(linux_scope, "global_ranks", dict)  # as on a loader that has none
+    monkeypatch.setattr(linux_link_map, "global_ranks", dict)  # as on a loader that has none
     assert scopes() == own
 
 

@@ -9,9 +9,9 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import safeload
-from safeload.binary import BadBinary
-from safeload.binary.elf import Elf
-from safeload.binary.pe import Pe
+from safeload.system.binary import BadBinary
+from safeload.system.elf import Elf
+from safeload.system.pe import Pe
 from support import WINDOWS, build, compile_c, file_name, mutations, package, system_libraries
 
 linux = pytest.mark.linux

@@ -4,11 +4,12 @@ import shlex
 
 import pytest
 
-from safeload import Candidate, Conflict, causes
+from safeload import Candidate, Conflict
+from safeload.advice import attempts_for, explain
+from safeload.advice.errors import trail
 from safeload.already_loaded import LoadedLibrary
-from safeload.explain import attempts_for, explain
-from safeload.explain.errors import trail
-from safeload.probing.verdict import Verdict
+from safeload.base import causes
+from safeload.engine.verdict import Verdict
 from safeload.system import loader
 from support import WINDOWS, file_name, touch, wheel
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from safeload.explain import remedies
+from safeload.advice import remedies
 from support import native_wheel, truncate
 
 

@@ -8,7 +8,7 @@ from importlib.machinery import PathFinder
 import pytest
 
 import safeload
-from safeload.installed import requirements, wheels
+from safeload.catalog import requirements, wheels
 from support import build, extension, file_name, native_package, native_wheel, touch, wheel
 
 

@@ -5,11 +5,10 @@ import os
 import pytest
 
 from safeload import Candidate
-from safeload.causes import BadFile, Unusable
-from safeload.planning.dependencies import DependencyFinder
-from safeload.planning.order import dependencies_first
-from safeload.planning.plan import Open, make_plan
-from safeload.planning.snapshot import HostSnapshot
+from safeload.base.causes import BadFile, Unusable
+from safeload.engine.dependencies import DependencyFinder
+from safeload.engine.host import HostSnapshot, dependencies_first
+from safeload.engine.plan import Open, make_plan
 from support import PART, USES_PART, build, file_name, runpath, stand_in
 
 linux = pytest.mark.linux

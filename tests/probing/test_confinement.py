@@ -229,7 +229,7 @@ def test_a_lock_that_only_a_mapping_keeps_is_free_for_the_host(copies, runs):
     ("column", "header"), [(0, "asm/unistd_64.h"), (1, "asm-generic/unistd.h")]
 )
 def test_the_numbers_are_the_kernels(column, header):
-    from safeload.system.confinement import linux_calls as calls
+    from safeload.system.linux import confinement as calls
 
     if column == 0 and os.uname().machine != "x86_64":
         pytest.skip("only x86-64 has that header")

@@ -190,10 +190,10 @@ def test_a_file_that_the_forks_exit_leaves_never_ends_the_host(copies, core, run
 @linux
 @pytest.mark.parametrize("has_underscore_fork", [True, False])
 def test_the_fork_works_beside_busy_threads(copies, core, monkeypatch, has_underscore_fork):
-    from safeload.system.process import linux_fork
+    from safeload.system.linux import fork
 
     if not has_underscore_fork:  # as before glibc 2.34
-        monkeypatch.setattr(linux_fork, "_FORK_WITHOUT_HANDLERS", "absent")
+        monkeypatch.setattr(fork, "_FORK_WITHOUT_HANDLERS", "absent")
     copies.build(on_load("use();"), core)
     stop = threading.Event()
 

@@ -65,7 +65,7 @@ def test_a_driver_never_comes_from_a_package(site):
 
 
 def test_a_healthy_load_of_nvidias_reads_no_list_of_packages():
-    code = "safeload.load('nvrtc'); print('safeload.installed.wheels' in sys.modules)"
+    code = "safeload.load('nvrtc'); print('safeload.catalog.wheels' in sys.modules)"
     assert python(code, env={"PYTHONPATH": package("cuda13")}) == "False"
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 import safeload
-from safeload.system.process import Process, direct_interpreter
+from safeload.system import process as system_process
 
 from .machine import WINDOWS
 
@@ -29,13 +29,13 @@ def forbid_children(monkeypatch):
 
 def spawns(monkeypatch):
     """A list that gets the command of each child that is spawned from here on."""
-    commands, start = [], Process.start
+    commands, start = [], system_process.Process.start
 
     def note_and_start(process, command, environment):
         commands.append(command)
         start(process, command, environment)
 
-    monkeypatch.setattr(Process, "start", note_and_start)
+    monkeypatch.setattr(system_process.Process, "start", note_and_start)
     return commands
 
 
@@ -98,7 +98,7 @@ def start_host(code, *arguments, env=None):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     environment = _environment(env or {})
     # In a venv on Windows, the process id would otherwise be a launcher's.
-    words = [direct_interpreter(environment), "-c", code, *map(str, arguments)]
+    words = [system_process.direct_interpreter(environment), "-c", code, *map(str, arguments)]
     return subprocess.Popen(words, env=environment, **pipes)
 
 

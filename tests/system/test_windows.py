@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import safeload
-from safeload.system import loader
+from safeload.system import headers
 from support import (
     PART,
     SEGFAULT,
@@ -114,7 +114,7 @@ def test_an_x64_process_accepts_an_arm64x_header_and_no_other_arm64_one(copies, 
     image.OPTIONAL_HEADER.DATA_DIRECTORY[10].VirtualAddress = config.address
     image.FILE_HEADER.Machine = 0xAA64
     copies.first.write_bytes(image.write())
-    assert bool(loader.try_read(str(copies.first))) == is_hybrid
+    assert bool(headers.try_read(str(copies.first))) == is_hybrid
 
 
 @pytest.mark.windows

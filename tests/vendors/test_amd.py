@@ -6,7 +6,7 @@ import os
 import pytest
 
 import safeload
-from safeload.vendors.amd import Amd
+from safeload.catalog.vendors.amd import Amd
 from support import LIB, PART, USES_PART, build, failure, file_name, is_loaded, need, touch
 
 linux = pytest.mark.linux

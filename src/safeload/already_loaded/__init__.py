@@ -10,7 +10,7 @@ Neither lists the program itself. `importers` ties libraries to the imports that
 
 import sys
 
-from .loaded_library import LoadedLibrary as LoadedLibrary
+from .library import LoadedLibrary as LoadedLibrary
 
 if sys.platform == "win32":
     from . import windows as _system

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterable
 from importlib.machinery import ExtensionFileLoader
 
-from .._util import paths
-from .._util.files import Identity
-from .._util.modules import MAIN_MODULES, imported_spec, is_being_imported, top_package
+from ..base import paths
+from ..base.files import Identity
+from ..base.modules import MAIN_MODULES, imported_spec, is_being_imported, top_package
 from . import libraries
-from .loaded_library import LoadedLibrary
+from .library import LoadedLibrary
 
 _witnessed: dict[Identity, str] = {}
 

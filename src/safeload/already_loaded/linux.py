@@ -7,23 +7,22 @@ import sys
 
 assert sys.platform != "win32"
 
-from .._util import files, paths
-from ..binary.elf import Elf
-from ..results import Module
-from ..system import loader
-from ..system.loader import linux_startup
-from . import linux_link_map, linux_maps, linux_scope
-from .linux_link_map import Link
+from ..base import files, paths
+from ..base.results import Module
+from ..system import headers, loader
+from ..system.elf import Elf
+from ..system.linux import startup
+from . import linux_link_map, linux_maps
+from .library import UNKNOWN_RANK, LoadedLibrary
+from .linux_link_map import Link, Memory
 from .linux_maps import MappedFile
-from .linux_memory import Memory
-from .loaded_library import UNKNOWN_RANK, LoadedLibrary
 
 
 def libraries() -> list[LoadedLibrary]:
     """List this process's libraries in load order."""
     links = linux_link_map.chain()
     mapped_at = _mapped_files_at([link.dynamic for link in links])
-    ranks = linux_scope.global_ranks()
+    ranks = linux_link_map.global_ranks()
     # A link with no file is the vDSO, or was unloaded just now.
     with Memory() as memory:
         found = [
@@ -58,14 +57,14 @@ def _describe(
     # relative, or mean another file by now, or mean something only to this process.
     binary = None
     if link.name.startswith("/") and not link.name.startswith(("/proc/", "/dev/fd/")):
-        binary = loader.try_read(paths.absolute(link.name))
+        binary = headers.try_read(paths.absolute(link.name))
     elif deleted:
         # A file from memfd_create has no path, but a child can open the host's descriptor.
         descriptor = f"/proc/{os.getpid()}/fd/{os.path.basename(link.name)}"
         if files.identity(descriptor) == mapped.identity:
             file, deleted = descriptor, False
     if binary is None or (not deleted and binary.identity != files.identity(file)):
-        binary = loader.try_read(file)
+        binary = headers.try_read(file)
 
     if binary and not deleted:
         identity, soname = binary.identity, binary.soname
@@ -80,7 +79,7 @@ def _describe(
         soname=soname,
         binary=binary,
         deleted=deleted,
-        is_global=link.address in ranks if ranks else linux_scope.is_global(binary, mapped),
+        is_global=link.address in ranks if ranks else linux_link_map.is_global(binary, mapped),
         rank=ranks.get(link.address, UNKNOWN_RANK),
         is_lazy=is_lazy,
         aliases=link.aliases,
@@ -90,7 +89,7 @@ def _describe(
 def _count_preloaded(found: list[LoadedLibrary]) -> int:
     """Count the LD_PRELOAD libraries, which come before those that the program needs."""
     keys = [library.key for library in found]
-    needed = list(linux_startup.startup().program_needs)
+    needed = list(startup.startup().program_needs)
     needed += [key for key in keys if key.startswith("ld-musl-")]  # musl's loader is its libc
     count = max((keys.index(name) for name in needed if name in keys), default=0)
     while count and keys[count - 1] in needed:
@@ -112,7 +111,7 @@ def modules(pid: int) -> list[Module]:
         if not mapped.looks_loaded or os.fsdecode(mapped.name) == program:
             continue
         path, deleted = mapped.locate(f"/proc/{pid}/root")
-        binary = loader.try_read(path)
+        binary = headers.try_read(path)
         if (binary and binary.is_library) or loader.is_file_name(os.path.basename(path)):
             found.append(Module(path, binary.soname if binary else None, deleted))
     return found

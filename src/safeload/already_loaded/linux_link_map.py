@@ -1,23 +1,88 @@
-"""The system loader's chain of loaded objects, which alone gives their order.
-
-Nothing locks the chain against a `dlclose` in another thread, and a Python callback for
-`dl_iterate_phdr` would deadlock against a `dlopen` there. So the chain is read in a way that
-cannot fault, each link is checked against the one before, and a change starts the walk over.
-"""
+"""Reads this process's own memory, at addresses that may no longer be mapped."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import os
 import struct
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
 
 assert sys.platform != "win32"
 
-from .._util.record import Record
-from ..binary.elf import DT_SONAME, DT_STRTAB, Elf
-from ..errors import ProbeUnavailableError
-from ..system.native.linux import LinkMap, first_link
-from .linux_memory import PAGE, Memory
+from ..base import c_calls
+from ..base.errors import ProbeUnavailableError
+from ..base.record import Record
+from ..system.binary import BadBinary, Binary
+from ..system.elf import DT_SONAME, DT_STRTAB, Elf
+from ..system.linux.native import (
+    LinkMap,
+    first_link,
+    global_address,
+    global_scope,
+    libc,
+    library_of,
+)
+from .linux_maps import MappedFile
+
+PAGE = 4096
+
+
+@functools.cache
+def _write() -> Callable[[int, int, int], int]:
+    """Return libc's own `write`. AddressSanitizer's aborts on reading past a string's end."""
+    libc_path, _ = library_of("getpid")
+    handle = libc().dlopen(libc_path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
+    write: Callable[[int, int, int], int] = prototype(libc().dlsym(handle, b"write"))
+    return write
+
+
+class Memory:
+    """Copies memory through a pipe, because `write` gives EFAULT where a load would segfault.
+
+    Every method raises LookupError for an address that cannot be read.
+    """
+
+    def __init__(self) -> None:
+        self._reader, self._writer = c_calls.pipe()
+
+    def __enter__(self) -> Memory:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reader.close()
+        self._writer.close()
+
+    def read(self, address: int, count: int) -> bytes:
+        """Read up to a page of bytes."""
+        written = _write()(self._writer.fileno(), address, count)
+        data = self._reader.read(written) if written > 0 else b""
+        if len(data) != count:
+            raise LookupError(address)
+        return data
+
+    def unpack(self, layout: str, address: int) -> tuple[int, ...]:
+        """Read the integers of a `struct` layout."""
+        return struct.unpack(layout, self.read(address, struct.calcsize(layout)))
+
+    def text(self, address: int) -> str:
+        """Read a NUL-terminated path. The next page is read only if the path reaches it."""
+        text = self.read(address, PAGE - address % PAGE)
+        if b"\0" not in text:
+            text += self.read(address + len(text), PAGE)
+        return os.fsdecode(text.partition(b"\0")[0])
+
+
+# The system loader's chain of loaded objects, which alone gives their order.
+#
+# Nothing locks the chain against a `dlclose` in another thread, and a Python callback for
+# `dl_iterate_phdr` would deadlock against a `dlopen` there. So the chain is read in a way that
+# cannot fault, each link is checked against the one before, and a change starts the walk over.
+
 
 _MAX_WALKS = 100
 _MAX_ALIASES = 64
@@ -111,3 +176,61 @@ def _dynamic_tags(link: Link, memory: Memory) -> dict[int, int]:
             break
         tags[tag] = value
     return tags
+
+
+# Tells which libraries are in the global scope. No loader has a public query for that.
+
+
+_MAX_SCOPE = 1 << 16
+_MAX_SHADOWED = 10_000  # past this, nothing would bind to the library whatever its scope
+
+# For each file, a symbol that has shown the file's scope before.
+_telling_symbols: dict[Binary, str] = {}
+
+
+def global_ranks() -> dict[int, int]:
+    """Map each link's address to its position in the global scope. Empty if that cannot be read.
+
+    A library joins the scope when it is made global, which may be long after it was loaded. Only
+    glibc's private state has that order. It is believed only if it starts with the program itself.
+    """
+    scope, program = global_scope(), first_link()
+    if not scope:
+        return {}
+    with Memory() as memory:
+        try:
+            start, count = memory.unpack("NI", scope)
+            size = struct.calcsize("N")
+            end = start + min(count, _MAX_SCOPE) * size
+            links = [memory.unpack("N", address)[0] for address in range(start, end, size)]
+        except LookupError:
+            return {}
+    if links[:1] != [program]:
+        return {}
+    return {link: rank for rank, link in enumerate(links)}
+
+
+def is_global(binary: Binary | None, mapped: MappedFile) -> bool:
+    """Tell a library's scope by looking up its symbols, for loaders that give no ranks."""
+    if not isinstance(binary, Elf):
+        return False
+    if binary in _telling_symbols:
+        answer = _is_global_by_symbol(_telling_symbols[binary], mapped)
+        if answer is not None:
+            return answer
+    with suppress(BadBinary):
+        for symbol in islice(binary.plain_exports(), _MAX_SHADOWED):
+            answer = _is_global_by_symbol(symbol, mapped)
+            if answer is not None:
+                _telling_symbols[binary] = symbol
+                return answer
+    return False
+
+
+def _is_global_by_symbol(symbol: str, mapped: MappedFile) -> bool | None:
+    address = global_address(symbol)
+    if address is None:
+        return False
+    if mapped.holds(address):
+        return True
+    return None  # another library shadows this symbol, so it shows nothing

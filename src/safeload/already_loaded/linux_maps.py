@@ -7,7 +7,7 @@ import sys
 
 assert sys.platform != "win32"
 
-from .._util import files
+from ..base import files
 
 _DELETED = b" (deleted)"
 _MAX_NEWLINES = 8  # each one doubles the spellings to try

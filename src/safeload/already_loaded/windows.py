@@ -8,13 +8,12 @@ import sys
 
 assert sys.platform == "win32"
 
-from .._util import files, paths
-from ..errors import ProbeUnavailableError
-from ..results import Module
-from ..system import loader
-from ..system.native.windows import THIS_PROCESS, kernel32, last_error
-from ..system.native.windows_changes import module_handles, module_names
-from .loaded_library import LoadedLibrary
+from ..base import files, paths
+from ..base.errors import ProbeUnavailableError
+from ..base.results import Module
+from ..system import headers
+from ..system.windows.native import THIS_PROCESS, kernel32, last_error, module_handles, module_names
+from .library import LoadedLibrary
 
 _QUERY_AND_READ = 0x400 | 0x10
 _STILL_ACTIVE = 259
@@ -26,7 +25,7 @@ def libraries() -> list[LoadedLibrary]:
     found = []
     for name in _module_names(THIS_PROCESS):
         path = paths.short(name)
-        binary = loader.try_read(path)
+        binary = headers.try_read(path)
         identity = binary.identity if binary else (0, hash(path))
         deleted = not binary and not files.identity(path)  # a loaded DLL can be renamed
         soname = os.path.basename(path)

@@ -1,63 +1,240 @@
-"""What vendors have said about their libraries. The engine learns of a vendor only from here.
+"""The registered vendors, and the lookup of their entries."""
 
-A vendor describes each library in an `Entry`, its folders in a `Layout`, and everything else in a
-subclass of `Vendor`. It then calls `register`.
-"""
+from __future__ import annotations
 
-from .describing import describe, origin, warning
-from .entry import Entry
-from .layout import Layout
-from .registry import (
-    binding_conflicts,
-    by_file_name,
-    by_name,
-    driver_too_old_for,
-    entries,
-    entry_of,
-    has_parts,
-    is_driver,
-    process_conflicts,
-    register,
-    vendor_of,
-    vendors_searched_for,
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+from ..base.results import Conflict
+from ..base.text import numbers_in
+from ..system import loader
+from ..system.binary import BadBinary, Binary, Binding
+from . import owners
+from .owners import Owner
+from .vendor import Entry as Entry
+from .vendor import ImporterOf as ImporterOf
+from .vendor import Layout as Layout
+from .vendor import MayRun as MayRun
+from .vendor import Vendor as Vendor
+
+_vendors: list[Vendor] = []
+_vendor_by_entry_name: dict[str, Vendor] = {}
+_by_name: dict[str, Entry] = {}
+_by_stem: dict[str, Entry] = {}
+_parts: list[Entry] = []
+
+
+def register(vendor: Vendor) -> None:
+    """Add a vendor's libraries to the catalog."""
+    _vendors.append(vendor)
+    for entry in vendor.entries:
+        _vendor_by_entry_name[entry.name] = vendor
+        if entry.is_part:
+            _parts.append(entry)
+            continue
+        _by_name[entry.name.lower()] = entry
+        for stem in entry.stems:
+            _by_stem[loader.name_key(stem)] = entry
+
+
+def entries() -> list[Entry]:
+    """List every library that can be asked for by name."""
+    return list(_by_name.values())
+
+
+def by_name(name: str) -> Entry | None:
+    """Look a library up by its catalog name, in any letter case."""
+    return _by_name.get(name.lower())
+
+
+def by_file_name(file_name: str) -> Entry | None:
+    """Look a library or a part up by the name of one of its files."""
+    name = loader.parse_name(file_name)
+    if name is None:
+        return None
+    for stem in name.stems:
+        if stem in _by_stem:
+            return _by_stem[stem]
+        for part in _parts:
+            # A dot marks a variant that the library does not open, as in libfoo-part.alt.so.
+            if stem.startswith(part.name) and "." not in stem:
+                return part
+    return None
+
+
+def entry_of(binary: Binary) -> Entry | None:
+    """Look a file up by its soname, or else by its file name."""
+    return by_file_name(binary.name)
+
+
+def has_parts(entry: Entry) -> bool:
+    """Say whether a library opens parts of its own while it runs."""
+    return not entry.is_part and any(part.family == entry.family for part in _parts)
+
+
+def vendor_of(entry: Entry) -> Vendor:
+    """Return the vendor that registered an entry."""
+    return _vendor_by_entry_name[entry.name]
+
+
+def vendors_searched_for(entry: Entry | None) -> list[Vendor]:
+    """List the vendors whose folders are searched for a library, its own vendor first."""
+    searched = [vendor for vendor in _vendors if vendor.is_searched_for_every_name]
+    if entry is None or vendor_of(entry) in searched:
+        return searched
+    return [vendor_of(entry), *searched]
+
+
+def binding_conflicts(
+    bindings: Sequence[Binding], importer_of: ImporterOf = lambda path: None
+) -> Iterator[Conflict]:
+    """Apply every vendor's rules on which file may serve which dependent."""
+    for vendor in _vendors:
+        yield from vendor.binding_conflicts(bindings, importer_of)
+
+
+def process_conflicts(binaries: Sequence[Binary], may_run: MayRun) -> Iterator[Conflict]:
+    """Apply every vendor's rules on which libraries may share a process."""
+    for vendor in _vendors:
+        yield from vendor.process_conflicts(binaries, may_run)
+
+
+def driver_too_old_for(cuda: int, may_ask: Callable[[], bool] = lambda: False) -> str | None:
+    """Describe this machine's driver, if that cannot run a CUDA major."""
+    versions = (vendor.driver_too_old_for(cuda, may_ask) for vendor in _vendors)
+    return next(filter(None, versions), None)
+
+
+def is_private(path: str) -> bool:
+    """Say whether a wheel has renamed a library for its own use."""
+    name = loader.parse_name(os.path.basename(path))
+    return name is not None and name.is_private
+
+
+def is_driver(file_name: str) -> bool:
+    """Say whether a file of this name is part of a driver."""
+    entry = by_file_name(file_name)
+    return entry is not None and entry.is_driver
+
+
+# Which release a file belongs to, as far as that shows without running it. None is "unknown".
+
+
+# Other projects' libraries whose file names have a number of 0 or 1, or none.
+_OFTEN_BUNDLED = frozenset(
+    {"z", "zlib", "zlib1", "bz2", "lz4", "zstd", "expat", "uuid", "sqlite3", "ssl", "crypto", "ffi"}
+    | {"gomp", "omp", "gcc_s", "quadmath", "atomic", "numa", "openblas", "blas", "lapack", "uv"}
+    | {"jpeg", "png", "png16", "tiff", "sndfile", "portaudio", "msvcp140", "vcruntime140"}
+    | {"webp", "sdl2", "zmq", "curl", "xml2", "freetype", "opus", "ogg", "vorbis", "hdf5"}
 )
-from .releases import (
-    cuda_of,
-    is_part_of,
-    owner_of,
-    owner_of_path,
-    packaged_version,
-    release_order,
-    version_of,
-)
-from .vendor import ImporterOf, MayRun, Vendor
 
-__all__ = [
-    "Entry",
-    "ImporterOf",
-    "Layout",
-    "MayRun",
-    "Vendor",
-    "binding_conflicts",
-    "by_file_name",
-    "by_name",
-    "cuda_of",
-    "describe",
-    "driver_too_old_for",
-    "entries",
-    "entry_of",
-    "has_parts",
-    "is_driver",
-    "is_part_of",
-    "origin",
-    "owner_of",
-    "owner_of_path",
-    "packaged_version",
-    "process_conflicts",
-    "register",
-    "release_order",
-    "vendor_of",
-    "vendors_searched_for",
-    "version_of",
-    "warning",
-]
+
+def owner_of(binary: Binary) -> Owner | None:
+    """Return the package that installed a library."""
+    return owners.owner_of(binary) or _data_file_owner(binary.path)
+
+
+def owner_of_path(path: str) -> Owner | None:
+    """Return the package that installed a file, which may be damaged."""
+    return owners.owner_of_path(path) or _data_file_owner(path)
+
+
+def _data_file_owner(path: str) -> Owner | None:
+    entry = by_file_name(os.path.basename(path))
+    if entry and vendor_of(entry).layout.wheels_use_prefix:
+        return owners.owner_of_data_file(path, entry.package)
+    return None
+
+
+def packaged_version(binary: Binary, entry: Entry | None = None) -> str | None:
+    """Return the version of the package that installed a file, if that is the library's own."""
+    entry = entry or entry_of(binary)
+    owner = owner_of(binary)
+    if owner is None:
+        return vendor_of(entry).installation_version(binary, entry) if entry else None
+    is_own = vendor_of(entry).ships(owner, entry) if entry else not _is_bundled(binary, owner)
+    return owner.version if owner.intact and is_own else None
+
+
+def _is_bundled(binary: Binary, owner: Owner) -> bool:
+    """Say whether a wheel merely carries another project's library."""
+    if owner.kind == "conda":
+        return False
+    file_name = os.path.basename(binary.path)
+    if is_private(file_name) or os.path.dirname(binary.path).endswith(".libs"):
+        return True
+    name, package = loader.parse_name(file_name), owner.name.lower().replace("-", "_")
+    stems = [stem.lower() for stem in name.stems] if name else []
+    if name is None or any(stem in (package, *package.split("_")) for stem in stems):
+        return False
+    # The name is not the wheel's. But libnvinfer.so.10 fits TensorRT 10, and libarrow.so.2100 fits
+    # PyArrow 21.
+    number, major = str(name.numbers[0] if name.numbers else 0), owner.version.partition(".")[0]
+    has_other_number = number not in ("0", "1") and not number.startswith(major)
+    return has_other_number or not _OFTEN_BUNDLED.isdisjoint(stems)
+
+
+def version_of(binary: Binary, entry: Entry | None = None) -> str | None:
+    """Return the packaged version, or else the version that the file shows by itself."""
+    entry = entry or entry_of(binary)
+    version = packaged_version(binary, entry)
+    if version or entry is None:
+        return version
+    try:
+        return vendor_of(entry).file_version(binary, entry)
+    except BadBinary:  # a vendor may read symbols, and those may be damaged
+        return None
+
+
+def cuda_of(binary: Binary) -> int | None:
+    """Return the CUDA major that a file was built for."""
+    majors = (vendor.cuda_of(binary) for vendor in _vendors)
+    return next(filter(None, majors), None)
+
+
+def release_order(file_name: str) -> tuple[int, ...]:
+    """Return a key that sorts the files of one library, oldest first."""
+    name = loader.parse_name(file_name)
+    if name is None:
+        return ()
+    entry = by_file_name(file_name)
+    return vendor_of(entry).release_order(entry, name.numbers) if entry else name.numbers
+
+
+def is_part_of(file_name: str, binary: Binary) -> bool:
+    """Say whether a library opens a file of this name, by this name, while it runs."""
+    part = by_file_name(file_name)
+    if part is None or not part.is_part:
+        return False
+    entry = entry_of(binary)
+    if entry is None or entry.is_part or entry.family != part.family:
+        return False
+    # Release 12.9 of a library asks for part 12.9 by name, so part 12.1 does not concern it.
+    release = numbers_in(version_of(binary) or "")[:2] or release_order(binary.soname or "")[:1]
+    return all(a == b for a, b in zip(release, release_order(file_name), strict=False))
+
+
+# How vendors' rules, and the engine's messages, speak of a file.
+
+
+def describe(binary: Binary) -> str:
+    """Return a file's path, with its version and its package where those are known."""
+    owner, version = owner_of(binary), version_of(binary)
+    facts = []
+    if version and not (owner and owner.version == version):
+        facts.append(version)
+    if owner:
+        facts.append(str(owner))
+    return f"{binary.path} ({', '.join(facts)})" if facts else binary.path
+
+
+def warning(kind: str, binaries: Sequence[Binary], problem: str, remedy: str) -> Conflict:
+    """Make a warning whose message ends by describing the files."""
+    listed = " and ".join(map(describe, binaries))
+    paths = tuple(binary.path for binary in binaries)
+    return Conflict(kind, "warning", paths, f"{problem}: {listed}", remedy)
+
+
+def origin(path: str, importer: str | None) -> str:
+    """Name what loads a library, in words that follow "before"."""
+    return f"importing {importer}" if importer else f"whatever loads {path}"

@@ -1,17 +1,138 @@
-"""The interface between the engine and a vendor."""
+"""What a vendor can say about one library."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from .._util import paths
-from ..binary import Binary, Binding
-from ..installed.owners import Owner
-from ..results import Conflict
+from ..base import files, paths
+from ..base.record import Record
+from ..base.results import Conflict
 from ..system import loader
-from .entry import Entry
-from .layout import Layout
+from ..system.binary import Binary, Binding
+from .owners import Owner
+
+
+class Entry(Record):
+    """The facts about a library that its files do not state.
+
+    File names follow from the name, on both systems and for releases to come: "foo" is
+    libfoo.so.N and foo64_N.dll. Declared dependencies are read from the files.
+    """
+
+    name: str
+    package: str = ""  # the wheel or component that installs the library
+    files: tuple[str, ...] = ()  # the stems of its file names, if not `name`
+    variable: str | None = None  # names the root of its installation
+
+    # Functions that a child calls. They must not start the driver.
+    version_call: tuple[str, str] | None = None  # a style from child/health.py, and a function
+    cuda_call: str | None = None  # returns the CUDA version that the library was built with
+    # Parts that must be of one release, each with the integer that it exports to say which. If the
+    # first has that integer, the others must be there too.
+    stamped_parts: tuple[tuple[str, str], ...] = ()
+
+    # If set, a file is rejected unless its soname and an export with this prefix identify it.
+    symbol_prefix: str | None = None
+    family: str | None = None  # the files of one family must come from one release
+    late: tuple[str, ...] = ()  # catalog libraries that it opens while it runs
+    undeclared: tuple[str, ...] = ()  # system libraries that it uses without saying so
+    deepbind: bool = False  # it must bind to its own symbols first
+
+    # A coupled library works only with the libraries that it was released with. A process may
+    # hold one copy of its soname, and a dependent gets the copy of its own installation.
+    is_coupled: bool = False
+    is_driver: bool = False  # it belongs to the machine, so no package's copy is taken
+    is_part: bool = False  # only its family opens it, and `name` is just the start of its stem
+
+    @property
+    def stems(self) -> tuple[str, ...]:
+        """The short names in the library's file names."""
+        return self.files or (self.name,)
+
+    def owns(self, symbol: str) -> bool:
+        """Say whether a symbol has this library's prefix."""
+        if self.symbol_prefix is None:
+            return False
+        return symbol.lstrip("_").lower().startswith(self.symbol_prefix.lower())
+
+
+# Where a vendor's files lie.
+
+
+class Layout(Record):
+    """The roots of a vendor's installations, and the folders inside a root.
+
+    One set of folders serves wheels, conda, installers and archives.
+    Each pattern uses "/", and may have one `*` in each part.
+    """
+
+    folders: tuple[str, ...]  # patterns for the libraries' folders, under a root
+    variables: tuple[str, ...] = ()  # each names a root
+    wheel_roots: tuple[str, ...] = ()  # patterns under an entry of sys.path
+    wheels_use_prefix: bool = False  # wheels put libraries under sys.prefix, as data files
+    usual_roots: tuple[str, ...] = ()  # patterns under "/", or under Program Files
+    landmark: str | None = None  # the root around the system's copy of this library is searched
+    driver_folders: tuple[str, ...] = ()  # searched for a driver, after the system's folders
+
+    def folders_in(self, root: str) -> Iterator[str]:
+        """Yield the library folders that exist under a root."""
+        return existing_folders(root, self.folders)
+
+    def roots_in_site(self, site: str) -> Iterator[str]:
+        """Yield the wheels' roots that exist under an entry of sys.path."""
+        return existing_folders(site, self.wheel_roots)
+
+    def roots_in_usual_places(self) -> Iterator[str]:
+        """Yield the roots that exist where the vendor's installers put them."""
+        top = "/"
+        if sys.platform == "win32":
+            top = os.environ.get("PROGRAMFILES", "C:\\Program Files")
+        return existing_folders(top, self.usual_roots)
+
+    def root_of(self, library: str) -> str | None:
+        """Return the root of the installation that holds a library, if its folder is known."""
+        folder = os.path.dirname(library)
+        roots = [_without_ending(folder, pattern) for pattern in self.folders]
+        return min(filter(None, roots), key=len, default=None)
+
+    def roots_around(self, library: str) -> list[str]:
+        """List the root of a library's installation, and then the other wheels beside that."""
+        root = self.root_of(library) or self.root_of(paths.real(library))
+        if root is None:
+            return []
+        site = self._site_of(root)
+        if site is None:
+            return [root]
+        return list(dict.fromkeys([root, *self.roots_in_site(site)]))
+
+    def _site_of(self, root: str) -> str | None:
+        for pattern in self.wheel_roots:
+            site = _without_ending(root, pattern)
+            # An unpacked archive may have a wheel's folder name, so one part is not proof enough.
+            if site and ("/" in pattern or any(files.expand(site, "*.dist-info"))):
+                return site
+        return None
+
+
+def existing_folders(root: str, patterns: Iterable[str]) -> Iterator[str]:
+    """Yield the folders under `root` that match each pattern in turn."""
+    for pattern in patterns:
+        yield from filter(os.path.isdir, files.expand(root, pattern))
+
+
+def _without_ending(path: str, pattern: str) -> str | None:
+    """Remove the end of a path if that end matches a pattern, and otherwise return None."""
+    for part in reversed(pattern.split("/")):
+        path, name = os.path.split(path)
+        if not files.matches(os.path.normcase(name), os.path.normcase(part)):
+            return None
+    return path
+
+
+# The interface between the engine and a vendor.
+
 
 MayRun = Callable[[Binary], bool]  # says whether a child of this user's may run a file's code
 ImporterOf = Callable[[str], str | None]  # names the import that loaded a path, if that is known

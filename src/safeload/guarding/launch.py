@@ -12,7 +12,7 @@ import sys
 from collections.abc import Collection
 from importlib.machinery import PathFinder
 
-from ..child.protocol import RUN_VARIABLE
+from ..steps.protocol import RUN_VARIABLE
 from ..system import loader
 from . import policy
 

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
-from .. import hooks, request
-from .._util import forks
+from ..base import forks
+from ..engine import request
+from ..steps import hooks
 from . import Guard
 from .rehearsal import Rehearsal
 from .screening import Policy, screen

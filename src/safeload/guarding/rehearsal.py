@@ -6,11 +6,11 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from ..hooks import Call
-from ..loading.state import state
-from ..probing import native_calls
-from ..probing.verdict import Verdict
-from ..results import Candidate
+from ..base.results import Candidate
+from ..engine import native_calls
+from ..engine.state import state
+from ..engine.verdict import Verdict
+from ..steps.hooks import Call
 
 
 class Rehearsal:

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from .._util import log
-from .._util.text import printable
-from ..causes import BadFile, ChildDeath, Hazardous
-from ..errors import LoadError, ProbeUnavailableError, SafeloadError, UnsafeImportError
-from ..explain import attempts_for
-from ..hooks import Call
-from ..loading.log import CallLog
-from ..probing import native_calls
-from ..probing.verdict import Verdict
-from ..results import Attempt
+from ..advice import attempts_for
+from ..base import log
+from ..base.causes import BadFile, ChildDeath, Hazardous
+from ..base.errors import LoadError, ProbeUnavailableError, SafeloadError, UnsafeImportError
+from ..base.results import Attempt
+from ..base.text import printable
+from ..engine import native_calls
+from ..engine.log import CallLog
+from ..engine.verdict import Verdict
+from ..steps.hooks import Call
 
 # AttributeError comes from a module that the program has shadowed.
 _FORMATTING_ERRORS = (ImportError, AttributeError, OSError)
@@ -91,7 +91,7 @@ class CallReport:
 
 def _trail(verdict: Verdict) -> str:
     with suppress(*_FORMATTING_ERRORS):
-        from ..explain.errors import trail
+        from ..advice.errors import trail
 
         return trail([verdict])
     return printable(f"  {_unformatted(verdict)}")

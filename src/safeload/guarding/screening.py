@@ -7,18 +7,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from .._util import files, forks, paths
-from .._util.record import Record
-from .._util.shortages import own_errors_as_unavailable
 from ..already_loaded import importers
-from ..errors import ProbeUnavailableError
-from ..hooks import Call
-from ..loading import openings
-from ..loading.openings import Opening
-from ..loading.state import state
-from ..planning.snapshot import LazySnapshot
-from ..probing import native_calls
-from ..probing.verdict import Verdict
+from ..base import files, forks, paths
+from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
+from ..base.record import Record
+from ..engine import native_calls, openings
+from ..engine.host import LazySnapshot
+from ..engine.openings import Opening
+from ..engine.state import state
+from ..engine.verdict import Verdict
+from ..steps.hooks import Call
 from ..system import native
 from .rehearsal import Rehearsal
 from .reporting import CallReport

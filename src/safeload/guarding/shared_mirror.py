@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from .._util import forks
-from ..loading.openings import PATIENCE_SECONDS, POLL_SECONDS
-from ..probing.mirror import Mirror
+from ..base import forks
+from ..engine.mirror import Mirror
+from ..engine.openings import PATIENCE_SECONDS, POLL_SECONDS
 
 # The child ends by itself, because a timer would need a thread, and servers fork.
 IDLE_SECONDS = 10

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from ..errors import ChildDiedError, NotFoundError, SafeloadError
+from ..base.errors import ChildDiedError, NotFoundError, SafeloadError
 from .marker import Marker, marks_of
 from .process import PytestProcess
 from .relay import Relay, fail_plainly

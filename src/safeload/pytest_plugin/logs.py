@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from .._util.text import text_of
+from ..base.text import text_of
 
 # The attributes of pytest's logging plugin that hold its two handlers.
 _FILE, _LIVE = "log_file_handler", "log_cli_handler"

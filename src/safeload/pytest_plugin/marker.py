@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-from .. import request
-from .._util import paths
+from ..base import paths
+from ..engine import request
 
 _KEYWORDS = (*request.SHARED_KEYS, *request.MEMBER_KEYS, "per", "env")
 

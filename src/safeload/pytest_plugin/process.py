@@ -17,8 +17,8 @@ from typing import Any
 
 import pytest
 
-from ..errors import ChildDiedError
-from ..isolation import functions
+from ..base.errors import ChildDiedError
+from ..commands import isolated
 from . import child, logs, measuring
 from .marker import Marker
 from .protocol import STDERR, STDOUT, TERMINAL, Job, Turn, names_of
@@ -40,12 +40,12 @@ class PytestProcess(ExitStack):
         self._config = item.config
         self._description = item.name
         self._stderr = b""
-        self._echo = functions.echo_to_own_streams()
+        self._echo = isolated.echo_to_own_streams()
         with ExitStack() as stack:
             folder = tempfile.TemporaryDirectory(prefix="safeload-", ignore_cleanup_errors=True)
             self._folder = Path(stack.enter_context(folder))
             with marker.environment():
-                self._process = stack.enter_context(functions.FreshProcess(self._take_output))
+                self._process = stack.enter_context(isolated.FreshProcess(self._take_output))
             self._process.load(marker.requests)
             self._process.start(partial(child.run, self._job(item, timeout)), item.name)
             self.push(stack.pop_all())

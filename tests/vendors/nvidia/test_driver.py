@@ -5,8 +5,9 @@ import os
 import pytest
 
 import safeload
-from safeload.system import loader
-from safeload.vendors.nvidia import driver, driver_advice, driver_rules
+from safeload.catalog.vendors.nvidia import driver
+from safeload.commands import driver_faults
+from safeload.system import headers, loader
 from support import (
     HANG,
     SEGFAULT,
@@ -88,14 +89,14 @@ def test_another_users_driver_is_not_run_for_that_users_process(tmp_path, runs):
 
 @linux
 def test_no_device_is_a_fault_only_if_the_machine_has_one(tmp_path, monkeypatch):
-    binary = loader.read(str(stand_in_driver(tmp_path, "return 100;")))
+    binary = headers.read(str(stand_in_driver(tmp_path, "return 100;")))
 
     def severities():
-        return [each.severity for each in driver_rules.conflicts([binary], lambda _: True)]
+        return [each.severity for each in driver_faults.conflicts([binary], lambda _: True)]
 
-    monkeypatch.setattr(driver_advice, "_has_gpu_on_bus", lambda: False)
+    monkeypatch.setattr(driver_faults, "_has_gpu_on_bus", lambda: False)
     assert severities() == []
-    monkeypatch.setattr(driver_advice, "_has_gpu_on_bus", lambda: True)
+    monkeypatch.setattr(driver_faults, "_has_gpu_on_bus", lambda: True)
     assert severities() == ["error"]
     for visible, severity in {"": "warning", "-1": "warning", "0": "error", "0,1": "error"}.items():
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -126,7 +127,7 @@ def test_a_driver_that_the_loader_cannot_find_is_a_warning(tmp_path, monkeypatch
     need(loader.resolve(driver.SONAME) is None, "a machine with no driver")
     stand_in_driver(tmp_path)
     monkeypatch.setattr(driver, "LAYOUT", driver.LAYOUT._replace(driver_folders=(str(tmp_path),)))
-    (problem,) = [each for each in driver_rules.of_machine() if "by name" in each.message]
+    (problem,) = [each for each in driver_faults.of_machine() if "by name" in each.message]
     assert (problem.severity, f"LD_LIBRARY_PATH={tmp_path}" in problem.remedy) == ("warning", True)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import safeload
-from safeload.vendors.nvidia import libraries
+from safeload.catalog.vendors.nvidia import libraries
 from support import LIB, WINDOWS, file_name, on_load, python, stand_in, touch
 
 linux = pytest.mark.linux

@@ -3,8 +3,8 @@
 import pytest
 
 from safeload import catalog
-from safeload.installed.owners import Owner
-from safeload.vendors.nvidia import extras, libraries, wheels
+from safeload.catalog.owners import Owner
+from safeload.catalog.vendors.nvidia import layouts, libraries, wheels
 
 
 @pytest.mark.parametrize(
@@ -25,4 +25,4 @@ def test_a_wheel_that_bundles_a_driver_does_not_ship_it():
     [("npp", "nppc"), ("nvshmem_device", "nvshmem_host"), ("cudart_static", "cudart")],
 )
 def test_a_header_or_static_library_follows_its_shared_library(name, library):
-    assert libraries.by_name(extras.library_of(name)).name == library
+    assert libraries.by_name(layouts.library_of(name)).name == library

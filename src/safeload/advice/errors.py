@@ -1,0 +1,129 @@
+"""The error for a failed load: what was tried, why each candidate failed, and what to do."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+
+from .. import catalog
+from ..base import files
+from ..base.errors import LoadError, NotFoundError, ProbeUnavailableError, SafeloadError
+from ..base.modules import module_path
+from ..base.text import near_name, plural, printable, printable_lines, shell_command
+from ..catalog import search
+from ..catalog.search import Target, files_in
+from ..engine.request import Request
+from ..engine.verdict import Verdict
+from ..system import headers, loader
+from . import attempts_for, explain
+
+_OUTPUT_LINES = 3
+_OUTPUT_WIDTH = 200
+
+
+def error_for(request: Request, verdicts: Sequence[Verdict]) -> SafeloadError:
+    """Make the error for a request whose candidates all failed."""
+    if not verdicts:
+        return not_found(request)
+    name, count = printable(request.target.name), plural(len(verdicts), "candidate")
+    if any(verdict.is_unproven for verdict in verdicts):
+        headline = f"no verdict on {name}: {count}, none proven"
+        return ProbeUnavailableError(f"{headline}\n{trail(verdicts)}")
+    text = f"cannot load {name}: {count}, none usable\n{trail(verdicts)}"
+    if verdicts[-1].candidate.found_via == "pin":
+        text += f"\n  {request.target.pin_variable} pins that file, so no other was tried."
+    return LoadError(text, attempts_for(verdicts))
+
+
+def trail(verdicts: Sequence[Verdict]) -> str:
+    """Return the numbered list of candidates, each with its verdict."""
+    lines = []
+    for number, verdict in enumerate(verdicts, 1):
+        path, origin = verdict.candidate.path, verdict.candidate.found_via
+        binary = headers.try_read(path)
+        version = catalog.version_of(binary) if binary else None
+        if version:
+            origin += f", {version}"
+        lines.append(f"  {number}. {path} ({origin})")
+        lines += [f"     {detail}" for detail in _details(verdict)]
+    return printable_lines(lines)
+
+
+def _details(verdict: Verdict) -> list[str]:
+    explanation = explain(verdict)
+    status, problem = explanation.status, explanation.problem
+    lines = [f"{status}: {problem}" if problem else status]
+    if status in ("crashed", "exited", "timeout"):
+        lines += [f"| {line[:_OUTPUT_WIDTH]}" for line in _last_lines(verdict.output)]
+    return lines + explanation.conclusions
+
+
+def _last_lines(output: str) -> list[str]:
+    # What follows is faulthandler's dump of the child's own Python stack, which says nothing.
+    printed = output.partition("Fatal Python error")[0]
+    return [line for line in printed.splitlines() if line.strip()][-_OUTPUT_LINES:]
+
+
+def not_found(request: Request) -> NotFoundError:
+    """Make the error for a request that has no candidate."""
+    target = request.target
+    if target.file is None:
+        wanted = target.file_name or loader.pattern(target.stems[0])
+        if request.cuda and target.entry:
+            wanted += f" for CUDA {request.cuda}"
+        problem, details = f"no {wanted} is in any place that was searched", _search_report(request)
+    elif target.file.found_via == "pin":
+        problem = f"{target.file.path}, which {target.pin_variable} names, does not exist"
+        details = []
+    else:
+        problem, details = f"{target.file.path} does not exist", []
+    summary = f"cannot find {target.name}: {problem}"
+    error = NotFoundError(printable_lines([summary, *details]))
+    error._summary = printable(summary)
+    return error
+
+
+def _search_report(request: Request) -> list[str]:
+    from . import absences
+
+    target = request.target
+    searched = list(dict.fromkeys(search.library_folders(target, request.search)))
+    lines = describe_places(searched)
+    if not (target.entry and target.entry.is_driver):
+        lines.append(f"  {len(lines) + 1}. every installed package's files, and {sys.prefix}")
+    in_working_directory = files_in(os.curdir, target)
+    if in_working_directory:
+        path = shell_command(in_working_directory[0])
+        return [*lines, f"  Fix: the working directory is never searched, so ask for {path}"]
+    is_catalog_name = target.entry and target.stems
+    guess = None if is_catalog_name else near_name(target.name, _known_names(target, searched))
+    if guess:
+        lines.append(f"  Did you mean {guess!r}?")
+    lines.append(f"  Fix: {absences.install(target.entry, target.name, request.cuda)}.")
+    return lines
+
+
+def _known_names(target: Target, searched: Sequence[search.Place]) -> set[str]:
+    """Collect the catalog's names, and those in the searched folders, in the target's form."""
+    known = {entry.name for entry in catalog.entries()}
+    for folder, _ in searched:
+        for file_name in files.listing(folder):
+            name = loader.parse_name(file_name)
+            if name:
+                known.update([file_name] if target.file_name else name.stems)
+    return known
+
+
+def describe_places(searched: Iterable[search.Place]) -> list[str]:
+    """Return a numbered line for each place. All the wheels of one site-packages share a line."""
+    sites = list(module_path())
+    lines = []
+    for folder, found_via in searched:
+        if found_via == "wheel":
+            above = [site for site in sites if folder.startswith(site + os.sep)]
+            folder = max(above, key=len, default=folder)
+        elif not os.path.isdir(folder):
+            found_via += ", not a folder"
+        lines.append(f"{folder} ({found_via})")
+    return [f"  {number}. {line}" for number, line in enumerate(dict.fromkeys(lines), 1)]

@@ -1,0 +1,112 @@
+"""Explains an undefined symbol: who should have defined it, and why it did not."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+
+from ..already_loaded import LoadedLibrary, libraries
+from ..base.causes import UndefinedSymbol
+from ..base.text import shell_command
+from ..catalog import environment, requirements
+from ..system import headers, loader
+from ..system.binary import BadBinary, Binary
+from . import Explanation, absences, remedies
+
+_MANGLED_START = re.compile(r"_Z(?:T[ISV])?(?:(?P<nested>N[KVRO]*)|(?=\d|St))")
+_NAME_LENGTH = re.compile(r"St(?=\d)|\d{1,4}")
+
+
+def explain_symbol(cause: UndefinedSymbol, culprit: LoadedLibrary | None) -> Explanation:
+    """Explain a symbol, or a symbol version, that nothing in the process defines."""
+    needed = [_with_readable_name(cause.symbol)] if cause.symbol else []
+    if cause.version:
+        needed.append(f"version {cause.version}")
+    needs = f"{cause.dependent} needs {', '.join(needed)}"
+
+    glibc = loader.glibc_version()
+    if glibc and re.fullmatch(r"GLIBC_[\d.]+", cause.version or ""):
+        problem = f"{needs}, and this system has glibc {glibc}"
+        remedy = "use a build for an older glibc, build it from source, or move to a newer image"
+        return Explanation("undefined-symbol", problem, remedy)
+
+    if culprit:
+        problem = f"{needs}, which the {culprit.key} already in this process lacks: "
+        problem += remedies.describe(culprit)
+    elif cause.provider:
+        problem = f"{needs}, which {cause.provider} lacks"
+    else:
+        problem = f"{needs}, which is not defined"
+
+    violation = requirements.violation_behind(cause.dependent, cause.provider)
+    if culprit and cause.better_copy:
+        remedy = remedies.load_first(cause.better_copy, culprit)
+    elif violation:
+        problem += f". {remedies.describe_violation(violation)}"
+        remedy = remedies.for_violation(violation)
+    elif cause.provider:
+        remedy = _upgrade(cause.provider)
+    else:
+        remedy = _supply(cause)
+    return Explanation("undefined-symbol", problem, remedy)
+
+
+def _with_readable_name(symbol: str) -> str:
+    """Put a C++ symbol's qualified name before it. The types of its arguments stay mangled."""
+    start = _MANGLED_START.match(symbol)
+    if start is None:
+        return symbol
+    parts, position = [], start.end()
+    while length := _NAME_LENGTH.match(symbol, position):
+        position = length.end()
+        if length[0] == "St":
+            parts.append("std")
+            continue
+        parts.append(symbol[position : position + int(length[0])])
+        position += int(length[0])
+        if not start["nested"]:
+            break
+    return f"{'::'.join(parts)} ({symbol})" if parts else symbol
+
+
+def _upgrade(provider: str) -> str:
+    held = environment.holding(provider)
+    if held is None:
+        return f"upgrade {provider}"
+    upgrade = (
+        ("conda", "update") if held.package.kind == "conda" else ("pip", "install", "--upgrade")
+    )
+    command = shell_command(*upgrade, held.package.name)
+    return f"{command}, or use a build that was made for {held.package.name} {held.package.version}"
+
+
+def _supply(cause: UndefinedSymbol) -> str:
+    """Say how to get a symbol that none of the declared dependencies has."""
+    symbol = cause.symbol or ""
+    if symbol.startswith(("Py", "_Py")):
+        return "use a build for this version of Python"
+    for library in filter(None, map(headers.try_read, _likely_definers(cause.dependent))):
+        if library.path != cause.dependent and _defines(library, symbol):
+            return f"{library.path} defines it, so first call {_load_globally(library.path)}"
+    return "first load the library that defines it, with scope='global', or use another build"
+
+
+def _load_globally(path: str) -> str:
+    return f"safeload.load({path!r}, scope='global')"
+
+
+def _likely_definers(dependent: str) -> Iterator[str]:
+    held = environment.holding(dependent)
+    if held:
+        yield from (file.path for file in held.package.files)
+    yield from filter(None, map(loader.resolve, absences.COMMONLY_UNDECLARED))
+    yield from (library.path for library in libraries() if not library.is_global)
+
+
+@functools.lru_cache(maxsize=4096)  # a failure is explained for the log, and again for the error
+def _defines(library: Binary, symbol: str) -> bool:
+    try:
+        return library.is_library and not library.lacking([symbol])
+    except BadBinary:
+        return False

@@ -1,0 +1,246 @@
+"""Why a library cannot be used, as data. There is one class for each kind of failure.
+
+Code that must react to a failure looks at these. Only `explain/` turns them into words.
+"""
+
+from __future__ import annotations
+
+from .record import Record
+from .results import Conflict
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Literal
+
+    from .hints import Status
+
+    Defect = Literal[
+        "damaged",
+        "forbidden",  # this user may not read the file
+        "linker-script",
+        "not-a-file",  # a folder, a dangling link, a device
+        "other-format",  # a program, a text file, or another system's library
+        "over-limit",  # a table is larger than any real library's
+        "ruled-out",  # the file has already failed, or spoils a set
+        "unnameable",  # the loader would take its path to mean another file
+        "wrong-architecture",
+    ]
+
+
+CALLERS_CHECK = "check"  # the name of the check that the caller has given
+IMPORT_CHECK = "import"  # the name of the check that imports a module
+MODULE_INIT = "initialisation"  # in place of a check: an extension module's own init function
+
+
+class Cause(Record):
+    """The base of every kind of failure."""
+
+
+class Unusable(Exception):
+    """Carries a cause out of code that has no verdict to return it in."""
+
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
+# What the files alone show
+
+
+class BadFile(Cause):
+    """The candidate, or a dependency, is not a library that this process could load."""
+
+    file: str
+    defect: Defect
+    detail: str  # the reader's finding, such as "is empty"
+    pin_variable: str | None = None  # set if a variable chose this dependency
+
+
+class TooManyDependencies(Cause):
+    """The dependencies are too deep or too many to be real."""
+
+    max_depth: int
+    max_files: int
+
+
+class BrokenRule(Cause):
+    """A vendor's rule forbids one of the bindings that the load would make."""
+
+    conflict: Conflict
+    better_copy: str | None = None  # would serve, if the culprit were not loaded
+
+
+class SonameTaken(Cause):
+    """The culprit has the candidate's soname, and a process may hold only one such copy."""
+
+    soname: str
+
+
+# What the system loader refuses
+
+
+class MissingDependency(Cause):
+    """No file has the name that `dependent` needs."""
+
+    dependent: str | None  # None if the name is the very one that a call asked the loader for
+    name: str
+    is_loaders_search: bool = False  # only the system loader looked, and not safeload
+
+
+class UndefinedSymbol(Cause):
+    """Nothing defines a symbol, or a symbol version, that `dependent` needs."""
+
+    dependent: str
+    symbol: str | None  # None if a whole version is missing
+    version: str | None = None
+    provider: str | None = None  # the file that should have defined it
+    better_copy: str | None = None  # would serve, if the culprit were not loaded
+
+
+class StartupException(Cause):
+    """Windows caught an exception in a library's start-up code."""
+
+    code: int | None  # None for an access violation, which the loader reports in its own way
+
+
+class NoRoom(Cause):
+    """glibc has run out of static TLS, or cannot make the stack executable."""
+
+    file: str
+    resource: Literal["static-tls", "executable-stack"]
+
+
+class LoaderRefusal(Cause):
+    """Any other refusal, in the loader's own words."""
+
+    status: Status
+    text: str
+
+
+# What happens in a child
+
+
+class StepError(Cause):
+    """The child lives, and reports that a step failed. A probe turns this into a closer cause."""
+
+    text: str
+    code: int | None = None  # the number of a Windows error
+
+
+class ChildDeath(Cause):
+    """The child crashed, exited or hung."""
+
+    status: Literal["crashed", "exited", "timeout"]
+    fate: str  # such as "died of SIGSEGV"
+    signal: int | None = None
+    exit_code: int | None = None
+    file: str | None = None  # the file that the child was loading, checking or importing
+    check: str | None = None  # the name of the check that was running, if the file had loaded
+    is_stopped: bool = False  # a watched child may have ended at a call that reaches outside it
+    works_if_global: bool = False  # the caller's check passes with the library in the global scope
+
+
+# What makes a library that loads the wrong one
+
+
+class Unmet(Cause):
+    """The base of the causes for a library that is not the one that was asked for."""
+
+
+class WrongCuda(Unmet):
+    """The library is for another CUDA major."""
+
+    found: int
+    wanted: int
+
+
+class WrongVersion(Unmet):
+    """The library's version is unknown, or outside the specifier."""
+
+    found: str | None
+    wanted: str
+
+
+class MissingExports(Unmet):
+    """The library lacks symbols that the caller asked for."""
+
+    symbols: tuple[str, ...]
+
+
+class Impostor(Unmet):
+    """The file is named for a catalog library, and is another."""
+
+    name: str
+    soname: str | None = None  # what the file calls itself, if that gave it away
+    symbol_prefix: str | None = None  # else, the prefix that none of its exports has
+
+
+class CheckFailed(Unmet):
+    """The caller's check, or the vendor's health check, turned the library down."""
+
+    check: str
+    detail: str
+
+
+class Hazardous(Cause):
+    """The library loads, but has a hazard, and the request is strict."""
+
+    hazards: tuple[str, ...]
+
+
+# What other libraries cause
+
+
+class LoadedCopyUnfit(Cause):
+    """The copy that is already loaded does not meet the request."""
+
+    reason: Unmet
+
+
+class SpoilsSet(Cause):
+    """The file loads, but then a later member of the same `load_all` does not."""
+
+    member: str
+
+
+class Interference(Cause):
+    """The candidate works in an empty process, and fails beside the culprit."""
+
+    symptom: Cause
+    works_if_first: bool | None  # None if there was no time to find out
+    module: str | None = None  # the import that opens the candidate, if one does
+
+
+# Why there is no verdict
+
+
+class Unproven(Cause):
+    """The base of the causes for a child that could not be made enough like the host."""
+
+
+class UnreplayableLibrary(Unproven):
+    """The candidate relies on the culprit, which a child cannot load."""
+
+
+class LoadedFileGone(Unproven):
+    """A check needs the loaded library's file, which was deleted or replaced."""
+
+
+class ImportRaised(Unproven):
+    """The child's import ended in an ordinary exception, which the host's might not."""
+
+    text: str
+    is_absent: bool = False  # the child did not find the top-level module at all
+
+
+class HostOnlySymbol(Unproven):
+    """The candidate needs a global symbol that the host has and a child lacks."""
+
+    symbol: str
+
+
+class AmbiguousDependency(Unproven):
+    """The host's loader might skip the folder of the file that a child's takes, for another."""
+
+    childs_file: str
+    other_file: str

@@ -1,0 +1,100 @@
+"""Questions to the file system, for which an absent or forbidden file is an ordinary answer."""
+
+import functools
+import os
+from collections.abc import Iterator
+
+from .errors import SHORTAGES
+from .paths import long
+from .text import numbers_in
+
+Identity = tuple[int, int]  # device and inode
+
+_MAX_PROC_FILE = 1 << 20
+
+
+def identity(path: str) -> Identity | None:
+    """Return what all links to a file have in common, or None if there is no such file."""
+    try:
+        status = os.stat(long(path))
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def listing(folder: str) -> list[str]:
+    """Return the names in a folder, or none if the folder cannot be read."""
+    try:
+        return os.listdir(long(folder))
+    except OSError as error:
+        if error.errno in SHORTAGES:
+            raise
+        return []
+
+
+def contents(path: str, limit: int = 64 << 20) -> bytes:
+    """Return the first `limit` bytes of a regular file, or none if the file cannot be read."""
+    if not os.path.isfile(path):
+        return b""
+    try:
+        with open(path, "rb") as file:
+            size = os.path.getsize(path) or _MAX_PROC_FILE  # /proc reports a size of 0
+            return file.read(min(limit, size))
+    except OSError as error:
+        if error.errno in SHORTAGES:
+            raise
+        return b""
+
+
+def under(path: str) -> list[str]:
+    """List the files in a folder and its subfolders, or else just the one file."""
+    if not os.path.isdir(path):
+        return [path]
+    return sorted(
+        os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names
+    )
+
+
+def sha256(path: str) -> str | None:
+    """Return a file's hash in hex, or None if the file cannot be read."""
+    try:
+        status = os.stat(long(path))
+        return _sha256_of_version(path, status.st_size, status.st_ctime_ns, status.st_mtime_ns)
+    except OSError:
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _sha256_of_version(path: str, *version: int) -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    with open(long(path), "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def expand(root: str, pattern: str) -> Iterator[str]:
+    """Yield the paths under `root` that match `pattern`, highest version number first.
+
+    Each part of the pattern may hold one `*`. A part with no `*` need not exist.
+    Unlike in `glob`, `root` is taken literally, brackets and all.
+    """
+    part, _, rest = pattern.partition("/")
+    names = [part]
+    if "*" in part:
+        names = sorted(name for name in listing(root) if matches(name, part))
+        names.sort(key=numbers_in, reverse=True)
+    for name in names:
+        path = os.path.join(root, name) if name else root
+        if rest:
+            yield from expand(path, rest)
+        else:
+            yield path
+
+
+def matches(name: str, part: str) -> bool:
+    """Say whether a name matches one part of a pattern for `expand`."""
+    prefix, star, suffix = part.partition("*")
+    return name.startswith(prefix) and name.endswith(suffix) if star else name == part

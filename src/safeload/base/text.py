@@ -1,0 +1,69 @@
+"""Text that is safe to show on a terminal or in a log."""
+
+import sys
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """Escape control characters and undecodable bytes. The result is one line."""
+    if text.isprintable():
+        return text
+    return "".join(map(_escape, text))
+
+
+def printable_lines(lines: list[str]) -> str:
+    """Join lines, so that no line break but these remains."""
+    return "\n".join(map(printable, lines))
+
+
+def text_of(value: object) -> str:
+    """Return `str(value)` for another program's object, whose `__str__` may raise."""
+    try:
+        return str(value)
+    except Exception:
+        return "<unprintable>"
+
+
+def _escape(character: str) -> str:
+    if character.isprintable():
+        return character
+    if "\udc80" <= character <= "\udcff":  # a byte that was not UTF-8
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return ascii(character)[1:-1]  # a codec would have to be imported
+
+
+# Pieces of the sentences in error messages. A healthy load does not import this.
+
+
+def plural(count: int, noun: str) -> str:
+    """Return "1 file" or "2 files"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def near_name(name: str, known: Iterable[str]) -> str | None:
+    """Return the known name that `name` is probably a misspelling of."""
+    import difflib
+
+    by_lower_case = {each.lower(): each for each in known if each != name}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75)
+    return by_lower_case[close[0]] if close else None
+
+
+def shell_command(*words: str) -> str:
+    """Join words into a command line that this system's shell reads back as those words."""
+    if sys.platform == "win32":
+        import subprocess  # on Linux this would load extension modules into the host
+
+        return subprocess.list2cmdline(words)
+    import shlex
+
+    return shlex.join(words)
+
+
+# Version numbers inside names.
+
+
+def numbers_in(text: str) -> tuple[int, ...]:
+    """Return the numbers in a text, such as (12, 10) for "cuda-12.10". They sort by version."""
+    digits = "".join([character if "0" <= character <= "9" else " " for character in text])
+    return tuple(map(int, digits.split()))

@@ -1,0 +1,90 @@
+"""Which packages require which, and which requirements the installed versions violate."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from ..base.modules import module_path
+from ..system import headers, loader
+from . import wheels
+from .packages import Package, normalise
+
+Installed = Mapping[str, Package]  # by the normalised name
+
+
+@dataclass(frozen=True)
+class Need:
+    """One package's requirement on another. `provider` is None if that is not installed."""
+
+    dependent: Package
+    requirement: Requirement
+    provider: Package | None
+
+    @property
+    def is_violated(self) -> bool:
+        """Whether the installed version is known, and is outside the requirement."""
+        if self.provider is None:
+            return False
+        try:
+            version = Version(self.provider.version)
+        except ValueError:
+            return False
+        return not self.requirement.specifier.contains(version, prereleases=True)
+
+    @property
+    def specification(self) -> str:
+        """The requirement as pip takes it, such as "torch==2.5.1"."""
+        return f"{self.requirement.name}{self.requirement.specifier}"
+
+
+def needs_of(package: Package, installed: Installed) -> list[Need]:
+    """List a package's requirements, and those that it makes through a metapackage's extras."""
+    if package.kind == "conda":  # conda's solver has met these, often under other names
+        return []
+    needs = []
+    for requirement in _requirements(package, extras=[""]):
+        provider = installed.get(normalise(requirement.name))
+        needs.append(Need(package, requirement, provider))
+        if provider and requirement.extras and not provider.files:
+            for each in _requirements(provider, requirement.extras):
+                needs.append(Need(package, each, installed.get(normalise(each.name))))
+    return needs
+
+
+def needs_behind(path: str) -> list[Need]:
+    """List the requirements of the package that installed a native file."""
+    held = wheels.holding(path)
+    if held is None or held.package.info is None:
+        return []
+    sites = [*module_path(), os.path.dirname(held.package.info)]
+    return needs_of(held.package, {package.key: package for package in wheels.installed(sites)})
+
+
+def violation_behind(path: str, provider_path: str | None = None) -> Need | None:
+    """Find a violated requirement on a package that has one of a file's dependencies."""
+    binary = headers.try_read(path)
+    names = [os.path.basename(provider_path)] if provider_path else binary.needed if binary else ()
+    keys = set(map(loader.name_key, names))
+    for need in needs_behind(path):
+        if need.provider and need.is_violated and any(f.name in keys for f in need.provider.files):
+            return need
+    return None
+
+
+def _requirements(package: Package, extras: Collection[str]) -> Iterator[Requirement]:
+    for text in package.fields("Requires-Dist"):
+        try:
+            requirement = Requirement(text)
+            marker = requirement.marker
+            if marker is None or any(marker.evaluate({"extra": extra}) for extra in extras):
+                yield requirement
+        except (
+            ValueError,
+            KeyError,
+        ):  # old packages have requirements that today's rules do not allow
+            continue

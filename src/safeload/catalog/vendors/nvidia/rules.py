@@ -1,0 +1,170 @@
+"""When a library cannot work with the copy of NVIDIA's library that it is bound to."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+
+from .... import catalog
+from ....base import files
+from ....base.results import Conflict
+from ....base.text import numbers_in
+from ....commands import driver_faults
+from ....system import headers, loader
+from ....system.binary import Binary, Binding
+from ... import ImporterOf, describe, origin, owner_of, version_of
+from . import libraries, release
+from .libraries import entry_of
+from .release import cuda_of
+
+_FINGERPRINT_SIZE = 1 << 20  # enough of a file to hold its build id and its symbols
+
+
+def binding_conflicts(bindings: Sequence[Binding], importer_of: ImporterOf) -> Iterator[Conflict]:
+    """Yield an error for each binding that breaks a rule."""
+    for dependent, provider in bindings:
+        entry = entry_of(provider)
+        if entry is None or entry.is_driver or _shipped_together(dependent, provider):
+            continue
+        conflict = (
+            _mixed_major(dependent, provider)
+            or _mixed_release(dependent, provider, importer_of)
+            or _too_old(dependent, provider, bindings, importer_of)
+        )
+        if conflict:
+            yield conflict
+
+
+def _shipped_together(dependent: Binary, provider: Binary) -> bool:
+    owner = owner_of(dependent)
+    return owner is not None and owner.intact and owner == owner_of(provider)
+
+
+def _mixed_major(dependent: Binary, provider: Binary) -> Conflict | None:
+    wanted, found = cuda_of(dependent), cuda_of(provider)
+    if wanted is None or found is None or wanted == found:
+        return None
+    return Conflict(
+        "mixed-major",
+        "error",
+        (dependent.path, provider.path),
+        f"{describe(dependent)} is for CUDA {wanted}, but is bound to {describe(provider)}, "
+        f"which is for CUDA {found}",
+        f"install both for one CUDA major: {_package_name(dependent)} for CUDA {found}, "
+        f"or {_package_name(provider)} for CUDA {wanted}",
+    )
+
+
+def _mixed_release(dependent: Binary, provider: Binary, importer_of: ImporterOf) -> Conflict | None:
+    family = _family(dependent)
+    if family is None or family != _family(provider) or not _releases_differ(dependent, provider):
+        return None
+    return Conflict(
+        "mixed-release",
+        "error",
+        (dependent.path, provider.path),
+        f"{describe(dependent)} is bound to {describe(provider)}, "
+        "and they must come from one release",
+        f"keep a single copy of {family}, or call safeload.load({family!r}) "
+        f"before {origin(provider.path, importer_of(provider.path))}",
+    )
+
+
+def _family(binary: Binary) -> str | None:
+    entry = entry_of(binary)
+    return entry.family if entry else None
+
+
+def _releases_differ(dependent: Binary, provider: Binary) -> bool:
+    wanted, found = version_of(dependent), version_of(provider)
+    if wanted and found:
+        # Versions differ in length: a file may say 9.1.0 where its wheel says 9.1.0.70.
+        return any(a != b for a, b in zip(numbers_in(wanted), numbers_in(found), strict=False))
+    # With no versions, compare the provider with the copy that lies beside the dependent.
+    sibling = headers.try_read(os.path.join(os.path.dirname(dependent.path), provider.soname or ""))
+    return sibling is not None and not _same_contents(sibling, provider)
+
+
+def _same_contents(first: Binary, second: Binary) -> bool:
+    if first.identity == second.identity:
+        return True
+    if first.size != second.size:
+        return False
+    start = files.contents(first.path, _FINGERPRINT_SIZE)
+    return start == files.contents(second.path, _FINGERPRINT_SIZE)
+
+
+def _too_old(
+    dependent: Binary, provider: Binary, bindings: Sequence[Binding], importer_of: ImporterOf
+) -> Conflict | None:
+    lacking = provider.lacking(_symbols_expected_of(provider, dependent))
+    for other_dependent, other_provider in bindings:
+        if other_dependent is dependent and other_provider is not provider:
+            lacking = other_provider.lacking(lacking)
+    if not lacking:
+        return None
+    return Conflict(
+        "too-old",
+        "error",
+        (dependent.path, provider.path),
+        f"{describe(dependent)} needs {lacking[0]}, which {describe(provider)} lacks",
+        f"upgrade {_package_name(provider)}, "
+        f"or load a newer copy before {origin(provider.path, importer_of(provider.path))}",
+    )
+
+
+def _symbols_expected_of(provider: Binary, dependent: Binary) -> Iterator[str]:
+    key = loader.name_key(provider.soname or "")
+    # An import with no version names no library. Between NVIDIA's own libraries, its prefix does.
+    by_prefix = entry_of(provider) if entry_of(dependent) else None
+    for library, symbol in dependent.imports():
+        if library:
+            if loader.name_key(library) == key:
+                yield symbol
+        elif by_prefix and by_prefix.owns(symbol):
+            yield symbol
+
+
+def _package_name(binary: Binary) -> str:
+    named = owner_of(binary) or entry_of(binary)
+    return named.name if named else os.path.basename(binary.path)
+
+
+# Problems among NVIDIA's libraries in one process, other than in what is bound to what.
+
+
+def process_conflicts(binaries: Sequence[Binary], may_run: catalog.MayRun) -> Iterator[Conflict]:
+    """Yield the driver's problems, and then those among the other libraries."""
+    yield from driver_faults.conflicts(binaries, may_run)
+    yield from _majors_side_by_side(binaries)
+    yield from _linker_older_than_compiler(binaries)
+
+
+def _majors_side_by_side(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    first = release.first_of_each_major(binaries)
+    majors = sorted(first)
+    if len(majors) > 1:
+        yield catalog.warning(
+            "mixed-major",
+            [first[major] for major in majors],
+            f"CUDA {' and '.join(map(str, majors))} are loaded side by side",
+            "nothing, if no handle passes between them; else install one major's packages only",
+        )
+
+
+def _linker_older_than_compiler(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    linkers, compilers = libraries.named(binaries, "nvJitLink"), libraries.named(binaries, "nvrtc")
+    for linker, compiler in itertools.product(linkers, compilers):
+        found, wanted = _major_and_minor(linker), _major_and_minor(compiler)
+        if found and found[:1] == wanted[:1] and found < wanted:
+            yield catalog.warning(
+                "too-old",
+                [linker, compiler],
+                "nvJitLink is older than nvrtc, so it will refuse nvrtc's LTO output",
+                f"upgrade nvJitLink to {wanted[0]}.{wanted[1]} or later",
+            )
+
+
+def _major_and_minor(binary: Binary) -> tuple[int, ...]:
+    return numbers_in(catalog.version_of(binary) or "")[:2]

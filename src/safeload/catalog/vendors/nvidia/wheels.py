@@ -1,0 +1,72 @@
+"""The names of NVIDIA's wheels, which differ by CUDA major."""
+
+from __future__ import annotations
+
+import re
+
+from .... import catalog
+from ....base.text import shell_command
+from ...packages import normalise
+from . import release
+from .libraries import NvidiaEntry
+
+_FIRST_WITH_WHEELS, _FIRST_WITHOUT_SUFFIX = 11, 13
+# The toolkit's components whose wheel is not "nvidia-" and the component's name.
+_WHEELS = {"cudart": "cuda-runtime", "nvrtc": "cuda-nvrtc", "cupti": "cuda-cupti"}
+_FOR_EVERY_MAJOR = ("nvpl-fft",)  # it runs on the processor
+_NUMBERED_BY_RELEASE = ("cudnn", "cutensor")  # libcudnn.so.8 is in release 8 only
+
+
+def install_advice(entry: catalog.Entry, name: str, cuda: int | None) -> str:
+    """Name the driver, the toolkit's component or the product's wheel."""
+    assert isinstance(entry, NvidiaEntry)
+    if entry.is_driver:
+        return "install the NVIDIA driver; in a container, also give it access to the GPU"
+    numbers = catalog.release_order(name)
+    cuda = (
+        release.cuda_in_name(name) or dict(entry.majors).get(numbers[0] if numbers else 0) or cuda
+    )
+    if _is_component(entry):
+        return (
+            f"{_component(entry, cuda, is_numbered=bool(numbers))}, or set CUDA_PATH to a toolkit"
+        )
+
+    is_pinned = numbers and entry.package.endswith(_NUMBERED_BY_RELEASE)
+    pin = f"=={numbers[0]}.*" if is_pinned else ""
+    advice = f"install the {entry.package}{pin} wheel for your CUDA"
+    if entry.package in _FOR_EVERY_MAJOR:
+        advice = shell_command("pip", "install", entry.package)
+    elif cuda and cuda >= _FIRST_WITH_WHEELS:
+        advice = shell_command("pip", "install", f"{entry.package}-cu{cuda}{pin}")
+    return f"{advice}, or name its folder in SAFELOAD_PATH"
+
+
+def _component(entry: NvidiaEntry, cuda: int | None, is_numbered: bool) -> str:
+    if cuda is None and is_numbered:  # the newest wheel may have another number
+        return f"install the {_wheel(entry)} wheel for your CUDA"
+    if cuda is None:
+        return shell_command("pip", "install", f"cuda-toolkit[{entry.package}]")
+    if cuda < _FIRST_WITH_WHEELS:
+        return f"install CUDA {cuda}, which has no wheels"
+    if cuda >= _FIRST_WITHOUT_SUFFIX:
+        return shell_command("pip", "install", f"cuda-toolkit[{entry.package}]=={cuda}.*")
+    if entry.name == "cudla":
+        return f"install cuDLA with CUDA {cuda}, which has no wheel for it"
+    wheel = "nvidia-cuda-nvcc" if entry.name == "nvvm" else _wheel(entry)
+    return shell_command("pip", "install", f"{wheel}-cu{cuda}")
+
+
+def is_wheel_of(package: str, entry: catalog.Entry) -> bool:
+    """Say whether a distribution is a library's wheel, for any CUDA major."""
+    name = re.sub(r"-cu\d+$", "", normalise(package))
+    return isinstance(entry, NvidiaEntry) and name == _wheel(entry)
+
+
+def _wheel(entry: NvidiaEntry) -> str:
+    if _is_component(entry):
+        return f"nvidia-{_WHEELS.get(entry.package, entry.package)}"
+    return entry.package
+
+
+def _is_component(entry: NvidiaEntry) -> bool:
+    return entry.in_toolkit or (entry.is_part and not entry.package.startswith("nvidia-"))

@@ -1,0 +1,233 @@
+"""The environment check, from start to end."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import psutil
+
+from ... import __version__, catalog
+from ...advice import explain
+from ...base.causes import ImportRaised, Interference
+from ...base.results import Conflict, Report
+from ...base.text import near_name
+from ...catalog import environment
+from ...catalog.packages import NativeFile, Package, normalise
+from ...catalog.vendors.nvidia import driver, libraries
+from ...engine.import_trial import ImportTrial
+from ...engine.verdict import Verdict
+from ...system import headers, loader, process
+from ...system.binary import BadBinary
+from .. import driver_faults
+from ..conflicts import conflicts_in
+from ..parallel import Item, T, run_all
+from ..series import ImportSeries, Leftovers
+from . import findings, records
+from .findings import Finding
+from .package import PackageTrial, TrialResult
+from .root_causes import RootCauses
+
+FORMAT = 1
+_MEMORY_PER_CHILD = 1 << 30  # PyTorch's import takes half of this
+
+
+def check(
+    names: Sequence[str],
+    is_strict: bool,
+    timeout: float,
+    show_progress: Callable[[str], None] = lambda text: None,
+) -> Report:
+    """Check the named packages, or else every package that has native files."""
+    installed = environment.packages()
+    chosen = _choose(names, installed)
+
+    # 1. Compare the files with their records, and the versions with the requirements. This covers
+    # every package, because a chosen one may fail through another's fault.
+    show_progress("reading the packages' records")
+    causes = RootCauses(installed, records.examine(installed))
+
+    with Leftovers() as leftovers:
+        # 2. Import each package in a fresh process, and open its other native files there.
+        # The largest go first, so that no core is left with one of them at the end.
+        largest_first = sorted(chosen, key=_size, reverse=True)
+        trials = [PackageTrial(package, causes, timeout, leftovers) for package in largest_first]
+        results = _on_all_cores(PackageTrial.run, trials, "checked {} packages", show_progress)
+
+        # 3. Import all that work alone into one process, in one order and in the other.
+        working = sorted(
+            filter(TrialResult.has_imports, results), key=lambda each: each.package.key
+        )
+        orders = [working, working[::-1]][: len(working)]
+        attempt = partial(_import_together, causes=causes, timeout=timeout, leftovers=leftovers)
+        joint = _on_all_cores(attempt, orders, "imported them together in {} orders", show_progress)
+
+    found = [
+        finding for each in (*[result.findings for result in results], *joint) for finding in each
+    ]
+
+    # 4. Start the driver in a child, and make one problem of each root cause.
+    found = causes.records_concerning(chosen, found) + found + _driver_findings(chosen)
+    problems = findings.merge(findings.blame_requirements(found, causes))
+    packages = tuple(map(_package_facts, chosen))
+    return Report(
+        FORMAT, findings.are_tolerable(problems, is_strict), _machine_facts(), packages, problems
+    )
+
+
+def _driver_findings(chosen: Sequence[Package]) -> list[Finding]:
+    """Say whether the driver starts, and can run NVIDIA's libraries among these packages."""
+    paths = [
+        file.path
+        for package in chosen
+        for file in package.files
+        if libraries.by_file_name(file.name)
+    ]
+    binaries = filter(None, map(headers.try_read, paths))
+    # A package's own copy of the driver is not the one in use.
+    users = [each for each in binaries if not catalog.is_driver(each.name)]
+    return list(map(Finding.of, driver_faults.of_machine(users)))
+
+
+def _choose(names: Sequence[str], installed: Sequence[Package]) -> list[Package]:
+    if not names:
+        return [package for package in installed if package.files]
+    by_key = {package.key: package for package in installed}
+    by_key |= {normalise(each.name): each for each in installed if each.kind == "conda"}
+    for name in names:
+        if normalise(name) not in by_key:
+            raise ValueError(f"no package named {name!r} is installed{_hint(name, installed)}")
+    return list(dict.fromkeys(by_key[normalise(name)] for name in names))
+
+
+def _hint(name: str, installed: Sequence[Package]) -> str:
+    for package in installed:
+        if name in package.top_modules:
+            return f"; the module {name} belongs to {package.name}"
+    guess = near_name(name, [package.key for package in installed])
+    return f". Did you mean {guess!r}?" if guess else ""
+
+
+def _size(package: Package) -> int:
+    return sum(file.size or 0 for file in package.files) if package.modules() else 0
+
+
+def _on_all_cores(
+    work: Callable[[Item], T],
+    items: Sequence[Item],
+    text: str,
+    show_progress: Callable[[str], None],
+) -> list[T]:
+    most = max(psutil.virtual_memory().available // _MEMORY_PER_CHILD, 1)
+    return run_all(
+        work, items, lambda count: show_progress(text.format(f"{count} of {len(items)}")), most
+    )
+
+
+# The facts in a report: the machine, and each package's files. They name no user and no host.
+
+
+# Whole names, because a prefix such as "LD_" could match a variable that holds a secret.
+_VARIABLES = (
+    *("LD_LIBRARY_PATH", "LD_PRELOAD", "LD_BIND_NOW", "LD_AUDIT", "GLIBC_TUNABLES"),
+    *("CUDA_PATH", "CUDA_HOME", "CUDNN_PATH", "NCCL_HOME", "CUDA_MODULE_LOADING"),
+    *("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"),
+    *(["PATH"] if os.name == "nt" else []),
+)
+
+
+def _machine_facts() -> dict[str, Any]:
+    """Describe what native code depends on, outside the packages."""
+    glibc, home = loader.glibc_version(), os.path.expanduser("~").rstrip(os.sep)
+    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return {
+        "python": platform.python_version(),
+        "safeload": __version__,
+        "system": f"{platform.system()} {platform.release()}",
+        "libc": f"glibc {glibc}" if glibc else None,
+        "processor": platform.machine(),
+        "features": process.processor_features(),
+        "cores": psutil.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / (1 << 30)),
+        "driver": driver.version(),
+        "driver_cuda": driver.newest_cuda(driver.library()),
+        "variables": {name: _without(home, value) for name, value in variables.items()},
+    }
+
+
+def _without(home: str, value: str) -> str:
+    """Write the home folder as "~" in a list of paths. LD_PRELOAD may have blanks between them."""
+    if not home:
+        return value
+    separators = re.escape(f"{os.pathsep} ")
+    at_start_of_entry = (
+        rf"(?<![^{separators}]){re.escape(home)}(?![^{separators}{re.escape(os.sep)}])"
+    )
+    return re.sub(at_start_of_entry, "~", value)
+
+
+def _package_facts(package: Package) -> dict[str, Any]:
+    """Describe a package, and its native files as they are on disk."""
+    files = list(map(_file_facts, package.files))
+    return {"name": package.name, "version": package.version, "files": files}
+
+
+def _file_facts(file: NativeFile) -> dict[str, Any]:
+    size = os.path.getsize(file.path) if os.path.isfile(file.path) else None
+    try:
+        build_id = headers.read(file.path).build_id()
+    except BadBinary:
+        build_id = None
+    return {"path": file.relative, "size": size, "build_id": build_id}
+
+
+# Imports every package into one process, to find those that fail after another.
+
+
+def _import_together(
+    working: Sequence[TrialResult], causes: RootCauses, timeout: float, leftovers: Leftovers
+) -> list[Finding]:
+    """Import, in this order, packages that each work alone. One that fails is left out.
+
+    Then apply the rules of `safeload conflicts` to the process.
+    """
+    found = []
+    with ImportSeries(timeout, leftovers) as series:
+        for result in working:
+            for name in result.imported:
+                trial = ImportTrial(name)
+                verdict = series.try_import(trial)
+                if not verdict.passed:
+                    verdict = trial.find_culprit(verdict, series.snapshot(), timeout)
+                    found.append(_order_finding(name, result.package, verdict, causes))
+        conflicts = conflicts_in(series.snapshot())
+    return found + list(map(Finding.of, conflicts))
+
+
+def _order_finding(module: str, package: Package, verdict: Verdict, causes: RootCauses) -> Finding:
+    explanation, culprit = explain(verdict), verdict.culprit
+    problem, remedy = explanation.problem, explanation.remedy
+    if isinstance(verdict.symptom, ImportRaised):
+        problem = f"it raises {' '.join(verdict.symptom.text.split())}"
+    if culprit is None and not isinstance(verdict.cause, Interference):
+        remedy = f"import {module} first, or in a process of its own"
+
+    paths, packages = [verdict.candidate.path], [package.name]
+    earlier = "the other packages"
+    if culprit:
+        paths.append(culprit.path)
+        held = causes.owner_of(culprit.path)
+        packages += [held.package.name] if held and held.package is not package else []
+        earlier = f"import {culprit.importer}" if culprit.importer else culprit.path
+    message = f"import {module} works alone, but fails after {earlier}: {problem}"
+    conflict = Conflict(
+        "import-order", "warning", tuple(paths), message, remedy or "", tuple(packages)
+    )
+    # Every package that imports the failing file fails with it. So may the same pair, reversed.
+    owners = [causes.owner_of(path) for path in paths]
+    pair = frozenset(held.package if held else package for held in owners)
+    return Finding(("import-order", pair), conflict)

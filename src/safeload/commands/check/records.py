@@ -1,0 +1,149 @@
+"""What the packages' records show, with no code run: damage, loss, overwriting, requirements."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ...advice import remedies
+from ...base import files
+from ...base.results import Conflict
+from ...base.text import shell_command
+from ...catalog import requirements
+from ...catalog.packages import NativeFile, Package
+from ...catalog.requirements import Need
+from ...system import headers
+from ...system.binary import BadBinary
+from .findings import Finding
+
+
+def examine(installed: Sequence[Package]) -> list[Finding]:
+    """Examine every package that has native files."""
+    native = [package for package in installed if package.files]
+    by_key = {package.key: package for package in installed}
+    needs = [need for package in native for need in requirements.needs_of(package, by_key)]
+    found = list(_overwritten(native, needs))
+    # Uninstalling and installing again, which mends an overwritten file, mends the others too.
+    contested = {name for finding in found for name in finding.conflict.packages}
+    for package in native:
+        if not contested or package.name not in contested:
+            found += _missing(package)
+            found += _damaged(package)
+    violated = [
+        each for each in needs if each.is_violated and each.provider and each.provider.files
+    ]
+    return found + list(map(_violation, violated))
+
+
+def _overwritten(native: Sequence[Package], needs: Sequence[Need]) -> Iterator[Finding]:
+    claims: dict[str, dict[Package, NativeFile]] = defaultdict(dict)
+    for package in native:
+        for file in package.files:
+            claims[os.path.normcase(file.path)][package] = file
+    # Three builds of one project may not all have every file, and are still one contest.
+    contests: dict[frozenset[Package], list[str]] = {}
+    for claim in filter(_is_contested, claims.values()):
+        overlapping = [each for each in contests if not each.isdisjoint(claim)]
+        paths = [path for each in overlapping for path in contests.pop(each)]
+        contests[frozenset(claim).union(*overlapping)] = [*paths, next(iter(claim.values())).path]
+
+    for group, paths in contests.items():
+        rivals = tuple(sorted(group, key=lambda package: package.key))
+        claim = claims[os.path.normcase(paths[0])]
+        on_disk = next((each for each in claim if claim[each].is_as_recorded()), None)
+        names = tuple(package.name for package in rivals)
+        message = f"{' and '.join(map(_titled, rivals))} each installed {_some(paths)}"
+        if on_disk:
+            message += f", and the copy on disk is {on_disk.name}'s"
+        remedy = _keep_one(rivals, _most_wanted(rivals, on_disk, needs))
+        conflict = Conflict("overwritten", "error", tuple(paths), message, remedy, names)
+        yield Finding(("overwritten", rivals), conflict)
+
+
+def _is_contested(claim: dict[Package, NativeFile]) -> bool:
+    hashes = {file.sha256 for file in claim.values()} - {None}
+    sizes = {file.size for file in claim.values()} - {None}
+    return len(hashes) > 1 or len(sizes) > 1
+
+
+def _most_wanted(
+    rivals: Sequence[Package], on_disk: Package | None, needs: Sequence[Need]
+) -> Package:
+    """Choose the package that another requires, or a variant such as "-gpu", or the newcomer."""
+
+    def merit(package: Package) -> tuple[bool, ...]:
+        others = [each for each in rivals if each is not package]
+        is_variant = any(package.key.startswith(f"{other.key}-") for other in others)
+        is_required = any(need.provider is package for need in needs)
+        # The one that a variant is named after gets pulled in by mistake, as a requirement.
+        return is_variant, is_required, package is on_disk
+
+    return max(rivals, key=merit)
+
+
+def _keep_one(rivals: Sequence[Package], kept: Package) -> str:
+    commands = {"wheel": ("pip", "uninstall", "-y"), "conda": ("conda", "remove", "--force")}
+    removals = []
+    for kind, command in commands.items():
+        names = [package.name for package in rivals if package.kind == kind]
+        if names:
+            removals.append(shell_command(*command, *names))
+    install = remedies.reinstall_package(kept.kind, kept.name, kept.version)
+    return f"keep only one of them: {', then '.join([*removals, install])}"
+
+
+def _missing(package: Package) -> Iterator[Finding]:
+    paths = [file.path for file in package.files if files.identity(file.path) is None]
+    if paths:
+        message = f"{_titled(package)} has lost {_some(paths)}"
+        yield _broken(package, "missing-file", paths, message)
+
+
+def _damaged(package: Package) -> Iterator[Finding]:
+    defects = {}
+    for file in package.files:
+        try:
+            if files.identity(file.path):
+                headers.read(file.path)
+        except BadBinary as error:
+            # A package may ship a file for another system, or a placeholder, on purpose.
+            as_recorded = file.is_as_recorded() if error.cause.defect != "forbidden" else True
+            if as_recorded is False or (as_recorded is None and error.cause.defect == "damaged"):
+                defects[file.path] = error.cause.detail
+    if defects:
+        (path, detail), *others = defects.items()
+        more = f", and {len(others)} more of its files are damaged" if others else ""
+        yield damage(package, list(defects), f"{path} {detail}{more}")
+
+
+def damage(package: Package, paths: Sequence[str], detail: str) -> Finding:
+    """Make the finding for a package's unusable files."""
+    return _broken(package, "damaged", paths, f"in {_titled(package)}, {detail}")
+
+
+def _broken(package: Package, kind: str, paths: Sequence[str], message: str) -> Finding:
+    remedy = remedies.reinstall_package(package.kind, package.name, package.version)
+    conflict = Conflict(kind, "error", tuple(paths), message, remedy, (package.name,))
+    return Finding((kind, package), conflict)
+
+
+def _violation(need: Need) -> Finding:
+    assert need.provider is not None
+    names = need.dependent.name, need.provider.name
+    message = remedies.describe_violation(need)
+    conflict = Conflict("requirement", "warning", (), message, remedies.for_violation(need), names)
+    return Finding(violation_root(need), conflict)
+
+
+def violation_root(need: Need) -> tuple[str, ...]:
+    """Return the root of all that a violated requirement causes."""
+    return "requirement", need.dependent.key, need.provider.key if need.provider else ""
+
+
+def _titled(package: Package) -> str:
+    return f"{package.name} {package.version}"
+
+
+def _some(paths: Sequence[str]) -> str:
+    return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"

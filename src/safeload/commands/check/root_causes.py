@@ -1,0 +1,163 @@
+"""Traces a failure in a child back to its root cause among the installed packages."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Sequence
+
+from ... import catalog
+from ...advice import absences, explain
+from ...base import causes, paths
+from ...base.results import Conflict
+from ...catalog import requirements
+from ...catalog.packages import Holding, Package
+from ...engine.host import dependencies_first
+from ...engine.verdict import Verdict
+from ...system import headers, loader
+from . import records
+from .findings import Finding
+
+_NO_DRIVER = "no driver"
+
+
+class RootCauses:
+    """The installed packages, and the faults that their records show."""
+
+    def __init__(self, installed: Sequence[Package], from_records: Sequence[Finding]) -> None:
+        self._from_records = from_records
+        self._by_key = {package.key: package for package in installed}
+        self._by_name = {package.name: package for package in installed if package.files}
+        self._files = {
+            _key(file.path): Holding(each, file) for each in installed for file in each.files
+        }
+        self._file_faults: dict[str, Hashable] = {}  # by a file's path, and by its name
+        self._package_faults: dict[Package, Hashable] = {}
+        for finding in from_records:
+            if finding.conflict.severity == "error":
+                for path in finding.conflict.paths:
+                    self._file_faults[_key(path)] = finding.root
+                    self._file_faults[loader.name_key(os.path.basename(path))] = finding.root
+                for name in finding.conflict.packages:
+                    self._package_faults.setdefault(self._by_name[name], finding.root)
+
+    def owner_of(self, path: str) -> Holding | None:
+        """Return the package that has recorded a file, and its record of that file."""
+        return self._files.get(_key(path))
+
+    def required_by(self, package: Package) -> list[Package]:
+        """List all that a package requires, directly or not, each before what it requires."""
+
+        def providers(dependent: Package) -> list[Package]:
+            needs = requirements.needs_of(dependent, self._by_key)
+            return [need.provider for need in needs if need.provider]
+
+        return dependencies_first([package], providers)[-2::-1]
+
+    def records_concerning(
+        self, chosen: Sequence[Package], found: Sequence[Finding]
+    ) -> list[Finding]:
+        """Pick the records' findings that name a chosen package, or that explain a failure."""
+        names, roots = {package.name for package in chosen}, {finding.root for finding in found}
+        return [
+            finding
+            for finding in self._from_records
+            if finding.root in roots or not names.isdisjoint(finding.conflict.packages)
+        ]
+
+    def is_known(self, root: Hashable) -> bool:
+        """Say whether a root is the lack of a driver, or a fault that the records show."""
+        return root == _NO_DRIVER or any(root == each.root for each in self._from_records)
+
+    def fault_of(self, package: Package) -> Hashable:
+        """Return the root of a fault in the files of a package, or of one that it requires."""
+        if not self._package_faults:
+            return None
+        roots = map(self._package_faults.get, [package, *self.required_by(package)])
+        return next(filter(None, roots), None)
+
+    def finding_for(
+        self, verdict: Verdict, package: Package, kind: str, severity: str, occasion: str
+    ) -> Finding:
+        """Turn a failed load into a finding. `occasion` starts the message."""
+        path, cause = verdict.candidate.path, verdict.symptom
+        if isinstance(cause, causes.HostOnlySymbol):  # this process has no part in a check
+            cause = causes.UndefinedSymbol(path, cause.symbol)
+            verdict = verdict._replace(cause=cause)
+        blamed = _blamed_file(cause) or path
+        corruption = self._corruption(cause, blamed)
+        if corruption:
+            return corruption
+
+        explanation = explain(verdict)
+        problem = explanation.problem
+        if path not in problem and not problem.startswith(blamed):
+            problem = f"{path}: {problem}"
+        remedy = explanation.remedy or f"use another version or build of {package.name}"
+        if isinstance(cause, causes.ChildDeath) and cause.status == "timeout":
+            remedy = "if it is only slow, raise SAFELOAD_TIMEOUT"
+        root = self._root_of(cause, blamed, explanation.status)
+        if root == _NO_DRIVER:
+            kind, severity = "load-failed", "note"
+        # An absent library has no path, so its name stands for it in a baseline.
+        absent = [cause.name] if isinstance(cause, causes.MissingDependency) else []
+        held = self.owner_of(blamed)
+        names = tuple(dict.fromkeys([package.name, *([held.package.name] if held else [])]))
+        conflict = Conflict(
+            kind, severity, (blamed, *absent), f"{occasion}: {problem}", remedy, names
+        )
+        if isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK:
+            return Finding(root, conflict, package, fate=cause.fate)  # no file is to blame
+        return Finding(root, conflict, package)
+
+    def _root_of(self, cause: causes.Cause | None, blamed: str, status: str) -> Hashable:
+        suspects = [_key(blamed)]
+        if isinstance(cause, causes.MissingDependency):
+            if catalog.is_driver(cause.name):
+                return _NO_DRIVER
+            suspects += [loader.name_key(cause.name), _key(cause.name)]
+        elif isinstance(cause, causes.UndefinedSymbol):
+            binary = headers.try_read(blamed)
+            suspects += map(loader.name_key, binary.needed if binary else ())
+        for suspect in suspects:
+            if suspect in self._file_faults:
+                return self._file_faults[suspect]
+
+        held = self.owner_of(blamed)
+        if held and held.package in self._package_faults:
+            return self._package_faults[held.package]
+        violation = None
+        if isinstance(cause, causes.MissingDependency):
+            violation = absences.violation_behind(cause)
+        elif isinstance(cause, causes.UndefinedSymbol):
+            violation = requirements.violation_behind(blamed, cause.provider)
+        if violation:
+            return records.violation_root(violation)
+        if isinstance(cause, causes.MissingDependency):
+            return status, cause.name
+        if isinstance(cause, causes.UndefinedSymbol):  # one library that is too old lacks many
+            return status, cause.provider or (held.package if held else blamed)
+        return status, blamed
+
+    def _corruption(self, cause: causes.Cause | None, blamed: str) -> Finding | None:
+        """Hash a file that has crashed. Only now does it matter that it differs from its record."""
+        held = self.owner_of(blamed)
+        is_crash = isinstance(cause, causes.ChildDeath | causes.StartupException)
+        if held is None or not is_crash or held.package in self._package_faults:
+            return None
+        if held.file.is_as_recorded() is False:
+            detail = f"{blamed} does not load, and is no longer the file that was installed"
+            return records.damage(held.package, [blamed], detail)
+        return None
+
+
+def _blamed_file(cause: causes.Cause | None) -> str | None:
+    match cause:
+        case causes.BadFile() | causes.ChildDeath() | causes.NoRoom():
+            return cause.file
+        case causes.MissingDependency() | causes.UndefinedSymbol():
+            return cause.dependent
+    return None
+
+
+def _key(path: str) -> str:
+    return os.path.normcase(paths.absolute(path))

@@ -1,0 +1,97 @@
+"""The `safeload` command. Exit status: 0 fine, 1 a problem was found, 2 wrong usage."""
+
+from __future__ import annotations
+
+import argparse
+import errno
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ... import __version__
+from ...base.errors import SafeloadError
+from ...catalog.vendors.nvidia.layouts import FILES
+from . import check, doctor, simple
+from .terminal import Terminal
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    options = _parser().parse_args(arguments)
+    terminal = Terminal(options.json)
+    try:
+        try:
+            is_fine = options.run(options, terminal)
+        except (SafeloadError, ValueError) as error:
+            terminal.fail(error)
+            return 2 if isinstance(error, ValueError) else 1
+        finally:
+            terminal.progress("")
+            if sys.stdout:
+                sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except OSError as error:
+        # Windows reports a closed pipe as EINVAL.
+        if not isinstance(error, BrokenPipeError) and error.errno != errno.EINVAL:
+            print(f"safeload: {error}", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush fails again
+        return 1
+    return 0 if is_fine else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="safeload", description="Check native libraries without risking a process."
+    )
+    parser.add_argument("--version", action="version", version=f"safeload {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    summary = "run an unchanged program, and guard every native load of its Python code"
+    sub = subparsers.add_parser("run", help=summary, description=summary)
+    sub.add_argument("--strict", action="store_true", default=None, help="open only what passed")
+    sub.add_argument("--timeout", type=float, metavar="SECONDS", help="for each load")
+    sub.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARG...]")
+    sub.set_defaults(run=simple.run, json=False)
+
+    def command(name: str, function: object, summary: str) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(name, help=summary, description=summary)
+        sub.add_argument("--json", action="store_true", help="print JSON, and nothing else")
+        sub.set_defaults(run=function)
+        return sub
+
+    def repeatable(sub: argparse.ArgumentParser, flag: str, **details: Any) -> None:
+        sub.add_argument(flag, action="append", default=[], **details)
+
+    sub = command("check", check.run, "check every installed package that has native files")
+    sub.add_argument("packages", nargs="*", metavar="PACKAGE", help="check only these")
+    sub.add_argument("--strict", action="store_true", default=None, help="fail on a warning")
+    sub.add_argument("--against", metavar="FILE", help="fail only on what this report lacks")
+
+    sub = command("doctor", doctor.run, "probe every NVIDIA library here, and report problems")
+    repeatable(sub, "--import", dest="modules", metavar="MODULE", help="import it in a child")
+
+    probe = command("probe", simple.probe, "say whether libraries would load, and why not")
+    probe.add_argument("targets", nargs="+", metavar="TARGET", help="a name, a file or a folder")
+    probe.add_argument("--timeout", type=float, metavar="SECONDS", help="for each candidate")
+    probe.add_argument("--strict", action="store_true", default=None, help="fail on a hazard")
+    probe.add_argument("--recursive", action="store_true", help="look into subfolders too")
+
+    find = command("find", simple.find, "print the path that would be tried first")
+    find.add_argument("target", metavar="TARGET", help="a name or a soname")
+    find.add_argument("--kind", choices=["library", *FILES], default="library")
+    find.add_argument("--all", action="store_true", help="print every candidate, best first")
+
+    for sub in (probe, find):
+        repeatable(sub, "--search", metavar="FOLDER", help="look for libraries here first")
+        sub.add_argument("--cuda", type=int, metavar="MAJOR", help="take only this CUDA major")
+
+    for sub in (
+        command("loaded", simple.loaded, "list the libraries in a running process"),
+        command("conflicts", simple.conflicts, "report the conflicts in a running process"),
+    ):
+        sub.add_argument("--pid", type=int, metavar="N", help="the process (default: this one)")
+    return parser

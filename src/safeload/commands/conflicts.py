@@ -1,0 +1,111 @@
+"""Works out the conflicts among a process's libraries, from their files."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from .. import catalog
+from ..base.files import Identity
+from ..base.results import Conflict, Module
+from ..catalog import ImporterOf, MayRun
+from ..engine.host import HostSnapshot
+from ..system import headers, loader
+from ..system.binary import BadBinary, Binary
+
+
+def conflicts_among(
+    modules: Sequence[Module], importer_of: ImporterOf, may_run: MayRun = lambda binary: True
+) -> list[Conflict]:
+    """List the conflicts among libraries that are given in load order. Errors come first."""
+    # The file at a replaced path says nothing about the library that is loaded.
+    read = [headers.try_read(module.path) for module in modules if not module.deleted]
+    binaries = [binary for binary in read if binary]
+    found = [
+        *_broken_bindings(binaries, importer_of),
+        *catalog.process_conflicts(binaries, may_run),
+        *_duplicates(binaries),
+        *_replaced(modules),
+    ]
+    found = list(map(with_packages, dict.fromkeys(found)))
+    return sorted(found, key=lambda conflict: conflict.severity != "error")
+
+
+def conflicts_of_process(pid: int, modules: Sequence[Module]) -> list[Conflict]:
+    """List the conflicts among the libraries of this process, or of another."""
+    if pid == os.getpid():
+        return conflicts_among(modules, HostSnapshot.take().importer_of)
+    return conflicts_among(modules, lambda path: None, partial(_is_trusted, pid))
+
+
+def _is_trusted(pid: int, binary: Binary) -> bool:
+    """Say whether a file of another process may run here. Another user's own code must not."""
+    if sys.platform == "win32":
+        return True
+    with suppress(OSError):
+        user = os.geteuid()
+        return os.stat(f"/proc/{pid}").st_uid == user or os.stat(binary.path).st_uid in (0, user)
+    return False
+
+
+def conflicts_in(snapshot: HostSnapshot) -> list[Conflict]:
+    """List the conflicts in a child, whose snapshot has the import that loaded each library."""
+    importers = {library.file: library.importer for library in snapshot.loaded}
+    return conflicts_among([library.to_module() for library in snapshot.loaded], importers.get)
+
+
+def with_packages(conflict: Conflict) -> Conflict:
+    """Add to a conflict the packages that own its files."""
+    owners = filter(None, map(catalog.owner_of_path, conflict.paths))
+    return conflict._replace(packages=tuple(dict.fromkeys(owner.name for owner in owners)))
+
+
+def _broken_bindings(binaries: Sequence[Binary], importer_of: ImporterOf) -> Iterator[Conflict]:
+    providers: dict[str, Binary] = {}
+    for binary in binaries:
+        if binary.soname:
+            providers.setdefault(loader.name_key(binary.soname), binary)
+    in_catalog = [key for key in providers if catalog.by_file_name(key)]
+
+    for dependent in binaries:
+        parts = [key for key in in_catalog if catalog.is_part_of(key, dependent)]
+        keys = dict.fromkeys([*map(loader.name_key, dependent.needed), *parts])
+        bindings = [(dependent, providers[key]) for key in keys if key in providers]
+        with suppress(BadBinary):  # a symbol table is damaged, or has changed since it was loaded
+            yield from catalog.binding_conflicts(bindings, importer_of)
+
+
+def _duplicates(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    copies: dict[str, dict[Identity, Binary]] = defaultdict(dict)
+    for binary in binaries:
+        # An extension module's name does not parse as a library's, and many share one.
+        if binary.soname and loader.parse_name(binary.soname):
+            copies[loader.name_key(binary.soname)].setdefault(binary.identity, binary)
+    for soname, files in copies.items():
+        entry = catalog.by_file_name(soname)
+        is_expected = entry and catalog.vendor_of(entry).are_companions(list(files.values()))
+        if len(files) > 1 and not is_expected:
+            yield catalog.warning(
+                "duplicate",
+                list(files.values()),
+                f"{len(files)} different files are loaded as {soname}, and each has its own state",
+                "remove all but one, or have every user load it by name instead of by path",
+            )
+
+
+def _replaced(modules: Sequence[Module]) -> Iterator[Conflict]:
+    for module in modules:
+        if module.deleted:
+            new_file = headers.try_read(module.path)
+            fate = f"replaced on disk by {catalog.describe(new_file)}" if new_file else "deleted"
+            yield Conflict(
+                "replaced",
+                "warning",
+                (module.path,),
+                f"{module.path} was {fate} after it was loaded",
+                "restart the process, so that what it loads later fits what it has",
+            )

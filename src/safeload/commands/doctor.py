@@ -1,0 +1,265 @@
+"""What `safeload doctor` finds. Each `to_dict` gives its part of the JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from .. import catalog
+from ..advice import attempts_for, explain
+from ..already_loaded import LoadedLibrary
+from ..base import files
+from ..base.causes import ChildDeath, ImportRaised, MissingDependency
+from ..base.results import Candidate, Conflict, Module
+from ..catalog import environment, search
+from ..catalog.owners import Owner
+from ..catalog.packages import Package
+from ..catalog.vendors.nvidia import driver, libraries
+from ..engine import request
+from ..engine.import_trial import ImportTrial, check_name
+from ..engine.request import Request
+from ..engine.verdict import Verdict
+from ..guarding.imports import exception_of
+from ..system import headers
+from ..system.binary import Binary
+from . import driver_faults, locate
+from .check import findings, records
+from .conflicts import conflicts_among, conflicts_in, with_packages
+from .probes import ProbeReport
+from .series import ImportSeries, Leftovers, exit_hazard
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One file of a library."""
+
+    path: str | None = None
+    found_via: str | None = None
+    version: str | None = None
+    cuda: int | None = None
+    package: str | None = None
+
+    @classmethod
+    def read(cls, path: str, found_via: str) -> Copy:
+        """Describe a file without running it."""
+        binary = headers.try_read(path)
+        if binary is None:
+            return cls(path, found_via)
+        owner = catalog.owner_of(binary)
+        package = owner.name if owner else None
+        return cls(path, found_via, catalog.version_of(binary), catalog.cuda_of(binary), package)
+
+
+@dataclass(frozen=True)
+class LibraryReport:
+    """A library's usable copy if it has one, the probes, and the copies that were not reached."""
+
+    name: str
+    chosen: Copy | None
+    probe: ProbeReport = field(default_factory=ProbeReport)
+    shadowed: Sequence[Copy] = ()
+
+    @property
+    def expected_failure(self) -> Verdict | None:
+        """A failure that any healthy machine with these packages and no GPU would have too."""
+        entry = libraries.by_name(self.name)
+        is_optional = entry is not None and entry.is_optional
+        for verdict in self.probe.verdicts:
+            if _lacks_driver(verdict):
+                return verdict
+            if is_optional and explain(verdict).status == "missing-dependency":
+                return verdict
+        return None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the library has neither a usable copy nor an expected failure."""
+        return self.chosen is None and self.expected_failure is None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return an item of "libraries"."""
+        return {
+            "name": self.name,
+            **self.probe.to_dict(),
+            "ok": self.chosen is not None,
+            **asdict(self.chosen or Copy()),
+            "shadowed": [asdict(copy) for copy in self.shadowed],
+        }
+
+
+def _lacks_driver(verdict: Verdict) -> bool:
+    return isinstance(verdict.cause, MissingDependency) and catalog.is_driver(verdict.cause.name)
+
+
+@dataclass(frozen=True)
+class ImportReport:
+    """How one import went. It has verdicts only if it failed, and native code had a part."""
+
+    module: str
+    error: str | None = None
+    verdicts: Sequence[Verdict] = ()
+    output: str = ""  # the last of what the import printed
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return an item of "imports"."""
+        attempts = [attempt.to_dict() for attempt in attempts_for(self.verdicts)]
+        return {
+            "module": self.module,
+            "ok": not self.error,
+            "error": self.error,
+            "attempts": attempts,
+            "output": self.output,
+        }
+
+
+@dataclass(frozen=True)
+class DoctorReport:
+    """Everything that one run of `doctor` found."""
+
+    libraries: Sequence[LibraryReport]
+    problems: Sequence[Conflict]
+    imports: Sequence[ImportReport] = ()
+    driver_path: str | None = field(default_factory=driver.library)
+    driver_version: str | None = field(default_factory=driver.version)
+    driver_cuda: str | None = field(default_factory=lambda: driver.newest_cuda(driver.library()))
+
+    @property
+    def ok(self) -> bool:
+        """Whether no library and no import failed, and no problem is an error."""
+        return not (
+            any(library.has_failed for library in self.libraries)
+            or any(each.error for each in self.imports)
+            or any(problem.severity == "error" for problem in self.problems)
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the whole JSON value."""
+        return {
+            "ok": self.ok,
+            "driver": {
+                "path": self.driver_path,
+                "version": self.driver_version,
+                "cuda": self.driver_cuda,
+            },
+            "imports": [each.to_dict() for each in self.imports],
+            "libraries": [library.to_dict() for library in self.libraries],
+            "problems": [problem.to_dict() for problem in self.problems],
+        }
+
+
+# `safeload doctor`: probes each of NVIDIA's libraries that this environment has.
+
+
+def examine_machine(probe_all: Callable[[Sequence[Request]], list[ProbeReport]]) -> DoctorReport:
+    """Report on every library that is found or pinned, and on the driver."""
+    requests, found = [], []
+    for entry in libraries.LIBRARIES:
+        wanted = request.parse(entry.name)
+        copies = list(search.in_search_order(wanted.target, ()))
+        if copies or wanted.target.file:
+            requests.append(wanted)
+            found.append(copies)
+    reports = list(map(_library_report, requests, found, probe_all(requests)))
+    in_use = _files_in_use(reports)
+    # Errors of binding are left to the probes, which have chosen each library's dependencies.
+    modules = [Module(each.path, each.soname, False) for each in in_use]
+    among = conflicts_among(modules, importer_of=lambda path: None, may_run=lambda binary: False)
+    problems = [
+        *driver_faults.of_machine(in_use),
+        *_wheel_problems(),
+        *[conflict for conflict in among if conflict.severity == "warning"],
+        *map(with_packages, locate.header_conflicts(in_use)),
+    ]
+    return DoctorReport(reports, sorted(problems, key=lambda each: each.severity != "error"))
+
+
+def _wheel_problems() -> list[Conflict]:
+    """Compare NVIDIA's packages with their records, and with what other packages require."""
+    installed = environment.packages()
+    nvidias = {package.name for package in installed if _is_nvidias(package)}
+    found = findings.merge(records.examine(installed))
+    return [problem for problem in found if not nvidias.isdisjoint(problem.packages)]
+
+
+def _is_nvidias(package: Package) -> bool:
+    entries = filter(None, [libraries.by_file_name(file.name) for file in package.files])
+    owner = Owner(package.kind, package.key, "", "")
+    return any(catalog.vendor_of(entry).ships(owner, entry) for entry in entries)
+
+
+def _library_report(wanted: Request, found: list[Candidate], probe: ProbeReport) -> LibraryReport:
+    chosen = None
+    if probe.ok:
+        verdict = probe.verdicts[-1]
+        chosen = Copy.read(verdict.candidate.path, verdict.candidate.found_via)
+        chosen = replace(chosen, version=verdict.version)  # which the library may have reported
+    tried = {files.identity(verdict.candidate.path) for verdict in probe.verdicts}
+    untried = [candidate for candidate in found if files.identity(candidate.path) not in tried]
+    shadowed = [Copy.read(candidate.path, candidate.found_via) for candidate in untried]
+    return LibraryReport(wanted.target.name, chosen, probe, shadowed)
+
+
+def _files_in_use(reports: Sequence[LibraryReport]) -> list[Binary]:
+    paths = [report.chosen.path for report in reports if report.chosen and report.chosen.path]
+    return [binary for binary in map(headers.try_read, paths) if binary]
+
+
+# `safeload doctor --import`: imports modules in a fresh process, and reports on that process.
+
+
+def examine_imports(
+    names: Sequence[str], timeout: float, show_progress: Callable[[str], None]
+) -> DoctorReport:
+    """Import modules in order, and report on a process that has all those that import."""
+    for name in names:
+        check_name(name)
+    with Leftovers() as leftovers, ImportSeries(timeout, leftovers) as series:
+        imports = [_try_import(series, name, show_progress) for name in names]
+        snapshot = series.snapshot()
+        problems = conflicts_in(snapshot)
+        show_progress("exiting")
+        if series.exit():
+            problems += _exit_problems(series, leftovers)
+    return DoctorReport(_nvidia_libraries_among(snapshot.loaded), problems, imports)
+
+
+def _try_import(
+    series: ImportSeries, name: str, show_progress: Callable[[str], None]
+) -> ImportReport:
+    show_progress(f"importing {name}")
+    trial = ImportTrial(name)
+    verdict = series.try_import(trial)
+    if verdict.passed:
+        return ImportReport(name, output=verdict.output)
+
+    show_progress(f"finding out why {name} failed")
+    if isinstance(verdict.cause, ImportRaised):
+        verdicts = trial.swallowed_failures(verdict, series.snapshot())
+    else:
+        verdicts = [trial.find_culprit(verdict, series.snapshot(), series.timeout)]
+    error = exception_of(verdict)
+    if error is None and isinstance(verdict.cause, ChildDeath):
+        error = f"the process {verdict.cause.fate}"
+    return ImportReport(name, error or "the process died", verdicts, verdict.output)
+
+
+def _exit_problems(failing: ImportSeries, leftovers: Leftovers) -> list[Conflict]:
+    """Name the first import after which a normal exit fails."""
+    with ImportSeries(failing.timeout, leftovers) as series:
+        for name in failing.imported:
+            series.try_import(ImportTrial(name))
+            death = series.exit()
+            if death:
+                paths = [path for path, owner in series.importers.items() if owner == name]
+                return [exit_hazard(name, death, paths)]
+    return []
+
+
+def _nvidia_libraries_among(loaded: Sequence[LoadedLibrary]) -> list[LibraryReport]:
+    reports = []
+    for library in loaded:
+        entry = libraries.by_file_name(library.key)
+        if entry and not entry.is_part:
+            reports.append(LibraryReport(entry.name, Copy.read(library.file, "loaded")))
+    return reports

@@ -1,0 +1,213 @@
+"""Whether the driver can serve a set of libraries. This is only reported, and stops no load."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+from ..advice import explain
+from ..base import files, paths
+from ..base.causes import CheckFailed, ChildDeath
+from ..base.record import Record
+from ..base.results import Conflict
+from ..base.text import numbers_in
+from ..catalog import describe
+from ..catalog.search import is_stub
+from ..catalog.vendors.nvidia import driver, libraries, release
+from ..engine import driver_calls
+from ..engine.verdict import Verdict
+from ..system import headers, loader
+from ..system.binary import BadBinary, Binary
+
+_NIXOS_FOLDER = "/run/opengl-driver/lib"  # programs there have it in their RUNPATH
+
+
+def of_machine(binaries: Sequence[Binary] = ()) -> Iterator[Conflict]:
+    """Start this machine's driver in a child, and say whether it can run some libraries."""
+    path = driver.library()  # unlike the search, this would take a stub, as the system loader does
+    if path is None:
+        yield from conflicts(binaries, lambda library: True)
+    else:
+        yield from _of_driver_at(path, binaries)
+
+    for_linking = loader.resolve("libcuda.so")  # some programs open the driver by this name
+    if for_linking and is_stub(for_linking) and not (path and is_stub(path)):
+        advice = for_stub(for_linking)._replace(severity="warning")
+        yield _conflict(for_linking, for_linking, advice)
+
+
+def _of_driver_at(path: str, binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    try:
+        own = headers.read(path)
+    except BadBinary as error:
+        yield Conflict("driver", "error", (path,), str(error), REINSTALL)
+        return
+    others = [each for each in binaries if each.identity != own.identity]
+    yield from conflicts([own, *others], lambda library: True, always_start=True)
+
+    folder = os.path.dirname(path)
+    if loader.resolve(driver.SONAME) is None and folder != _NIXOS_FOLDER:
+        problem = "is not where the system loader looks, so opening it by name fails"
+        yield _conflict(path, path, Advice(problem, loader.how_to_add(folder), "warning"))
+
+
+def _conflict(path: str, description: str, advice: Advice) -> Conflict:
+    message = f"{description} {advice.problem}"
+    return Conflict("driver", advice.severity, (path,), message, advice.remedy)
+
+
+def conflicts(
+    binaries: Sequence[Binary], may_run: Callable[[Binary], bool], always_start: bool = False
+) -> Iterator[Conflict]:
+    """Yield a conflict for a driver that cannot start, or that is too old.
+
+    Without `always_start`, a driver is started only if its file's name leaves a doubt.
+    """
+    drivers = libraries.named(binaries, "cuda")
+    for library in drivers[:1] if is_wsl_pair(drivers) else drivers:
+        advice = _startup_problem(library, may_run, always_start)
+        if advice:
+            yield _conflict(library.path, describe(library), advice)
+
+    path = drivers[0].path if drivers else driver.library()
+    for major, binary in release.first_of_each_major(binaries).items():
+        too_old = driver.too_old_for(major, path, lambda: all(map(may_run, drivers[:1])))
+        if too_old:
+            branch = driver.BRANCHES.get(major, f"{max(driver.BRANCHES.values())} or later")
+            yield Conflict(
+                "driver",
+                "error",
+                tuple(each.path for each in (binary, *drivers[:1])),
+                f"{describe(binary)} is for CUDA {major}, which {too_old} cannot run",
+                f"upgrade the driver to branch {branch}, or install packages for an older CUDA",
+            )
+
+
+def is_wsl_pair(copies: Sequence[Binary]) -> bool:
+    """Say whether these are WSL's shim and the real driver, which the shim loads."""
+    return len(copies) == 2 and any("/wsl/drivers/" in paths.real(each.path) for each in copies)
+
+
+def _startup_problem(
+    library: Binary, may_run: Callable[[Binary], bool], always_start: bool
+) -> Advice | None:
+    path = library.path
+    if is_stub(path):
+        return for_stub(path)
+    version, kernel = driver.version_of(path), driver.kernel_version()
+    is_in_doubt = version is None or kernel not in (None, version)
+    if (always_start or is_in_doubt) and may_run(library):
+        return for_start(driver_calls.start(path), path)
+    # A library that is newer than the kernel's module may be forward compatibility.
+    is_older = version and kernel and numbers_in(version) < numbers_in(kernel)
+    return for_mismatch(path) if is_older else None
+
+
+# What each way in which the driver fails to start means, and what to do about it.
+
+
+class Advice(Record):
+    """One fault of a driver."""
+
+    problem: str  # in words that follow the driver's name
+    remedy: str
+    severity: str = "error"
+
+
+_STUB, _NO_DEVICE, _MISMATCH, _NO_FORWARD_COMPATIBILITY = 34, 100, 803, 804
+REINSTALL = "install the driver again, and reboot"
+_SEE_KERNEL_LOG = "look for NVRM in dmesg; then reload the nvidia_uvm module, or reboot"
+# The other results of cuInit that machines give (cuda.h), each with its meaning and its fix.
+_RESULTS = {
+    2: ("is out of memory", "free some memory, or raise the limit on the address space"),
+    3: ("cannot initialise", _SEE_KERNEL_LOG),
+    46: (
+        "finds the GPU busy or unavailable",
+        "check the compute mode, and other users, in nvidia-smi",
+    ),
+    101: ("is given a GPU that does not exist", "correct CUDA_VISIBLE_DEVICES"),
+    304: ("is refused a system call", "let this sandbox or container use /dev/nvidia* and /proc"),
+    802: ("finds the system not ready", "start nvidia-fabricmanager, in the driver's own version"),
+    805: ("cannot reach the MPS daemon", "start that daemon, or unset CUDA_MPS_PIPE_DIRECTORY"),
+    999: ("meets an unknown error", _SEE_KERNEL_LOG),
+}
+_NVIDIA_ON_PCI, _DISPLAY_CLASS = b"0x10de", b"0x03"
+_WSL_DEVICE, _WSL_DRIVER = "/dev/dxg", "/usr/lib/wsl/lib/libcuda.so.1"
+
+
+def for_start(verdict: Verdict, path: str) -> Advice | None:
+    """Explain what came of calling cuInit in a child. None means that nothing is wrong."""
+    cause = verdict.cause
+    if isinstance(cause, ChildDeath):
+        when = "in cuInit" if cause.check else "while loading it"
+        problem = f"cannot start: the child {cause.fate} {when}"
+        if cause.status == "timeout":
+            slow = "if nvidia-smi answers, the driver may only be slow, so raise SAFELOAD_TIMEOUT"
+            return Advice(problem, f"{slow}; else {_SEE_KERNEL_LOG}")
+        return Advice(problem, REINSTALL)
+    if isinstance(cause, CheckFailed):  # on Windows, ctypes catches a crash in a call
+        return Advice(f"cannot start: {cause.detail} in cuInit", REINSTALL)
+    if cause:
+        return Advice(f"does not load: {explain(verdict).problem}", REINSTALL)
+    result = int(driver_calls.answer_of(verdict) or 0)
+    advice = _for_result(result, path) if result else None
+    if advice is None:
+        return None
+    return advice._replace(problem=f"{advice.problem} (cuInit gives {result})")
+
+
+def _for_result(result: int, path: str) -> Advice | None:
+    if result == _STUB:
+        return for_stub(path)
+    if result == _MISMATCH:
+        return for_mismatch(path)
+    if result == _NO_FORWARD_COMPATIBILITY:
+        problem = "is a compatibility package, and this GPU cannot use one"
+        return Advice(problem, _take_off_path(path))
+    if result == _NO_DEVICE:
+        return _for_no_device(path)
+    unknown = "cannot start", "look that result up in cuda.h, and run nvidia-smi"
+    return Advice(*_RESULTS.get(result, unknown))
+
+
+def for_stub(path: str) -> Advice:
+    """Explain a stub that stands in the driver's place."""
+    return Advice("is a stub for linking against, not the driver", _take_off_path(path))
+
+
+def for_mismatch(path: str) -> Advice:
+    """Explain a driver library of another version than the kernel's module."""
+    problem = f"does not fit the kernel's driver ({driver.kernel_version() or 'unknown'})"
+    folders = os.path.dirname(paths.real(path)).split(os.sep)
+    if any(folder.endswith("compat") for folder in folders):
+        return Advice(problem, _take_off_path(path))
+    return Advice(problem, f"reboot if the driver has been upgraded; else {_take_off_path(path)}")
+
+
+def _for_no_device(path: str) -> Advice | None:
+    """Explain a driver that sees no GPU. On a machine that has none, that is no fault."""
+    has_wsl_gpu = os.path.exists(_WSL_DEVICE) and os.path.exists(_WSL_DRIVER)
+    if not has_wsl_gpu and not _has_gpu_on_bus():
+        return None
+    if has_wsl_gpu and files.identity(path) != files.identity(_WSL_DRIVER):
+        remedy = "remove the Linux driver, or put /usr/lib/wsl/lib first on LD_LIBRARY_PATH"
+        return Advice("sees no GPU, and hides WSL's own driver", remedy)
+    # CUDA reads the list up to its first invalid entry, and any working machine has a GPU 0.
+    first_visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+    if first_visible != "0":
+        problem = "sees no GPU, because CUDA_VISIBLE_DEVICES hides them"
+        return Advice(problem, "unset it, if that is not meant", "warning")
+    remedy = "load the nvidia kernel module; in a container, also give it access to the GPU"
+    return Advice("sees no GPU, although this machine has one", remedy)
+
+
+def _has_gpu_on_bus() -> bool:
+    for device in files.expand("/sys/bus/pci/devices", "*"):
+        vendor, kind = (files.contents(os.path.join(device, name)) for name in ("vendor", "class"))
+        if vendor.startswith(_NVIDIA_ON_PCI) and kind.startswith(_DISPLAY_CLASS):
+            return True
+    return bool(files.listing("/proc/driver/nvidia/gpus"))
+
+
+def _take_off_path(path: str) -> str:
+    return f"take {os.path.dirname(path)} off the library path, or remove the file"

@@ -1,0 +1,288 @@
+"""Intercepts the native loads that Python code makes: extension modules, ctypes and cffi.
+
+The guard uses this in the host. A child uses it to record the loads of an import.
+"""
+
+from __future__ import annotations
+
+import _ctypes
+import _imp
+import ctypes
+import functools
+import gc
+import operator
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from importlib import _bootstrap
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from types import ModuleType, SimpleNamespace
+
+from ..base.modules import MAIN_MODULES, top_package
+from ..base.record import Record
+from ..system import native
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# ctypes keeps its own reference to the loading function, under a name that varies by release.
+_CTYPES_FUNCTIONS = (
+    (_ctypes, "dlopen"),
+    (_ctypes, "LoadLibrary"),
+    (ctypes, "_dlopen"),
+    (ctypes, "_LoadLibrary"),
+)
+
+
+def install(intercept: Intercept) -> Callable[[], None]:
+    """Make every load within `with intercept(call)`. Return the function that undoes this."""
+
+    patches, create_dynamic = Patches(), _imp.create_dynamic
+    patches.wrap(_imp, "create_dynamic", intercepted(describe_import, intercept))
+    wrapper = _imp.create_dynamic
+
+    # An init function that warns counts stack frames to find its importer, so an import must have
+    # just as many. This takes the place of the loader's method, and goes around the wrapper.
+    def create_module(loader: ExtensionFileLoader, spec: ModuleSpec) -> object:
+        create = create_dynamic if _imp.create_dynamic is wrapper else _imp.create_dynamic
+        with around(intercept, describe_import, spec):
+            return _bootstrap._call_with_frames_removed(create, spec)  # type: ignore[attr-defined]
+
+    patches.replace(ExtensionFileLoader, "create_module", create_module)
+    for module, name in _CTYPES_FUNCTIONS:
+        patches.wrap(module, name, intercepted(describe_ctypes, intercept))
+    cffi_hooks = CffiHooks(patches, intercept)
+
+    def uninstall() -> None:
+        cffi_hooks.stop_waiting()
+        patches.undo()
+
+    return uninstall
+
+
+# What a load asks of the system loader, worked out from the arguments of its Python call.
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import FrameType
+    from typing import Any
+
+
+class Call(Record):
+    """One call of the system loader."""
+
+    name: str  # a path, or a name for the loader to search for
+    flags: int
+    module: str | None = None  # the name of the extension module, if this is an import
+    importer: str | None = None  # the top-level package whose import makes the call
+
+    @property
+    def arguments(self) -> tuple[bytes, int]:
+        """The arguments for `native.open_as`."""
+        return os.fsencode(self.name), self.flags
+
+
+Intercept = Callable[[Call], AbstractContextManager[object]]  # the original call is made within
+
+
+def around(
+    intercept: Intercept, describe: Callable[..., Call], *arguments: Any, **keywords: Any
+) -> AbstractContextManager[object]:
+    """Return the context for a load whose arguments `describe` understands."""
+    try:
+        call = describe(*arguments, **keywords)
+    except (TypeError, ValueError, AttributeError):
+        return nullcontext()  # it names no file, or the original will refuse its arguments
+    return intercept(call)
+
+
+def intercepted(describe: Callable[..., Call], intercept: Intercept) -> Callable[..., Any]:
+    """Return the replacement for a loading function."""
+
+    def replacement(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        with around(intercept, describe, *arguments, **keywords):
+            return original(*arguments, **keywords)
+
+    return replacement
+
+
+def describe_import(spec: ModuleSpec, file: object = None) -> Call:
+    """Describe `_imp.create_dynamic`, which creates an extension module."""
+    path = _checked(spec.origin)
+    if not os.path.dirname(path):
+        path = os.path.join(os.curdir, path)
+    flags = native.flags_for("import", path, None)
+    return Call(path, flags, spec.name, top_package(spec.name))
+
+
+def describe_ctypes(name: object, flags: int = 0) -> Call:
+    """Describe the function under `ctypes.CDLL`."""
+    return _describe("ctypes", name, flags)
+
+
+def describe_cffi(name: object, flags: int = 0) -> Call:
+    """Describe the function under `cffi.FFI.dlopen`."""
+    return _describe("cffi", name, flags)
+
+
+def _describe(caller: str, name: object, flags: int) -> Call:
+    text = _checked(name)
+    flags = native.flags_for(caller, text, operator.index(flags))
+    return Call(text, flags, None, _package_being_imported())
+
+
+def _checked(name: Any) -> str:
+    text = os.fsdecode(name)
+    if not text or b"\0" in os.fsencode(text):
+        raise ValueError(text)
+    return text
+
+
+def _package_being_imported() -> str | None:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    name = frame.f_globals.get("__name__") if frame else None
+    if not isinstance(name, str) or name in MAIN_MODULES:
+        return None
+    return top_package(name)
+
+
+# Hooks cffi, whether it is imported already or later.
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
+
+_IN_LINE, _OUT_OF_LINE = "cffi.api", "_cffi_backend"  # the modules of its two FFI classes
+
+
+class _Stop(Exception):
+    """Carries an error past cffi's search, which would catch an OSError and try another file."""
+
+
+class CffiHooks:
+    """An import finder that patches cffi's modules once they have run."""
+
+    def __init__(self, patches: Patches, intercept: Intercept) -> None:
+        self._patches = patches
+        self._load = intercepted(describe_cffi, intercept)
+        self._load_method = intercepted(lambda ffi, *rest: describe_cffi(*rest), intercept)
+        sys.meta_path.insert(0, self)
+        for name in (_IN_LINE, _OUT_OF_LINE):
+            if name in sys.modules:
+                self._patch(name, sys.modules[name])
+
+    def stop_waiting(self) -> None:
+        """Leave the import system."""
+        with suppress(ValueError):
+            sys.meta_path.remove(self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """Find one of cffi's modules as usual, and arrange to patch it."""
+        spec = PathFinder.find_spec(name, path) if name in (_IN_LINE, _OUT_OF_LINE) else None
+        if spec is None:
+            return None
+
+        loader_patch = Patches()
+
+        def run_and_patch(exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
+            exec_module(module)
+            if module.__name__ == name:  # a loader for an archive serves other modules too
+                loader_patch.undo()
+                self._patch(name, module)
+
+        loader_patch.wrap(spec.loader, "exec_module", run_and_patch)
+        return spec
+
+    def _patch(self, name: str, module: ModuleType) -> None:
+        if name == _IN_LINE:
+            self._patches.wrap(module, "_load_backend_lib", self._search)
+        else:
+            self._patches.wrap(getattr(module, "FFI", None), "dlopen", self._load_method)
+
+    def _search(self, search: Callable[..., Any], backend: Any, *arguments: Any) -> Any:
+        """Run cffi's search, which tries a name as it is and then `ctypes.util.find_library`."""
+        notes: list[str] = []
+
+        def load_library(*arguments: Any) -> Any:
+            try:
+                return self._load(backend.load_library, *arguments)
+            except OSError as error:
+                if getattr(error, "_is_blocked_by_guard", False):
+                    raise _Stop(error) from None
+                notes.extend(getattr(error, "__notes__", ()))
+                raise
+
+        try:
+            return search(SimpleNamespace(load_library=load_library), *arguments)
+        except _Stop as stop:
+            raise stop.args[0] from None
+        except OSError as error:  # cffi makes a new error out of the first
+            if notes:
+                vars(error).setdefault("__notes__", notes)
+            raise
+
+
+# Replaces functions, and puts them back.
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_type_modified = ctypes.pythonapi.PyType_Modified
+
+
+class Patches:
+    """The functions that have been replaced."""
+
+    def __init__(self) -> None:
+        self._replaced: list[tuple[object, str, object, object]] = []  # owner, name, old, new
+        self._is_undone = False
+
+    def wrap(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+        """Have a function, if it exists, call `replacement(original, *its own arguments)`."""
+        original = getattr(owner, name, None)
+        if original is None or self._is_undone:
+            return
+
+        @functools.wraps(original)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if self._is_undone:  # other code has kept a reference
+                return original(*arguments, **keywords)
+            return replacement(original, *arguments, **keywords)
+
+        self.replace(owner, name, wrapper)
+
+    def replace(self, owner: object, name: str, function: object) -> None:
+        """Put a function in the place of another."""
+        self._replaced.append((owner, name, getattr(owner, name), function))
+        _set(owner, name, function)
+
+    def undo(self) -> None:
+        """Put back each function, unless other code has replaced it again since."""
+        self._is_undone = True
+        while self._replaced:
+            owner, name, original, wrapper = self._replaced.pop()
+            if getattr(owner, name) is wrapper:
+                _set(owner, name, original)
+
+
+def _set(owner: object, name: str, value: object) -> None:
+    if not isinstance(owner, type):
+        setattr(owner, name, value)
+        return
+    # A type that is written in C refuses `setattr`, so this changes its dictionary.
+    (dictionary,) = gc.get_referents(vars(owner))
+    dictionary[name] = value
+    _type_modified(ctypes.py_object(owner))

@@ -1,0 +1,119 @@
+"""Runs a library's code in a child: confined, watched or free.
+
+On Linux a thread can never leave its mode, so each mode needs a thread of its own. The main thread
+serves one mode, since the host most often loads on its main thread. Workers serve the others.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+
+from ..system import child, confinement, native
+from .protocol import CONFINED, FREE, WATCHED
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from ..base.hints import T
+
+
+class Threads:
+    """A child's main thread and its workers."""
+
+    def __init__(self) -> None:
+        self.can_watch = False
+        self._is_mirror = False
+        self._main_mode = FREE
+        self._workers: dict[tuple[str, int | None], _Worker] = {}  # by mode and stack size
+        self._pid = os.getpid()
+
+    def start_mirror(self) -> None:
+        """Start the confined worker. Started after `watch_main`, it would be watched too."""
+        self._is_mirror = True
+        if not self._workers and confinement.release_thread is None:
+            worker = self._workers[CONFINED, None] = _Worker(None)
+            self.can_watch = worker.call(confinement.confine_thread)
+
+    def watch_main(self) -> None:
+        """Watch the main thread for good. That covers the child's exit too."""
+        if self._main_mode != WATCHED:
+            sys.dont_write_bytecode = True
+            confinement.watch_thread()
+            self._main_mode = WATCHED
+
+    def call(self, function: Callable[[], T], mode: str, stack_size: int | None = None) -> T:
+        """Call a function in a mode. Without `stack_size`, it has a main thread's stack."""
+        if self._is_mirror and (mode == FREE or not self.can_watch):
+            child.skip_loaded_destructors()  # in case the code calls `exit`
+        if mode == CONFINED and confinement.release_thread is not None:
+            confinement.confine_thread()
+            try:
+                return function()
+            finally:
+                confinement.release_thread()
+        if (mode, stack_size) == (self._main_mode, None) or self._must_stay_on_this_thread():
+            return function()
+        worker = self._workers.get((mode, stack_size))
+        if worker is None:
+            worker = _Worker(stack_size)
+            if mode != FREE:
+                worker.call(_ENTER_MODE[mode])
+            self._workers[mode, stack_size] = worker
+        return worker.call(function)
+
+    def _must_stay_on_this_thread(self) -> bool:
+        """Recognise a call from a constructor on a worker, or from a fork, which has no workers."""
+        workers = [worker.thread for worker in list(self._workers.values())]
+        return _thread.get_ident() in workers or os.getpid() != self._pid
+
+
+_MAX_STACK = 64 << 20  # unlike the main thread's, a worker's stack is mapped whole
+_ENTER_MODE: dict[str, Callable[[], object]] = {
+    CONFINED: confinement.confine_thread,
+    WATCHED: confinement.watch_thread,
+}
+
+
+class _Worker:
+    """A thread that makes one call at a time.
+
+    It never ends, because a thread's end runs the destructors of its thread-local data.
+    """
+
+    def __init__(self, stack_size: int | None) -> None:
+        self._function: Callable[[], Any] = int
+        self._result: Any = None
+        self._error: BaseException | None = None
+        self._one_caller = _thread.allocate_lock()
+        # These two are signals: one thread releases each, and the other acquires it.
+        self._has_work, self._has_finished = _thread.allocate_lock(), _thread.allocate_lock()
+        self._has_work.acquire()
+        self._has_finished.acquire()
+
+        usual_size = _thread.stack_size(stack_size or min(native.main_stack_size(), _MAX_STACK))
+        try:
+            self.thread = _thread.start_new_thread(self._serve, ())
+        finally:
+            _thread.stack_size(usual_size)
+
+    def call(self, function: Callable[[], T]) -> T:
+        with self._one_caller:
+            self._function = function
+            self._has_work.release()
+            self._has_finished.acquire()
+            if self._error:
+                raise self._error
+            result: T = self._result
+            return result
+
+    def _serve(self) -> None:
+        while self._has_work.acquire():
+            try:
+                self._result, self._error = self._function(), None
+            except BaseException as error:
+                self._error = error
+            self._has_finished.release()

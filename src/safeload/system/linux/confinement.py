@@ -1,0 +1,227 @@
+"""The system calls through which a process affects anything outside itself.
+
+`write` is not among them: a child starts with no descriptor but its own pipes, and cannot get one.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`
+import ctypes
+import errno
+import os
+import struct
+import sys
+
+assert sys.platform != "win32"
+
+import fcntl
+
+from .native import libc
+
+# A call's number on x86-64 and on AArch64. AArch64 lacks the older calls.
+Numbers = tuple[int, int | None]
+
+# By `uname -m`: the position in `Numbers`, and AUDIT_ARCH from <linux/audit.h>.
+ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
+
+ALWAYS: dict[str, Numbers] = {
+    # Making, removing and renaming files
+    "creat": (85, None),
+    "openat2": (437, 437),  # its flags are in memory, which a filter cannot read
+    "truncate": (76, 45),
+    "mkdir": (83, None),
+    "mkdirat": (258, 34),
+    "mknod": (133, None),
+    "mknodat": (259, 33),
+    "link": (86, None),
+    "linkat": (265, 37),
+    "symlink": (88, None),
+    "symlinkat": (266, 36),
+    "rename": (82, None),
+    "renameat": (264, 38),
+    "renameat2": (316, 276),
+    "rmdir": (84, None),
+    "unlink": (87, None),
+    "unlinkat": (263, 35),
+    "mount": (165, 40),
+    "umount2": (166, 39),
+    "io_uring_setup": (425, 425),  # a ring's operations bypass the filter
+    # Changing a file's attributes
+    "chmod": (90, None),
+    "fchmod": (91, 52),
+    "fchmodat": (268, 53),
+    "fchmodat2": (452, 452),
+    "chown": (92, None),
+    "fchown": (93, 55),
+    "lchown": (94, None),
+    "fchownat": (260, 54),
+    "utime": (132, None),
+    "utimes": (235, None),
+    "futimesat": (261, None),
+    "utimensat": (280, 88),
+    "setxattr": (188, 5),
+    "lsetxattr": (189, 6),
+    "fsetxattr": (190, 7),
+    "removexattr": (197, 14),
+    "lremovexattr": (198, 15),
+    "fremovexattr": (199, 16),
+    # Sockets and locks
+    "bind": (49, 200),
+    "listen": (50, 201),
+    "connect": (42, 203),
+    "sendto": (44, 206),
+    "sendmsg": (46, 211),
+    "sendmmsg": (307, 269),
+    "flock": (73, 32),
+    # System V IPC, and message queues
+    "shmget": (29, 194),
+    "shmat": (30, 196),
+    "shmctl": (31, 195),
+    "semget": (64, 190),
+    "semop": (65, 193),
+    "semtimedop": (220, 192),
+    "semctl": (66, 191),
+    "msgget": (68, 186),
+    "msgsnd": (69, 189),
+    "msgrcv": (70, 188),
+    "msgctl": (71, 187),
+    "mq_open": (240, 180),
+    "mq_unlink": (241, 181),
+    # Other processes. The host would not notice if the filter stopped a process of the child's.
+    "fork": (57, None),
+    "vfork": (58, None),
+    "execve": (59, 221),
+    "execveat": (322, 281),
+    "ptrace": (101, 117),
+    "process_vm_writev": (311, 271),
+    "pidfd_send_signal": (424, 424),
+}
+
+# These open a file. Each has the position of its flags argument.
+OPENS: dict[str, tuple[Numbers, int]] = {
+    "open": ((2, None), 1),
+    "openat": ((257, 56), 2),
+    "open_by_handle_at": ((304, 265), 2),
+}
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
+# These signal the process in their first argument. `abort` signals the process itself.
+SIGNALS: dict[str, Numbers] = {
+    "kill": (62, 129),
+    "tgkill": (234, 131),
+    "rt_sigqueueinfo": (129, 138),
+    "rt_tgsigqueueinfo": (297, 240),
+}
+
+SIGACTION: Numbers = (13, 134)
+
+FCNTL: Numbers = (72, 25)
+LOCKING_COMMANDS = (6, 7, 37, 38, 1024)  # F_SETLK, F_SETLKW, their F_OFD_ forms, and F_SETLEASE
+
+# Both start a thread or a process. Only `clone` has its flags where a filter can read them.
+CLONE: Numbers = (56, 220)
+CLONE3: Numbers = (435, 435)
+CLONE_THREAD = 0x10000
+
+
+# A seccomp filter (seccomp(2)). The package's docstring has the contract.
+#
+# A filter binds the thread that installs it, and every thread that this thread starts later.
+
+
+_PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_MODE_FILTER = 22, 38, 2
+_ALLOW, _TRAP, _FAIL_WITH = 0x7FFF0000, 0x30000, 0x50000  # SECCOMP_RET_ALLOW, _TRAP and _ERRNO
+
+# Classic BPF. An instruction is a code, how many to skip if true, how many if false, and a value.
+Instruction = tuple[int, int, int, int]
+_LOAD, _RETURN, _IF_EQUAL, _IF_ANY_BIT = 0x20, 0x06, 0x15, 0x45
+_NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16  # offsets in `struct seccomp_data`
+
+release_thread: None = None
+
+
+def confine_thread() -> bool:
+    """Make the listed calls fail with EPERM. Return True if the filter is in force."""
+    if not _install(_FAIL_WITH | errno.EPERM, may_exec=False):
+        return False
+    # Try the filter. It lets everything through in a 32-bit process on a 64-bit kernel.
+    try:
+        fcntl.flock(0, fcntl.LOCK_UN)
+    except PermissionError:
+        return True
+    return False
+
+
+def watch_thread(may_exec: bool = False) -> None:
+    """Make the listed calls raise SIGSYS, which ends the process."""
+    if not _install(_TRAP, may_exec):
+        raise OSError("the kernel refused a seccomp filter")
+
+
+def _install(action: int, may_exec: bool) -> bool:
+    architecture = ARCHITECTURES.get(os.uname().machine)
+    if architecture is None:
+        return False
+    # The handler gets the signal's number, and so exits with that status and with no core dump.
+    libc().signal(_signal.SIGSYS, libc()._exit)
+    instructions = _program(*architecture, action, may_exec)
+    code = ctypes.create_string_buffer(b"".join([struct.pack("HBBI", *i) for i in instructions]))
+    program = struct.pack("HP", len(instructions), ctypes.addressof(code))  # struct sock_fprog
+    word = ctypes.c_ulong
+    if libc().prctl(_PR_SET_NO_NEW_PRIVS, word(1), word(0), word(0), word(0)):
+        return False
+    return not libc().prctl(_PR_SET_SECCOMP, word(_SECCOMP_MODE_FILTER), program, word(0), word(0))
+
+
+def _program(column: int, architecture: int, action: int, may_exec: bool) -> list[Instruction]:
+    """Build a filter that gives `action` for the listed calls, and allows all others.
+
+    The filter compares the call's number with each listed number in turn. After each comparison
+    comes the rule for that call, which is skipped unless the numbers are equal. Every path through
+    a rule ends in a return.
+    """
+    stop, allow = _return(action), _return(_ALLOW)
+
+    rules = [(ALWAYS["execve"], [allow])] if may_exec else []
+    rules += [(numbers, [stop]) for numbers in ALWAYS.values()]
+    for numbers, position in OPENS.values():
+        writes = (_IF_ANY_BIT, 0, 1, WRITING_FLAGS)
+        rules.append((numbers, [_load_argument(position), writes, stop, allow]))
+    for numbers in SIGNALS.values():
+        is_own_process = (_IF_EQUAL, 0, 1, os.getpid())
+        rules.append((numbers, [_load_argument(0), is_own_process, allow, stop]))
+
+    locking = [_load_argument(1)]
+    for command in LOCKING_COMMANDS:
+        locking += [(_IF_EQUAL, 0, 1, command), stop]
+    rules.append((FCNTL, [*locking, allow]))
+
+    starts_thread = (_IF_ANY_BIT, 0, 1, CLONE_THREAD)
+    rules.append((CLONE, [_load_argument(0), starts_thread, allow, stop]))
+    rules.append((CLONE3, [_return(_FAIL_WITH | errno.ENOSYS)]))  # libc then uses `clone`
+
+    # A library's own handler for SIGSYS would turn a stop into a silent failure. Installing one
+    # seems to succeed, and does nothing.
+    is_for_sigsys, only_reads = (_IF_EQUAL, 0, 3, _signal.SIGSYS), (_IF_EQUAL, 1, 0, 0)
+    ignore = [_load_argument(0), is_for_sigsys, _load_argument(1), only_reads, _return(_FAIL_WITH)]
+    rules.append((SIGACTION, [*ignore, allow]))
+
+    program = [_load(_ARCHITECTURE), (_IF_EQUAL, 1, 0, architecture), allow, _load(_NUMBER)]
+    for numbers, rule in rules:
+        number = numbers[column]
+        if number is not None:
+            program += [(_IF_EQUAL, 0, len(rule), number), *rule]
+    return [*program, allow]
+
+
+def _return(action: int) -> Instruction:
+    return _RETURN, 0, 0, action
+
+
+def _load(offset: int) -> Instruction:
+    return _LOAD, 0, 0, offset
+
+
+def _load_argument(position: int) -> Instruction:
+    """Load the low 32 bits of an argument. Both architectures are little-endian."""
+    return _load(_ARGUMENTS + 8 * position)

@@ -1,0 +1,237 @@
+"""A fork of the host that opens some libraries. It has the host's exact state, and replays nothing.
+
+The fork is made without `os.fork`, so that no fork handler of the host's runs. Everything that the
+fork does is prepared beforehand as a list of C calls; `c_calls` says why. Only `then`, if the
+caller gives one, runs bytecode.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import ctypes
+import gc
+import os
+import stat
+import sys
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import chain, filterfalse, islice
+from operator import itemgetter, methodcaller, neg, not_
+
+assert sys.platform != "win32"
+
+import fcntl
+import resource
+
+from ...base import c_calls
+from ...base.c_calls import call, store
+from ...base.text import numbers_in
+from . import child, native
+from .child import SIGKILL, STDIN_MARK, ProcessState, handler_of, limit_without_core_files
+from .loader import glibc_version
+from .native import libc
+from .process import Pipes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...base.c_calls import Call
+
+_FORK_WITHOUT_HANDLERS = "_Fork"  # since glibc 2.34 and musl 1.2.3
+_SYS_CLONE = {"x86_64": 56, "aarch64": 220}
+_MAX_ERROR = 8192
+
+_pointer, _size, _long = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long
+
+
+class OpenReport(ctypes.Structure):
+    """What the fork sends after each open."""
+
+    _fields_ = (
+        ("handle", _pointer),
+        ("error", ctypes.c_char * _MAX_ERROR),
+        ("state_before", ProcessState),
+        ("state_after", ProcessState),
+        ("float_before", native.FloatEnvironment),
+        ("float_after", native.FloatEnvironment),
+    )
+
+    @classmethod
+    def read(cls, data: bytes) -> OpenReport:
+        """Return the report in some bytes from the fork."""
+        report = cls()
+        memoryview(report).cast("B")[:] = data
+        return report
+
+    def hazards(self) -> list[str]:
+        """List the hazards that the open has shown."""
+        before, after = self.state_before.by_hazard(), self.state_after.by_hazard()
+        changed = [hazard for hazard in before if before[hazard] != after[hazard]]
+        if native.float_mode(bytes(self.float_before)) != native.float_mode(
+            bytes(self.float_after)
+        ):
+            changed.append("floating-point")
+        return changed
+
+
+REPORT_SIZE = ctypes.sizeof(OpenReport)
+
+
+class ForkJob:
+    """What a fork is to do. Give `create` to `Process.start_with`.
+
+    The fork makes each of `opens`, which are a name and dlopen's flags. After each it writes
+    `header` and an OpenReport, and it ends at the first refusal. Then it calls `then` with the
+    descriptors for requests and replies. Without `then`, it runs the destructors of `libraries`.
+    """
+
+    def __init__(
+        self,
+        opens: Sequence[tuple[bytes, int]],
+        header: bytes,
+        libraries: Sequence[child.Library],
+        then: Callable[[int, int], object] | None,
+    ) -> None:
+        self._opens = opens
+        self._header = header
+        self._libraries = libraries
+        self._then = then
+        self._own_pid: list[int] = []  # filled in by the fork
+
+    def create(self, pipes: Pipes, pids: list[int]) -> None:
+        """Make the fork, and append its id to `pids`. Raises OSError if that fails."""
+        host, work = os.getpid(), chain.from_iterable(self._work(pipes))
+        result: list[int] = []  # 0 in the fork. In the host, the fork's id or -1.
+        succeeded = filter((0).__lt__, result)
+        try:
+            c_calls.run(
+                [
+                    call(result.extend, _fork_call()),
+                    chain.from_iterable(map({0: work}.get, result, [()])),  # only in the fork
+                    call(pids.extend, succeeded),
+                    # The fork sets its group too. Whichever comes first, the host can kill it.
+                    map(libc().setpgid, pids, pids),
+                ]
+            )
+        finally:
+            if os.getpid() != host:  # an exception must never carry the fork into the host's code
+                os._exit(1)
+        if not pids:
+            raise OSError("this process cannot fork")
+
+    def _work(self, pipes: Pipes) -> Iterable[Call]:
+        calls = [*self._set_up(pipes)]
+        for name, flags in self._opens:
+            calls += self._open(name, flags, pipes.replies[1].fileno())
+        if self._then:
+            calls.append(call(_run_python, self._then, pipes))
+        else:
+            calls.append(map(methodcaller("__call__"), child.destructors(self._libraries)))
+        return [*calls, call(libc()._exit, 0)]
+
+    def _set_up(self, pipes: Pipes) -> Iterable[Call]:
+        """Yield the calls that cut the fork's ties to the host."""
+        yield call(gc.disable)  # a collection would run the finalisers of the host's objects
+        yield call(self._own_pid.extend, call(os.getpid))
+        yield call(libc().setpgid, 0, 0)
+
+        # The host's handlers would report a crash as the host's own, or clean up after the host.
+        for number in _signal.valid_signals():
+            if handler_of(number) not in (_signal.SIG_DFL, _signal.SIG_IGN):
+                yield call(libc().signal, number, None)
+        yield child.barrier_call()
+        core_limit = (ctypes.c_long * 2)(*limit_without_core_files())
+        yield call(libc().setrlimit, resource.RLIMIT_CORE, core_limit)
+
+        # As in a spawned child, the kernel kills the group when the lifeline's last writer closes.
+        lifeline, writer = (end.fileno() for end in pipes.lifeline)
+        yield map(libc().fcntl, [lifeline], [fcntl.F_SETOWN], map(neg, self._own_pid))
+        yield call(libc().fcntl, lifeline, fcntl.F_SETSIG, SIGKILL)
+        yield call(libc().fcntl, lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        yield call(libc().close, writer)
+
+        yield call(libc().close, 0)
+        yield call(libc().open, os.fsencode(os.devnull), os.O_RDONLY | STDIN_MARK)
+        yield call(libc().dup2, pipes.stdout[1].fileno(), 1)
+        yield call(libc().dup2, pipes.stderr[1].fileno(), 2)
+        yield from _detach_descriptors(own={end.fileno() for end in pipes.all_ends()})
+
+    def _open(self, name: bytes, flags: int, replies: int) -> Iterable[Call]:
+        """Yield the calls that open one library, and report on that."""
+        report = OpenReport()
+        yield from report.state_before.reading_calls()
+        yield call(libc().fegetenv, report.float_before)
+        yield store(report, "handle", call(libc().dlopen, name, flags))
+        yield call(libc().fegetenv, report.float_after)
+        yield call(libc().fesetenv, report.float_before)
+
+        # A constructor may have forked, and that second fork must not answer for this one.
+        yield map(libc()._exit, filterfalse(self._own_pid.__contains__, call(os.getpid)))
+
+        locale = libc().uselocale(None)
+        yield call(libc().uselocale, libc().newlocale(0, b"C", None))  # for an English message
+        errors = filter(None, call(libc().dlerror))
+        yield store(report, "error", map(itemgetter(slice(_MAX_ERROR)), errors))
+        yield call(libc().uselocale, locale)
+
+        yield from report.state_after.reading_calls()
+        yield call(libc().write, replies, self._header, _size(len(self._header)))
+        yield call(libc().write, replies, ctypes.byref(report), _size(REPORT_SIZE))
+        yield map(libc()._exit, filter(None, map(not_, call(getattr, report, "handle"))))
+
+
+def _fork_call() -> Call:
+    """Return a call that forks, and runs no fork handler."""
+    if hasattr(libc(), _FORK_WITHOUT_HANDLERS):
+        return call(libc()[_FORK_WITHOUT_HANDLERS])
+    # Before glibc 2.25, and in musl, `abort` after a raw clone would signal the host.
+    number = _SYS_CLONE.get(os.uname().machine)
+    if number is None or numbers_in(glibc_version() or "") < (2, 25):
+        raise OSError("this C library cannot fork without its fork handlers")
+    return call(libc().syscall, _long(number), _long(_signal.SIGCHLD), None, None, None, None)
+
+
+def _detach_descriptors(own: Collection[int]) -> Iterable[Call]:
+    """Yield the calls that keep the fork from using up or spoiling what the host has open."""
+    null = os.fsencode(os.devnull)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor <= 2 or descriptor in own:
+            continue
+        try:
+            substitutes, offset = _substitutes_for(descriptor)
+        except OSError:
+            continue  # it has been closed since the listing, or has no offset
+        if substitutes is None:
+            continue
+        opened = filter((0).__le__, chain(*substitutes, call(libc().open, null, os.O_RDWR)))
+        copy: list[int] = []
+        yield call(copy.extend, islice(opened, 1))
+        yield map(libc().lseek, copy, [_long(offset)], [os.SEEK_SET])
+        yield map(libc().dup2, copy, [descriptor])
+        yield map(libc().close, copy)
+
+
+def _substitutes_for(descriptor: int) -> tuple[list[Call] | None, int]:
+    """Return the calls that open something better than /dev/null in its place, and its offset.
+
+    None leaves the descriptor as it is, because a device or a folder cannot be replaced.
+    """
+    path, mode = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_mode
+    target = os.readlink(path)
+    if target == "anon_inode:[eventpoll]":
+        return [call(libc().epoll_create1, 0)], 0
+    if target == "anon_inode:[eventfd]":
+        return [call(libc().eventfd, 0, os.O_NONBLOCK)], 0
+    if target.startswith("anon_inode:") or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+        return [], 0
+    if not stat.S_ISREG(mode):
+        return None, 0
+    if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_WRONLY:
+        return [], 0
+    reopen = call(libc().open, os.fsencode(path), os.O_RDONLY)
+    return [reopen], os.lseek(descriptor, 0, os.SEEK_CUR)
+
+
+def _run_python(function: Callable[[int, int], object], pipes: Pipes) -> None:
+    """Call a function with copies of the channel. safeload closes the originals in any fork."""
+    ends = pipes.requests[0], pipes.replies[1], pipes.lifeline[0]
+    requests, replies, _lifeline = [os.dup(end.fileno()) for end in ends]
+    function(requests, replies)

@@ -1,0 +1,325 @@
+"""A child in a process group of its own. The package's docstring has the contract.
+
+gevent and eventlet replace functions of `os`, `select` and `time` with ones that run their event
+loop. gevent's loop reaps every child, and so would take the signal that a child died of. This file
+therefore calls `posix` and libc, which neither of them patches.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import ctypes
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from io import FileIO
+
+assert sys.platform != "win32"
+
+import fcntl
+import posix
+import resource
+
+from ...base import c_calls, files, forks
+from ...base.c_calls import call
+from ...base.record import Record
+from .child import SIGKILL, STDIN_MARK
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+Ending = tuple[int | None, int | None]
+
+_REAP_SECONDS = 5  # a process that is stuck in the kernel must not hold up the host for ever
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.05
+_POLLIN, _POLLOUT = 1, 4
+_SIGILL, _SIGSYS = 4, 31
+_FIRST_PIPE_DESCRIPTOR = 512
+# Most of the kernel's processor flags say nothing about which code can run.
+_INSTRUCTION_SETS = (
+    *("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "aes", "popcnt", "sha"),
+    *("asimd", "sve", "atomics", "bf16", "i8mm", "fphp"),
+)
+
+# Held while pipes are made or closed, so that a fork sees each Process whole.
+_pipes_lock = _thread.RLock()
+_live: set[Process] = set()
+_ppoll = ctypes.CDLL(None).ppoll  # unlike `select`, it takes descriptors past 1023
+_add_reference = ctypes.pythonapi.Py_IncRef
+
+
+class _PollEntry(ctypes.Structure):
+    _fields_ = (("fd", ctypes.c_int), ("events", ctypes.c_short), ("revents", ctypes.c_short))
+
+
+class Pipes(Record):
+    """The pipes between the host and a child. Each is its reading end and its writing end."""
+
+    requests: list[FileIO]
+    replies: list[FileIO]
+    lifeline: list[FileIO]  # the child dies when the host's writing end closes
+    stdout: list[FileIO]
+    stderr: list[FileIO]
+
+    def all_ends(self) -> list[FileIO]:
+        """List both ends of every pipe."""
+        return [*self.requests, *self.replies, *self.lifeline, *self.stdout, *self.stderr]
+
+
+class Process:
+    """A child, and the host's ends of its pipes."""
+
+    def __init__(self) -> None:
+        self._pids: list[int] = []  # the child's, from its start until it is reaped
+        self._files: list[FileIO] = []
+        self._inodes: dict[FileIO, int] = {}  # of the pipes that stay open
+        self._readable: list[FileIO] = []
+        self._unsent = memoryview(b"")
+        self._pause = _FIRST_PAUSE
+
+    def start(self, command: list[str], environment: dict[str, str]) -> None:
+        """Spawn the child."""
+        self.start_with(partial(_spawn, command, environment))
+
+    def start_with(self, create: Callable[[Pipes, list[int]], None]) -> None:
+        """Make the pipes, and have `create` make the process and append its id to the list."""
+        with _pipes_lock:
+            _live.add(self)
+            pipes = Pipes(*[self._pipe() for _ in range(5)])
+            create(pipes, self._pids)
+            # The host keeps the reading end of the requests, so sending never raises SIGPIPE.
+            for file in (pipes.lifeline[0], pipes.replies[1], pipes.stdout[1], pipes.stderr[1]):
+                file.close()
+            self._inodes = {file: _inode(file) for file in self._files if not file.closed}
+        self.pid = self._pids[0]
+        self._requests = pipes.requests[1]
+        self._streams = pipes.replies[0], pipes.stdout[0], pipes.stderr[0]
+        self._readable = list(self._streams)
+        os.set_blocking(self._requests.fileno(), False)
+
+    def _pipe(self) -> list[FileIO]:
+        """Make a pipe on high descriptors. Programs and libraries count on having the low ones."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        lowest = max(min(_FIRST_PIPE_DESCRIPTOR, limit // 2), 3)
+        ends = c_calls.pipe()
+        self._files += ends
+        for index, end in enumerate(ends):
+            if end.fileno() < lowest:
+                copy = partial(fcntl.fcntl, end, fcntl.F_DUPFD_CLOEXEC, lowest)
+                ends[index] = c_calls.open_file(copy, end.mode)
+                self._files.append(ends[index])
+                end.close()
+        return ends
+
+    def is_reachable(self) -> bool:
+        """Say whether the host's descriptors still are the child's pipes."""
+        forks.reset_if_forked()
+        return bool(self._files) and not self._lost_files()
+
+    def _lost_files(self) -> list[FileIO]:
+        """List the pipes that other code has closed, as a daemon closes all its descriptors."""
+        pipes = self._inodes.items()
+        return [file for file, inode in pipes if not file.closed and _inode(file) != inode]
+
+    def send(self, data: bytes) -> None:
+        """Queue bytes for the child. `receive` writes them as the pipe has room."""
+        if self._files:
+            self._unsent = memoryview(bytes(self._unsent) + data)
+
+    def receive(self, seconds: float) -> list[bytes]:
+        """Wait up to `seconds`, and return the new bytes of the channel, stdout and stderr."""
+        waiting = dict.fromkeys(self._readable, _POLLIN)
+        if self._unsent:
+            waiting[self._requests] = _POLLOUT
+        if self._streams[0] not in self._readable:  # the channel has closed, so the end is near
+            seconds = min(seconds, self._next_pause())
+        arrived = dict.fromkeys(self._streams, b"")
+        for file in _wait_for(waiting, seconds):
+            if file is self._requests:
+                self._unsent = self._unsent[file.write(self._unsent) or 0 :]
+                continue
+            arrived[file] = file.read(65536)
+            if not arrived[file]:
+                self._readable.remove(file)
+        return list(arrived.values())
+
+    def _next_pause(self) -> float:
+        self._pause = min(self._pause * 1.2, _LONGEST_PAUSE)
+        return self._pause
+
+    def ending(self) -> Ending | None:
+        """Return (signal, exit code), or None while the child runs."""
+        if not self._pids:
+            return None, None
+        try:
+            # WNOWAIT leaves a zombie, so that the id cannot be reused before the group is killed.
+            result = posix.waitid(os.P_PID, self._pids[0], os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # SIGCHLD is ignored, or the host reaps every child itself
+            return None, None
+        if result is None:
+            return None
+        if result.si_code == os.CLD_EXITED:
+            return None, result.si_status
+        return result.si_status, None
+
+    def close(self) -> None:
+        """Kill the child's process group, and wait for the group to be gone."""
+        # Once other code has reaped the child, its id may belong to another process.
+        group = self._pids[0] if self.ending() != (None, None) else 0
+        if group:
+            with suppress(ProcessLookupError, PermissionError):  # the host may have changed user
+                os.killpg(group, SIGKILL)
+        with _pipes_lock:
+            self._close_pipes()  # this cuts the lifeline, which kills what `killpg` could not
+        if group:
+            self._reap(group)
+        self._pids = []
+        _live.discard(self)
+
+    def _close_pipes(self) -> None:
+        self._readable = []
+        self._unsent = memoryview(b"")
+        lost = self._lost_files()
+        for file in self._files:
+            if file in lost:  # its number may be another file's by now, so it is never to be freed
+                _add_reference(ctypes.py_object(file))
+            else:
+                file.close()
+        self._files, self._inodes = [], {}
+
+    def _reap(self, group: int) -> None:
+        """Wait for a whole group. When the host is process 1, orphans become its children."""
+        deadline = time.monotonic() + _REAP_SECONDS
+        self._pause = _FIRST_PAUSE
+        with suppress(ChildProcessError):  # no member of the group is left
+            while time.monotonic() < deadline:
+                reaped, _ = posix.waitpid(-group, os.WNOHANG)
+                if not reaped:
+                    _wait_for({}, self._next_pause())
+
+
+def _spawn(command: list[str], environment: dict[str, str], pipes: Pipes, pids: list[int]) -> None:
+    """Spawn a program, and give it the numbers of its channel as arguments.
+
+    In the child, each end has the number that the opposite end has in the host. The program has no
+    file under that number, so it cannot have told a library to write there.
+    """
+    channel = {
+        pipes.requests[1].fileno(): pipes.requests[0],
+        pipes.replies[0].fileno(): pipes.replies[1],
+        pipes.lifeline[1].fileno(): pipes.lifeline[0],
+    }
+    inherited = channel | {1: pipes.stdout[1], 2: pipes.stderr[1]}
+    actions: list[tuple[int | str, ...]] = [
+        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY | STDIN_MARK, 0),
+        *[(os.POSIX_SPAWN_DUP2, file.fileno(), number) for number, file in inherited.items()],
+    ]
+    words = [*command, *map(str, channel)]
+    # Not `subprocess`: importing it takes a third as long as the child's whole start.
+    spawn = partial(posix.posix_spawn, command[0], words, environment, file_actions=actions)
+    try:
+        pids.extend(call(partial(spawn, setsid=True)))  # so that Ctrl-C cannot lose the id
+    except NotImplementedError:  # in a Python that was built for glibc before 2.26, as conda's
+        pids.extend(call(partial(spawn, setpgroup=0)))
+
+
+def _inode(file: FileIO) -> int:
+    try:
+        return os.fstat(file.fileno()).st_ino
+    except OSError:
+        return 0
+
+
+def _wait_for(events: dict[FileIO, int], seconds: float) -> list[FileIO]:
+    """Return the files that are ready, once one is, or the time is up, or a signal arrives."""
+    wanted = [_PollEntry(file.fileno(), mask) for file, mask in events.items()]
+    entries = (_PollEntry * len(wanted))(*wanted)
+    timeout = (ctypes.c_long * 2)(*divmod(int(seconds * 1e9), 10**9))
+    _ppoll(entries, ctypes.c_ulong(len(entries)), timeout, None)
+    return [file for file, entry in zip(events, entries, strict=True) if entry.revents]
+
+
+def _after_fork() -> None:
+    """A fork must not keep a lifeline open, nor talk to its parent's children."""
+    global _pipes_lock
+    _pipes_lock = _thread.RLock()
+    while _live:
+        process = _live.pop()
+        process._pids = []
+        process._close_pipes()
+
+
+forks.on_fork(_after_fork)
+os.register_at_fork(
+    before=lambda: _pipes_lock.acquire(), after_in_parent=lambda: _pipes_lock.release()
+)
+
+
+def is_crash(ending: Ending) -> bool:
+    """Say whether a signal ended the child."""
+    return ending[0] is not None
+
+
+def is_illegal_instruction(ending: Ending) -> bool:
+    """Say whether SIGILL ended the child."""
+    return ending[0] == _SIGILL
+
+
+def was_killed(ending: Ending) -> bool:
+    """Say whether SIGKILL ended the child."""
+    return ending[0] == SIGKILL
+
+
+def was_stopped(ending: Ending) -> bool:
+    """Say whether the filter may have ended a watched child.
+
+    The child exits with the number of SIGSYS, or dies of that signal if its thread has blocked it.
+    """
+    return _SIGSYS in ending or ending == (None, None)
+
+
+def describe(ending: Ending) -> str:
+    """Describe an ending, in words that follow "the child"."""
+    number, code = ending
+    if number is not None:
+        # Not `signal`, which may be out of reach by now. Of two names, the usual one sorts first.
+        known = sorted(name for name in dir(_signal) if name[:3] == "SIG" and "_" not in name)
+        names = {getattr(_signal, name): name for name in reversed(known)}
+        return f"died of {names.get(number, f'signal {number}')}"
+    if code is not None:
+        return f"exited with status {code}"
+    return "ended (how is unknown: this process ignores SIGCHLD or reaps every child)"
+
+
+def memory_kills() -> int:
+    """Count the kills of the kernel's out-of-memory killer since boot."""
+    words = files.contents("/proc/vmstat").partition(b"\noom_kill ")[2].split()
+    return int(words[0]) if words else 0
+
+
+def direct_interpreter(environment: dict[str, str]) -> str:
+    """Return `sys.executable`, which on Linux is no launcher."""
+    return sys.executable
+
+
+def hand_over(command: list[str], environment: dict[str, str]) -> NoReturn:
+    """Become a program, so that its streams, signals and status need no passing on."""
+    import signal
+
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], command, environment)
+
+
+def processor_features() -> list[str]:
+    """List the instruction sets that /proc/cpuinfo reports."""
+    for line in files.contents("/proc/cpuinfo").decode(errors="replace").splitlines():
+        label, _, flags = line.partition(":")
+        if label.strip() in ("flags", "Features"):
+            return sorted(flag for flag in flags.split() if flag.startswith(_INSTRUCTION_SETS))
+    return []

@@ -1,0 +1,1 @@
+"""Windows. `system` states the contract."""

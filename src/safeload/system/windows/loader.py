@@ -1,0 +1,172 @@
+"""The rules of LoadLibraryExW ("Dynamic-link library search order").
+
+The package's docstring has the contract.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+assert sys.platform == "win32"
+
+from ...base import paths
+from ...base.text import numbers_in
+from ..binary import Binary
+from ..headers import Name, acceptable, is_hash
+from .native import kernel32
+
+HAS_SCOPES = False
+HOW_TO_ADD_A_FOLDER = "first give its folder to os.add_dll_directory"
+_SEARCH_APPLICATION_DIR, _SEARCH_USER_DIRS = 0x200, 0x400
+_ntdll = ctypes.WinDLL("ntdll")
+
+
+def parse_name(file_name: str) -> Name | None:
+    """Take apart a name such as cudart64_13.dll, nvJitLink_130_0.dll or libfoo-1.dll."""
+    if not file_name.lower().endswith(".dll"):
+        return None
+    whole = file_name.lower().removesuffix(".dll")
+    without_hash, _, last_part = whole.rpartition("-")
+    is_private = bool(without_hash) and is_hash(last_part)  # delvewheel adds a hash
+    stem, version = _split_version(without_hash if is_private else whole)
+    numbers = numbers_in(version)
+    if numbers and 100 <= numbers[0] < 1000:  # 110 is 11.0, which is older than 13
+        numbers = (*divmod(numbers[0], 10), *numbers[1:])
+    stems = (whole, stem, stem.removesuffix("64"), stem.removeprefix("lib"))
+    return Name(tuple(dict.fromkeys(stems)), numbers, is_private)
+
+
+def _split_version(name: str) -> tuple[str, str]:
+    """Split "cupti64_2026.1.1" into "cupti64" and "_2026.1.1"."""
+    stem = name
+    while True:
+        cut = max(stem.rfind("_"), stem.rfind("-"))
+        if cut <= 0 or not stem[cut + 1 :].replace(".", "").isdecimal():
+            return stem, name[len(stem) :]
+        stem = stem[:cut]
+
+
+def is_file_name(text: str) -> bool:
+    """Say whether a target is a file's name, and not a short name."""
+    return text.lower().endswith((".dll", ".pyd"))
+
+
+def pattern(stem: str) -> str:
+    """Show which files a short name stands for."""
+    return f"{stem}*.dll"
+
+
+def name_key(name: str) -> str:
+    """Return the name in lower case, since Windows ignores case."""
+    return name.lower()
+
+
+def is_virtual(name: str) -> bool:
+    """Say whether a dependency is an API set."""
+    return name.lower().startswith(("api-ms-win-", "ext-ms-"))
+
+
+def is_runtime(name: str) -> bool:
+    """Say whether a DLL is a part of the C or C++ runtime."""
+    return name.lower().startswith(("ucrtbase", "msvcrt", "msvcp", "vcruntime"))
+
+
+def expand_tokens(path: str, origin: str | None = None) -> str:
+    """Return the path as it is, since Windows replaces nothing in it."""
+    return path
+
+
+def with_variants(folders: Iterable[str]) -> list[str]:
+    """Return the folders as they are, since Windows has no subfolders by processor."""
+    return list(folders)
+
+
+def library_path() -> list[str]:
+    """List the absolute folders of PATH."""
+    entries = map(paths.tidy, os.environ.get("PATH", "").split(os.pathsep))
+    return [paths.absolute(entry) for entry in entries if os.path.isabs(entry)]
+
+
+def system_folders(is_wanted: Callable[[str], bool]) -> list[str]:
+    """List the program's folder, those of `os.add_dll_directory`, and System32."""
+    return [*_dll_directories(), _system_directory()]
+
+
+def own_folders(binary: Binary) -> list[str]:
+    """List the folder that a DLL is in."""
+    return [os.path.dirname(binary.path)]
+
+
+def is_system(folder: str) -> bool:
+    """Say whether a folder is System32."""
+    return folder.lower() == _system_directory().lower()
+
+
+def may_be_overlooked(folder: str) -> bool:
+    """Return False, since Windows looks in every folder each time."""
+    return False
+
+
+def resolve_all(
+    name: str, dependents: Sequence[Binary] = (), is_late: bool = False
+) -> Iterator[str]:
+    """Yield each file at which Windows would stop its search for a name."""
+    if is_late:  # a plain LoadLibrary, which does not look beside its caller
+        folders = _dll_directories(_SEARCH_APPLICATION_DIR)
+    elif dependents:  # the folder of the DLL that was asked for serves all that the DLL brings in
+        folders = [*own_folders(dependents[-1]), *_dll_directories()]
+    else:
+        folders = _dll_directories()
+    folders.append(_system_directory())
+    return acceptable([os.path.join(folder, name) for folder in folders])
+
+
+def resolve_bare_name(name: str) -> str | None:
+    """Return the file that ctypes would open for a name with no folder, in any `winmode`."""
+    file_name = name if "." in name else f"{name}.dll"
+    on_path = acceptable(os.path.join(folder, file_name) for folder in library_path())
+    return next(resolve_all(file_name), None) or next(on_path, None)
+
+
+def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    """Return a child's environment, and the DLL directories, which a child does not inherit."""
+    return dict(os.environ), _dll_directories()
+
+
+def variables_at_start() -> dict[str, str]:
+    """Return the present variables, since Python changes none as it starts on Windows."""
+    return dict(os.environ)
+
+
+def how_to_add(folder: str) -> str:
+    """Say how to have the loader look in one more folder."""
+    return f"call os.add_dll_directory({folder!r}) first"
+
+
+def glibc_version() -> str | None:
+    """Return None, since Windows has no glibc."""
+    return None
+
+
+def _system_directory() -> str:
+    buffer = ctypes.create_unicode_buffer(1024)
+    kernel32.GetSystemDirectoryW(buffer, len(buffer))
+    return buffer.value
+
+
+def _dll_directories(flags: int = _SEARCH_APPLICATION_DIR | _SEARCH_USER_DIRS) -> list[str]:
+    """List the program's folder, then those of `os.add_dll_directory`. Only ntdll can tell."""
+    found, unused = ctypes.c_void_p(), ctypes.c_void_p()
+    if _ntdll.LdrGetDllPath("any.dll", flags, ctypes.byref(found), ctypes.byref(unused)):
+        return [sys.base_prefix]
+    folders = ctypes.wstring_at(found).split(";") if found else []
+    _ntdll.RtlReleasePath(found)
+    return [folder for folder in folders if folder]
+
+
+def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:
+    """Return the file that the loader would open for a name."""
+    return next(resolve_all(name, dependents, is_late), None)
