@@ -127,3 +127,27 @@ def test_odd_metadata_hides_no_requirement(site):
     info = wheel(site, "odd", "1.0", requires=['x; "a" in extras', "base<2"])
     (info / "METADATA").write_bytes(b"Author: Ren\xe9\n" + (info / "METADATA").read_bytes())
     assert [need.specification for need in requirements.needs_of(only(site), {})] == ["base<2"]
+
+
+def test_a_row_with_backslashes_has_the_same_owner_for_a_load_and_for_a_check(site):
+    library = build(site / "fast" / "lib" / file_name("fast"))
+    record = wheel(site, "fast", "1.0", library) / "RECORD"
+    record.write_bytes(record.read_bytes().replace(b"fast/lib/", b"fast\\lib\\"))
+    assert paths(only(site)) == [str(library)]
+    assert safeload.probe(library).version == "1.0"
+
+
+def test_a_folder_that_pip_was_about_to_delete_owns_nothing(site):
+    library = build(site / "fast" / file_name("fast"))
+    wheel(site, "fast", "1.0", library).rename(site / "~ast-1.0.dist-info")
+    assert safeload.probe(library).version is None
+    os.truncate(library, 100)
+    assert "~ast" not in safeload.probe(library).attempts[0].message
+
+
+def test_a_damaged_row_hides_no_other(site):
+    library = build(site / "fast" / file_name("fast"))
+    record = wheel(site, "fast", "1.0", library) / "RECORD"
+    record.write_bytes(b'"open.so,\n\0.so,,\nshort.so\n' + record.read_bytes())
+    assert str(library) in paths(only(site))
+    assert safeload.probe(library).version == "1.0"

@@ -65,8 +65,8 @@ def test_a_driver_never_comes_from_a_package(site):
 
 
 def test_a_healthy_load_of_nvidias_reads_no_list_of_packages():
-    code = "safeload.load('nvrtc'); print('safeload.catalog.wheels' in sys.modules)"
-    assert python(code, env={"PYTHONPATH": package("cuda13")}) == "False"
+    code = "del safeload.catalog.wheels.installed; print(safeload.load('nvrtc').found_via)"
+    assert python(code, env={"PYTHONPATH": package("cuda13")}) == "wheel"
 
 
 @pytest.mark.linux

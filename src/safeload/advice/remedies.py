@@ -10,6 +10,8 @@ from ..already_loaded.importers import finished_importer_of, importer_of
 from ..base.causes import BadFile, ChildDeath, Interference, Unmet, WrongVersion
 from ..base.modules import is_imported_within, top_package
 from ..base.text import shell_command
+from ..catalog import owners
+from ..catalog.packages import Package
 from ..system import headers
 from ..system.binary import BadBinary
 
@@ -31,20 +33,14 @@ def describe(library: LoadedLibrary) -> str:
 
 def reinstall(path: str) -> str:
     """Say how to get a sound copy of a file."""
-    from ..catalog import conda
-
-    held = conda.holding(path)  # pip must not write over conda's Python packages
-    if held:
-        return reinstall_package("conda", held.package.name, held.package.version)
-    owner = catalog.owner_of_path(path)
-    if owner is None:
-        return "replace the file with a sound copy"
-    return reinstall_package(owner.kind, owner.name, owner.version)
+    owner = owners.installer_of(path) or catalog.owner_of_path(path)
+    return reinstall_package(owner.package) if owner else "replace the file with a sound copy"
 
 
-def reinstall_package(kind: str, name: str, version: str) -> str:
+def reinstall_package(package: Package) -> str:
     """Return the command that installs a wheel or a conda package again."""
-    if kind == "conda":
+    name, version = package.name, package.version
+    if package.kind == "conda":
         return shell_command("conda", "install", "--force-reinstall", f"{name}={version}")
     command = shell_command(
         "pip", "install", "--force-reinstall", "--no-deps", f"{name}=={version}"
@@ -55,21 +51,15 @@ def reinstall_package(kind: str, name: str, version: str) -> str:
 
 def replace_crashing(path: str) -> str:
     """Say what to do about a file that crashes. Installing the same bytes again would not help."""
-    from ..catalog import environment
-
-    held = environment.holding(path)
-    if held and held.file.is_as_recorded():
-        package = f"{held.package.name} {held.package.version}"
-        return f"the file is just as {package} shipped it, so use another version or build"
+    owner = owners.installer_of(path)
+    if owner and owner.file.is_as_recorded():
+        return f"the file is just as {owner.package} shipped it, so use another version or build"
     return reinstall(path)
 
 
 def describe_violation(need: Need) -> str:
     """Quote a violated requirement."""
-    assert need.provider is not None
-    dependent = f"{need.dependent.name} {need.dependent.version}"
-    installed = f"{need.provider.name} {need.provider.version}"
-    return f"{dependent} requires {need.specification}, and {installed} is installed"
+    return f"{need.dependent} requires {need.specification}, and {need.provider} is installed"
 
 
 def for_violation(need: Need) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ..already_loaded import LoadedLibrary, libraries
 from ..base.causes import UndefinedSymbol
 from ..base.text import shell_command
-from ..catalog import environment, requirements
+from ..catalog import owners, requirements
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
 from . import Explanation, absences, remedies
@@ -71,14 +71,14 @@ def _with_readable_name(symbol: str) -> str:
 
 
 def _upgrade(provider: str) -> str:
-    held = environment.holding(provider)
-    if held is None:
+    owner = owners.installer_of(provider)
+    if owner is None:
         return f"upgrade {provider}"
     upgrade = (
-        ("conda", "update") if held.package.kind == "conda" else ("pip", "install", "--upgrade")
+        ("conda", "update") if owner.package.kind == "conda" else ("pip", "install", "--upgrade")
     )
-    command = shell_command(*upgrade, held.package.name)
-    return f"{command}, or use a build that was made for {held.package.name} {held.package.version}"
+    command = shell_command(*upgrade, owner.package.name)
+    return f"{command}, or use a build that was made for {owner.package}"
 
 
 def _supply(cause: UndefinedSymbol) -> str:
@@ -97,9 +97,9 @@ def _load_globally(path: str) -> str:
 
 
 def _likely_definers(dependent: str) -> Iterator[str]:
-    held = environment.holding(dependent)
-    if held:
-        yield from (file.path for file in held.package.files)
+    owner = owners.installer_of(dependent)
+    if owner:
+        yield from (file.path for file in owner.package.files)
     yield from filter(None, map(loader.resolve, absences.COMMONLY_UNDECLARED))
     yield from (library.path for library in libraries() if not library.is_global)
 

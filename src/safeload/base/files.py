@@ -22,6 +22,14 @@ def identity(path: str) -> Identity | None:
     return status.st_dev, status.st_ino
 
 
+def change_time(path: str) -> int | None:
+    """Return when a file was last written or replaced, or None if there is no such file."""
+    try:
+        return os.stat(long(path)).st_ctime_ns
+    except OSError:
+        return None
+
+
 def listing(folder: str) -> list[str]:
     """Return the names in a folder, or none if the folder cannot be read."""
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,7 +11,7 @@ from ..base.text import numbers_in
 from ..system import loader
 from ..system.binary import BadBinary, Binary, Binding
 from . import owners
-from .owners import Owner
+from .packages import Owner, Package
 from .vendor import Entry as Entry
 from .vendor import ImporterOf as ImporterOf
 from .vendor import Layout as Layout
@@ -129,21 +130,18 @@ _OFTEN_BUNDLED = frozenset(
 )
 
 
+@functools.cache
 def owner_of(binary: Binary) -> Owner | None:
-    """Return the package that installed a library."""
-    return owners.owner_of(binary) or _data_file_owner(binary.path)
+    """Return the package that installed a library. The answer is kept until the file changes."""
+    return owner_of_path(binary.path)
 
 
 def owner_of_path(path: str) -> Owner | None:
     """Return the package that installed a file, which may be damaged."""
-    return owners.owner_of_path(path) or _data_file_owner(path)
-
-
-def _data_file_owner(path: str) -> Owner | None:
-    entry = by_file_name(os.path.basename(path))
-    if entry and vendor_of(entry).layout.wheels_use_prefix:
+    owner, entry = owners.owner_of(path), by_file_name(os.path.basename(path))
+    if owner is None and entry and vendor_of(entry).layout.wheels_use_prefix:
         return owners.owner_of_data_file(path, entry.package)
-    return None
+    return owner
 
 
 def packaged_version(binary: Binary, entry: Entry | None = None) -> str | None:
@@ -152,24 +150,25 @@ def packaged_version(binary: Binary, entry: Entry | None = None) -> str | None:
     owner = owner_of(binary)
     if owner is None:
         return vendor_of(entry).installation_version(binary, entry) if entry else None
-    is_own = vendor_of(entry).ships(owner, entry) if entry else not _is_bundled(binary, owner)
-    return owner.version if owner.intact and is_own else None
+    package = owner.package
+    is_own = vendor_of(entry).ships(package, entry) if entry else not _is_bundled(binary, package)
+    return package.version if owner.is_intact and is_own else None
 
 
-def _is_bundled(binary: Binary, owner: Owner) -> bool:
+def _is_bundled(binary: Binary, package: Package) -> bool:
     """Say whether a wheel merely carries another project's library."""
-    if owner.kind == "conda":
+    if package.kind == "conda":
         return False
     file_name = os.path.basename(binary.path)
     if is_private(file_name) or os.path.dirname(binary.path).endswith(".libs"):
         return True
-    name, package = loader.parse_name(file_name), owner.name.lower().replace("-", "_")
+    name, spelled = loader.parse_name(file_name), package.key.replace("-", "_")
     stems = [stem.lower() for stem in name.stems] if name else []
-    if name is None or any(stem in (package, *package.split("_")) for stem in stems):
+    if name is None or any(stem in (spelled, *spelled.split("_")) for stem in stems):
         return False
     # The name is not the wheel's. But libnvinfer.so.10 fits TensorRT 10, and libarrow.so.2100 fits
     # PyArrow 21.
-    number, major = str(name.numbers[0] if name.numbers else 0), owner.version.partition(".")[0]
+    number, major = str(name.numbers[0] if name.numbers else 0), package.version.partition(".")[0]
     has_other_number = number not in ("0", "1") and not number.startswith(major)
     return has_other_number or not _OFTEN_BUNDLED.isdisjoint(stems)
 
@@ -221,10 +220,10 @@ def describe(binary: Binary) -> str:
     """Return a file's path, with its version and its package where those are known."""
     owner, version = owner_of(binary), version_of(binary)
     facts = []
-    if version and not (owner and owner.version == version):
+    if version and not (owner and owner.package.version == version):
         facts.append(version)
     if owner:
-        facts.append(str(owner))
+        facts.append(f"{owner.package.kind} {owner.package}")
     return f"{binary.path} ({', '.join(facts)})" if facts else binary.path
 
 

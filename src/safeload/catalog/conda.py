@@ -1,93 +1,90 @@
-"""The packages that conda has installed."""
+"""Reads conda's records: the JSON files in an environment's conda-meta folder."""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from ..base import files
 from ..base.modules import module_path
-from . import owners
-from .packages import Holding, NativeFile, Package, is_native
+from .packages import Owner, Package, RecordedFile, is_native, prefixes_of
 
 
 def installed() -> list[Package]:
     """List the packages of each conda environment that this Python uses."""
-    records = [(prefix, record) for prefix in _prefixes() for record in _records(prefix, "*")]
-    return list(filter(None, [_package(prefix, record) for prefix, record in records]))
+    around_sites = [prefix for site in module_path() for prefix in prefixes_of(site)]
+    prefixes = {files.identity(prefix): prefix for prefix in [*around_sites, sys.prefix]}
+    records = [record for prefix in prefixes.values() for record in sorted(_records_in(prefix))]
+    return [package for package, _ in filter(None, map(_parse, records))]
 
 
-def holding(path: str) -> Holding | None:
-    """Return the conda package that installed a native file, and its record of that file."""
-    owner = owners.conda_owner_of(path)
-    if owner is None:
-        return None
-    identity = files.identity(path)
-    for record in _records(owner.root, f"{owner.name}-{owner.version}-*"):
-        package = _package(owner.root, record)
-        if package is None:
-            continue
-        for file in package.files:
-            if files.identity(file.path) == identity:
-                return Holding(package, file)
+def owner_in(prefix: str, path: str) -> Owner | None:
+    """Return the package of a conda environment that installed a file."""
+    name = os.path.basename(path)
+
+    def is_unlikely(record: str) -> bool:
+        package = os.path.basename(record).rsplit("-", 2)[0]  # NAME-VERSION-BUILD.json
+        return package.rpartition("-")[2] not in name.lower()
+
+    # Parsing every record is slow, so only those that mention the file's name are parsed.
+    for record in sorted(_records_in(prefix), key=is_unlikely):
+        parsed = _parse(record) if os.fsencode(name) + b'"' in files.contents(record) else None
+        if parsed:
+            package, rows = parsed
+            relative = os.path.relpath(path, prefix).replace(os.sep, "/")
+            if relative in rows:
+                return Owner(package, _recorded_file(prefix, relative, rows[relative]))
     return None
 
 
-def _prefixes() -> list[str]:
-    around_sites = [prefix for site in module_path() for prefix in owners.prefixes_of(site)]
-    prefixes = {files.identity(prefix): prefix for prefix in [*around_sites, sys.prefix]}
-    return [each for each in prefixes.values() if os.path.isdir(os.path.join(each, "conda-meta"))]
+def _records_in(prefix: str) -> list[str]:
+    return list(files.expand(prefix, "conda-meta/*.json"))
 
 
-def _records(prefix: str, pattern: str) -> Iterator[dict[str, Any]]:
-    for path in sorted(files.expand(prefix, f"conda-meta/{pattern}.json")):
-        try:
-            record = json.loads(files.contents(path))
-        except ValueError:
-            continue
-        if isinstance(record, dict) and {"name", "version", "files"} <= record.keys():
-            yield record
+_Rows = dict[str, dict[str, Any]]  # what a record says about each file, by its relative path
 
 
-def _package(prefix: str, record: dict[str, Any]) -> Package | None:
-    """Return a record's package, or None if pip has since removed or replaced that package."""
-    relatives = [each.replace("\\", "/") for each in record["files"] or ()]
+def _parse(record: str) -> tuple[Package, _Rows] | None:
+    """Parse a record. None if it is damaged, or if pip has removed or replaced its package."""
+    prefix = os.path.dirname(os.path.dirname(record))
+    try:
+        fields = json.loads(files.contents(record))
+        name, version = fields["name"], fields["version"]
+        details = (fields.get("paths_data") or {}).get("paths") or []
+        by_path = {row.get("_path", "").replace("\\", "/"): row for row in details}
+        relatives = [each.replace("\\", "/") for each in fields["files"] or ()]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+    rows = {relative: by_path.get(relative, {}) for relative in relatives}
+
     info = _info_folder(prefix, relatives)
-    if info and not os.path.exists(info):
+    if info and (not os.path.exists(info) or _is_pips_now(prefix, info, rows)):
         return None
-    if info and _is_pips_now(prefix, info, record):
-        return None
-
-    details = _details(record)
-    natives = []
-    for relative in filter(is_native, relatives):
-        detail = details.get(relative, {})
-        if detail.get("path_type") == "softlink":  # its target has a row of its own
-            continue
-        # conda writes the prefix into some files as it installs them.
-        sha256 = detail.get("sha256_in_prefix") or detail.get("sha256")
-        above, in_site, _ = relative.rpartition("site-packages/")
-        site = _join(prefix, above + in_site) if in_site else None
-        path = _join(prefix, relative)
-        natives.append(NativeFile(path, relative, detail.get("size_in_bytes"), sha256, site))
-    return Package("conda", record["name"], record["version"], info, natives)
+    natives = [
+        _recorded_file(prefix, relative, row)
+        for relative, row in rows.items()
+        if is_native(relative) and row.get("path_type") != "softlink"  # its target has a row too
+    ]
+    return Package("conda", name, version, prefix, info, natives), rows
 
 
-def _is_pips_now(prefix: str, info: str, record: dict[str, Any]) -> bool:
+def _recorded_file(prefix: str, relative: str, row: dict[str, Any]) -> RecordedFile:
+    # conda writes the prefix into some files as it installs them.
+    sha256 = row.get("sha256_in_prefix") or row.get("sha256")
+    above, in_site, _ = relative.rpartition("site-packages/")
+    site = _join(prefix, above + in_site) if in_site else None
+    return RecordedFile(_join(prefix, relative), relative, row.get("size_in_bytes"), sha256, site)
+
+
+def _is_pips_now(prefix: str, info: str, rows: _Rows) -> bool:
     """Say whether pip has installed the same version over conda's. Some of conda's name pip too."""
     installer = os.path.join(info, "INSTALLER")
     if files.contents(installer).strip() not in (b"pip", b"uv"):
         return False
     relative = os.path.relpath(installer, prefix).replace(os.sep, "/")
-    return files.sha256(installer) != _details(record).get(relative, {}).get("sha256")
-
-
-def _details(record: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    rows = (record.get("paths_data") or {}).get("paths") or []
-    return {row.get("_path", "").replace("\\", "/"): row for row in rows}
+    return files.sha256(installer) != rows.get(relative, {}).get("sha256")
 
 
 def _info_folder(prefix: str, relatives: list[str]) -> str | None:

@@ -1,28 +1,38 @@
-"""An installed package, and its native files."""
+"""An installed package, and what its record says about its files."""
 
 from __future__ import annotations
 
-import functools
 import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
+from typing import TYPE_CHECKING
 
 from ..base import files
 from ..base.record import Record
 from ..system import headers, loader
 from ..system.binary import BadBinary
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from email.message import Message
 
+_MAX_DEPTH = 10  # folders between a file and its site-packages or conda prefix
+# Where an environment, and a user's own installation, have site-packages under their prefix.
+if sys.platform == "win32":
+    _SITES = ("Lib/site-packages", "Python*/site-packages")
+else:
+    _SITES = (
+        "lib/python*/site-packages",
+        "lib64/python*/site-packages",
+        "lib/python*/dist-packages",
+    )
 _INIT_FILES = ("__init__.py", "__init__.pyc", *[f"__init__{each}" for each in EXTENSION_SUFFIXES])
 _NEVER_IMPORTED = ("test", "tests", "testing", "doc", "docs", "example", "examples", "benchmarks")
 
 
-class NativeFile(Record):
-    """A library or an extension module, as its package recorded it. The file may be gone."""
+class RecordedFile(Record):
+    """A file as its package recorded it. The file may be gone."""
 
     path: str
     relative: str  # with "/", from the folder that the package was installed into
@@ -61,46 +71,59 @@ class NativeFile(Record):
 
 
 class Package:
-    """A wheel or a conda package. `info` is its .dist-info folder, if it is a Python package."""
+    """A wheel or a conda package.
+
+    `root` is its site-packages folder or its conda prefix. `info` is its .dist-info folder, if it
+    is a Python package. `files` are its libraries and extension modules.
+    """
 
     def __init__(
-        self, kind: str, name: str, version: str, info: str | None, natives: Iterable[NativeFile]
+        self,
+        kind: str,
+        name: str,
+        version: str,
+        root: str,
+        info: str | None = None,
+        natives: Iterable[RecordedFile] = (),
+        top_modules: Iterable[str] = (),
     ) -> None:
-        self.kind = kind
+        self.kind = kind  # "wheel" or "conda"
         self.key = normalise(name)
+        self.root = root
         self.info = info
         self.files = tuple(natives)
-        self.top_modules: list[str] = []  # set by whoever has read the whole record
+        self.top_modules = list(top_modules)
         self._name, self._version = name, version
+        self._metadata: Message | None = None
 
-    def __repr__(self) -> str:
-        return f"<{self.kind} {self.key}>"
-
-    @functools.cached_property
-    def _metadata(self) -> Message:
-        from email.parser import HeaderParser
-
-        names = ("METADATA", "PKG-INFO") if self.info else ()
-        data = b"".join(files.contents(os.path.join(self.info or "", name)) for name in names)
-        return HeaderParser().parsestr(data.decode("utf-8", "replace"))
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
 
     def fields(self, name: str) -> list[str]:
         """List the values of one field of the metadata."""
+        if self._metadata is None:
+            from email.parser import HeaderParser  # takes longer to import than a probe
+
+            names = ("METADATA", "PKG-INFO") if self.info else ()
+            data = b"".join(files.contents(os.path.join(self.info or "", name)) for name in names)
+            self._metadata = HeaderParser().parsestr(data.decode("utf-8", "replace"))
         return self._metadata.get_all(name, [])
 
     @property
     def name(self) -> str:
-        """The name as the package spells it."""
-        return self._spelled("Name", self._name)
+        """The name as the package spells it. A healthy load uses `key`, which costs nothing."""
+        return self._from_metadata("Name") or self._name
 
     @property
     def version(self) -> str:
-        """The version as the package spells it."""
-        return self._spelled("Version", self._version)
+        """The version. The name of a record's folder has it, unless it was escaped or left out."""
+        if self._version and "_" not in self._version:
+            return self._version
+        return self._from_metadata("Version") or self._version
 
-    def _spelled(self, field: str, from_folder: str) -> str:
+    def _from_metadata(self, field: str) -> str:
         values = self.fields(field) if self.kind == "wheel" else []
-        return values[0].strip() if values else from_folder
+        return values[0].strip() if values else ""
 
     def modules(self) -> list[str]:
         """List what to import, so that the package loads its native files."""
@@ -115,11 +138,12 @@ class Package:
         return [name for name in dict.fromkeys(public + native) if name not in _NEVER_IMPORTED]
 
 
-class Holding(Record):
-    """A native file, and the package that has recorded it."""
+class Owner(Record):
+    """The package that installed a file, and its record of that file."""
 
     package: Package
-    file: NativeFile
+    file: RecordedFile
+    is_intact: bool = True  # False if the file's size shows that something has overwritten it
 
 
 def _starts_a_word_in(name: str, modules: Iterable[str]) -> bool:
@@ -128,7 +152,7 @@ def _starts_a_word_in(name: str, modules: Iterable[str]) -> bool:
 
 def normalise(name: str) -> str:
     """Return the spelling that every spelling of a package's name shares (PEP 503)."""
-    return "-".join(name.lower().replace("-", " ").replace("_", " ").replace(".", " ").split())
+    return re.sub(r"[-_.]+", "-", name.strip()).lower()
 
 
 def is_native(file_name: str) -> bool:
@@ -142,7 +166,7 @@ def has_init(folder: str) -> bool:
     return any(os.path.isfile(os.path.join(folder, name)) for name in _INIT_FILES)
 
 
-def _module_holding(file: NativeFile) -> str | None:
+def _module_holding(file: RecordedFile) -> str | None:
     """Return the outermost package around a file, below any namespace such as `google`."""
     if file.site is None:
         return None
@@ -155,3 +179,24 @@ def _module_holding(file: NativeFile) -> str | None:
     module = file_name.partition(".")[0]
     is_module = module.isidentifier() and (file.is_extension or file.is_for_another_python)
     return ".".join([*folders, module]) if is_module else None
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """Yield the folders above a file, nearest first, as far as a package's root can be."""
+    for _ in range(_MAX_DEPTH):
+        path, name = os.path.split(path)
+        if not name:
+            return
+        yield path
+
+
+def sites_in(prefix: str) -> list[str]:
+    """List the site-packages folders of a prefix."""
+    return [site for pattern in _SITES for site in files.expand(prefix, pattern)]
+
+
+def prefixes_of(site: str) -> list[str]:
+    """List the prefixes that have this folder as their site-packages."""
+    if not site.endswith("-packages"):
+        return []
+    return [prefix for prefix in ancestors(site) if site in sites_in(prefix)]

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from ..base.modules import module_path
 from ..system import headers, loader
-from . import wheels
+from . import owners, wheels
 from .packages import Package, normalise
 
 Installed = Mapping[str, Package]  # by the normalised name
@@ -58,11 +58,11 @@ def needs_of(package: Package, installed: Installed) -> list[Need]:
 
 def needs_behind(path: str) -> list[Need]:
     """List the requirements of the package that installed a native file."""
-    held = wheels.holding(path)
-    if held is None or held.package.info is None:
+    owner = owners.installer_of(path)
+    if owner is None:
         return []
-    sites = [*module_path(), os.path.dirname(held.package.info)]
-    return needs_of(held.package, {package.key: package for package in wheels.installed(sites)})
+    installed = wheels.installed([*module_path(), owner.package.root])
+    return needs_of(owner.package, {package.key: package for package in installed})
 
 
 def violation_behind(path: str, provider_path: str | None = None) -> Need | None:
@@ -83,8 +83,5 @@ def _requirements(package: Package, extras: Collection[str]) -> Iterator[Require
             marker = requirement.marker
             if marker is None or any(marker.evaluate({"extra": extra}) for extra in extras):
                 yield requirement
-        except (
-            ValueError,
-            KeyError,
-        ):  # old packages have requirements that today's rules do not allow
+        except (ValueError, KeyError):  # an old package may break today's rules
             continue

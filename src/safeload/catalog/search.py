@@ -14,7 +14,7 @@ from ..base.modules import module_path
 from ..base.record import Record
 from ..base.results import Candidate
 from ..system import headers, loader
-from . import Entry, Layout, owners
+from . import Entry, Layout, wheels
 from .vendor import existing_folders
 
 
@@ -165,8 +165,6 @@ def package_folders(target: Target) -> Iterator[Place]:
     """
     if target.entry and target.entry.is_driver:
         return
-    from . import wheels
-
     recorded = [file for package in wheels.installed() for file in package.files]
     matching = [file.path for file in recorded if target.matches(os.path.basename(file.path))]
     # A copy that a wheel has renamed for its own use comes last.
@@ -183,7 +181,7 @@ def wheel_roots(layout: Layout, entry: Entry | None) -> Iterator[Place]:
     for site in module_path():
         yield from _via(layout.roots_in_site(site), "wheel")
         if entry and layout.wheels_use_prefix:
-            yield from _via(owners.data_roots(site, entry.package), "wheel")
+            yield from _via(wheels.data_roots(site, entry.package), "wheel")
 
 
 def conda_roots(layout: Layout, entry: Entry | None) -> Iterator[Place]:

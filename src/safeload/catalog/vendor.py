@@ -11,7 +11,7 @@ from ..base.record import Record
 from ..base.results import Conflict
 from ..system import loader
 from ..system.binary import Binary, Binding
-from .owners import Owner
+from .packages import Package
 
 
 class Entry(Record):
@@ -174,9 +174,9 @@ class Vendor:
 
     # Versions
 
-    def ships(self, owner: Owner, entry: Entry) -> bool:
+    def ships(self, package: Package, entry: Entry) -> bool:
         """Say whether a package's version is the library's. A wheel may merely bundle a library."""
-        return owner.kind == "conda" or entry.package in owner.name.lower()
+        return package.kind == "conda" or entry.package in package.key
 
     def installation_version(self, binary: Binary, entry: Entry) -> str | None:
         """Return the version that the vendor's own installer recorded for a file."""

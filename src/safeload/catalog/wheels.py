@@ -1,134 +1,149 @@
-"""The packages that pip and its like have installed.
+"""Reads the records of pip and similar installers: .dist-info and .egg-info folders.
 
-A failed search reads every package's record, so this is written for speed.
-`importlib.metadata` makes a path object for each row, and leaves out the files that are gone.
+`importlib.metadata` would not do. It is slow to import, makes a path object for each row, and
+leaves out the files that are gone.
 """
 
 from __future__ import annotations
 
 import binascii
+import csv
 import functools
 import os
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from ..base import files, paths
 from ..base.modules import find_spec, module_path
-from . import owners
-from .packages import Holding, NativeFile, Package, has_init, is_native, normalise
+from .packages import Owner, Package, RecordedFile, has_init, is_native, normalise, prefixes_of
 
-_INFO_ENDINGS = (".dist-info", ".egg-info")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_MAY_BE_NATIVE = re.compile(rb"\.so|\.dll|\.pyd", re.IGNORECASE)
+_TOP_MODULE = re.compile(rb"^([^/\\,\n]+)(?:[/\\]__init__)?\.py,", re.MULTILINE)
 
 
 def installed(sites: Iterable[str] | None = None) -> list[Package]:
     """List the packages of the module path. As for an import, the first of each name counts."""
     found: dict[str, Package] = {}
     for site in dict.fromkeys(module_path() if sites is None else sites):
-        for package in _in_site(site):
-            found.setdefault(package.key, package)
+        by_key: dict[str, list[Package]] = {}
+        for package in map(_package, _info_folders(site)):
+            by_key.setdefault(package.key, []).append(package)
+        for key, copies in by_key.items():
+            # `pip install --target --upgrade` leaves the record of the old version behind.
+            found.setdefault(key, min(copies, key=_mismatches) if copies[1:] else copies[0])
     return list(found.values())
 
 
-def holding(path: str) -> Holding | None:
-    """Return the wheel that installed a native file, and its record of that file."""
-    owner = owners.owner_of_path(path)
-    identity = files.identity(path)
-    for package in installed([owner.root] if owner else None):
-        if owner is None or package.key == normalise(owner.name):
-            for file in package.files:
-                if file.path == path or (owner and identity == files.identity(file.path)):
-                    return Holding(package, file)
+def owner_in(site: str, path: str, hint: str) -> Owner | None:
+    """Return the wheel of a site-packages folder that installed a file.
+
+    Reading every record is slow, so the wheels whose names contain `hint` go first.
+    """
+    infos, hint = _info_folders(site), normalise(hint)
+    likely = [info for info in infos if hint in normalise(os.path.basename(info))]
+    for group in (likely, [info for info in infos if info not in likely]):
+        claims = [claim for info in group for claim in _claims_on(path, info)]
+        if claims:
+            return _best_claim(path, claims)
     return None
 
 
-def _in_site(site: str) -> list[Package]:
-    names = [name for name in sorted(files.listing(site)) if name.endswith(_INFO_ENDINGS)]
-    infos = [name for name in names if not name.startswith("~")]  # what pip was about to delete
-    by_key: dict[str, list[Package]] = {}
-    for info in [os.path.join(site, name) for name in infos]:
-        package = _read(info, _change_time(os.path.join(info, "RECORD")))
-        by_key.setdefault(package.key, []).append(package)
-    # `pip install --target --upgrade` leaves the record of the old version behind.
-    return [min(each, key=_mismatches) if len(each) > 1 else each[0] for each in by_key.values()]
+def data_roots(site: str, package: str) -> list[str]:
+    """List the folders that may hold the data files of the wheel `package`, if `site` has it."""
+    if not any(files.expand(site, f"{package.replace('-', '_')}-*.dist-info")):
+        return []
+    return prefixes_of(site) or [site]  # --target puts data files beside the packages
+
+
+def _info_folders(site: str) -> list[str]:
+    names = [name for name in files.listing(site) if name.endswith((".dist-info", ".egg-info"))]
+    # pip renames a folder to start with "~" just before it deletes the folder.
+    return [os.path.join(site, name) for name in sorted(names) if not name.startswith("~")]
 
 
 def _mismatches(package: Package) -> int:
     return sum(file.is_as_recorded() is False for file in package.files)
 
 
-def _change_time(path: str) -> int | None:
-    try:
-        return os.stat(path).st_ctime_ns
-    except OSError:
-        return None
+def _claims_on(path: str, info: str) -> Iterator[Owner]:
+    """Yield an Owner for each row of one record that names a file."""
+    record = files.contents(os.path.join(info, "RECORD"))
+    name = os.fsencode(os.path.basename(path)).replace(b'"', b'""')  # as CSV writes it
+    lines = [line for line in record.splitlines() if name in line] if name in record else []
+    for file in _parse_rows(lines, os.path.dirname(info)):
+        if os.path.normcase(file.path) == os.path.normcase(path):
+            yield Owner(_package(info), file)
+
+
+def _best_claim(path: str, claims: list[Owner]) -> Owner:
+    """Choose the wheel whose row matches the file. Wheels can overwrite each other's files."""
+    size = os.path.getsize(path) if os.path.exists(path) else None
+    matching = [claim for claim in claims if claim.file.size in (None, size)]
+    if len(matching) > 1:
+        matching = [claim for claim in matching if claim.file.is_as_recorded()] or matching
+    return matching[0] if matching else claims[0]._replace(is_intact=False)
+
+
+def _package(info: str) -> Package:
+    return _read_package(info, files.change_time(os.path.join(info, "RECORD")))
 
 
 @functools.lru_cache(maxsize=8192)
-def _read(info: str, change_time: int | None) -> Package:
+def _read_package(info: str, change_time: int | None) -> Package:
     site, folder_name = os.path.split(info)
     name, version, *_ = *folder_name.rpartition(".")[0].split("-"), ""
-    rows = files.contents(os.path.join(info, "RECORD")).splitlines()
-    natives = list(_native_rows(site, rows))
-    top_modules = _top_modules(info, rows)
+    record = files.contents(os.path.join(info, "RECORD"))
+    rows = _parse_rows(filter(_MAY_BE_NATIVE.search, record.splitlines()), site)
+    natives = [file for file in rows if is_native(os.path.basename(file.path))]
+    top_modules = [module.decode(errors="replace") for module in _TOP_MODULE.findall(record)]
+    top_modules = [each for each in top_modules if each.isidentifier() and "_editable" not in each]
 
     direct_url = files.contents(os.path.join(info, "direct_url.json"))
     is_editable = b'"editable":true' in b"".join(direct_url.split())
-    if is_editable or not rows:  # then the record does not have the package's files
+    if is_editable or not record:  # then the record does not have the package's files
         top_modules = _declared_modules(info) or [*top_modules, name.lower().partition(".")[0]]
         top_modules = list(dict.fromkeys(top_modules))
         recorded = {file.path for file in natives}
         found = [file for module in top_modules for file in _files_on_disk(site, module, name)]
         natives += [file for file in found if file.path not in recorded]
-
-    package = Package("wheel", name.replace("_", "-"), version, info, natives)
-    package.top_modules = top_modules
-    return package
+    return Package("wheel", name.replace("_", "-"), version, site, info, natives, top_modules)
 
 
-def _native_rows(site: str, rows: list[bytes]) -> Iterator[NativeFile]:
-    for row in rows:
-        lowered = row.lower()
-        if row.count(b",") < 2 or not (b".so" in row or b".dll" in lowered or b".pyd" in lowered):
-            continue
-        # RECORD is CSV, and only its first column can have a comma or a quote.
-        spelled, digest, size = row.rsplit(b",", 2)
-        if spelled.startswith(b'"'):
-            spelled = spelled[1:-1].replace(b'""', b'"')
-        relative = spelled.decode("utf-8", "surrogateescape").replace("\\", "/")
-        path = _place_of(site, relative) if is_native(relative.rpartition("/")[2]) else None
-        if path:
-            known_size = int(size) if size.strip().isdigit() else None
-            in_site = site if path.startswith(os.path.join(site, "")) else None
-            yield NativeFile(path, relative, known_size, _hex_of(digest), in_site)
+def _parse_rows(lines: Iterable[bytes], site: str) -> Iterator[RecordedFile]:
+    """Parse some lines of a RECORD. A damaged line is skipped, and spoils no other line."""
+    for line in lines:
+        with suppress(csv.Error, ValueError):
+            [(spelled, digest, size)] = csv.reader([line.decode("utf-8", "surrogateescape")])
+            relative = spelled.replace("\\", "/")
+            path = _place_of(site, relative)
+            if path and "\0" not in path:
+                known_size = int(size) if size.strip().isdecimal() else None
+                in_site = site if path.startswith(os.path.join(site, "")) else None
+                yield RecordedFile(path, relative, known_size, _hex_of(digest), in_site)
 
 
 def _place_of(site: str, relative: str) -> str | None:
     """Return the path of a recorded file. None means that the installer has dropped the file."""
     path = os.path.normpath(os.path.join(site, relative))
-    if not relative.startswith("../") or os.path.lexists(path) or owners.prefixes_of(site):
+    if not relative.startswith("../") or os.path.lexists(path) or prefixes_of(site):
         return path
     # `--target` moves a data file into the target, or drops it, and leaves the row as it was.
     moved = os.path.normpath(os.path.join(site, relative.replace("../", "")))
     return moved if os.path.lexists(moved) else None
 
 
-def _hex_of(digest: bytes) -> str | None:
-    algorithm, _, encoded = digest.partition(b"=")
-    if algorithm != b"sha256":
+def _hex_of(digest: str) -> str | None:
+    algorithm, _, encoded = digest.partition("=")
+    if algorithm != "sha256":
         return None
     if len(encoded) == 64:  # some build tools write hex, against the standard
-        return encoded.decode("ascii", "replace").lower()
+        return encoded.lower()
     try:
-        return binascii.a2b_base64(encoded.translate(_FROM_URL_SAFE) + b"==").hex()
+        return binascii.a2b_base64(encoded.encode().translate(_FROM_URL_SAFE) + b"==").hex()
     except ValueError:
         return None
-
-
-def _top_modules(info: str, rows: list[bytes]) -> list[str]:
-    starts = [row.partition(b"/__init__.py,")[0] for row in rows if b"/__init__.py," in row]
-    starts += [row.partition(b".py,")[0] for row in rows if b"/" not in row.partition(b",")[0]]
-    names = [start.decode("utf-8", "replace") for start in starts]
-    return [name for name in names if name.isidentifier() and "_editable" not in name]
 
 
 def _declared_modules(info: str) -> list[str]:
@@ -136,7 +151,7 @@ def _declared_modules(info: str) -> list[str]:
     return [name for name in text.split() if name.isidentifier()]
 
 
-def _files_on_disk(site: str, module: str, package: str) -> Iterator[NativeFile]:
+def _files_on_disk(site: str, module: str, package: str) -> Iterator[RecordedFile]:
     """Yield the native files of a top-level module, wherever the import system finds it."""
     places = [os.path.join(site, module)]
     if not os.path.isdir(places[0]):
@@ -149,4 +164,6 @@ def _files_on_disk(site: str, module: str, package: str) -> Iterator[NativeFile]
         if own_part.startswith(place) and os.path.isdir(own_part) and not has_init(place):
             place = own_part
         for path in filter(is_native, files.under(place)):
-            yield NativeFile(path, os.path.relpath(path, parent).replace(os.sep, "/"), site=parent)
+            yield RecordedFile(
+                path, os.path.relpath(path, parent).replace(os.sep, "/"), site=parent
+            )

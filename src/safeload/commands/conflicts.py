@@ -61,7 +61,7 @@ def conflicts_in(snapshot: HostSnapshot) -> list[Conflict]:
 def with_packages(conflict: Conflict) -> Conflict:
     """Add to a conflict the packages that own its files."""
     owners = filter(None, map(catalog.owner_of_path, conflict.paths))
-    return conflict._replace(packages=tuple(dict.fromkeys(owner.name for owner in owners)))
+    return conflict._replace(packages=tuple(dict.fromkeys(owner.package.name for owner in owners)))
 
 
 def _broken_bindings(binaries: Sequence[Binary], importer_of: ImporterOf) -> Iterator[Conflict]:

@@ -12,8 +12,7 @@ from ..already_loaded import LoadedLibrary
 from ..base import files
 from ..base.causes import ChildDeath, ImportRaised, MissingDependency
 from ..base.results import Candidate, Conflict, Module
-from ..catalog import environment, search
-from ..catalog.owners import Owner
+from ..catalog import owners, search
 from ..catalog.packages import Package
 from ..catalog.vendors.nvidia import driver, libraries
 from ..engine import request
@@ -47,7 +46,7 @@ class Copy:
         if binary is None:
             return cls(path, found_via)
         owner = catalog.owner_of(binary)
-        package = owner.name if owner else None
+        package = owner.package.name if owner else None
         return cls(path, found_via, catalog.version_of(binary), catalog.cuda_of(binary), package)
 
 
@@ -176,7 +175,7 @@ def examine_machine(probe_all: Callable[[Sequence[Request]], list[ProbeReport]])
 
 def _wheel_problems() -> list[Conflict]:
     """Compare NVIDIA's packages with their records, and with what other packages require."""
-    installed = environment.packages()
+    installed = owners.packages()
     nvidias = {package.name for package in installed if _is_nvidias(package)}
     found = findings.merge(records.examine(installed))
     return [problem for problem in found if not nvidias.isdisjoint(problem.packages)]
@@ -184,8 +183,7 @@ def _wheel_problems() -> list[Conflict]:
 
 def _is_nvidias(package: Package) -> bool:
     entries = filter(None, [libraries.by_file_name(file.name) for file in package.files])
-    owner = Owner(package.kind, package.key, "", "")
-    return any(catalog.vendor_of(entry).ships(owner, entry) for entry in entries)
+    return any(catalog.vendor_of(entry).ships(package, entry) for entry in entries)
 
 
 def _library_report(wanted: Request, found: list[Candidate], probe: ProbeReport) -> LibraryReport:

@@ -3,7 +3,7 @@
 import pytest
 
 from safeload import catalog
-from safeload.catalog.owners import Owner
+from safeload.catalog.packages import Package
 from safeload.catalog.vendors.nvidia import layouts, libraries, wheels
 
 
@@ -17,7 +17,7 @@ def test_advice_names_no_wheel_that_does_not_exist(name, advice):
 
 def test_a_wheel_that_bundles_a_driver_does_not_ship_it():
     entry = libraries.by_name("cuda")
-    assert not catalog.vendor_of(entry).ships(Owner("wheel", "torch", "2.14.1", ""), entry)
+    assert not catalog.vendor_of(entry).ships(Package("wheel", "torch", "2.14.1", ""), entry)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from ...advice import explain
 from ...base.causes import ImportRaised, Interference
 from ...base.results import Conflict, Report
 from ...base.text import near_name
-from ...catalog import environment
-from ...catalog.packages import NativeFile, Package, normalise
+from ...catalog import owners
+from ...catalog.packages import Package, RecordedFile, normalise
 from ...catalog.vendors.nvidia import driver, libraries
 from ...engine.import_trial import ImportTrial
 from ...engine.verdict import Verdict
@@ -43,7 +43,7 @@ def check(
     show_progress: Callable[[str], None] = lambda text: None,
 ) -> Report:
     """Check the named packages, or else every package that has native files."""
-    installed = environment.packages()
+    installed = owners.packages()
     chosen = _choose(names, installed)
 
     # 1. Compare the files with their records, and the versions with the requirements. This covers
@@ -176,7 +176,7 @@ def _package_facts(package: Package) -> dict[str, Any]:
     return {"name": package.name, "version": package.version, "files": files}
 
 
-def _file_facts(file: NativeFile) -> dict[str, Any]:
+def _file_facts(file: RecordedFile) -> dict[str, Any]:
     size = os.path.getsize(file.path) if os.path.isfile(file.path) else None
     try:
         build_id = headers.read(file.path).build_id()
@@ -220,8 +220,8 @@ def _order_finding(module: str, package: Package, verdict: Verdict, causes: Root
     earlier = "the other packages"
     if culprit:
         paths.append(culprit.path)
-        held = causes.owner_of(culprit.path)
-        packages += [held.package.name] if held and held.package is not package else []
+        owner = causes.owner_of(culprit.path)
+        packages += [owner.package.name] if owner and owner.package is not package else []
         earlier = f"import {culprit.importer}" if culprit.importer else culprit.path
     message = f"import {module} works alone, but fails after {earlier}: {problem}"
     conflict = Conflict(
@@ -229,5 +229,5 @@ def _order_finding(module: str, package: Package, verdict: Verdict, causes: Root
     )
     # Every package that imports the failing file fails with it. So may the same pair, reversed.
     owners = [causes.owner_of(path) for path in paths]
-    pair = frozenset(held.package if held else package for held in owners)
+    pair = frozenset(owner.package if owner else package for owner in owners)
     return Finding(("import-order", pair), conflict)

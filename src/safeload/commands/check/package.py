@@ -12,7 +12,7 @@ from ...base import paths
 from ...base.causes import ChildDeath, ImportRaised, MissingDependency, StepError, Unusable
 from ...base.paths import absolute
 from ...base.results import Candidate, Conflict
-from ...catalog.packages import NativeFile, Package
+from ...catalog.packages import Package, RecordedFile
 from ...engine import native_calls, traces
 from ...engine.dependencies import DependencyFinder, LoaderChoice
 from ...engine.host import HostSnapshot
@@ -91,8 +91,8 @@ class PackageTrial:
         path = verdict.candidate.path
         if isinstance(verdict.cause, MissingDependency) and os.path.dirname(verdict.cause.name):
             path = verdict.cause.name
-        held = self._causes.owner_of(path)
-        return held is not None and held.package is self._package
+        owner = self._causes.owner_of(path)
+        return owner is not None and owner.package is self._package
 
     def _exception(
         self, name: str, cause: ImportRaised, record: ImportRecord, swallowed: Sequence[Verdict]
@@ -121,7 +121,7 @@ class PackageTrial:
             root or ("raised", paths[0] if paths else package), conflict, package, cause.text
         )
 
-    def _extension_like(self) -> list[NativeFile]:
+    def _extension_like(self) -> list[RecordedFile]:
         return [
             file for file in self._package.files if file.is_for_another_python or file.is_extension
         ]
@@ -146,9 +146,9 @@ class PackageTrial:
             yield from self._hazards(file.path, hazards, "warning" if file.is_extension else "note")
 
     def _hazards(self, path: str, hazards: Sequence[str], severity: str) -> Iterator[Finding]:
-        held = self._causes.owner_of(path) if hazards else None
+        owner = self._causes.owner_of(path) if hazards else None
         if hazards:
-            name = held.package.name if held else self._package.name
+            name = owner.package.name if owner else self._package.name
             message = f"{path} {explain_doubts(tuple(hazards), None).problem}"
             conflict = Conflict(
                 "hazard", severity, (path,), message, f"use another build of {name}", (name,)
@@ -184,13 +184,13 @@ _FOR_LINKING_ONLY = ("stubs", "sysroot")  # the folders of files that nothing ev
 class UnopenedFiles:
     """All the files share one process. A file that kills it is tried again in another."""
 
-    def __init__(self, series: ImportSeries, files: Sequence[NativeFile]) -> None:
-        self.hazards: dict[NativeFile, list[str]] = {}
+    def __init__(self, series: ImportSeries, files: Sequence[RecordedFile]) -> None:
+        self.hazards: dict[RecordedFile, list[str]] = {}
         self._series = series
         self._files = list(filter(_is_loadable_here, files))
         self._has_opened_any = False
 
-    def failures(self) -> Iterator[tuple[NativeFile, Verdict]]:
+    def failures(self) -> Iterator[tuple[RecordedFile, Verdict]]:
         """Open the files, and yield those that fail."""
         failed = self._open_each(self._files)
         refused = [file for file in failed if isinstance(failed[file].failure, StepError)]
@@ -216,7 +216,7 @@ class UnopenedFiles:
             verdict = Verdict(plan.candidate, failure, output=outcome.output, refusal=refusal)
             yield file, native_calls.diagnose(verdict, plan, snapshot, finder)[0]
 
-    def _open_each(self, files: Sequence[NativeFile]) -> dict[NativeFile, Outcome]:
+    def _open_each(self, files: Sequence[RecordedFile]) -> dict[RecordedFile, Outcome]:
         failed = {}
         for file in files:
             was_alone = not self._has_opened_any
@@ -237,7 +237,7 @@ class UnopenedFiles:
         self._has_opened_any = not isinstance(outcome.failure, ChildDeath)
         return outcome
 
-    def _preloads_for(self, refused: Sequence[NativeFile]) -> list[str]:
+    def _preloads_for(self, refused: Sequence[RecordedFile]) -> list[str]:
         """List what `safeload.load` would preload. An import would do no such thing."""
         libraries = [file for file in refused if not file.is_extension]
         if not libraries:
@@ -259,7 +259,7 @@ def _call(path: str) -> Call:
     return Call(paths.long(path), native.flags_for("import", path, None))
 
 
-def _is_loadable_here(file: NativeFile) -> bool:
+def _is_loadable_here(file: RecordedFile) -> bool:
     if file.is_for_another_python or any(
         each in file.relative.split("/") for each in _FOR_LINKING_ONLY
     ):

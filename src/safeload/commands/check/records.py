@@ -11,7 +11,7 @@ from ...base import files
 from ...base.results import Conflict
 from ...base.text import shell_command
 from ...catalog import requirements
-from ...catalog.packages import NativeFile, Package
+from ...catalog.packages import Package, RecordedFile
 from ...catalog.requirements import Need
 from ...system import headers
 from ...system.binary import BadBinary
@@ -37,7 +37,7 @@ def examine(installed: Sequence[Package]) -> list[Finding]:
 
 
 def _overwritten(native: Sequence[Package], needs: Sequence[Need]) -> Iterator[Finding]:
-    claims: dict[str, dict[Package, NativeFile]] = defaultdict(dict)
+    claims: dict[str, dict[Package, RecordedFile]] = defaultdict(dict)
     for package in native:
         for file in package.files:
             claims[os.path.normcase(file.path)][package] = file
@@ -53,7 +53,7 @@ def _overwritten(native: Sequence[Package], needs: Sequence[Need]) -> Iterator[F
         claim = claims[os.path.normcase(paths[0])]
         on_disk = next((each for each in claim if claim[each].is_as_recorded()), None)
         names = tuple(package.name for package in rivals)
-        message = f"{' and '.join(map(_titled, rivals))} each installed {_some(paths)}"
+        message = f"{' and '.join(map(str, rivals))} each installed {_some(paths)}"
         if on_disk:
             message += f", and the copy on disk is {on_disk.name}'s"
         remedy = _keep_one(rivals, _most_wanted(rivals, on_disk, needs))
@@ -61,7 +61,7 @@ def _overwritten(native: Sequence[Package], needs: Sequence[Need]) -> Iterator[F
         yield Finding(("overwritten", rivals), conflict)
 
 
-def _is_contested(claim: dict[Package, NativeFile]) -> bool:
+def _is_contested(claim: dict[Package, RecordedFile]) -> bool:
     hashes = {file.sha256 for file in claim.values()} - {None}
     sizes = {file.size for file in claim.values()} - {None}
     return len(hashes) > 1 or len(sizes) > 1
@@ -89,14 +89,14 @@ def _keep_one(rivals: Sequence[Package], kept: Package) -> str:
         names = [package.name for package in rivals if package.kind == kind]
         if names:
             removals.append(shell_command(*command, *names))
-    install = remedies.reinstall_package(kept.kind, kept.name, kept.version)
+    install = remedies.reinstall_package(kept)
     return f"keep only one of them: {', then '.join([*removals, install])}"
 
 
 def _missing(package: Package) -> Iterator[Finding]:
     paths = [file.path for file in package.files if files.identity(file.path) is None]
     if paths:
-        message = f"{_titled(package)} has lost {_some(paths)}"
+        message = f"{package} has lost {_some(paths)}"
         yield _broken(package, "missing-file", paths, message)
 
 
@@ -119,11 +119,11 @@ def _damaged(package: Package) -> Iterator[Finding]:
 
 def damage(package: Package, paths: Sequence[str], detail: str) -> Finding:
     """Make the finding for a package's unusable files."""
-    return _broken(package, "damaged", paths, f"in {_titled(package)}, {detail}")
+    return _broken(package, "damaged", paths, f"in {package}, {detail}")
 
 
 def _broken(package: Package, kind: str, paths: Sequence[str], message: str) -> Finding:
-    remedy = remedies.reinstall_package(package.kind, package.name, package.version)
+    remedy = remedies.reinstall_package(package)
     conflict = Conflict(kind, "error", tuple(paths), message, remedy, (package.name,))
     return Finding((kind, package), conflict)
 
@@ -139,10 +139,6 @@ def _violation(need: Need) -> Finding:
 def violation_root(need: Need) -> tuple[str, ...]:
     """Return the root of all that a violated requirement causes."""
     return "requirement", need.dependent.key, need.provider.key if need.provider else ""
-
-
-def _titled(package: Package) -> str:
-    return f"{package.name} {package.version}"
 
 
 def _some(paths: Sequence[str]) -> str:

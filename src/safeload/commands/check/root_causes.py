@@ -10,7 +10,7 @@ from ...advice import absences, explain
 from ...base import causes, paths
 from ...base.results import Conflict
 from ...catalog import requirements
-from ...catalog.packages import Holding, Package
+from ...catalog.packages import Owner, Package
 from ...engine.host import dependencies_first
 from ...engine.verdict import Verdict
 from ...system import headers, loader
@@ -28,7 +28,7 @@ class RootCauses:
         self._by_key = {package.key: package for package in installed}
         self._by_name = {package.name: package for package in installed if package.files}
         self._files = {
-            _key(file.path): Holding(each, file) for each in installed for file in each.files
+            _key(file.path): Owner(each, file) for each in installed for file in each.files
         }
         self._file_faults: dict[str, Hashable] = {}  # by a file's path, and by its name
         self._package_faults: dict[Package, Hashable] = {}
@@ -40,7 +40,7 @@ class RootCauses:
                 for name in finding.conflict.packages:
                     self._package_faults.setdefault(self._by_name[name], finding.root)
 
-    def owner_of(self, path: str) -> Holding | None:
+    def owner_of(self, path: str) -> Owner | None:
         """Return the package that has recorded a file, and its record of that file."""
         return self._files.get(_key(path))
 
@@ -100,8 +100,8 @@ class RootCauses:
             kind, severity = "load-failed", "note"
         # An absent library has no path, so its name stands for it in a baseline.
         absent = [cause.name] if isinstance(cause, causes.MissingDependency) else []
-        held = self.owner_of(blamed)
-        names = tuple(dict.fromkeys([package.name, *([held.package.name] if held else [])]))
+        owner = self.owner_of(blamed)
+        names = tuple(dict.fromkeys([package.name, *([owner.package.name] if owner else [])]))
         conflict = Conflict(
             kind, severity, (blamed, *absent), f"{occasion}: {problem}", remedy, names
         )
@@ -122,9 +122,9 @@ class RootCauses:
             if suspect in self._file_faults:
                 return self._file_faults[suspect]
 
-        held = self.owner_of(blamed)
-        if held and held.package in self._package_faults:
-            return self._package_faults[held.package]
+        owner = self.owner_of(blamed)
+        if owner and owner.package in self._package_faults:
+            return self._package_faults[owner.package]
         violation = None
         if isinstance(cause, causes.MissingDependency):
             violation = absences.violation_behind(cause)
@@ -135,18 +135,18 @@ class RootCauses:
         if isinstance(cause, causes.MissingDependency):
             return status, cause.name
         if isinstance(cause, causes.UndefinedSymbol):  # one library that is too old lacks many
-            return status, cause.provider or (held.package if held else blamed)
+            return status, cause.provider or (owner.package if owner else blamed)
         return status, blamed
 
     def _corruption(self, cause: causes.Cause | None, blamed: str) -> Finding | None:
         """Hash a file that has crashed. Only now does it matter that it differs from its record."""
-        held = self.owner_of(blamed)
+        owner = self.owner_of(blamed)
         is_crash = isinstance(cause, causes.ChildDeath | causes.StartupException)
-        if held is None or not is_crash or held.package in self._package_faults:
+        if owner is None or not is_crash or owner.package in self._package_faults:
             return None
-        if held.file.is_as_recorded() is False:
+        if owner.file.is_as_recorded() is False:
             detail = f"{blamed} does not load, and is no longer the file that was installed"
-            return records.damage(held.package, [blamed], detail)
+            return records.damage(owner.package, [blamed], detail)
         return None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ....base.results import Conflict
 from ....system.binary import Binary, Binding
 from ... import Entry, ImporterOf, MayRun, Vendor
-from ...owners import Owner
+from ...packages import Package
 from . import driver, layouts, libraries, release
 
 
@@ -52,11 +52,10 @@ class Nvidia(Vendor):
 
         return driver_faults.is_wsl_pair(copies)
 
-    def ships(self, owner: Owner, entry: Entry) -> bool:
+    def ships(self, package: Package, entry: Entry) -> bool:
         """Accept NVIDIA's own packages. PyTorch and conda's cudatoolkit only bundle libraries."""
-        package = owner.name.lower()
         product = entry.package.removeprefix("nvidia-").removeprefix("lib")
-        return package.startswith("nvidia-") or (bool(product) and product in package)
+        return package.key.startswith("nvidia-") or (bool(product) and product in package.key)
 
     def installation_version(self, binary: Binary, entry: Entry) -> str | None:
         """Read a toolkit's version.json."""

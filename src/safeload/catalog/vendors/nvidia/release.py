@@ -9,7 +9,7 @@ from .... import catalog
 from ....base import files, paths
 from ....base.text import numbers_in
 from ....system.binary import Binary
-from ...owners import Owner
+from ...packages import Owner
 from . import libraries
 from .layouts import LAYOUT
 from .libraries import NvidiaEntry
@@ -92,14 +92,14 @@ def first_of_each_major(binaries: Sequence[Binary]) -> dict[int, Binary]:
 
 def cuda_of_place(path: str, owner: Owner | None) -> int | None:
     """Return the major that a conda environment, a wheel's name or a folder's name gives."""
-    if owner and owner.kind == "conda":
+    if owner and owner.package.kind == "conda":
         for package in ("cuda-version", "cudatoolkit"):
-            for record in files.expand(owner.root, f"conda-meta/{package}-*.json"):
+            for record in files.expand(owner.package.root, f"conda-meta/{package}-*.json"):
                 return next(iter(numbers_in(os.path.basename(record))), None)
 
     labels = []
-    if owner and owner.kind == "wheel" and owner.intact:
-        labels.append(owner.name.rpartition("-")[2])  # nvidia-cublas-cu12
+    if owner and owner.package.kind == "wheel" and owner.is_intact:
+        labels.append(owner.package.key.rpartition("-")[2])  # nvidia-cublas-cu12
     _, is_in_wheel, below = path.rpartition(f"{os.sep}nvidia{os.sep}")
     if is_in_wheel:
         labels += below.split(os.sep)[:2]  # nvidia/cu13, or nvidia/cublasmp/cu13

@@ -37,8 +37,10 @@ def binding_conflicts(bindings: Sequence[Binding], importer_of: ImporterOf) -> I
 
 
 def _shipped_together(dependent: Binary, provider: Binary) -> bool:
-    owner = owner_of(dependent)
-    return owner is not None and owner.intact and owner == owner_of(provider)
+    first, second = owner_of(dependent), owner_of(provider)
+    if not (first and second and first.is_intact and second.is_intact):
+        return False
+    return (first.package.root, first.package.key) == (second.package.root, second.package.key)
 
 
 def _mixed_major(dependent: Binary, provider: Binary) -> Conflict | None:
@@ -127,7 +129,8 @@ def _symbols_expected_of(provider: Binary, dependent: Binary) -> Iterator[str]:
 
 
 def _package_name(binary: Binary) -> str:
-    named = owner_of(binary) or entry_of(binary)
+    owner = owner_of(binary)
+    named = owner.package if owner else entry_of(binary)
     return named.name if named else os.path.basename(binary.path)
 
 
