@@ -1,4 +1,5 @@
 import os
+import tempfile
 import tracemalloc
 
 import pytest
@@ -22,6 +23,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--share", default="0/1", metavar="I/N", help="run every Nth test, from the Ith"
     )
+
+
+def pytest_configure(config):
+    """Give the run a cache of compiled libraries, which its workers and children inherit."""
+    if support.CACHE_VARIABLE not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="compiled-")
+        config.add_cleanup(folder.cleanup)
+        os.environ[support.CACHE_VARIABLE] = folder.name
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,6 +1,7 @@
 """What the tests share: real libraries, and real processes to load them in."""
 
 from .compiling import (
+    CACHE_VARIABLE,
     HANG,
     NULL_SLOT,
     PART,
@@ -39,7 +40,7 @@ from .hosting import (
     rivals,
     statuses,
 )
-from .machine import LIB, PACKAGES, ROOT, WINDOWS, need, package
+from .machine import LIB, PACKAGES, ROOT, WINDOWS, WINE, need, package
 from .processes import (
     as_json,
     children,

@@ -1,14 +1,18 @@
 """Real libraries from a few lines of C."""
 
 import ctypes
+import hashlib
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 from .machine import WINDOWS, WINE, need
+
+CACHE_VARIABLE = "COMPILED_TEST_LIBRARIES"  # a folder that all the processes of one run share
 
 _PRELUDE = "".join(
     f"#include <{name}.h>\n" for name in ("signal", "stdio", "stdlib", "string", "unistd")
@@ -81,16 +85,41 @@ def build(path, source="", *links, flags=(), soname=None, exports=ANSWER, langua
     Its soname is its file's name, unless `soname` gives another, or is "" for none.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    code = path.with_name("source.txt")
-    code.write_text(_PRELUDE + source + exports)
-    arguments = ["-shared", "-w", f"-x{language}", code, "-xnone", "-o", path]
+    text, options = _PRELUDE + source + exports, []
     if not WINDOWS:
-        arguments += ["-fPIC", "-Wl,--no-as-needed"]
+        options += ["-fPIC", "-Wl,--no-as-needed"]
         if soname != "":
-            arguments.append(f"-Wl,-soname,{soname or path.name}")
+            options.append(f"-Wl,-soname,{soname or path.name}")
+
+    kept = _place_in_cache([path.name, text, language, options], links, flags)
+    # Only the linker replaces a file, since that one may be loaded.
+    if kept and kept.exists() and not os.path.lexists(path):
+        shutil.copy(kept, path)
+        return path
+
+    code = path.with_name("source.txt")
+    code.write_text(text)
+    arguments = ["-shared", "-w", f"-x{language}", code, "-xnone", "-o", path, *options]
     compile_c([*arguments, *links, *flags], "g++" if language == "c++" else "gcc")
     code.unlink()
+    if kept:
+        with suppress(FileExistsError):  # on Windows, if another process was quicker
+            os.rename(shutil.copy(path, f"{kept}.{os.urandom(8).hex()}"), kept)
     return path
+
+
+def _place_in_cache(recipe, links, flags):
+    """Where this run keeps the library of a recipe. None if other files may go into it."""
+    folder = os.environ.get(CACHE_VARIABLE)
+    if not folder or any(os.sep in str(flag) or "/" in str(flag) for flag in flags):
+        return None
+    digest = hashlib.sha256(ascii([recipe, flags]).encode())
+    for link in map(Path, links):
+        contents = link.read_bytes()
+        # The linker records the path of a library that does not name itself.
+        names_itself = b"\0%s\0" % os.fsencode(link.name) in contents
+        digest.update(os.fsencode(link.name if names_itself else link) + contents)
+    return Path(folder, digest.hexdigest())
 
 
 def extension(folder, name, source="", *links, on_init="", on_exec=""):

@@ -9,7 +9,7 @@ import pytest
 WINDOWS = sys.platform == "win32"
 WINE = WINDOWS and "WINEPREFIX" in os.environ
 ROOT = Path(__file__).resolve().parents[2]
-PACKAGES = ROOT / ".work" / ("packages-windows" if WINE else "packages")
+PACKAGES = (ROOT / ".work" / ("packages-windows" if WINE else "packages")).resolve()
 LIB = "bin" if WINDOWS else "lib"
 
 
