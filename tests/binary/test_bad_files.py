@@ -51,6 +51,7 @@ def test_a_file_for_another_processor_is_passed_over(copies, machine):
     copies.falls_through("wrong-architecture")
 
 
+@pytest.mark.safeload(per="module")
 @pytest.mark.parametrize(
     ("make", "words"),
     [

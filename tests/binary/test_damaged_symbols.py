@@ -39,6 +39,7 @@ def linker(tmp_path):
     return stand_in(tmp_path, "nvJitLink", 12, CREATE, flags=["-s"])
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_garbage_for_symbols_gives_a_load_error(linker):
     error = failure(spoil_symbols(linker))
@@ -46,6 +47,7 @@ def test_garbage_for_symbols_gives_a_load_error(linker):
     assert f"1. {linker} (path)" in str(error)
 
 
+@pytest.mark.safeload(per="module")
 @linux
 @pytest.mark.parametrize("command", ["probe", "doctor"])
 def test_garbage_for_symbols_gives_the_command_no_traceback(linker, tmp_path, command):
@@ -55,6 +57,7 @@ def test_garbage_for_symbols_gives_the_command_no_traceback(linker, tmp_path, co
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_a_dependency_with_garbage_for_symbols_is_named(linker, tmp_path):
     sparse = stand_in(tmp_path, "cusparse", 12, USES_LINKER, linker, flags=runpath("$ORIGIN"))

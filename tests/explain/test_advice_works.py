@@ -87,6 +87,7 @@ def test_a_lost_dependency_is_installed_again_with_its_package(site):
     assert fix_in(failed_import("fast")) == "pip install --force-reinstall --no-deps fast==1.0"
 
 
+@pytest.mark.safeload(per="module")
 def test_a_file_that_crashes_as_it_was_shipped_is_not_installed_again(site):
     core = native_wheel(site, "fast", on_load("abort();"))
     assert "use another version" in fix_in(failure(core))
@@ -95,11 +96,13 @@ def test_a_file_that_crashes_as_it_was_shipped_is_not_installed_again(site):
     assert "--force-reinstall" in fix_in(failure(core))
 
 
+@pytest.mark.safeload(per="module")
 def test_an_illegal_instruction_means_another_processor(site):
     error = failure(native_wheel(site, "fast", on_load("__builtin_trap();")))
     assert ("another processor" in str(error), "reinstall" in str(error)) == (True, False)
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_a_newer_glibc_names_this_systems(copies):
     (copies.root / "versions").write_text("GLIBC_2.99 { global: part; };")
@@ -123,6 +126,7 @@ def test_both_cures_for_static_tls_work(copies):
         )
 
 
+@pytest.mark.safeload(per="module")
 @linux
 @pytest.mark.parametrize("symbol", ["part", "zlibVersion"])
 def test_an_undeclared_dependency_is_named(site, symbol):
@@ -132,6 +136,7 @@ def test_an_undeclared_dependency_is_named(site, symbol):
     python(f"{advised_call(done.stderr)}; import fast", cwd=site)
 
 
+@pytest.mark.safeload(per="module")
 def test_a_check_that_crashes_is_no_reason_to_replace_the_file(copies):
     error = failure(copies.second, check=lambda library: os._exit(3))
     assert "in the caller's check" in str(error)

@@ -75,6 +75,7 @@ def test_a_direct_call_of_create_dynamic_is_guarded(site):
         _imp.create_dynamic(spec)
 
 
+@pytest.mark.safeload(per="module")
 def test_cffi_is_guarded_when_it_is_imported_later(copies):
     code = """
         safeload.guard()
@@ -94,6 +95,7 @@ def test_a_truncated_dependency_is_named(copies):
         assert f"needs {part}, which is truncated" in str(blocked(copies.first))
 
 
+@pytest.mark.safeload(per="module")
 @pytest.mark.linux
 def test_a_truncated_file_is_blocked_although_it_would_load(copies):
     flags = ["-Wl,--section-start=.far=0x1000000", "-Wl,-z,noseparate-code"]
@@ -107,6 +109,7 @@ def test_a_truncated_file_is_blocked_although_it_would_load(copies):
     assert "is truncated" in guarded.stderr
 
 
+@pytest.mark.safeload(per="module")
 def test_a_bare_name_is_reported_with_its_file(copies):
     code = """
         import ctypes
@@ -174,6 +177,7 @@ def test_no_verdict_is_one_warning_unless_the_guard_is_strict(copies, monkeypatc
     ]
 
 
+@pytest.mark.safeload(per="module")
 def test_an_error_is_logged_after_the_program_has_configured_logging(copies):
     code = """
         import logging.config, ctypes

@@ -174,12 +174,14 @@ def test_a_child_that_holds_a_lock_goes_first(copies):
         assert opened(copies.first).answer() == 42
 
 
+@pytest.mark.safeload(per="module")
 def test_a_pid_file_is_gone_before_the_host_loads(copies, tmp_path):
     copies.build(keeps_pid_file(tmp_path / "pid"))
     python("import ctypes; safeload.guard(); ctypes.CDLL(sys.argv[1])", copies.first, cwd=tmp_path)
     assert not (tmp_path / "pid").exists()
 
 
+@pytest.mark.safeload(per="module")
 def test_only_the_host_runs_the_destructors_of_its_libraries(copies, runs):
     copies.build(on_exit(leave_mark(runs)))
     python("import ctypes; safeload.guard(); ctypes.CDLL(sys.argv[1])", copies.first)
@@ -195,6 +197,7 @@ def test_an_idle_child_ends_by_itself_and_is_replaced(copies):
             opened(copies.other("first", "other", on_load("abort();")))
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_a_daemon_may_close_every_descriptor(copies):
     code = """
@@ -215,6 +218,7 @@ def test_safeloads_own_calls_work_under_the_guard(copies):
         assert safeload.run_isolated(threading.active_count) == 1
 
 
+@pytest.mark.safeload(per="module")
 def test_a_warning_from_an_init_function_names_the_same_line(tmp_path):
     warn = 'for (int n = 1; n < 9; n++) PyErr_WarnFormat(0, n, "%d", n)'
     extension(
@@ -228,6 +232,7 @@ def test_a_warning_from_an_init_function_names_the_same_line(tmp_path):
     assert named[0] == named[1] != []
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_a_subinterpreter_is_guarded_too(copies):
     code = """
@@ -259,6 +264,7 @@ except OSError: print("blocked", flush=True)
     assert (done.stdout.split(), "unguarded" in done.stderr) == (["42", "blocked"], False)
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_an_import_raises_no_audit_event_of_ctypes(site):
     native_package(site, "sound"), native_package(site, "crashing", on_load("abort();"))
@@ -274,6 +280,7 @@ except ImportError: print("blocked")
     assert cli("run", sys.executable, "-c", code, cwd=site).stdout == "blocked\n"
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_an_audit_hook_that_forbids_ctypes_stops_no_import(site):
     native_package(site, "sound")
@@ -288,6 +295,7 @@ import sound
     assert (done.returncode, "unguarded" in done.stderr) == (0, sys.version_info >= (3, 14))
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_the_programs_descriptors_keep_their_numbers(copies):
     copies.build(on_load('if (dprintf(4, "loaded") < 0) abort();'))
@@ -306,6 +314,7 @@ def test_a_library_may_write_to_a_descriptor_that_it_was_told_of(copies):
     assert safeload.probe(copies.first).ok
 
 
+@pytest.mark.safeload(per="module")
 def test_a_program_may_empty_its_module_path(copies):
     code = """
         import ctypes

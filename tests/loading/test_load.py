@@ -114,6 +114,7 @@ def test_check_may_return_nothing(copies):
     assert copies.load(check=lambda lib: None).path == str(copies.second)
 
 
+@pytest.mark.safeload(per="module")
 def test_a_check_may_come_from_a_module_that_loads_at_import(copies, tmp_path):
     module = "import safeload, sys\ndef good(lib): return lib.answer() == 42\n"
     (tmp_path / "user.py").write_text(module + "lib = safeload.load(sys.argv[1], check=good)")
@@ -163,12 +164,14 @@ def test_ctrl_c_kills_the_child(hanging, runs):
     assert not children()
 
 
+@pytest.mark.safeload(per="module")
 def test_import_is_lean_and_so_is_a_healthy_load(copies):
     done = command(script("list_heavy_imports"), copies.second)
     allowed = ["set()", "{'re'}"] if WINDOWS else ["set()"]  # where subprocess imports it
     assert done.stdout.strip() in allowed
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_a_first_load_in_a_new_host_is_probed_once(copies, runs):
     """An import in the middle of a load could bring in a dependency, and so change the plan."""

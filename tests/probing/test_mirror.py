@@ -110,6 +110,7 @@ def test_a_host_library_binds_when_it_did_in_the_host(copies, binding, status):
     assert safeload.probe(copies.first).attempts[0].status == status
 
 
+@pytest.mark.safeload(per="module")
 @linux
 @pytest.mark.parametrize("soname", ["", "libdep.so.1"])
 @pytest.mark.parametrize(("opened_by", "status"), [("name", "crashed"), ("path", "ok")])

@@ -64,11 +64,13 @@ def test_a_driver_never_comes_from_a_package(site):
     assert copy not in found("cuda")
 
 
+@pytest.mark.safeload(per="module")
 def test_a_healthy_load_of_nvidias_reads_no_list_of_packages():
     code = "del safeload.catalog.wheels.installed; print(safeload.load('nvrtc').found_via)"
     assert python(code, env={"PYTHONPATH": package("cuda13")}) == "wheel"
 
 
+@pytest.mark.safeload(per="module")
 @pytest.mark.linux
 @pytest.mark.parametrize(
     ("relative", "version"),

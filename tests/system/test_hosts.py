@@ -25,7 +25,6 @@ from support import (
     truncate,
 )
 
-pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
@@ -103,6 +102,7 @@ def test_an_interrupt_at_any_moment_leaks_nothing(copies, call):
     assert python(script("interrupt_probes"), copies.second, call) == "nothing leaked"
 
 
+@pytest.mark.safeload
 @linux
 def test_a_crash_writes_no_core_file(copies, tmp_path, monkeypatch):
     import resource
@@ -118,6 +118,7 @@ def test_a_crash_writes_no_core_file(copies, tmp_path, monkeypatch):
     ).ok
 
 
+@pytest.mark.safeload
 @linux
 def test_out_of_descriptors_is_no_verdict(copies):
     import resource
@@ -137,6 +138,7 @@ def test_out_of_descriptors_is_no_verdict(copies):
     assert (outcomes[0], outcomes[-1], False in outcomes, children()) == (None, True, False, [])
 
 
+@pytest.mark.safeload
 @linux
 def test_out_of_memory_is_no_verdict(copies):
     import resource

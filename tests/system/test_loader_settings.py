@@ -35,6 +35,7 @@ def test_constructors_see_the_environment_that_native_code_set(copies):
     copies.falls_through("crashed")
 
 
+@pytest.mark.safeload(per="module")
 @linux
 @pytest.mark.parametrize(
     "change",
@@ -59,6 +60,7 @@ def test_library_path_set_later_is_not_believed(copies, monkeypatch):
     assert statuses(failure(copies.build("", part))) == ["missing-dependency"]
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_preload_is_that_of_the_start(copies):
     wrapper = copies.other("host", "wrapper", "long random(void) { return -5; }")
@@ -87,6 +89,7 @@ def test_dll_directories_are_mirrored(copies):
         copies.takes_first()
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_a_folder_that_the_hosts_loader_gave_up_on_still_serves(copies, tmp_path):
     bad = copies.other("old", "part", on_load("abort();"))
@@ -105,6 +108,7 @@ def test_a_dependency_installed_since_the_loader_last_looked_is_found(copies):
     copies.takes_first()
 
 
+@pytest.mark.safeload(per="module")
 @linux
 @pytest.mark.parametrize("soname", ["libpart.so", ""])
 @pytest.mark.parametrize("how", ["renamed", "parent-renamed", "linked"])
@@ -133,6 +137,7 @@ def test_a_folder_that_came_into_place_never_lets_an_unprobed_copy_in(
     assert said == ("42" if soname else "restart this process.")
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_every_tunable_reaches_the_child(copies):
     model = '__attribute__((tls_model("initial-exec")))'
@@ -143,6 +148,7 @@ def test_every_tunable_reaches_the_child(copies):
     assert python(code, copies.first, env={"GLIBC_TUNABLES": tunables}) == "True"
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_the_copy_for_this_processor_is_taken_as_ctypes_takes_it(tmp_path):
     folders = ["", "glibc-hwcaps/x86-64-v2", "glibc-hwcaps/x86-64-v3", "glibc-hwcaps/power10"]

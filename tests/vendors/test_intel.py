@@ -81,6 +81,7 @@ def mklroot(monkeypatch):
     shutil.rmtree(root)
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_mkl_under_mklroot_reports_its_own_version(mklroot):
     path = link_mkl(mklroot)  # as in oneAPI, the OpenMP runtime is not beside it
@@ -97,10 +98,12 @@ def test_mkl_without_its_core_ends_only_the_child(mklroot):
     assert not is_loaded(path)
 
 
+@pytest.mark.safeload(per="module")
 def test_tbb_reports_its_own_version(tmp_path):
     assert safeload.probe(shutil.copy(real("tbb"), tmp_path)).version == VERSIONS["tbb"]
 
 
+@pytest.mark.safeload(per="module")
 @pytest.mark.parametrize("name", FILES)
 def test_each_library_is_found_in_conda(tmp_path, monkeypatch, name):
     path = touch(tmp_path / PREFIX_LIB / FILES[name])
@@ -116,6 +119,7 @@ def test_tbb_loads_from_conda_forge(monkeypatch):
     assert (library.found_via, Path(library.path).parent) == ("conda", package("conda") / "lib")
 
 
+@pytest.mark.safeload(per="module")
 def test_a_damaged_file_under_the_prefix_names_its_wheel(tmp_path, on_path):
     path = build(tmp_path / PREFIX_LIB / FILES["tbb"])
     wheel(tmp_path / SITE, "tbb", "2022.1.0", path)
@@ -126,6 +130,7 @@ def test_a_damaged_file_under_the_prefix_names_its_wheel(tmp_path, on_path):
     assert "Fix: pip install --force-reinstall --no-deps tbb==2022.1.0." in attempt.message
 
 
+@pytest.mark.safeload(per="module")
 def test_a_prefix_is_searched_only_for_the_wheels_that_it_has(tmp_path, on_path, monkeypatch):
     path = touch(tmp_path / PREFIX_LIB / FILES["tbb"])
     other = touch(tmp_path / "root" / LIB / ("widget.dll" if WINDOWS else "libwidget.so"))
@@ -147,6 +152,7 @@ def test_llvms_runtime_may_stand_in_for_intels(tmp_path):
     assert statuses(safeload.probe("iomp5", search=tmp_path)) == ["ok"]
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_a_dependent_gets_the_tbb_that_the_loader_would_give_it(tmp_path):
     own = build(tmp_path / "path" / FILES["tbb"], PART)
@@ -158,6 +164,7 @@ def test_a_dependent_gets_the_tbb_that_the_loader_would_give_it(tmp_path):
     )
 
 
+@pytest.mark.safeload(per="module")
 def test_two_openmp_runtimes_are_a_warning(tmp_path):
     names = ("libiomp5md.dll", "libomp.dll") if WINDOWS else ("libiomp5.so", "libomp-a34b3233.so.5")
     found = conflicts_of(*[build(tmp_path / name) for name in names])

@@ -82,6 +82,7 @@ def test_a_private_copy_is_reused_but_bars_no_other(tmp_path):
     assert safeload.load("cudart", cuda=12, search=public.parent).path == str(public)
 
 
+@pytest.mark.safeload(per="module")
 def test_a_file_that_is_not_what_it_is_named_is_rejected(tmp_path):
     assert statuses(failure(build(tmp_path / file_name("cudart", 13)))) == ["rejected"]
 
@@ -93,6 +94,7 @@ def test_parts_are_preloaded_only_if_they_would_be_missed(tmp_path, finds_its_ow
     assert is_loaded(part) != finds_its_own
 
 
+@pytest.mark.safeload(per="module")
 @pytest.mark.parametrize(
     ("release", "words"), [(1, None), (2, "are of different releases"), (None, "cudnn_ops was not")]
 )
@@ -125,6 +127,7 @@ def test_a_pin_holds_for_a_dependency_too(site, tmp_path, monkeypatch):
     assert (is_loaded(pinned), is_loaded(linker)) == (True, False)
 
 
+@pytest.mark.safeload(per="module")
 @pytest.mark.parametrize("damage", ["truncated", "crashing"])
 def test_a_library_with_a_broken_part_is_turned_down(tmp_path, damage):
     part = stand_in(tmp_path, "nvrtc-builtins", 77, on_load("_exit(1);"))

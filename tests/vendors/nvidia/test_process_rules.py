@@ -5,7 +5,6 @@ import pytest
 import safeload
 from support import build, conflicts_of, kinds, preload, stand_in, wheel
 
-pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
@@ -15,6 +14,7 @@ def packaged(root, name, version, number, source="", *links, cuda=12):
     return path
 
 
+@pytest.mark.safeload
 def test_mixed_release_names_files_versions_and_owners(tmp_path):
     lt = packaged(tmp_path, "cublasLt", "12.9.1", 12)
     source = "int cublasLtStandIn(void); int f(void) { return cublasLtStandIn(); }"

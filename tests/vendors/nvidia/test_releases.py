@@ -47,17 +47,20 @@ def test_version_from_the_library_runs_in_the_child_only(tmp_path):
     assert safeload.load("cufft", version=">=11").version == "11.10.9"
 
 
+@pytest.mark.safeload(per="module")
 def test_a_version_is_read_from_a_toolkits_manifest(tmp_path):
     (tmp_path / "version.json").write_text(json.dumps({"libcublas": {"version": "12.4.5.8"}}))
     assert safeload.probe(stand_in(tmp_path / LIB, "cublasLt", 12)).version == "12.4.5.8"
 
 
+@pytest.mark.safeload(per="module")
 def test_a_bundling_wheels_version_is_not_the_librarys(site):
     path = stand_in(site / "torch/lib", "curand", 10, reports("curand", 10, 3, 7))
     wheel(site, "torch", "2.9.0", path)
     assert safeload.probe(path).version == "10.3.7"
 
 
+@pytest.mark.safeload(per="module")
 def test_of_two_wheels_that_claim_a_file_the_one_that_fits_owns_it(site):
     path = stand_in(site / "nvidia/nccl" / LIB, "nccl", 2, "char padding[50000] = {1};")
     wheel(site, "nvidia-nccl-cu12", "2.20.5", path)
@@ -85,6 +88,7 @@ def test_another_major_is_a_last_resort_with_a_warning(site, caplog):
     assert "is for CUDA 13, beside CUDA 11" in caplog.text
 
 
+@pytest.mark.safeload(per="module")
 @linux
 def test_a_major_that_the_driver_supports_is_preferred(site, tmp_path):
     install(site, "nvfatbin", 13, "13.0")
