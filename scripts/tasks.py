@@ -2,6 +2,7 @@
 
 tasks.py run [ARGUMENTS]          the demonstration, or the safeload command
 tasks.py test [--large] [PYTEST]  the test suite
+tasks.py test --quick [PYTEST]    a minute's selection from every file of it
 tasks.py test-lowest [PYTEST]     the core tests, on the lowest declared versions
 tasks.py lint                     ruff, and mypy for Linux and for Windows
 tasks.py benchmark | soak

@@ -20,6 +20,8 @@ for name in list(os.environ):
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="also run the tests that need gigabytes")
+    parser.addoption("--quick", action="store_true", help="run only a few tests of each slow file")
+    parser.addoption("--all", action="store_true", help="under Wine, also run the portable tests")
     parser.addoption(
         "--share", default="0/1", metavar="I/N", help="run every Nth test, from the Ith"
     )
@@ -38,11 +40,21 @@ def pytest_collection_modifyitems(config, items):
     unwanted = {"linux" if support.WINDOWS else "windows"}
     if not config.getoption("large"):
         unwanted.add("large")
+    if support.WINE and not config.getoption("all"):
+        unwanted.add("portable")
     wanted = [item for item in items if not unwanted & {mark.name for mark in item.iter_markers()}]
+    if config.getoption("quick"):
+        wanted = quick_selection(wanted)
     first, step = map(int, config.getoption("share").split("/"))
     kept = wanted[first::step]
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = kept
+
+
+def quick_selection(items):
+    """The tests that are marked `quick`, and all the tests of each file that has none of those."""
+    sampled = {item.path for item in items if item.get_closest_marker("quick")}
+    return [item for item in items if item.get_closest_marker("quick") or item.path not in sampled]
 
 
 @pytest.fixture

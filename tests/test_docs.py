@@ -9,6 +9,8 @@ from safeload import catalog
 from safeload.catalog.vendors.nvidia import layouts
 from support import ROOT, command, package
 
+pytestmark = pytest.mark.portable
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -27,6 +29,7 @@ def test_examples_run(page, tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.quick
 def test_every_name_is_listed():
     pages = [(ROOT / "docs" / name).read_text("utf-8") for name in ("nvidia.md", "intel-amd.md")]
     listed = set(re.findall(r"[\w-]+", "".join(pages)))
@@ -34,6 +37,7 @@ def test_every_name_is_listed():
     assert names - listed == set()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):

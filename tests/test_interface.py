@@ -12,6 +12,8 @@ import safeload
 from safeload import pathfinder
 from support import as_json, build, cli, file_name, package, start_host
 
+pytestmark = pytest.mark.portable
+
 LOAD = "(target, *, search=(), version=None, cuda=None, symbols=(), check=None, scope='local', timeout=None, strict=None)"
 LOAD_ALL = "(targets, *, search=(), cuda=None, scope='local', timeout=None, strict=None)"
 FUNCTIONS = {

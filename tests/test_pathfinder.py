@@ -21,6 +21,7 @@ def peer(on_path):
     return cuda.pathfinder
 
 
+@pytest.mark.quick
 def test_names_fields_errors_and_tables_equal_the_peers(peer):
     for name in (name for name in dir(peer) if not name.startswith("_")):
         theirs, ours = getattr(peer, name), getattr(pathfinder, name)
@@ -34,6 +35,7 @@ def test_names_fields_errors_and_tables_equal_the_peers(peer):
     assert pathfinder.SUPPORTED_HEADERS_CTK == peer.SUPPORTED_HEADERS_CTK
 
 
+@pytest.mark.portable
 def test_it_works_without_the_peer(on_path):
     on_path("cuda13")
     loaded = pathfinder.load_nvidia_dynamic_lib("cudart")
@@ -48,6 +50,8 @@ def test_it_works_without_the_peer(on_path):
         pathfinder.install()
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_install_keeps_the_peers_classes_and_reaches_earlier_imports(peer, on_path):
     on_path("cuda13")  # which the peer itself would not find
     imported_earlier = peer.load_nvidia_dynamic_lib
@@ -75,7 +79,7 @@ def test_cuda_bindings_compiles_past_a_truncated_nvrtc(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        "cuda12",
+        pytest.param("cuda12", marks=pytest.mark.portable),
         "cuda13",
         *[
             pytest.param(n, marks=[pytest.mark.large, pytest.mark.linux])
@@ -97,6 +101,7 @@ def test_finds_all_that_the_peer_finds(name):
     assert {key: ours.get(key) for key in theirs} == theirs
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     "release", ["peer", *[pytest.param(n, marks=pytest.mark.linux) for n in ("peer1.1", "peer1.3")]]
 )

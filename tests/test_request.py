@@ -61,6 +61,7 @@ def test_dot_dot_follows_a_link(tmp_path):
     assert found(tmp_path / "link/../libwidget.so") == [wanted]
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("keywords", "error", "words"),
     [
@@ -89,11 +90,13 @@ def test_a_bad_argument_is_named(copies, keywords, error, words):
         safeload.load(**{"target": copies.second} | keywords)
 
 
+@pytest.mark.portable
 def test_a_bad_member_of_a_set_is_named():
     with pytest.raises(TypeError, match="'scope'"):
         safeload.load_all({"z": {"scope": "global"}})
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("variable", "value"),
     [

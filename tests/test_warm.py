@@ -25,6 +25,7 @@ pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
+@pytest.mark.quick
 def test_warm_child_replays_once_and_follows_the_host(copies, monkeypatch):
     started = spawns(monkeypatch)
     part = copies.other("host", "part", "int part(void) { return 1; }")
@@ -39,6 +40,7 @@ def test_warm_child_replays_once_and_follows_the_host(copies, monkeypatch):
     assert not children()
 
 
+@pytest.mark.portable
 def test_warm_child_never_holds_what_the_host_lacks(copies):
     def extra():
         ours = {module.path for module in safeload.loaded()}
@@ -81,6 +83,8 @@ def test_idle_child_that_is_killed_blames_no_library(copies, caplog, how):
     assert caplog.text == ""
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_idle_child_ends(copies):
     loader = safeload.Loader(idle=0.2)
     loader.load(copies.second)
@@ -111,6 +115,7 @@ def test_hanging_child_dies_with_a_killed_host(hanging, runs, forks):
         wait_until(lambda: is_gone(child))
 
 
+@pytest.mark.portable
 def test_a_wrong_keyword_names_the_loader():
     with pytest.raises(TypeError, match="Loader got an unexpected keyword argument 'verison'"):
         safeload.Loader().load("z", verison="1")

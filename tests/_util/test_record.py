@@ -6,6 +6,8 @@ import pytest
 
 from safeload import Attempt, Candidate
 
+pytestmark = pytest.mark.portable
+
 
 class Ranked(Candidate):
     rank: int = 0

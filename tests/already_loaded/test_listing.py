@@ -13,6 +13,7 @@ pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
+@pytest.mark.quick
 @linux
 def test_scope_told_by_symbols_agrees_with_the_loaders_own(copies, monkeypatch):
     from safeload.already_loaded import libraries, linux_link_map
@@ -59,6 +60,7 @@ def test_damaged_maps_give_a_result():
         assert all(file.locate()[0].startswith("/") for file in linux_maps.parse(mutant))
 
 
+@pytest.mark.quick
 def test_a_process_that_is_gone_is_an_error():
     with start_host("") as host:
         pass

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
+@pytest.mark.quick
 def test_a_truncated_file_is_passed_over(copies):
     os.truncate(copies.build("char table[400000] = {1};"), 20000)
     assert "truncated" in copies.falls_through("bad-file").message
@@ -24,6 +25,7 @@ def test_a_truncated_dependency_is_named(copies):
     assert f"{part}, which is truncated" in copies.falls_through("bad-file").message
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("contents", "words"),
     [
@@ -51,6 +53,7 @@ def test_a_file_for_another_processor_is_passed_over(copies, machine):
     copies.falls_through("wrong-architecture")
 
 
+@pytest.mark.quick
 @pytest.mark.safeload(per="module")
 @pytest.mark.parametrize(
     ("make", "words"),

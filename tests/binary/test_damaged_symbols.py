@@ -39,6 +39,7 @@ def linker(tmp_path):
     return stand_in(tmp_path, "nvJitLink", 12, CREATE, flags=["-s"])
 
 
+@pytest.mark.quick
 @pytest.mark.safeload(per="module")
 @linux
 def test_garbage_for_symbols_gives_a_load_error(linker):

@@ -64,6 +64,7 @@ def test_elf_agrees_with_pyelftools(share, pytestconfig):
         assert by_us(path) == by_pyelftools(path), path
 
 
+@pytest.mark.quick
 @linux
 @pytest.mark.parametrize("style", ["gnu", "sysv"])
 def test_elf_is_read_without_section_headers(tmp_path, style):
@@ -127,6 +128,7 @@ def test_damaged_library_gives_a_result_or_our_error(tmp_path, no_huge_allocatio
     assert outcomes == {"read", "refused"}
 
 
+@pytest.mark.quick
 @linux
 def test_table_past_the_limit_is_refused(tmp_path):
     path = build(tmp_path / file_name("widget"))

@@ -6,7 +6,7 @@ import safeload
 from safeload import catalog
 from support import LIB, PART, USES_PART, build, failure, file_name, preload
 
-pytestmark = pytest.mark.safeload
+pytestmark = [pytest.mark.safeload, pytest.mark.portable]
 
 
 class Acme(catalog.Vendor):
@@ -36,6 +36,7 @@ def test_its_variable_and_its_version_call_are_used(tmp_path):
     assert (library.path, library.found_via, library.version) == (str(path), "toolkit", "3.14")
 
 
+@pytest.mark.quick
 def test_its_rule_stops_a_load_and_is_reported(tmp_path):
     preload(anvil := build(tmp_path / "recalled" / file_name("anvil"), PART))
     rocket = build(tmp_path / LIB / file_name("rocket"), USES_PART, anvil)

@@ -34,6 +34,8 @@ def saved(site, tmp_path):
     return tmp_path / "saved.json"
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_the_screen_has_the_worst_first_and_only_counts_what_is_fine(site):
     native_wheel(site, "old", ABORTS), native_wheel(site, "quiet")
     native_wheel(site, "fast", requires=["old>1"])
@@ -43,6 +45,7 @@ def test_the_screen_has_the_worst_first_and_only_counts_what_is_fine(site):
     assert ("quiet" in done.stdout, "1 of 3 packages" in done.stdout) == (False, True)
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_baseline_matches_in_another_folder(site, saved, tmp_path, encoding):
     saved.write_bytes(saved.read_text().encode(encoding))
@@ -50,6 +53,7 @@ def test_a_baseline_matches_in_another_folder(site, saved, tmp_path, encoding):
     assert (done.returncode, "Differences: none" in done.stdout) == (0, True)
 
 
+@pytest.mark.quick
 def test_a_new_problem_fails_and_the_differences_are_listed(site, saved):
     core = native_wheel(site, "fast", ABORTS)
     shutil.rmtree(site / "old-1.0.dist-info")
@@ -62,6 +66,7 @@ def test_a_new_problem_fails_and_the_differences_are_listed(site, saved):
     assert file.startswith(f"fast: fast/{core.name}: was ")
 
 
+@pytest.mark.portable
 def test_the_same_kind_of_problem_in_another_file_is_new(site, saved):
     extension(site / "old", "_other", ABORTS)
     (site / "old/__init__.py").write_text("from . import _other as other")
@@ -69,6 +74,7 @@ def test_the_same_kind_of_problem_in_another_file_is_new(site, saved):
     assert check(site, "--against", saved).returncode == 1
 
 
+@pytest.mark.portable
 def test_a_report_of_format_1_is_still_read(site, saved):
     """That file was written by version 0.2.0, on Linux. Never change it."""
     assert check(site, "--against", FORMAT_1).returncode == 0
@@ -83,6 +89,7 @@ def test_a_report_of_format_1_is_still_read(site, saved):
         assert part(old).keys() <= part(new).keys()
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -100,6 +107,7 @@ def test_a_bad_baseline_is_a_clear_error(tmp_path, text, words):
     assert (done.returncode, words in done.stderr) == (2, True)
 
 
+@pytest.mark.portable
 def test_a_crash_is_new_where_a_library_was_missing(site, tmp_path):
     native_wheel(site, "old", USES_PART, build(tmp_path / file_name("part"), PART))
     native_wheel(site, "fast")

@@ -9,6 +9,7 @@ import pytest
 from support import SEGFAULT, as_json, build, cli, file_name, on_load, package, start_host
 
 
+@pytest.mark.quick
 def test_probe_shows_verdict_and_trail(copies):
     copies.build(on_load('puts("\\033[2J"); fflush(stdout); _exit(1);'))
     done = cli(
@@ -41,6 +42,7 @@ def test_probe_a_folder_gives_each_file_its_own_child(tmp_path):
     assert list(results[0]) == ["target", "ok", "path", "version", "attempts", "error"]
 
 
+@pytest.mark.portable
 def test_no_verdict_on_one_target_loses_no_other(copies):
     copies.build().write_text("text")
     results = as_json(
@@ -54,6 +56,7 @@ def test_no_verdict_on_one_target_loses_no_other(copies):
     assert "cannot start a child" in results[1]["error"]
 
 
+@pytest.mark.portable
 def test_find_prints_paths_or_fails(copies):
     copies.build()
     search = [word for folder in copies.search for word in ("--search", folder)]
@@ -67,6 +70,7 @@ def test_find_prints_paths_or_fails(copies):
     assert headers.stdout.strip() == str(package("cuda13") / "nvidia/cu13/include")
 
 
+@pytest.mark.quick
 def test_loaded_lists_another_process(tmp_path):
     path = build(tmp_path / file_name("widget"))
     path.parent.joinpath("\u4e2d").mkdir()
@@ -79,6 +83,7 @@ def test_loaded_lists_another_process(tmp_path):
         assert str(path) in cli("loaded", "--pid", host.pid).stdout
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     "arguments",
     [[], ["probe"], ["probe", ""], ["probe", "z", "--timeout", "-1"], ["loaded", "--pid", "0"]],
@@ -111,6 +116,7 @@ def test_colour_on_a_terminal_only(no_colour):
     os.close(ours), os.close(theirs)
 
 
+@pytest.mark.portable
 def test_probe_says_what_subfolders_hold_and_looks_there_if_asked(copies):
     top = copies.second.parent
     copies.other("second/a/b", "deep", on_load("_exit(1);"))

@@ -7,6 +7,7 @@ import pytest
 from support import WINDOWS, as_json, build, cli, file_name, install, native_wheel, on_exit, package
 
 
+@pytest.mark.portable
 def test_doctor_shows_chosen_shadowed_and_broken_copies(tmp_path):
     (tmp_path / file_name("nvrtc", 13)).touch()
     path = os.pathsep.join(map(str, [package("cuda13"), package("cuda12")]))
@@ -25,12 +26,14 @@ def test_doctor_shows_chosen_shadowed_and_broken_copies(tmp_path):
         assert words in screen
 
 
+@pytest.mark.quick
 def test_doctor_fails_for_a_library_with_no_usable_copy(tmp_path):
     (tmp_path / file_name("custabilizer")).touch()
     done = cli("doctor", env={"SAFELOAD_PATH": tmp_path})
     assert (done.returncode, "error custabilizer: no usable copy" in done.stdout) == (1, True)
 
 
+@pytest.mark.portable
 def test_doctor_imports_in_order_and_goes_on_after_a_failure(tmp_path):
     cudart = next(package("cuda13").rglob("cudart*.dll" if WINDOWS else "libcudart.so*"))
     (tmp_path / "fine.py").write_text(
@@ -55,11 +58,13 @@ def test_doctor_imports_in_order_and_goes_on_after_a_failure(tmp_path):
     assert "No NVIDIA library" in cli("doctor", "--import", "json").stdout
 
 
+@pytest.mark.portable
 def test_doctor_shows_what_the_chosen_major_rules_out():
     done = cli("doctor", env={"PYTHONPATH": package("cuda13"), "SAFELOAD_CUDA": 9})
     assert (done.returncode, "CUDA 9 was asked for" in done.stdout) == (1, True)
 
 
+@pytest.mark.portable
 def test_doctor_keeps_a_packages_advice_and_output(tmp_path):
     (tmp_path / "fussy.py").write_text(
         "import ctypes; print('looking for a backend')\n"
@@ -72,6 +77,7 @@ def test_doctor_keeps_a_packages_advice_and_output(tmp_path):
         assert words in screen
 
 
+@pytest.mark.portable
 def test_doctor_names_the_import_that_spoils_the_exit(tmp_path):
     library = build(tmp_path / file_name("late"), on_exit("abort();"))
     (tmp_path / "late.py").write_text(f"import ctypes; ctypes.CDLL({str(library)!r})")
@@ -81,6 +87,7 @@ def test_doctor_names_the_import_that_spoils_the_exit(tmp_path):
     assert (problem["paths"], "import late" in problem["message"]) == ([str(library)], True)
 
 
+@pytest.mark.portable
 def test_doctor_compares_nvidias_wheels_with_their_records(tmp_path):
     lost = install(tmp_path, "nccl", 12, "2.1", 2)
     native_wheel(tmp_path, "trainer", requires=["nvidia-nccl-cu12>=2.2"])
@@ -100,6 +107,8 @@ def test_doctor_warns_of_what_would_not_work_together():
     assert "mixed-release" not in [each["kind"] for each in same]
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_doctor_gives_the_warnings_of_conflicts(tmp_path):
     install(tmp_path, "nvrtc", 12, "12.9"), install(tmp_path, "nvJitLink", 12, "12.1")
     problems = as_json("doctor", env={"PYTHONPATH": tmp_path})["problems"]

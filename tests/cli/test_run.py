@@ -32,6 +32,7 @@ def app(tmp_path):
     return write
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("program", [["app.py"], ["-m", "app"], ["-c", "import app"]])
 def test_each_way_to_start_python_is_guarded(app, tmp_path, program):
     core = native_package(tmp_path, "fast", on_load("abort();"))
@@ -61,6 +62,7 @@ def test_the_pythons_that_a_program_starts_are_guarded(app, tmp_path):
     assert done.stdout.split() == ["slow", "slow"]
 
 
+@pytest.mark.quick
 def test_arguments_streams_and_the_status_pass_through(app):
     program = app("import sys; print(sys.argv[1:], input()); print('e', file=sys.stderr); exit(7)")
     words = ["--strict", "--json", "--", "two words", ""]
@@ -94,6 +96,7 @@ def test_the_program_has_its_own_module_path_and_modules(app, tmp_path):
     assert (nested.stdout, nested.stderr, plain.startswith("own own")) == (plain, "", True)
 
 
+@pytest.mark.portable
 def test_strict_and_the_timeout_reach_the_guard(copies):
     code = "import ctypes, sys; ctypes.CDLL(sys.argv[1])"
     copies.build(on_load('chdir("/"); nap(1000);'))

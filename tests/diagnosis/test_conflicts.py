@@ -13,6 +13,7 @@ def test_a_healthy_process_has_no_conflict():
     assert safeload.conflicts() == conflicts_of() == []
 
 
+@pytest.mark.quick
 def test_two_files_with_one_soname_are_a_duplicate(copies):
     assert kinds(conflicts_of(copies.build(), copies.second)) == [("duplicate", "warning")]
 

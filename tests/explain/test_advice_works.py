@@ -48,6 +48,7 @@ def failed_import(name):
     return caught.value
 
 
+@pytest.mark.quick
 def test_a_dependency_where_the_loader_does_not_look(site):
     wheel(site, "parts", "1.0", part := build(site / "my parts" / file_name("part"), PART))
     native_wheel(site, "fast", USES_PART, part)
@@ -80,6 +81,8 @@ def test_an_extension_for_another_release_quotes_the_requirement(site, tmp_path)
     ]
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_a_lost_dependency_is_installed_again_with_its_package(site):
     part = build(site / "fast" / file_name("part"), PART)
     native_wheel(site, "fast", USES_PART, part)
@@ -87,6 +90,7 @@ def test_a_lost_dependency_is_installed_again_with_its_package(site):
     assert fix_in(failed_import("fast")) == "pip install --force-reinstall --no-deps fast==1.0"
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_a_file_that_crashes_as_it_was_shipped_is_not_installed_again(site):
     core = native_wheel(site, "fast", on_load("abort();"))
@@ -136,6 +140,7 @@ def test_an_undeclared_dependency_is_named(site, symbol):
     python(f"{advised_call(done.stderr)}; import fast", cwd=site)
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_a_check_that_crashes_is_no_reason_to_replace_the_file(copies):
     error = failure(copies.second, check=lambda library: os._exit(3))

@@ -48,6 +48,7 @@ def out_of_line_ffi():
     return _cffi_backend.FFI("none", _version=0x2601)
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("fate", "status"), [(SEGFAULT, "crashed"), ("_exit(0);", "exited"), (HANG, "timeout")]
 )
@@ -61,6 +62,7 @@ def test_a_deadly_extension_is_not_opened(site, caplog, fate, status):
     assert not is_loaded(core)
 
 
+@pytest.mark.quick
 def test_every_way_to_open_a_library_is_guarded(copies):
     copies.build(ABORTS)
     with safeload.guard():
@@ -75,6 +77,7 @@ def test_a_direct_call_of_create_dynamic_is_guarded(site):
         _imp.create_dynamic(spec)
 
 
+@pytest.mark.quick
 @pytest.mark.safeload(per="module")
 def test_cffi_is_guarded_when_it_is_imported_later(copies):
     code = """
@@ -87,6 +90,7 @@ def test_cffi_is_guarded_when_it_is_imported_later(copies):
     assert python(code, copies.build(ABORTS)).split() == ["blocked"] * 2
 
 
+@pytest.mark.portable
 def test_a_truncated_dependency_is_named(copies):
     part = copies.other("first", "part", PART)
     copies.build(USES_PART, part, flags=runpath("$ORIGIN"))
@@ -122,6 +126,8 @@ def test_a_bare_name_is_reported_with_its_file(copies):
     assert python(code, path.name, env={"LD_LIBRARY_PATH": path.parent}) == str(path)
 
 
+@pytest.mark.portable
+@pytest.mark.quick
 def test_a_clash_names_the_earlier_import(site):
     early, _ = rival_packages(site)
     with safeload.guard(), pytest.raises(safeload.UnsafeImportError) as caught:
@@ -130,6 +136,7 @@ def test_a_clash_names_the_earlier_import(site):
     assert "which import early loaded" in str(caught.value)
 
 
+@pytest.mark.quick
 def test_a_refusal_keeps_its_exception_and_gains_a_note(copies, caplog):
     copies.build(USES_PART, copies.other("gone", "part", PART))
     for load in (ctypes.CDLL, cffi.FFI().dlopen):
@@ -154,6 +161,8 @@ def test_a_strict_guard_raises_a_refusal_itself(copies):
             assert cffi.FFI().dlopen("z")  # after a refusal, cffi still goes on to `find_library`
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_a_hazard_is_a_warning_unless_the_guard_is_strict(copies, caplog):
     caplog.set_level(logging.INFO)
     copies.build("#include <fenv.h>\n" + on_load("fesetround(FE_UPWARD);"), flags=["-lm"])
@@ -165,6 +174,7 @@ def test_a_hazard_is_a_warning_unless_the_guard_is_strict(copies, caplog):
     assert float("1") + float("5e-324") == 1
 
 
+@pytest.mark.portable
 def test_no_verdict_is_one_warning_unless_the_guard_is_strict(copies, monkeypatch, caplog):
     forbid_children(monkeypatch)
     with safeload.guard(strict=True), pytest.raises(safeload.ProbeUnavailableError):
@@ -177,6 +187,7 @@ def test_no_verdict_is_one_warning_unless_the_guard_is_strict(copies, monkeypatc
     ]
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_an_error_is_logged_after_the_program_has_configured_logging(copies):
     code = """
@@ -191,6 +202,7 @@ def test_an_error_is_logged_after_the_program_has_configured_logging(copies):
     assert "Fix: replace the file" in python(code, copies.build(ABORTS), copies.second)
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("load", [ctypes.CDLL, safeload.load])
 def test_a_crash_in_a_dependency_names_that_file(copies, load):
     part = copies.other("first", "part", PART + ABORTS)
@@ -199,6 +211,7 @@ def test_a_crash_in_a_dependency_names_that_file(copies, load):
         assert f"while loading {part}" in str(blocked(copies.first, load))
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("load", [__import__, safeload.import_module])
 def test_no_order_of_imports_is_advised_if_one_makes_the_other(site, load):
     state = "int flag; int is_set(void) { return flag; } void set(void) { flag = 1; }"

@@ -35,6 +35,7 @@ def succeeds(load, path):
         return False
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("other_load", [ctypes.CDLL, safeload.load])
 @pytest.mark.parametrize("milliseconds", [200, 2500])  # the second makes a thread stop waiting
 def test_only_one_of_two_rivals_loads(copies, other_load, milliseconds):
@@ -47,6 +48,7 @@ def test_only_one_of_two_rivals_loads(copies, other_load, milliseconds):
     assert sorted(results) == [False, True]
 
 
+@pytest.mark.quick
 def test_many_threads_import_at_once(site):
     names = [f"package{number}" for number in range(6)]
     for name in names:
@@ -66,6 +68,7 @@ def test_a_hang_does_not_hold_up_another_thread(copies, runs):
         assert (succeeds(ctypes.CDLL, copies.second), thread.is_alive()) == (True, True)
 
 
+@pytest.mark.quick
 @linux
 def test_a_fork_has_a_child_of_its_own(copies):
     bad, good = copies.build(on_load("abort();")), copies.other("first", "other")

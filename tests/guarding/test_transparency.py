@@ -42,6 +42,7 @@ def opened(path, *arguments, **keywords):
     return ctypes.CDLL(str(path), *arguments, **keywords)
 
 
+@pytest.mark.quick
 def test_closing_the_last_guard_restores_everything(copies):
     def hooked():
         return (
@@ -61,6 +62,7 @@ def test_closing_the_last_guard_restores_everything(copies):
     assert (hooked(), children()) == (before, [])
 
 
+@pytest.mark.portable
 def test_an_inner_guard_keeps_the_outer_ones_settings(copies):
     copies.build(on_load('chdir("/");'))
     with safeload.guard(strict=True), safeload.guard():
@@ -70,6 +72,7 @@ def test_an_inner_guard_keeps_the_outer_ones_settings(copies):
             assert opened(copies.first).answer() == 42
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("keywords", [{"strict": "yes"}, {"timeout": -1}])
 def test_a_bad_argument_installs_nothing(keywords):
     original = ExtensionFileLoader.create_module
@@ -86,6 +89,7 @@ def test_a_bad_name_gets_the_usual_error(name):
         ctypes.CDLL(name)
 
 
+@pytest.mark.portable
 def test_a_loaded_library_needs_no_child(copies, monkeypatch):
     handle = preload(copies.second)._handle
     forbid_children(monkeypatch)
@@ -93,6 +97,7 @@ def test_a_loaded_library_needs_no_child(copies, monkeypatch):
         assert opened(copies.second)._handle == handle
 
 
+@pytest.mark.quick
 def test_one_child_follows_variables_refusals_and_unguarded_loads(copies, monkeypatch):
     part = copies.other("host", "part", PART)
     user = copies.other("first", "user", USES_PART, part)
@@ -174,6 +179,7 @@ def test_a_child_that_holds_a_lock_goes_first(copies):
         assert opened(copies.first).answer() == 42
 
 
+@pytest.mark.quick
 @pytest.mark.safeload(per="module")
 def test_a_pid_file_is_gone_before_the_host_loads(copies, tmp_path):
     copies.build(keeps_pid_file(tmp_path / "pid"))
@@ -188,6 +194,7 @@ def test_only_the_host_runs_the_destructors_of_its_libraries(copies, runs):
     assert marks(runs) == 1
 
 
+@pytest.mark.portable
 def test_an_idle_child_ends_by_itself_and_is_replaced(copies):
     with safeload.guard(strict=True):
         opened(copies.second)
@@ -211,6 +218,7 @@ def test_a_daemon_may_close_every_descriptor(copies):
     assert python(code, copies.second, copies.other("first", "other")) == "42 {''}"
 
 
+@pytest.mark.portable
 def test_safeloads_own_calls_work_under_the_guard(copies):
     copies.build(on_load("abort();"))
     with safeload.guard(strict=True):
@@ -314,6 +322,7 @@ def test_a_library_may_write_to_a_descriptor_that_it_was_told_of(copies):
     assert safeload.probe(copies.first).ok
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_a_program_may_empty_its_module_path(copies):
     code = """

@@ -44,6 +44,7 @@ def module(tmp_path, on_path):
     return write
 
 
+@pytest.mark.quick
 def test_a_sound_module_is_imported_in_the_host_and_only_once(module, monkeypatch):
     imported = safeload.import_module(module("pid = os.getpid()"))
     assert imported.pid == os.getpid()
@@ -77,6 +78,7 @@ def test_an_unsafe_import_is_refused(module, monkeypatch, tmp_path, source, stat
     assert "victim" not in sys.modules
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("source", "error"),
     [
@@ -91,6 +93,7 @@ def test_ordinary_exception_is_raised_by_the_host(module, source, error):
     assert type(caught.value) is error
 
 
+@pytest.mark.portable
 def test_import_names_its_culprit(copies, module):
     rival, candidate = rivals(copies, "_exit(9);")
     name = module(
@@ -110,6 +113,7 @@ def test_an_extension_that_the_loader_refuses_is_unsafe(copies, module, tmp_path
     assert caught.value.attempts[0].status == "missing-dependency"
 
 
+@pytest.mark.portable
 def test_child_imports_through_an_editable_installs_finder(tmp_path):
     (tmp_path / "hidden").mkdir()
     (tmp_path / "hidden/victim.py").write_text("import os; os._exit(5)")
@@ -125,6 +129,7 @@ def test_child_imports_through_an_editable_installs_finder(tmp_path):
     assert python(code, env={"PYTHONPATH": tmp_path}) == "5"
 
 
+@pytest.mark.portable
 def test_child_imports_what_a_finder_added_later_finds(tmp_path):
     (tmp_path / "victim.py").write_text("import os; os._exit(5)")
     find = importlib.machinery.PathFinder.find_spec
@@ -150,12 +155,15 @@ def unsafe(name, **keywords):
     return caught.value
 
 
+@pytest.mark.portable
 def test_the_timeout_is_an_argument_too(module):
     assert statuses(unsafe(module("time.sleep(999)"), timeout=1)) == ["timeout"]
     with pytest.raises(ValueError, match="positive"):
         safeload.import_module("json", timeout=0)
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_a_damaged_dependency_is_named_with_its_fix(site):
     part = build(site / "fast" / file_name("part"), PART)
     core = native_package(site, "fast", USES_PART, part)
@@ -167,6 +175,7 @@ def test_a_damaged_dependency_is_named_with_its_fix(site):
     assert "--force-reinstall --no-deps fast==2.3" in attempt.message
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("when", ["on_load", "on_init", "on_exec"])
 def test_a_clash_between_packages_names_both(site, when):
     early, late = rival_packages(site, when)
@@ -176,12 +185,15 @@ def test_a_clash_between_packages_names_both(site, when):
     assert "they fail in either order" in attempt.message
 
 
+@pytest.mark.portable
 def test_a_clash_within_one_import_is_found(site, module):
     early, late = rival_packages(site)
     (attempt,) = unsafe(module("import early, late")).attempts
     assert (attempt.path, attempt.culprit) == (str(late), str(early))
 
 
+@pytest.mark.portable
+@pytest.mark.quick
 def test_the_advised_order_of_imports_works(site):
     state = "int flag; int is_set(void) { return flag; } void set(void) { flag = 1; }"
     sources = {"setter": "set()", "fussy": "if (is_set()) abort()"}
@@ -194,6 +206,7 @@ def test_the_advised_order_of_imports_works(site):
     assert python("import fussy, setter; print('fine')", env={"PYTHONPATH": site}) == "fine"
 
 
+@pytest.mark.portable
 def test_a_swallowed_failure_explains_the_packages_own_error(copies, module):
     candidate = copies.build(USES_PART, copies.other("gone", "part", PART))
     source = f"try: ctypes.CDLL({str(candidate)!r})\nexcept OSError: pass\n"
@@ -203,6 +216,7 @@ def test_a_swallowed_failure_explains_the_packages_own_error(copies, module):
     assert "install a backend" in str(error)
 
 
+@pytest.mark.portable
 def test_an_import_that_only_the_host_can_finish_is_guarded(copies, module):
     __import__(module("backend = None", "settings")).backend = str(
         copies.build(on_load("abort();"))
@@ -221,6 +235,7 @@ def test_a_load_that_the_child_did_not_make_is_guarded(copies, module):
         )
 
 
+@pytest.mark.portable
 def test_a_loader_replays_each_import_once(site, runs):
     for name in "abc":
         native_package(site, name, on_init=leave_mark(runs))
@@ -233,6 +248,7 @@ def test_a_loader_replays_each_import_once(site, runs):
     assert marks(runs) == 6  # in the host, and in one child
 
 
+@pytest.mark.portable
 def test_a_package_that_dies_in_a_second_process_is_done_without(site, module, caplog):
     native_package(site, "jealous")
     with (site / "jealous/__init__.py").open("a") as source:
@@ -242,6 +258,7 @@ def test_a_package_that_dies_in_a_second_process_is_done_without(site, module, c
     assert "importing jealous again" in caplog.text
 
 
+@pytest.mark.portable
 def test_a_submodule_on_a_path_that_only_the_host_has_is_tried(site, tmp_path):
     native_package(site, "hub")
     extension(tmp_path / "plug-ins", "plug", on_init="abort()")
@@ -249,6 +266,7 @@ def test_a_submodule_on_a_path_that_only_the_host_has_is_tried(site, tmp_path):
     assert "in its initialisation" in str(unsafe("hub.plug"))
 
 
+@pytest.mark.portable
 def test_an_accident_in_a_handler_does_not_blame_an_optional_library(module):
     __import__(module("", "settings")).fallback = 42
     source = "import settings\ntry: ctypes.CDLL('libnowhere.so')\n"

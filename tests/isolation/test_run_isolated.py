@@ -12,6 +12,7 @@ import safeload
 from support import WINDOWS, children, command, is_loaded, preload, stand_in
 
 
+@pytest.mark.quick
 def test_arguments_value_and_output_cross_over(capsys):
     def work(a, b):
         print("out"), print("err", file=sys.stderr)
@@ -32,6 +33,8 @@ def test_process_is_fresh_but_for_its_targets(copies):
         safeload.run_isolated(int, load=["nosuchthing"])
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_exception_keeps_its_type_and_traceback():
     def fails_in_here():
         raise KeyError("key")
@@ -41,6 +44,7 @@ def test_exception_keeps_its_type_and_traceback():
     assert "in fails_in_here" in str(caught.value.__cause__)
 
 
+@pytest.mark.quick
 def test_a_crash_an_exit_or_a_hang_raises_child_died():
     def die(*arguments, **keywords):
         with pytest.raises(safeload.ChildDiedError) as caught:
@@ -54,6 +58,7 @@ def test_a_crash_an_exit_or_a_hang_raises_child_died():
     assert not children()
 
 
+@pytest.mark.portable
 def test_what_cannot_be_pickled_gives_a_clear_error():
     class Picky(Exception):
         def __init__(self, a, b):

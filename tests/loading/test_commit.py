@@ -43,6 +43,7 @@ def during_the_probe(tmp_path, load, action):
         return future.result()
 
 
+@pytest.mark.quick
 @linux
 @pytest.mark.parametrize("swapped", ["widget", "part"])
 def test_file_swapped_after_its_probe_is_probed_again(copies, tmp_path, swapped):
@@ -81,6 +82,7 @@ def test_a_file_that_always_changes_gets_no_verdict(copies):
     assert not is_loaded(copies.first)
 
 
+@pytest.mark.quick
 @linux
 def test_a_file_that_only_the_host_refuses_is_passed_over(copies):
     part = copies.other("host", "part")

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
+@pytest.mark.quick
 def test_aload_leaves_the_loop_running_and_can_be_cancelled(copies, hanging, runs):
     async def main():
         assert (await safeload.aload(copies.second)).cdll.answer() == 42
@@ -60,6 +61,7 @@ def test_late_cancellation_leaves_no_child(copies):
     assert not children()
 
 
+@pytest.mark.quick
 def test_concurrent_loads_share_one_probe(copies, runs):
     copies.build(on_load(leave_mark(runs) + "nap(300);"))
     with ThreadPoolExecutor(8) as pool:
@@ -76,6 +78,7 @@ def test_concurrent_global_loads_all_get_a_verdict(copies):
         ] == list(map(str, files))
 
 
+@pytest.mark.portable
 def test_a_hanging_probe_holds_up_no_other_library(copies, hanging, runs):
     async def main():
         task = asyncio.create_task(safeload.aload(hanging, timeout=999))
@@ -107,6 +110,7 @@ def test_a_fork_in_the_middle_of_a_probe_probes_for_itself(copies, runs, tmp_pat
         assert len(children()) == 1  # our warm child is still ours
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("how", ["threads", "asyncio"])
 def test_of_two_concurrent_loads_that_clash_one_fails(copies, how):
     registry = copies.other(
@@ -133,6 +137,7 @@ def test_concurrent_loads_start_at_most_about_two_children_each(copies, monkeypa
     assert 16 <= len(started) < 3 * 16
 
 
+@pytest.mark.portable
 def test_quick_loads_do_not_starve_a_slow_one(copies, runs):
     copies.build(on_load(leave_mark(runs) + "nap(700);"))
     others = [copies.other("first", f"quick{n}") for n in range(12)]
@@ -145,6 +150,7 @@ def test_quick_loads_do_not_starve_a_slow_one(copies, runs):
     assert marks(runs) <= 4  # two children and the host, and one more on a busy machine
 
 
+@pytest.mark.portable
 def test_aload_outside_asyncio_loads_nothing(copies):
     with pytest.raises(RuntimeError, match="needs a running asyncio loop"):
         safeload.aload(copies.second).send(None)

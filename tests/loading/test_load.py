@@ -38,6 +38,7 @@ pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
+@pytest.mark.quick
 def test_a_load_returns_an_immutable_library_and_logs_it(copies, caplog):
     caplog.set_level(logging.INFO, "safeload")
     library = copies.load()
@@ -57,6 +58,7 @@ def test_a_load_returns_an_immutable_library_and_logs_it(copies, caplog):
         pickle.dumps(library)
 
 
+@pytest.mark.portable
 def test_probe_and_find_load_nothing(copies, tmp_path):
     copies.build(on_load(leave_mark(tmp_path / "runs")))
     assert [c.path for c in safeload.find("widget", search=copies.search)] == [
@@ -91,6 +93,7 @@ def test_a_library_is_local_until_global_scope_is_asked_for(copies):
     assert ctypes.CDLL(None).answer() == 42
 
 
+@pytest.mark.quick
 def test_symbols_must_be_its_own(copies):
     part = copies.other("first", "part", PART)
     copies.build(USES_PART, part)
@@ -98,6 +101,7 @@ def test_symbols_must_be_its_own(copies):
     assert "part" in copies.falls_through("rejected", symbols=["answer", "part"]).message
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("source", "status"),
     [("return 0;", "rejected"), ("return -1;", "rejected"), ("_exit(1);", "exited")],
@@ -110,10 +114,12 @@ def test_a_failed_check_passes_the_file_over(copies, source, status):
     )
 
 
+@pytest.mark.portable
 def test_check_may_return_nothing(copies):
     assert copies.load(check=lambda lib: None).path == str(copies.second)
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_a_check_may_come_from_a_module_that_loads_at_import(copies, tmp_path):
     module = "import safeload, sys\ndef good(lib): return lib.answer() == 42\n"
@@ -121,6 +127,7 @@ def test_a_check_may_come_from_a_module_that_loads_at_import(copies, tmp_path):
     assert python("import user; print(user.lib.reused)", copies.second, cwd=tmp_path) == "False"
 
 
+@pytest.mark.portable
 def test_version_is_that_of_the_owning_wheel(copies):
     wheel(copies.root, "old-widget", "1.9", copies.build())
     wheel(copies.root, "widget", "1.10", copies.second)
@@ -128,12 +135,14 @@ def test_version_is_that_of_the_owning_wheel(copies):
     assert copies.load().version == "1.10"
 
 
+@pytest.mark.portable
 def test_failures_are_not_remembered(tmp_path):
     path = build(tmp_path / file_name("widget"), on_load(SEGFAULT))
     failure(path)
     assert safeload.load(build(path)).cdll.answer() == 42
 
 
+@pytest.mark.quick
 def test_a_call_leaves_nothing_behind(copies, hanging):
     def counts():
         gc.collect()
@@ -152,6 +161,7 @@ def test_a_call_leaves_nothing_behind(copies, hanging):
     assert counts() == before
 
 
+@pytest.mark.quick
 def test_ctrl_c_kills_the_child(hanging, runs):
     def interrupt():
         wait_until(lambda: marks(runs))
@@ -164,6 +174,7 @@ def test_ctrl_c_kills_the_child(hanging, runs):
     assert not children()
 
 
+@pytest.mark.quick
 @pytest.mark.safeload(per="module")
 def test_import_is_lean_and_so_is_a_healthy_load(copies):
     done = command(script("list_heavy_imports"), copies.second)

@@ -24,6 +24,7 @@ def logged(caplog):
     return so_far
 
 
+@pytest.mark.quick
 def test_each_candidate_of_a_load_has_a_record(copies, logged):
     copies.build(on_load(SEGFAULT))
     copies.load()
@@ -33,12 +34,14 @@ def test_each_candidate_of_a_load_has_a_record(copies, logged):
     ]
 
 
+@pytest.mark.portable
 def test_a_failed_load_logs_the_file_and_the_fix(copies, logged, caplog):
     failure(copies.build(on_load(SEGFAULT)))
     assert logged() == [("WARNING", copies.first.name, str(copies.first), "crashed")]
     assert "cannot load" in caplog.text
 
 
+@pytest.mark.portable
 def test_an_absent_library_and_a_missing_verdict_are_logged(copies, logged, monkeypatch):
     failure("nosuchthing")
     forbid_children(monkeypatch)
@@ -50,17 +53,20 @@ def test_an_absent_library_and_a_missing_verdict_are_logged(copies, logged, monk
     ]
 
 
+@pytest.mark.portable
 def test_a_probe_logs_no_warning(copies, logged):
     safeload.probe(copies.build(on_load(SEGFAULT)))
     assert logged() == [("INFO", copies.first.name, str(copies.first), "crashed")]
 
 
+@pytest.mark.portable
 def test_each_member_of_a_set_has_a_record(copies, logged):
     files = [copies.other("first", name) for name in "ab"]
     safeload.load_all(files)
     assert logged() == [("INFO", file.name, str(file), "ok") for file in files]
 
 
+@pytest.mark.portable
 def test_a_failed_import_has_a_record(site, logged):
     (site / "doomed.py").write_text("import os; os._exit(3)")
     with pytest.raises(safeload.UnsafeImportError):

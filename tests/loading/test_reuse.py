@@ -12,6 +12,8 @@ pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_second_load_starts_no_child(copies, monkeypatch):
     first = copies.load()
     forbid_children(monkeypatch)
@@ -51,6 +53,8 @@ def test_a_path_means_that_very_file(copies):
     assert not safeload.load(copies.build()).reused
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_a_loaded_copy_that_falls_short_is_a_conflict(copies):
     copies.build("int extra;")
     preload(copies.second)

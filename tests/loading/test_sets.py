@@ -8,6 +8,8 @@ from support import PART, SEGFAULT, USES_PART, build, children, is_loaded, on_lo
 pytestmark = pytest.mark.safeload
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_load_all_is_keyed_as_given(copies):
     other = copies.other("second", "other", "int other;")
     targets = {"widget": {"check": lambda lib: lib.answer() == 42}, other: {"symbols": "other"}}
@@ -20,6 +22,7 @@ def test_load_all_is_keyed_as_given(copies):
     assert safeload.load_all([]) == {}
 
 
+@pytest.mark.quick
 def test_load_all_loads_none_if_one_fails(copies):
     bad = copies.other("second", "other", on_load(SEGFAULT))
     for member, error in ((bad, safeload.LoadError), ("nosuchthing", safeload.NotFoundError)):
@@ -40,6 +43,7 @@ def test_a_member_may_also_be_a_dependency(copies):
     )
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("old", ["", f"int part(void) {{ {SEGFAULT} }}"], ids=["lacks", "crashes"])
 def test_load_all_takes_back_an_earlier_choice(copies, old):
     unfit = copies.other("first", "part", old)

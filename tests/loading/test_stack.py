@@ -32,6 +32,7 @@ def test_a_huge_limit_on_the_stack_stops_no_load(copies):
     )
 
 
+@pytest.mark.quick
 def test_a_thread_with_a_small_stack_gets_a_verdict_for_that_stack(copies):
     copies.build(USES_3_MB)
     code = """

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
+@pytest.mark.quick
 def test_dependencies_that_the_loader_would_miss_are_preloaded(copies):
     deep = copies.other("second", "deep", "int deep(void) { return 1; }")
     part = copies.other("first", "part", "int deep(void); int part(void) { return deep(); }", deep)
@@ -32,6 +33,7 @@ def test_a_dependency_may_need_its_dependent(copies):
     copies.takes_first()
 
 
+@pytest.mark.quick
 @linux
 def test_cyclic_dependencies_load(copies):
     part = copies.other("first", "part", PART, copies.build(), flags=runpath("$ORIGIN"))

@@ -86,6 +86,7 @@ def use_every_kind_of_child(copies, site):
     assert children() == []
 
 
+@pytest.mark.quick
 @fresh
 def test_every_such_call_fails_in_a_replay(copies, tmp_path):
     os.chdir(tmp_path)
@@ -135,6 +136,7 @@ def test_the_status_of_a_stopped_child_can_be_a_librarys_own(copies):
     assert (attempt.status, attempt.exit_code) == ("exited", 31)
 
 
+@pytest.mark.quick
 @fresh
 def test_a_library_that_stays_inside_keeps_the_child_warm(copies, monkeypatch):
     reads = 'open("/proc/self/exe", O_RDONLY); socket(AF_INET, SOCK_DGRAM, 0); puts("hello");'
@@ -270,6 +272,7 @@ def test_with_no_filter_a_child_that_made_a_file_goes_first(copies, tmp_path, no
     assert (tmp_path / "pid").exists()
 
 
+@pytest.mark.quick
 @fresh
 def test_with_no_filter_faults_are_still_found(copies, no_filter):
     assert statuses(safeload.probe(copies.build(on_load("abort();")))) == ["crashed"]

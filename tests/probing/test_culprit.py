@@ -9,6 +9,7 @@ pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("fate", [SEGFAULT, "_exit(0);", HANG], ids=["crash", "exit", "hang"])
 def test_the_culprit_is_found_by_bisection(copies, fate):
     rival, candidate = rivals(copies, fate)
@@ -18,6 +19,7 @@ def test_the_culprit_is_found_by_bisection(copies, fate):
     assert "process of its own" in attempt.message
 
 
+@pytest.mark.quick
 @linux
 def test_the_advice_to_load_first_works(copies):
     other = copies.other("host", "other", "int *slot(void) { return 0; }")
@@ -28,6 +30,7 @@ def test_the_advice_to_load_first_works(copies):
     assert python(code, copies.first, other) == "False"
 
 
+@pytest.mark.quick
 def test_the_culprit_is_the_dependency_and_not_its_dependent(copies):
     old = copies.other("host", "part", f"int part(void) {{ {SEGFAULT} }}")
     safeload.load(
@@ -47,6 +50,7 @@ def test_culprit_of_a_missing_symbol_needs_no_bisection(copies):
     assert f"Fix: call safeload.load({str(new)!r}) before" in attempt.message
 
 
+@pytest.mark.portable
 def test_nobody_is_blamed_for_a_broken_file(copies):
     crowd(copies)
     assert failure(copies.build(on_load(SEGFAULT))).attempts[0].culprit is None

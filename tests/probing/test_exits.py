@@ -45,6 +45,7 @@ def test_a_failing_exit_is_a_hazard(copies, fate):
     ]
 
 
+@pytest.mark.quick
 @linux
 def test_an_atexit_handler_counts_too(copies):
     copies.build(on_load("atexit(abort);"))
@@ -58,11 +59,13 @@ def test_a_library_that_cannot_be_unloaded_has_no_hazard(copies):
     assert safeload.probe(copies.first).attempts[0].hazards == ()
 
 
+@pytest.mark.portable
 def test_a_slow_exit_is_no_hazard(copies):
     copies.build(on_exit("nap(700);"))
     assert safeload.probe(copies.first, timeout=0.5).attempts[0].hazards == ()
 
 
+@pytest.mark.portable
 def test_the_hosts_own_exit_fault_is_not_the_candidates(copies):
     code = """
 import ctypes, safeload, sys
@@ -73,6 +76,7 @@ print([safeload.probe(sys.argv[2], strict=True).ok for _ in range(2)], flush=Tru
     assert (done.stdout.strip(), done.returncode != 0) == ("[True, True]", True)
 
 
+@pytest.mark.portable
 def test_a_set_blames_the_member_that_spoils_the_exit(copies):
     copies.build(on_exit("abort();"))
     code = """
@@ -90,6 +94,7 @@ def test_an_exit_that_only_a_check_spoils_is_no_hazard(copies):
     assert (statuses(result), result.attempts[0].hazards) == (["ok"], ())
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("call", ["safeload.load", "safeload.load_all", "safeload.Loader().load"])
 def test_a_pid_file_is_gone_before_the_host_loads(copies, tmp_path, call):
     copies.build(keeps_pid_file(tmp_path / "widget.pid"))
@@ -97,6 +102,7 @@ def test_a_pid_file_is_gone_before_the_host_loads(copies, tmp_path, call):
     assert not (tmp_path / "widget.pid").exists()
 
 
+@pytest.mark.portable
 def test_a_library_that_is_turned_down_cleans_up_too(copies, tmp_path):
     copies.build(keeps_pid_file(tmp_path / "widget.pid"))
     assert statuses(safeload.probe(copies.first, symbols="absent")) == ["rejected"]
@@ -120,6 +126,7 @@ def test_a_warm_child_that_ends_with_the_host_does_not_run_them_either(copies, r
     assert marks(runs) == 1
 
 
+@pytest.mark.portable
 @pytest.mark.safeload
 @pytest.mark.parametrize("hosts", ['remove("absent");', "if (!is_host) abort();"])
 def test_a_host_destructor_that_fails_in_a_child_hides_no_hazard(copies, caplog, hosts):
@@ -136,6 +143,7 @@ def test_a_destructor_is_denied_nothing(copies, runs, after_the_write, hazards):
     assert (safeload.probe(copies.first).attempts[0].hazards, marks(runs) > 0) == (hazards, True)
 
 
+@pytest.mark.quick
 def test_new_libraries_are_finalised_before_their_dependencies(copies, runs):
     source = "static int is_gone; void use(void) { if (is_gone) abort(); }"
     base = copies.other("first", "base", source + on_exit("is_gone = 1;"))
@@ -154,6 +162,7 @@ def test_a_library_that_cannot_be_unloaded_still_removes_its_file(copies, runs, 
     assert (safeload.probe(copies.first).ok, runs.exists()) == (True, False)
 
 
+@pytest.mark.portable
 def test_a_pid_file_is_removed_although_the_hosts_destructors_crash(copies, tmp_path):
     files = [copies.other("first", name, keeps_pid_file(tmp_path / name)) for name in "ab"]
     code = """
@@ -165,6 +174,7 @@ print([safeload.load(path).attempts[0].hazards for path in sys.argv[2:]], flush=
     assert command("-c", code, unclean, *files, cwd=tmp_path).stdout.strip() == "[(), ()]"
 
 
+@pytest.mark.portable
 @pytest.mark.safeload
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_a_pid_file_that_a_failed_exit_leaves_never_ends_the_host(copies, tmp_path, is_warm):
@@ -193,6 +203,7 @@ def test_a_failing_exit_is_seen_in_a_host_that_ignores_sigchld(copies):
     ]
 
 
+@pytest.mark.quick
 @pytest.mark.safeload
 def test_no_child_runs_the_destructor_of_a_host_library(copies, runs):
     preload(copies.other("host", "other", on_exit(leave_mark(runs))))

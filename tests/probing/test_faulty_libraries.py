@@ -38,6 +38,7 @@ def test_a_constructor_that_dies_is_passed_over(copies, statements, allowed):
     copies.falls_through(*allowed)
 
 
+@pytest.mark.quick
 @linux
 def test_a_crash_keeps_its_signal_and_last_words(copies, caplog):
     copies.build(on_load('printf("out of order"); abort();'))
@@ -51,6 +52,7 @@ def test_a_crash_keeps_its_signal_and_last_words(copies, caplog):
     assert str(copies.first) in caplog.text
 
 
+@pytest.mark.quick
 def test_an_exit_keeps_its_code(copies):
     copies.build(on_load("_exit(7);"))
     assert copies.falls_through("exited").exit_code == 7
@@ -63,6 +65,7 @@ def test_an_uncaught_cxx_exception_is_a_crash(copies):
     assert "terminate" in copies.falls_through("crashed").output
 
 
+@pytest.mark.quick
 def test_a_hang_times_out_and_leaves_no_child(copies):
     copies.build(on_load("signal(SIGTERM, SIG_IGN);" + HANG))
     copies.falls_through("timeout", timeout=1.5)
@@ -87,6 +90,7 @@ def test_a_fork_of_the_child_cannot_answer_for_it(copies):
     copies.falls_through("crashed")
 
 
+@pytest.mark.portable
 def test_a_failed_candidate_never_runs_in_the_host(copies, tmp_path):
     copies.build(on_load(leave_mark(tmp_path / "runs") + SEGFAULT))
     copies.falls_through("crashed")

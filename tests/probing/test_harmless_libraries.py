@@ -9,12 +9,14 @@ from support import HANG, c_string, is_gone, on_exit, on_load, wait_until
 linux = pytest.mark.linux
 
 
+@pytest.mark.portable
 def test_hang_at_unload_is_no_fault(copies):
     copies.build(on_exit(HANG))
     result = safeload.probe(copies.first, timeout=float("inf"))
     assert (result.ok, result.attempts[0].hazards) == (True, ("fails-at-exit",))
 
 
+@pytest.mark.quick
 def test_flood_of_output_is_no_fault(copies, capfd):
     copies.build(
         on_load("static char b[65536]; for (int i = 0; i < 64; i++) write(1 + i % 2, b, sizeof b);")
@@ -29,6 +31,7 @@ def test_reading_stdin_is_no_fault(copies):
     assert safeload.probe(copies.first).ok
 
 
+@pytest.mark.quick
 @linux
 def test_a_helper_process_is_killed_and_not_waited_for(copies, tmp_path):
     record = f'FILE *f = fopen({c_string(tmp_path / "pid")}, "w"); fprintf(f, "%d", p); fclose(f);'

@@ -102,6 +102,7 @@ def test_ordinary_start_up_work_is_no_hazard(copies, statements):
     assert (statuses(result), hazards(result)) == (["ok"], ())
 
 
+@pytest.mark.quick
 @fresh
 def test_the_hosts_floating_point_mode_is_restored(copies):
     does(copies, FLUSH_TO_ZERO + "fesetround(FE_UPWARD);")
@@ -110,6 +111,8 @@ def test_the_hosts_floating_point_mode_is_restored(copies):
     assert ((smallest * 2).hex(), one + smallest) == ("0x0.0000000000002p-1022", 1)
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 @fresh
 def test_a_strict_load_goes_on_to_the_next_copy(copies, monkeypatch):
     does(copies, 'chdir("/");')
@@ -118,6 +121,7 @@ def test_a_strict_load_goes_on_to_the_next_copy(copies, monkeypatch):
     assert copies.falls_through("rejected").hazards == ("working-directory",)
 
 
+@pytest.mark.portable
 @fresh
 def test_every_loading_call_takes_strict(copies):
     does(copies, 'chdir("/");')
@@ -128,6 +132,7 @@ def test_every_loading_call_takes_strict(copies):
         assert loader.probe(copies.first, strict=False).ok
 
 
+@pytest.mark.portable
 @fresh
 def test_a_hazard_is_logged_once(copies, caplog):
     caplog.set_level(logging.WARNING)
@@ -138,6 +143,7 @@ def test_a_hazard_is_logged_once(copies, caplog):
     ]
 
 
+@pytest.mark.portable
 def test_a_dependencys_hazard_is_the_candidates(copies):
     copies.build(USES_PART, copies.other("first", "part", PART + on_load('chdir("/");')))
     assert hazards(safeload.probe(copies.first)) == ("working-directory",)
@@ -181,6 +187,8 @@ def test_a_replaced_c_or_cpp_runtime_is_no_hazard(copies):
     assert hazards(safeload.probe(copies.first)) == ()
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_the_command_shows_hazards(copies):
     copies.build(on_load('chdir("/");') + on_exit("abort();"))
     lenient, strict = cli("probe", copies.first), cli("probe", "--strict", copies.first)
@@ -190,6 +198,7 @@ def test_the_command_shows_hazards(copies):
     assert result["attempts"][0]["hazards"] == ["fails-at-exit", "working-directory"]
 
 
+@pytest.mark.portable
 def test_a_crash_is_no_hazard(copies):
     does(copies, 'chdir("/");' + SEGFAULT)
     assert hazards(safeload.probe(copies.first)) == ()

@@ -32,6 +32,7 @@ pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
 
 
+@pytest.mark.quick
 def test_state_left_by_a_host_library_is_mirrored(copies):
     registry = copies.other(
         "host", "registry", f"static int n; void claim(void) {{ if (n++) {SEGFAULT} }}"
@@ -55,6 +56,7 @@ def test_a_global_symbol_shadows_the_candidates_own(copies, how):
     copies.falls_through("crashed")
 
 
+@pytest.mark.quick
 @linux
 def test_first_global_definition_wins(copies):
     preload(copies.other("host", "zgood", "static int y; int *slot(void) { return &y; }"), "global")
@@ -83,6 +85,7 @@ def test_a_candidate_may_need_a_dependency_that_only_the_host_has(copies):
     copies.takes_first()
 
 
+@pytest.mark.quick
 def test_an_older_dependency_that_got_there_first_is_mirrored(copies):
     preload(copies.other("host", "part", "int abi(void) { return 1; }"))
     part = copies.other("first", "part", "int abi(void) { return 2; }")

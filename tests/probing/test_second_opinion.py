@@ -41,12 +41,14 @@ def provider(site):
     return build(path, on_load("use();"), hub, flags=runpath("$ORIGIN"))
 
 
+@pytest.mark.quick
 def test_the_plug_in_loads_only_after_the_import(provider):
     assert not safeload.probe(provider).ok
     __import__("engine")
     assert safeload.load(provider).cdll.answer() == 42
 
 
+@pytest.mark.portable
 def test_later_probes_mirror_the_plug_in_too(provider, copies, caplog):
     __import__("engine")
     ctypes.CDLL(str(provider))
@@ -55,6 +57,7 @@ def test_later_probes_mirror_the_plug_in_too(provider, copies, caplog):
     assert caplog.text == ""
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("call", ["ctypes.CDLL", "safeload.load"])
 def test_a_package_may_load_its_plug_in_while_it_is_imported(provider, call):
     with provider.with_name("__init__.py").open("a") as source:
@@ -94,6 +97,7 @@ def test_an_import_works_after_its_cores_init_call(site, core, when):
     assert safeload.import_module("plug").__name__ == "plug"
 
 
+@pytest.mark.quick
 @linux
 def test_a_check_runs_in_the_fork_too(copies, core, tmp_path):
     copies.build(on_load("use();"), core)

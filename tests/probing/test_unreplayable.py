@@ -65,6 +65,7 @@ def lacking(copies, request):
     return part, crashing
 
 
+@pytest.mark.quick
 @linux
 def test_a_fork_judges_what_needs_a_library_that_cannot_be_replayed(copies, lacking, caplog):
     assert statuses(safeload.probe(lacking[1])) == ["crashed"]
@@ -139,6 +140,7 @@ def test_deleted_libraries_cost_later_loads_nothing(copies, caplog, monkeypatch)
     assert (safeload.probe(copies.build()).ok, caplog.text) == (True, "")
 
 
+@pytest.mark.quick
 @linux
 def test_upgraded_host_library_warns_and_goes_on(copies, caplog):
     part = copies.other("host", "part", PART)

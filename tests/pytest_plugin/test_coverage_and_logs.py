@@ -20,6 +20,7 @@ def measured(pytester, place):
     return read
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("arguments", [[], ["-n", "2"]], ids=["plain", "xdist"])
 def test_coverage_counts_marked_tests_even_before_a_crash(run, measured, arguments):
     options = "--cov=subject", "--cov-branch", "--cov-fail-under=100", "-k", "not unmeasured"
@@ -30,6 +31,8 @@ def test_coverage_counts_marked_tests_even_before_a_crash(run, measured, argumen
     assert measured()[0].has_arcs()
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_coverage_follows_contexts_and_no_cover(run, measured):
     run("covered", "--cov=.", "--cov-context=test", "-k", "alone or unmeasured").assert_outcomes(
         passed=2
@@ -39,6 +42,7 @@ def test_coverage_follows_contexts_and_no_cover(run, measured):
     assert contexts == {"test_it.py::test_alone|run"}
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("is_parallel", [False, True])
 def test_coverage_run_gets_extra_files_only_in_parallel_mode(pytester, place, is_parallel):
     place("subject", "subject.py")
@@ -76,5 +80,6 @@ def test_records_reach_the_log_file_and_the_live_log(run, pytester, per):
     )
 
 
+@pytest.mark.portable
 def test_marked_tests_run_without_the_logging_plugin(run):
     run("one_fails", "-p", "no:logging").assert_outcomes(passed=2, failed=1)

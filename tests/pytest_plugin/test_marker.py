@@ -8,6 +8,7 @@ import pytest
 from support import HANG, SEGFAULT, command, on_load, package
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("arguments", [[], ["-n", "2"]], ids=["plain", "xdist"])
 def test_marked_tests_behave_as_usual(run, pytester, arguments):
     pytester.makepyfile(test_later="def test_in_another_module(): pass")
@@ -27,17 +28,22 @@ def test_marked_tests_behave_as_usual(run, pytester, arguments):
     assert (len(report.findall(".//testcase")), len(report.findall(".//property"))) == (10, 2)
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_a_run_without_the_marker_does_not_import_safeload(pytester):
     pytester.makepyfile("import sys\ndef test_it(): assert 'safeload' not in sys.modules")
     pytester.runpytest_subprocess("--safeload-strict").assert_outcomes(passed=1)
 
 
+@pytest.mark.portable
 def test_last_failed_and_basetemp_are_left_to_the_host(run, pytester):
     run("one_fails").assert_outcomes(passed=2, failed=1)
     assert list(pytester.path.glob("runpytest-*/*/kept"))
     run("one_fails", "--lf").assert_outcomes(failed=1)
 
 
+@pytest.mark.portable
+@pytest.mark.quick
 def test_targets_load_first_and_an_absent_one_skips(run, pytester, copies):
     broken = copies.other("first", "broken", on_load(SEGFAULT))
     pytester.makeconftest(
@@ -60,12 +66,14 @@ def test_pytest_timeout_fails_one_test(run, copies, method):
     assert result.stdout.str().count("Timeout") >= 2
 
 
+@pytest.mark.portable
 def test_a_crash_in_a_fixture_fails_only_its_test(run):
     result = run("dying_fixtures")
     result.assert_outcomes(passed=1, failed=2, errors=1)
     result.stdout.fnmatch_lines(["*give them fixed ids*"])
 
 
+@pytest.mark.portable
 def test_the_marker_works_with_werror_checks_and_common_hooks(run, place, copies):
     place("common_hooks", "conftest.py")
     run("checked", "-Werror", LIBRARY=copies.second).assert_outcomes(passed=1, failed=1)
@@ -93,12 +101,14 @@ def test_env_reaches_the_dynamic_loader(run, copies):
     run("library_path", LIBRARY=copies.second).assert_outcomes(passed=2)
 
 
+@pytest.mark.portable
 def test_a_single_target_takes_its_requirements_directly(run, copies):
     result = run("requirements", LIBRARY=copies.second)
     result.assert_outcomes(passed=1, failed=3)
     result.stdout.fnmatch_lines_random(["*no_such_symbol*", "*returned False*", "*>=999*"])
 
 
+@pytest.mark.portable
 def test_bad_arguments_fail_their_test_and_name_the_marker(run):
     result = run("bad_arguments")
     result.assert_outcomes(passed=1, failed=8)
@@ -116,12 +126,14 @@ def test_bad_arguments_fail_their_test_and_name_the_marker(run):
     assert not re.search("parse|During handling", result.stdout.str())
 
 
+@pytest.mark.portable
 def test_a_crash_in_a_rerun_fails_the_test(run, place):
     place("rerunning", "conftest.py")
     result = run("crashes_when_rerun")
     assert (result.ret, result.parseoutcomes()["failed"]) == (1, 1)
 
 
+@pytest.mark.portable
 def test_an_import_that_ends_otherwise_in_the_child_is_reported_as_it_is(run):
     result = run("choosy_module")
     result.assert_outcomes(skipped=1, failed=1)

@@ -28,6 +28,8 @@ def _fixtures_that_take_notes(place):
     place("diary", "conftest.py")
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_equal_markers_share_a_process_and_its_fixtures(run, place, diary):
     place("shared", "test_second.py")
     run("shared").assert_outcomes(passed=14, failed=2)
@@ -37,6 +39,7 @@ def test_equal_markers_share_a_process_and_its_fixtures(run, place, diary):
     assert diary() == [*one_module, host, *one_module]
 
 
+@pytest.mark.portable
 def test_workers_of_xdist_each_keep_one_process(run, diary):
     run("many_shared", "-n", "2").assert_outcomes(passed=12)
     processes = diary()
@@ -44,6 +47,7 @@ def test_workers_of_xdist_each_keep_one_process(run, diary):
     assert all(events.startswith("up ") and events.endswith(" down") for events in processes)
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("method", ["thread", pytest.param("signal", marks=pytest.mark.linux)])
 def test_the_rest_go_on_in_a_new_process_after_a_crash_or_timeout(run, diary, copies, method):
     library = copies.build(f"void hang(void) {{ {HANG} }}")
@@ -62,6 +66,7 @@ def test_the_rest_go_on_in_a_new_process_after_a_crash_or_timeout(run, diary, co
     ]
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("ending", ["raises", "crashes"])
 @pytest.mark.parametrize("last", ["test_skipped", "test_unmarked"])
 def test_a_fixture_that_outlives_its_tests_fails_the_modules_last(run, ending, last):
@@ -75,6 +80,7 @@ def test_a_fixture_that_outlives_its_tests_fails_the_modules_last(run, ending, l
     result.stdout.fnmatch_lines([f"*ERROR at teardown of {last}*", said])
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("stop", ["fail", "exit", "interrupt", "interrupt_host"])
 def test_a_run_that_stops_early_still_tears_down(run, diary, stop):
     result = run("shared_stops", "-x", STOP=stop)
@@ -83,6 +89,7 @@ def test_a_run_that_stops_early_still_tears_down(run, diary, stop):
     assert events.endswith(" down") and "test_never" not in events
 
 
+@pytest.mark.portable
 def test_a_target_that_fails_is_tried_once_for_all_that_share_it(run, copies, tmp_path):
     tries = tmp_path / "tries"
     count = f'FILE *f = fopen("{tries.as_posix()}", "a"); fputc(120, f); fclose(f);'

@@ -21,6 +21,7 @@ from support import (
 pytestmark = pytest.mark.safeload
 
 
+@pytest.mark.quick
 def test_a_target_and_its_dependency_come_from_two_wheels(site):
     wheel(site, "codec-libs", "1.0", part := build(site / "codec_libs" / file_name("codec"), PART))
     wheel(
@@ -43,6 +44,7 @@ def test_every_other_place_comes_first(site, copies, monkeypatch):
     assert found("widget", search=copies.search) == [copies.second, in_wheel, in_prefix]
 
 
+@pytest.mark.portable
 def test_a_dependency_comes_from_the_dependents_own_package_first(site):
     parts = [build(site / name / "libs" / file_name("part"), PART) for name in ("a", "b", "c")]
     user = build(site / "b" / file_name("user"), USES_PART, parts[1])
@@ -52,6 +54,7 @@ def test_a_dependency_comes_from_the_dependents_own_package_first(site):
     assert safeload.load("part").path == str(parts[1])
 
 
+@pytest.mark.portable
 def test_a_later_candidate_comes_before_an_unrelated_packages_dependency(site, copies):
     wheel(site, "unrelated", "1.0", part := build(site / "unrelated" / file_name("part"), PART))
     copies.build(USES_PART, part)
@@ -64,6 +67,7 @@ def test_a_driver_never_comes_from_a_package(site):
     assert copy not in found("cuda")
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_a_healthy_load_of_nvidias_reads_no_list_of_packages():
     code = "del safeload.catalog.wheels.installed; print(safeload.load('nvrtc').found_via)"

@@ -118,6 +118,7 @@ def test_a_crash_writes_no_core_file(copies, tmp_path, monkeypatch):
     ).ok
 
 
+@pytest.mark.quick
 @pytest.mark.safeload
 @linux
 def test_out_of_descriptors_is_no_verdict(copies):
@@ -165,6 +166,7 @@ def public_folder():
         yield Path(folder)
 
 
+@pytest.mark.quick
 @linux
 def test_losing_access_to_safeload_is_no_verdict(public_folder):
     crashing = build(public_folder / "libcrashing.so", on_load("abort();"))
@@ -192,6 +194,7 @@ except safeload.LoadError: print("blocked")
     assert "can no longer read safeload's files" in done.stderr
 
 
+@pytest.mark.quick
 @linux
 def test_a_crash_is_blocked_although_it_cannot_be_explained(copies):
     code = """
@@ -206,6 +209,7 @@ def test_a_crash_is_blocked_although_it_cannot_be_explained(copies):
     assert (logged.startswith("ERROR"), "died of SIGABRT" in logged, caught) == (True, True, "True")
 
 
+@pytest.mark.quick
 @linux
 def test_another_system_fails_on_use_and_not_on_import():
     code = script("load_on_another_system")

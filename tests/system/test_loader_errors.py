@@ -7,6 +7,7 @@ linux = pytest.mark.linux
 windows = pytest.mark.windows
 
 
+@pytest.mark.quick
 def test_a_missing_dependency_is_named_with_its_dependent(copies):
     deep = copies.other("gone", "deep", "int deep(void) { return 1; }")
     part = copies.other("first", "part", "int deep(void); int part(void) { return deep(); }", deep)
@@ -15,6 +16,7 @@ def test_a_missing_dependency_is_named_with_its_dependent(copies):
     assert f"{part} needs {deep.name}" in copies.falls_through("missing-dependency").message
 
 
+@pytest.mark.quick
 def test_an_undefined_symbol_is_named_with_its_dependent(copies):
     part = copies.other("first", "part", "int newer(void) { return 1; }")
     copies.build("int newer(void); int f(void) { return newer(); }", part)

@@ -60,6 +60,7 @@ def test_library_path_set_later_is_not_believed(copies, monkeypatch):
     assert statuses(failure(copies.build("", part))) == ["missing-dependency"]
 
 
+@pytest.mark.quick
 @pytest.mark.safeload(per="module")
 @linux
 def test_preload_is_that_of_the_start(copies):
@@ -69,6 +70,7 @@ def test_preload_is_that_of_the_start(copies):
     assert python(code, copies.first, env={"LD_PRELOAD": wrapper}) == str(wrapper)
 
 
+@pytest.mark.quick
 @linux
 def test_origin_follows_the_spelling(copies, tmp_path):
     part = copies.other("first/private", "part", PART)

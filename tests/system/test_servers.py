@@ -64,6 +64,7 @@ def test_each_dask_worker_reports_its_own_conflicts(copies, env):
     assert python(code, copies.other("elsewhere", "widget"), env=env) == "[[], ['duplicate']]"
 
 
+@pytest.mark.quick
 @linux
 def test_a_load_works_after_setuid():
     """All that the child needs is copied to where that user can read it."""

@@ -29,6 +29,7 @@ from support import (
 pytestmark = [pytest.mark.windows, pytest.mark.safeload]
 
 
+@pytest.mark.quick
 def test_a_long_path_loads(copies, tmp_path):
     path = tmp_path.joinpath(*["\u00fc" + "x" * 60] * 5, copies.second.name)
     os.makedirs(f"\\\\?\\{path.parent}")
@@ -55,6 +56,7 @@ def test_a_venvs_launcher_works_as_host_and_as_child(copies, tmp_path):
     assert python(code, *copies.search, env={"SAFELOAD_PYTHON": launcher}) == expected
 
 
+@pytest.mark.quick
 def test_the_job_ends_the_childs_children(tmp_path):
     def start_sleeper():
 

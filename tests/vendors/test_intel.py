@@ -55,6 +55,8 @@ def test_each_library_loads_from_its_wheel(wheels, name):
     assert safeload.load(FILES[name]).handle == library.handle
 
 
+@pytest.mark.portable
+@pytest.mark.quick
 def test_mkl_computes(wheels):
     dot = safeload.load("mkl").cdll.cblas_ddot
     dot.restype = ctypes.c_double
@@ -119,6 +121,7 @@ def test_tbb_loads_from_conda_forge(monkeypatch):
     assert (library.found_via, Path(library.path).parent) == ("conda", package("conda") / "lib")
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_a_damaged_file_under_the_prefix_names_its_wheel(tmp_path, on_path):
     path = build(tmp_path / PREFIX_LIB / FILES["tbb"])
@@ -141,6 +144,7 @@ def test_a_prefix_is_searched_only_for_the_wheels_that_it_has(tmp_path, on_path,
     assert safeload.find("widget") == []
 
 
+@pytest.mark.portable
 def test_a_second_copy_may_be_loaded_by_its_path(tmp_path):
     preload(build(tmp_path / "a" / FILES["tbb"]))
     assert not safeload.load(build(tmp_path / "b" / FILES["tbb"])).reused

@@ -46,6 +46,7 @@ def the_problem(kind, severity, *names):
     return found[0]
 
 
+@pytest.mark.quick
 def test_a_healthy_package_is_quiet_and_stays_out_of_this_process(site):
     core = native_wheel(site, "fast", version="2.3")
     report = safeload.check_environment("FAST", strict=True)
@@ -62,6 +63,7 @@ def test_nvidias_real_wheels_are_healthy(on_path):
     assert {each.severity for each in problems(*names)} <= {"note"}
 
 
+@pytest.mark.portable
 def test_an_unknown_package_is_an_error_with_a_hint(site):
     native_package(site, "cv2")
     wheel(site, "opencv-python", "4.0", site / "cv2")
@@ -70,6 +72,7 @@ def test_an_unknown_package_is_an_error_with_a_hint(site):
             safeload.check_environment([name])
 
 
+@pytest.mark.quick
 def test_one_damaged_file_is_one_problem_whatever_it_breaks(site):
     part = build(site / "fast" / file_name("part"), PART)
     extension(site / "fast", "_other", USES_PART, part)
@@ -99,11 +102,14 @@ def test_a_file_that_was_shipped_for_another_system_is_fine(site):
     assert problems("fast") == []
 
 
+@pytest.mark.portable
 def test_a_lost_file_is_one_problem(site):
     native_wheel(site, "fast").unlink()
     assert "fast==1.0" in the_problem("missing-file", "error", "fast").remedy
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_two_wheels_that_wrote_one_file_are_one_problem(site):
     for name, source in {"engine-gpu": "int gpu = 1;", "engine": ABORTS}.items():
         wheel(site, name, "1.0", native_package(site, "engine", source).parent)
@@ -114,6 +120,7 @@ def test_two_wheels_that_wrote_one_file_are_one_problem(site):
     )
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("fate", ["abort();", "_exit(0);", HANG])
 def test_an_import_that_dies_is_charged_to_one_package(site, monkeypatch, fate):
     monkeypatch.setenv("SAFELOAD_TIMEOUT", "4")
@@ -123,6 +130,7 @@ def test_an_import_that_dies_is_charged_to_one_package(site, monkeypatch, fate):
     assert the_problem("import-failed", "error", "user", "fast").paths == (str(core),)
 
 
+@pytest.mark.portable
 def test_a_death_in_python_code_is_charged_to_the_required_package(site):
     for name, code in {"base": "import os; os._exit(4)", "user": "import base"}.items():
         native_wheel(site, name, requires=["base"] if name == "user" else [])
@@ -130,6 +138,7 @@ def test_a_death_in_python_code_is_charged_to_the_required_package(site):
     assert the_problem("import-failed", "error", "user", "base").packages[0] == "base"
 
 
+@pytest.mark.portable
 def test_an_exception_is_an_error_only_if_native_code_raised_it(site):
     native_wheel(site, "plain")
     (site / "plain/__init__.py").write_text("import nosuchmodule")
@@ -145,6 +154,7 @@ def test_extension_modules_for_another_python_are_an_error(site):
     assert "another Python" in the_problem("import-failed", "error", "old").message
 
 
+@pytest.mark.portable
 def test_a_swallowed_failure_counts_unless_it_is_optional_or_cured(site, tmp_path):
     part = build(tmp_path / file_name("part"), PART)
     ops = build(site / "vision" / file_name("ops"), USES_PART, part)
@@ -160,6 +170,8 @@ for name in ("libabsent.so.1", {str(ops)!r}):
     assert problems("vision") == []
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_a_violated_requirement_is_a_warning_or_the_root_of_an_error(site, tmp_path):
     base = build(site / "user" / file_name("base"), "void start(void) {}")
     wheel(site, "base", "2.0", base)
@@ -179,6 +191,8 @@ def test_a_violated_requirement_is_a_warning_or_the_root_of_an_error(site, tmp_p
         assert ("requires base<2" in found[0].message) == (stem == "base_cuda")
 
 
+@pytest.mark.portable
+@pytest.mark.quick
 def test_files_that_no_import_opens_are_warnings_or_notes(site, tmp_path):
     outside = [build(tmp_path / name, PART) for name in (file_name("mpi", 999), DRIVER)]
     for number, library in enumerate([*outside, outside[0]]):
@@ -203,6 +217,7 @@ def test_an_import_that_lacks_only_the_driver_is_a_note(site, tmp_path):
     the_problem("load-failed", "note", "gpu")
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("source", [on_load('chdir("/");'), on_exit("abort();")])
 def test_a_hazard_is_one_warning(site, source):
     native_wheel(site, "fast", source)
@@ -211,6 +226,7 @@ def test_a_hazard_is_one_warning(site, source):
     assert the_problem("hazard", "warning", "user", "fast").packages[0] == "fast"
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("first", ["a", "z"])
 def test_an_order_of_imports_that_fails_is_found(site, first):
     state = "int flag; int is_set(void) { return flag; } void set(void) { flag = 1; }"
@@ -260,6 +276,7 @@ def test_each_dask_worker_returns_its_report(site):
     assert said == str([["import-failed"]] * 2)
 
 
+@pytest.mark.portable
 def test_three_wheels_that_overlap_are_one_problem(site):
     for number, name in enumerate(["cv", "cv-contrib", "cv-headless"]):
         files = [native_package(site, "cv2", f"int n = {number};"), site / "cv2/__init__.py"]
@@ -279,12 +296,14 @@ def test_an_extension_for_another_processor_is_a_warning(site):
     assert "this processor" in the_problem("load-failed", "warning", "fast").remedy
 
 
+@pytest.mark.portable
 def test_an_import_that_calls_sys_exit_is_only_a_note(site):
     native_wheel(site, "fussy")
     (site / "fussy/__init__.py").write_text("import sys; sys.exit('needs a config')")
     assert "needs a config" in the_problem("import-failed", "note", "fussy").message
 
 
+@pytest.mark.portable
 def test_an_exception_that_cannot_be_printed_is_still_reported(site):
     source = "class Mute(Exception):\n    __str__ = None\nraise Mute"
     native_wheel(site, "mute")

@@ -47,6 +47,7 @@ def doctors_problems(folder, status, **env):
     return [each for each in report["problems"] if each["kind"] == "driver"]
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("on_init", "problem", "remedy"),
     [
@@ -131,6 +132,7 @@ def test_a_driver_that_the_loader_cannot_find_is_a_warning(tmp_path, monkeypatch
     assert (problem.severity, f"LD_LIBRARY_PATH={tmp_path}" in problem.remedy) == ("warning", True)
 
 
+@pytest.mark.quick
 @linux
 def test_a_stub_on_the_library_path_is_reported(tmp_path):
     stub = build(tmp_path / "stubs/libcuda.so", soname="libcuda.so.1")
@@ -143,6 +145,7 @@ def test_wsls_shim_and_its_driver_are_no_duplicates(tmp_path):
     assert conflicts_of(*copies) == []
 
 
+@pytest.mark.quick
 @linux
 def test_the_driver_is_the_file_that_its_soname_names(tmp_path):
     in_use = stand_in_driver(tmp_path, name="libcuda.so.535.183.01")

@@ -28,6 +28,7 @@ def uses(name):
     return f"int {name}StandIn(void); int uses_{name}(void) {{ return {name}StandIn(); }}\n"
 
 
+@pytest.mark.quick
 def test_a_dependency_comes_from_a_neighbouring_wheel(site):
     linker = install(site, "nvJitLink", 12, "12.9")
     install(site, "cusparse", 12, "12.5", 12, uses("nvJitLink"), linker)
@@ -35,6 +36,8 @@ def test_a_dependency_comes_from_a_neighbouring_wheel(site):
     assert safeload.load("nvjitlink").path == str(linker)
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_a_loaded_dependency_that_is_too_old_is_a_conflict(site, tmp_path):
     old = stand_in(tmp_path / "old", "nvJitLink", 12)
     new = install(site, "nvJitLink", 12, "12.9", 12, "int __nvJitLinkNew(void) { return 1; }")
@@ -47,6 +50,7 @@ def test_a_loaded_dependency_that_is_too_old_is_a_conflict(site, tmp_path):
     assert f"Fix: call safeload.load({str(new)!r}) before" in attempt.message
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("is_packaged", [True, False])
 def test_a_loaded_dependency_of_another_release_is_a_conflict(site, tmp_path, is_packaged):
     new = stand_in(tmp_path / "new", "cublasLt", 12, reports("cublasLt", 12, 9, 1))
@@ -61,6 +65,7 @@ def test_a_loaded_dependency_of_another_release_is_a_conflict(site, tmp_path, is
     assert "one release" in attempt.message
 
 
+@pytest.mark.portable
 def test_a_loaded_dependency_of_another_major_is_a_conflict(site):
     preload(old := install(site, "cusparse", 12, "12.5"))
     cusolver = install(site, "cusolver", 13, "12.0", 12, uses("cusparse"), old)
@@ -82,6 +87,7 @@ def test_a_private_copy_is_reused_but_bars_no_other(tmp_path):
     assert safeload.load("cudart", cuda=12, search=public.parent).path == str(public)
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_a_file_that_is_not_what_it_is_named_is_rejected(tmp_path):
     assert statuses(failure(build(tmp_path / file_name("cudart", 13)))) == ["rejected"]
@@ -94,6 +100,7 @@ def test_parts_are_preloaded_only_if_they_would_be_missed(tmp_path, finds_its_ow
     assert is_loaded(part) != finds_its_own
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 @pytest.mark.parametrize(
     ("release", "words"), [(1, None), (2, "are of different releases"), (None, "cudnn_ops was not")]
@@ -117,6 +124,7 @@ def test_cufftmp_binds_to_its_own_symbols(tmp_path):
     assert safeload.load(stand_in(tmp_path, "cufftMp", 12, source)).cdll.ask() == 2
 
 
+@pytest.mark.portable
 def test_a_pin_holds_for_a_dependency_too(site, tmp_path, monkeypatch):
     linker = install(site, "nvJitLink", 12, "12.9")
     install(site, "cusparse", 12, "12.5", 12, uses("nvJitLink"), linker)
@@ -127,6 +135,7 @@ def test_a_pin_holds_for_a_dependency_too(site, tmp_path, monkeypatch):
     assert (is_loaded(pinned), is_loaded(linker)) == (True, False)
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 @pytest.mark.parametrize("damage", ["truncated", "crashing"])
 def test_a_library_with_a_broken_part_is_turned_down(tmp_path, damage):
@@ -138,6 +147,7 @@ def test_a_library_with_a_broken_part_is_turned_down(tmp_path, damage):
     assert str(part) in attempt.message
 
 
+@pytest.mark.portable
 def test_a_part_may_need_the_library_that_opens_it(tmp_path):
     cudnn = stand_in(tmp_path, "cudnn", 9)
     part = stand_in(tmp_path, "cudnn_ops", 9, uses("cudnn"), cudnn, flags=runpath("$ORIGIN"))

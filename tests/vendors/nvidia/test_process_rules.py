@@ -14,6 +14,7 @@ def packaged(root, name, version, number, source="", *links, cuda=12):
     return path
 
 
+@pytest.mark.quick
 @pytest.mark.safeload
 def test_mixed_release_names_files_versions_and_owners(tmp_path):
     lt = packaged(tmp_path, "cublasLt", "12.9.1", 12)
@@ -31,6 +32,7 @@ def test_mixed_release_names_files_versions_and_owners(tmp_path):
     assert safeload.conflicts() == [found]
 
 
+@pytest.mark.portable
 def test_parts_of_another_release_are_an_error(tmp_path):
     cudnn, part = (
         packaged(tmp_path, "cudnn", "9.8.0", 9),
@@ -45,6 +47,7 @@ def test_builtins_of_another_nvrtc_are_harmless(tmp_path):
     assert conflicts_of(packaged(tmp_path, "nvrtc", "12.9.86", 12), builtins) == []
 
 
+@pytest.mark.portable
 def test_two_majors_are_an_error_if_bound_and_a_warning_side_by_side(tmp_path):
     old = packaged(tmp_path, "cusparse", "12.5", 12)
     source = "int cusparseStandIn(void); int f(void) { return cusparseStandIn(); }"
@@ -66,6 +69,7 @@ def test_a_lazily_bound_dependency_that_is_too_old_is_an_error(tmp_path):
     ]
 
 
+@pytest.mark.portable
 def test_a_linker_older_than_the_compiler_is_a_warning(tmp_path):
     nvrtc = packaged(tmp_path, "nvrtc", "12.9.86", 12)
     assert kinds(conflicts_of(packaged(tmp_path, "nvJitLink", "12.4.1", 12), nvrtc)) == [

@@ -57,6 +57,7 @@ def test_each_library_loads_in_its_own_process(name, release):
     assert (library.reused, library.version[:5]) == (True, release)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("cuda", ["cuda12", "cuda13"])
 def test_nvrtc_compiles(on_path, cuda):
     on_path(cuda)
@@ -76,6 +77,7 @@ def test_a_version_call_gives_the_release(tmp_path, name):
     assert safeload.probe(shutil.copy(small("cuda12", name), tmp_path)).version == "12.9"
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("damage", ["truncated", "zeroed"])
 def test_damaged_copy_is_passed_over(on_path, tmp_path, caplog, damage):
     sound = small("cuda13", "cudart")
@@ -88,11 +90,13 @@ def test_damaged_copy_is_passed_over(on_path, tmp_path, caplog, damage):
     assert str(broken) in caplog.text
 
 
+@pytest.mark.portable
 def test_another_library_under_cudarts_name_is_rejected(tmp_path):
     path = shutil.copy(small("cuda13", "cupti"), tmp_path / small("cuda13", "cudart").name)
     assert statuses(failure(path)) == ["rejected"]
 
 
+@pytest.mark.portable
 def test_the_loaded_major_is_preferred(on_path):
     on_path("cuda13", "cuda12")
     preload(small("cuda12", "cudart"))
@@ -119,12 +123,14 @@ def test_cupti_gets_the_nvperf_beside_it():
     assert python(code, env=env) == str(small("cuda12", "nvperf_host"))
 
 
+@pytest.mark.portable
 def test_an_absent_library_loads_nothing(on_path):
     on_path("cuda13")
     assert isinstance(failure("cutensornet"), safeload.NotFoundError)
     assert mapped("cudart") == mapped("nvJitLink") == []
 
 
+@pytest.mark.portable
 def test_headers_come_from_the_loaded_installation(on_path):
     on_path("cuda13")
     preload(small("cuda12", "cudart"))

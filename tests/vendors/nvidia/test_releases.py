@@ -47,12 +47,14 @@ def test_version_from_the_library_runs_in_the_child_only(tmp_path):
     assert safeload.load("cufft", version=">=11").version == "11.10.9"
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_a_version_is_read_from_a_toolkits_manifest(tmp_path):
     (tmp_path / "version.json").write_text(json.dumps({"libcublas": {"version": "12.4.5.8"}}))
     assert safeload.probe(stand_in(tmp_path / LIB, "cublasLt", 12)).version == "12.4.5.8"
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_a_bundling_wheels_version_is_not_the_librarys(site):
     path = stand_in(site / "torch/lib", "curand", 10, reports("curand", 10, 3, 7))
@@ -60,6 +62,7 @@ def test_a_bundling_wheels_version_is_not_the_librarys(site):
     assert safeload.probe(path).version == "10.3.7"
 
 
+@pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_of_two_wheels_that_claim_a_file_the_one_that_fits_owns_it(site):
     path = stand_in(site / "nvidia/nccl" / LIB, "nccl", 2, "char padding[50000] = {1};")
@@ -69,6 +72,8 @@ def test_of_two_wheels_that_claim_a_file_the_one_that_fits_owns_it(site):
     assert safeload.probe("nccl", cuda=12).attempts[0].status == "rejected"
 
 
+@pytest.mark.quick
+@pytest.mark.portable
 def test_cuda_is_binding(site, monkeypatch):
     new, old = install(site, "cufft", 13, "12.0", 12), install(site, "cufft", 12, "11.4", 11)
     assert safeload.probe("cufft").path == str(new)
@@ -79,6 +84,7 @@ def test_cuda_is_binding(site, monkeypatch):
     assert statuses(failure("cufft", cuda=13)) == ["conflict"]
 
 
+@pytest.mark.portable
 def test_another_major_is_a_last_resort_with_a_warning(site, caplog):
     preload(install(site, "nvfatbin", 11, "11.8"))
     assert (
@@ -99,6 +105,8 @@ def test_a_major_that_the_driver_supports_is_preferred(site, tmp_path):
     assert python("print(safeload.load('nvfatbin').version)", env=env) == "12.9"
 
 
+@pytest.mark.portable
+@pytest.mark.quick
 def test_a_set_has_one_major(site):
     install(site, "nvfatbin", 13, "13.0")
     install(site, "nvfatbin", 12, "12.9")
@@ -107,6 +115,7 @@ def test_a_set_has_one_major(site):
     assert [library.version for library in loaded.values()] == ["12.9", "12.4"]
 
 
+@pytest.mark.portable
 def test_locate_follows_the_loaded_major(site):
     for folder in ("cu13", "cuda_cccl"):
         touch(site / "nvidia" / folder / "include/cuda/std/version")
