@@ -16,6 +16,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -86,7 +87,7 @@ def once(folder, recipe, make):
     """Make `folder`, unless it was already made in full from this same recipe."""
     stamp, digest = folder / ".made", hashlib.sha256(repr(recipe).encode()).hexdigest()
     if not stamp.exists() or stamp.read_text() != digest:
-        print(f"Setting up {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
+        sys.stderr.write(f"Setting up {folder.relative_to(ROOT)}\n")  # one write, beside threads
         shutil.rmtree(folder, ignore_errors=True)
         make()
         stamp.write_text(digest)
@@ -114,11 +115,13 @@ def environment(name, *requirements):
 
 
 def install(python, sets, where=PACKAGES, options=()):
-    for name, requirements in sets.items():
+    def install_set(name, requirements):
         folder = where / name
         recipe = requirements, _TAG if name in _FOR_ONE_PYTHON else None
-        arguments = ["--target", folder, *options, *requirements]
-        once(folder, recipe, lambda arguments=arguments: pip(python, *arguments))
+        once(folder, recipe, lambda: pip(python, "--target", folder, *options, *requirements))
+
+    with ThreadPoolExecutor(3) as pool:  # so that one downloads while another unpacks
+        list(pool.map(install_set, sets, sets.values()))
 
 
 def install_intel(python):
@@ -140,7 +143,7 @@ def install_conda():
 
 
 def development():
-    return environment("test", "-e", f"{ROOT}[test]")
+    return environment("test", "--no-compile", "-e", f"{ROOT}[test]")
 
 
 def run(*arguments):
@@ -186,7 +189,7 @@ def test_lowest(*arguments):
 
 
 def lint():
-    python = environment("lint", "-e", f"{ROOT}[lint]", "pytest")
+    python = environment("lint", "--no-compile", "-e", f"{ROOT}[lint]", "pytest")
     call(python, "-m", "ruff", "check", cwd=ROOT)
     call(python, "-m", "ruff", "format", "--check", cwd=ROOT)
     for system in ("linux", "win32"):
@@ -209,7 +212,8 @@ def soak(*arguments):
 def windows_packages(site, version, *pytest_arguments):
     """pip installs for another system, though it still evaluates markers for this one."""
     options = ["--platform", "win_amd64", "--python-version", version, "--only-binary", ":all:"]
-    python = development()
+    options.append("--no-compile")  # the bytecode would be for this Python
+    python = environment("pip", "pip")  # its own, so that `test` can set up at the same time
     install(python, SMALL | {"intel": INTEL}, WORK / "packages-windows", options)
     if "--large" in pytest_arguments:
         install(python, LARGE_WINDOWS, WORK / "packages-windows", options)
