@@ -70,7 +70,7 @@ CONDA = ["cuda-version=12.9", "cuda-libraries-dev", "cuda-nvcc-tools", "cuda-nvv
 CONDA += ["cuda-cupti-dev", "cuda-cudart-static", "cuda-cccl", "cutensor", "tbb"]
 CONDA_DRIVER = ["cuda-compat-impl=595.45.04"]  # a real libcuda, which loads without a GPU
 CONDA_PYTHON = ["python=3.12", "numpy", "scipy", "pillow", "pyarrow-core"]
-CONDA_PYTHON += ["psutil", "packaging", "cloudpickle"]
+CONDA_PYTHON += ["psutil", "packaging", "cloudpickle", "msgpack-python"]
 _FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch", "popular", "service", "old-torchvision")
 _FOR_ONE_PYTHON += ("onnxruntime", "onnxruntime-gpu", "cupy", "pandas")
 CORE_TESTS = ("loading", "isolation", "installed", "pytest_plugin", "diagnosis/environment")
@@ -217,9 +217,9 @@ def windows_packages(site, version, *pytest_arguments):
     install(python, SMALL | {"intel": INTEL}, WORK / "packages-windows", options)
     if "--large" in pytest_arguments:
         install(python, LARGE_WINDOWS, WORK / "packages-windows", options)
-    needs = ["psutil", "packaging", "cloudpickle", "pyelftools", "pefile", "colorama"]
+    needs = ["msgpack", "psutil", "packaging", "cloudpickle", "pyelftools", "pefile", "colorama"]
     needs += ["pytest", "pytest-cov", "pytest-timeout", "pytest-xdist", "cffi"]
-    if not (Path(site) / "cffi").exists():
+    if not (Path(site) / "msgpack").exists():
         pip(python, "--target", site, *options, *needs)
     for record in Path(site).glob("safeload-*.dist-info"):  # pip leaves another version's behind
         shutil.rmtree(record)

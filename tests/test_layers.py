@@ -1,88 +1,100 @@
 """Imports point one way, and the engine knows no vendor."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
 
 import safeload
+from support import command
+
+pytestmark = pytest.mark.portable
 
 PACKAGE = Path(safeload.__file__).parent
 
-# Lowest first. A layer may import itself and those before it. docs/architecture.md has this table.
-ENGINE = [
-    "_util _hints results errors causes",
-    "binary",
-    "system installed",
-    "catalog",
+# Lowest first. A layer may import itself and those before it. docs/architecture.md has this list.
+LAYERS = [
+    "base",
+    "system",
     "already_loaded",
-    "search",
-    "request planning hooks",
-    "parent child_probe child",
-    "probing",
-    "explain",
-    "loading",
-]
-ABOVE_THE_ENGINE = [
-    "vendors",
+    "catalog",
+    "catalog.vendors",
+    "steps",
+    "child_probe",
+    "parent",
+    "engine",
+    "advice",
     "guarding",
-    "isolation",
-    "diagnosis",
-    "api warm",
-    "pathfinder pytest_plugin cli __init__ __main__",
+    "commands",
+    "api",
+    "pathfinder",
+    "pytest_plugin",
+    "commands.cli",
+    "__init__",
+    "__main__",
 ]
-LEVELS = {
-    name: level for level, layer in enumerate(ENGINE + ABOVE_THE_ENGINE) for name in layer.split()
-}
 
 
-def is_for_type_checkers(node):
-    return isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING"
+def name_of(file):
+    parts = file.relative_to(PACKAGE).with_suffix("").parts
+    return ".".join(parts).removesuffix(".__init__")
 
 
-def imports_of(file, at_run_time=False):
-    """The top-level modules of safeload that a file imports, inside functions too."""
-    package = ["safeload", *file.relative_to(PACKAGE).parts[:-1]]
-    waiting = [ast.parse(file.read_text("utf-8"))]
-    while waiting:
-        node = waiting.pop()
-        skips_body = at_run_time and is_for_type_checkers(node)
-        waiting += node.orelse if skips_body else ast.iter_child_nodes(node)
-        if isinstance(node, ast.Import):
-            names = [alias.name.split(".") for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            start = package[: len(package) + 1 - node.level] if node.level else []
-            start += node.module.split(".") if node.module else []
-            names = [[*start, alias.name] for alias in node.names]
-        else:
-            continue
-        yield from (name[1] for name in names if name[0] == "safeload" and name[1] in LEVELS)
+FILES = {name_of(file): file for file in PACKAGE.rglob("*.py")}
 
 
-def files_of(name):
-    folder = PACKAGE / name
-    return sorted(folder.rglob("*.py")) if folder.is_dir() else [folder.with_suffix(".py")]
+def imports_of(name):
+    """The files of safeload that a file imports, inside functions and for type checkers too."""
+    folder = FILES[name].relative_to(PACKAGE).parts[:-1]
+    for node in ast.walk(ast.parse(FILES[name].read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            start = [*folder[: len(folder) + 1 - node.level], *filter(None, [node.module])]
+            for alias in node.names:
+                module = ".".join([*start, alias.name])
+                yield module if module in FILES else ".".join(start) or "__init__"
 
 
-def test_every_module_is_in_a_layer():
-    names = {
-        file.relative_to(PACKAGE).parts[0].removesuffix(".py") for file in PACKAGE.rglob("*.py")
-    }
-    assert names == set(LEVELS)
+def layer_of(name):
+    return max((each for each in LAYERS if f"{name}.".startswith(f"{each}.")), key=len)
 
 
-@pytest.mark.parametrize("name", LEVELS)
-def test_imports_point_down(name):
+def test_every_layer_has_a_file():
+    assert set(map(layer_of, FILES)) == set(LAYERS)
+
+
+def test_imports_point_down():
     upward = {
-        (file.name, imported)
-        for file in files_of(name)
-        for imported in imports_of(file, at_run_time=True)
-        if LEVELS[imported] > LEVELS[name]
+        (name, imported)
+        for name in FILES
+        for imported in imports_of(name)
+        if LAYERS.index(layer_of(imported)) > LAYERS.index(layer_of(name))
     }
     assert upward == set()
 
 
+def test_no_file_imports_itself_through_others():
+    graph = {name: set(imports_of(name)) for name in FILES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+
+
 def test_the_engine_imports_no_vendor():
-    engine = [file for name in " ".join(ENGINE).split() for file in files_of(name)]
-    assert [file for file in engine if "vendors" in imports_of(file)] == []
-    assert "vendors" in imports_of(PACKAGE / "pathfinder.py")  # so the search does find one
+    def users_of_vendors(layers):
+        names = [name for name in FILES if layer_of(name) in layers]
+        return [name for name in names if "catalog.vendors" in map(layer_of, imports_of(name))]
+
+    assert users_of_vendors(LAYERS[LAYERS.index("steps") : LAYERS.index("commands")]) == []
+    assert users_of_vendors(["pathfinder"]) == ["pathfinder"]  # so the search does find one
+
+
+@pytest.mark.linux
+def test_a_plain_child_imports_nothing_that_is_slow():
+    code = f"""
+import sys
+package = sys.modules["safeload_child"] = type(sys)("safeload_child")
+package.__path__ = [{str(PACKAGE)!r}]
+for name in ("child_probe", "steps.mirroring", "steps.opening", "steps.health"):
+    __import__("safeload_child." + name)
+print(sorted({{"typing", "re", "enum", "functools", "collections"}} & set(sys.modules)))
+"""
+    assert command("-I", "-S", "-c", code).stdout == "[]\n"

@@ -3,46 +3,60 @@
 import sys
 from functools import reduce
 
+import msgpack
 import pytest
 
 import safeload
-from safeload.parent import MAX_MESSAGE, Replies
-from safeload.steps.wire import pack
+from safeload.parent import MAX_REPLY, ReplyReader
+from safeload.steps import Failed, Reply, pack
+from safeload.steps.calling import Result
+from safeload.steps.health import Release
+from safeload.steps.importing import Imported
+from safeload.steps.opening import Opened
 from support import is_loaded, marks, mutations
 
 linux = pytest.mark.linux
+TYPES = [Failed, Reply, Result, Release, Imported, Opened]
 
 
 def test_damaged_replies_give_a_result_or_our_error(no_huge_allocation):
-    sound = [[None, ["12.4", 12]], [b"it failed", None], [None, None], [None, b"x" * 40]]
+    sound = [Release(version="12.4", cuda=12), Failed(text="no"), Opened(effects=("signals",))]
     outcomes = set()
     for mutant in mutations(b"".join(map(pack, sound)), 5000):
-        replies = Replies()
+        reader = ReplyReader()
         try:
-            replies.feed(mutant)
-            while reply := replies.next():
-                outcomes.add(type(reply[0]))
+            reader.feed(mutant)
+            while reply := reader.next(TYPES):
+                outcomes.add(type(reply))
         except ValueError:
             outcomes.add(ValueError)
-    assert outcomes == {type(None), str, ValueError}
+    assert outcomes == {Release, Failed, Opened, ValueError}
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        pack([None, [0] * 9]),
-        pack(reduce(lambda inner, _: [None, inner], range(100), None)),
-        pack([None, bytes(MAX_MESSAGE)]),
-        pack([None, b"x"]).replace(b"B\0", b"B\x7f"),
+        pack(Opened(effects=("signals",) * 17)),
+        pack(Opened(effects=reduce(lambda inner, _: (inner,), range(100), "signals"))),
+        b"\x91" * 100_000,
+        pack(Result(pickled=bytes(MAX_REPLY))),
+        b"\xc6\x7f\xff\xff\xff" + bytes(MAX_REPLY),
+        b"\x81\xa4type" + msgpack.packb(reduce(lambda inner, _: [inner] * 16, range(5), 0)),
         b"j",
+        pack(Release(version=12)),
+        msgpack.packb({"type": "Release", "self": 1}),
+        msgpack.packb({"type": "Greeting"}),
+        msgpack.packb({"type": "Result", "pickled": msgpack.ExtType(1, b"x")}),
     ],
-    ids=["long", "deep", "large", "overlong", "junk"],
+    ids=str.split(
+        "long nested deep large overlong wide junk mistyped unknown unexpected extension"
+    ),
 )
 def test_reply_past_the_limit_is_refused(data):
-    replies = Replies()
+    reader = ReplyReader()
     with pytest.raises(ValueError):
-        replies.feed(data)
-        replies.next()
+        reader.feed(data)
+        reader.next(TYPES)
 
 
 @linux
@@ -67,27 +81,29 @@ def test_a_program_that_is_not_python_gives_no_verdict(copies, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    "value",
+    "reply",
     [
-        None,
-        True,
-        False,
-        0,
-        -1,
-        0xC0000005,
-        b"",
-        b"\xff" * 70000,
-        "",
-        "12.4 \u4e2d",
-        [],
-        [None, ["1", 2]],
+        Reply(),
+        Reply(descriptor_count=0, change_counts=(-1, 0xC0000005, 1 << 40)),
+        Imported(exception=None, is_absent=True, has_made_files=False),
+        Result(pickled=b""),
+        Result(pickled=b"\xff" * 70000),
+        Failed(text=""),
+        Failed(text="12.4 \u4e2d \udcff"),
+        Opened(effects=()),
     ],
-    ids=lambda value: repr(value)[:20],
+    ids=lambda reply: ascii(vars(reply))[:30],
 )
-def test_a_value_arrives_as_it_was_sent_however_the_stream_is_cut(value):
-    replies, data = Replies(), pack([None, value])
+def test_a_reply_arrives_as_it_was_sent_however_the_stream_is_cut(reply):
+    reader, data = ReplyReader(), pack(reply)
     for start in range(0, len(data), 7):
-        assert replies.next() is None
-        replies.feed(data[start : start + 7])
-    _, received = replies.next()
-    assert (received, type(received)) == (value, type(value))
+        assert reader.next(TYPES) is None
+        reader.feed(data[start : start + 7])
+    received = reader.next(TYPES)
+    assert (type(received), repr(vars(received))) == (type(reply), repr(vars(reply)))
+
+
+def test_the_childs_encoder_writes_what_msgpack_reads():
+    reply = Opened(effects=("signals",), added=b"/a\0/b", descriptor_count=3)
+    fields = {"type": "Opened", "effects": ["signals"], "added": b"/a\0/b", "descriptor_count": 3}
+    assert msgpack.unpackb(pack(reply)) == fields

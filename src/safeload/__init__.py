@@ -6,7 +6,10 @@ spawned child that looks like this process.
 PYTEST_DONT_REWRITE: a marked test's process imports this before it starts pytest.
 """
 
+from typing import TYPE_CHECKING
+
 from .api import (
+    Loader,
     aload,
     check_environment,
     conflicts,
@@ -21,6 +24,7 @@ from .api import (
     probe,
     run_isolated,
 )
+from .base import __version__ as __version__
 from .base.errors import (
     ChildDiedError,
     LoadError,
@@ -32,9 +36,6 @@ from .base.errors import (
 from .base.results import Attempt, Candidate, Conflict, Library, Module, ProbeResult, Report
 from .catalog import vendors as vendors  # fills the catalog
 from .guarding import Guard
-from .warm import Loader
-
-__version__ = "0.2.0"
 
 __all__ = [
     "Attempt",
@@ -67,7 +68,6 @@ __all__ = [
     "run_isolated",
 ]
 
-TYPE_CHECKING = False
 if not TYPE_CHECKING:
 
     def __getattr__(name):

@@ -1,37 +1,39 @@
-"""The public calls. What a healthy `load` does not need is imported on first use."""
+"""The public calls, and `Loader`. What a healthy `load` does not need is imported on first use."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any, Literal, TypeVar
 
 from . import already_loaded
 from .base.errors import SafeloadError, own_errors_as_unavailable
-from .base.lazy import LazyModule
 from .base.results import Candidate, Conflict, Library, Module, ProbeResult, Report
-from .catalog.search import best_first, cuda_of_path
-from .engine import calls, request
-from .engine.host import HostSnapshot
-from .engine.mirror import Mirror
+from .catalog.search import cuda_of_path
+from .commands import load as calls
+from .engine import request
+from .engine.candidates import best_first
+from .engine.host import Host
+from .engine.pool import Pool
+from .engine.request import CheckFunction, Names, Path, Paths, Request, Scope, Targets
 from .guarding import Guard
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .base import hints as hints
-else:
-    hints = LazyModule("safeload.base.hints")
+T = TypeVar("T")
+FileKind = Literal["headers", "binary", "static", "bitcode"]
+
+_NO_WARM_CHILD = Pool(idle=0)
 
 
 def load(
-    target: hints.Path,
+    target: Path,
     *,
-    search: hints.Paths = (),
+    search: Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: hints.Names = (),
-    check: hints.CheckFunction | None = None,
-    scope: hints.Scope = "local",
+    symbols: Names = (),
+    check: CheckFunction | None = None,
+    scope: Scope = "local",
     timeout: float | None = None,
     strict: bool | None = None,
 ) -> Library:
@@ -45,22 +47,18 @@ def load(
     Raises LoadError if nothing passes, and ProbeUnavailableError if there is no verdict.
     """
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
-    library = calls.already_met(wanted)
-    if library is None:
-        with Mirror() as mirror:
-            (library,) = calls.load_all([wanted], mirror)
-    return library
+    return calls.load(wanted, _NO_WARM_CHILD)
 
 
 async def aload(
-    target: hints.Path,
+    target: Path,
     *,
-    search: hints.Paths = (),
+    search: Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: hints.Names = (),
-    check: hints.CheckFunction | None = None,
-    scope: hints.Scope = "local",
+    symbols: Names = (),
+    check: CheckFunction | None = None,
+    scope: Scope = "local",
     timeout: float | None = None,
     strict: bool | None = None,
 ) -> Library:
@@ -68,55 +66,57 @@ async def aload(
 
     Cancelling the call kills the child.
     """
-    with own_errors_as_unavailable():
-        from .engine.background import load_in_thread
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
-    return calls.already_met(wanted) or await load_in_thread(wanted, Mirror())
+    return await _aload(wanted, _NO_WARM_CHILD)
+
+
+async def _aload(wanted: Request, pool: Pool) -> Library:
+    with own_errors_as_unavailable():
+        from .commands.aload import load_in_thread
+    return calls.already_met(wanted) or await load_in_thread(wanted, pool)
 
 
 def probe(
-    target: hints.Path,
+    target: Path,
     *,
-    search: hints.Paths = (),
+    search: Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: hints.Names = (),
-    check: hints.CheckFunction | None = None,
-    scope: hints.Scope = "local",
+    symbols: Names = (),
+    check: CheckFunction | None = None,
+    scope: Scope = "local",
     timeout: float | None = None,
     strict: bool | None = None,
 ) -> ProbeResult:
     """Say what `load` would do, and load nothing."""
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
-    with Mirror() as mirror:
-        return calls.probe_result(calls.dry_run(wanted, mirror))
+    return calls.probe_result(calls.dry_run(wanted, _NO_WARM_CHILD))
 
 
 def load_all(
-    targets: hints.Targets,
+    targets: Targets,
     *,
-    search: hints.Paths = (),
+    search: Paths = (),
     cuda: int | None = None,
-    scope: hints.Scope = "local",
+    scope: Scope = "local",
     timeout: float | None = None,
     strict: bool | None = None,
-) -> dict[hints.Any, Library]:
+) -> dict[Any, Library]:
     """Load a set of libraries, once all have passed together.
 
     `targets` may map each target to its own `version`, `symbols` and `check`.
     """
     wanted = request.parse_many(targets, search, cuda, scope, timeout, strict)
-    with Mirror() as mirror:
-        libraries = calls.load_all(list(wanted.values()), mirror)
+    libraries = calls.load_all(list(wanted.values()), _NO_WARM_CHILD)
     return dict(zip(wanted, libraries, strict=True))
 
 
 def load_first(
-    targets: hints.Targets,
+    targets: Targets,
     *,
-    search: hints.Paths = (),
+    search: Paths = (),
     cuda: int | None = None,
-    scope: hints.Scope = "local",
+    scope: Scope = "local",
     timeout: float | None = None,
     strict: bool | None = None,
 ) -> Library:
@@ -124,29 +124,24 @@ def load_first(
 
     The result, and the error if no target works, have the attempts on every target that was tried.
     """
-    with own_errors_as_unavailable():
-        from .engine import first
     wanted = request.parse_many(targets, search, cuda, scope, timeout, strict)
     if not wanted:
         raise ValueError("targets is empty: name at least one library")
-    with Mirror() as mirror:
-        return first.load_first(list(wanted.values()), mirror)
+    return calls.load_first(list(wanted.values()), _NO_WARM_CHILD)
 
 
-def find(
-    target: hints.Path, *, search: hints.Paths = (), cuda: int | None = None
-) -> list[Candidate]:
+def find(target: Path, *, search: Paths = (), cuda: int | None = None) -> list[Candidate]:
     """List the files that a load would try, best first. None of them is opened."""
     wanted = request.parse(target, search, cuda=cuda, timeout=request.DEFAULT_TIMEOUT, strict=False)
     with own_errors_as_unavailable():
         if wanted.cuda is None:
-            loaded_majors = HostSnapshot.take().cuda_majors()
+            loaded_majors = Host.this_process().cuda_majors()
             return list(best_first(wanted.target, wanted.search, loaded_majors))
         found = best_first(wanted.target, wanted.search, [wanted.cuda])
         return [each for each in found if cuda_of_path(each.path) in (None, wanted.cuda)]
 
 
-def locate(kind: hints.FileKind, name: str) -> Candidate:
+def locate(kind: FileKind, name: str) -> Candidate:
     """Find NVIDIA's headers, a tool, or a static or bitcode library.
 
     The installation of a library that is already loaded is preferred.
@@ -187,7 +182,7 @@ def conflicts(pid: int | None = None) -> list[Conflict]:
         return conflicts_of_process(pid or os.getpid(), modules)
 
 
-def check_environment(packages: hints.Names = (), *, strict: bool | None = None) -> Report:
+def check_environment(packages: Names = (), *, strict: bool | None = None) -> Report:
     """Check that the installed packages' native code works. Nothing is loaded in this process.
 
     `packages` names the distributions to check; the default is all that have native files.
@@ -210,9 +205,9 @@ def guard(*, strict: bool | None = None, timeout: float | None = None) -> Guard:
     With `strict`, nothing is opened that has not passed without a hazard.
     """
     with own_errors_as_unavailable():
-        from .guarding import policy
+        from .guarding.guard import resolve, start
     request.require_supported()
-    return policy.guard_process(policy.resolve(strict, timeout))
+    return start(resolve(strict, timeout))
 
 
 def import_module(name: str, *, timeout: float | None = None) -> ModuleType:
@@ -220,25 +215,112 @@ def import_module(name: str, *, timeout: float | None = None) -> ModuleType:
 
     Raises UnsafeImportError if it crashed, hung or exited there, or the loader refused it.
     """
+    return _import_module(name, _NO_WARM_CHILD, None, timeout)
+
+
+def _import_module(name: str, pool: Pool, strict: bool | None, timeout: float | None) -> ModuleType:
     with own_errors_as_unavailable():
         from .guarding.imports import guarded_import
     request.require_supported()
-    return guarded_import(name, Mirror(), None, timeout)
+    return guarded_import(name, pool, strict, timeout)
 
 
 def run_isolated(
-    func: Callable[..., hints.T],
-    *args: hints.Any,
-    load: hints.Targets = (),
+    func: Callable[..., T],
+    *args: Any,
+    load: Targets = (),
     timeout: float | None = None,
-) -> hints.T:
+) -> T:
     """Call `func(*args)` in a fresh process, after loading the `load` targets there.
 
     Raises what `func` raises, or ChildDiedError if the process crashes or outlasts `timeout`.
     """
     with own_errors_as_unavailable():
-        from .commands.isolated import call_in_fresh_process
+        from .commands import isolated
     if not callable(func):
         raise TypeError(f"func must be a function, not {func!r}")
     seconds = None if timeout is None else request.parse_seconds(timeout, "timeout")
-    return call_in_fresh_process(func, args, request.parse_many(load).values(), seconds)
+    return isolated.run_isolated(func, args, request.parse_many(load).values(), seconds)
+
+
+class Loader:
+    """Pays for mirroring the host once for a run of loads. Threads may share a Loader.
+
+    `search`, `cuda`, `timeout` and `strict` are defaults for its calls.
+    A call's own `search` comes first.
+    The child ends on `close`, after `idle` seconds without a call, and with this process.
+    """
+
+    def __init__(
+        self,
+        search: Paths = (),
+        cuda: int | None = None,
+        timeout: float | None = None,
+        idle: float = 60,
+        *,
+        strict: bool | None = None,
+    ) -> None:
+        self._defaults = {"cuda": cuda, "timeout": timeout, "strict": strict}
+        self._search = request.parse(
+            "any", search, cuda=cuda, timeout=timeout, strict=strict
+        ).search
+        self._pool = Pool(request.parse_seconds(idle, "idle"))
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the child. The libraries stay loaded, and each later call starts its own child."""
+        self._pool.close()
+
+    def load(self, target: Path, **keywords: Any) -> Library:
+        """Do what `safeload.load` does, with the warm child."""
+        return calls.load(self._parse(target, **keywords), self._pool)
+
+    async def aload(self, target: Path, **keywords: Any) -> Library:
+        """Do what `safeload.aload` does, with the warm child."""
+        return await _aload(self._parse(target, **keywords), self._pool)
+
+    def probe(self, target: Path, **keywords: Any) -> ProbeResult:
+        """Do what `safeload.probe` does. The child then holds more than the host, so it ends.
+
+        That exit can show the hazard `fails-at-exit`, which `Loader.load` would not see.
+        """
+        return calls.probe_result(calls.dry_run(self._parse(target, **keywords), self._pool))
+
+    def load_all(
+        self,
+        targets: Targets,
+        *,
+        search: Paths = (),
+        cuda: int | None = None,
+        scope: Scope = "local",
+        timeout: float | None = None,
+        strict: bool | None = None,
+    ) -> dict[Any, Library]:
+        """Do what `safeload.load_all` does, with the warm child."""
+        keywords = self._with_defaults(search=search, cuda=cuda, timeout=timeout, strict=strict)
+        wanted = request.parse_many(targets, scope=scope, **keywords)
+        libraries = calls.load_all(list(wanted.values()), self._pool)
+        return dict(zip(wanted, libraries, strict=True))
+
+    def import_module(self, name: str, *, timeout: float | None = None) -> ModuleType:
+        """Do what `safeload.import_module` does. The child keeps the imports for the next call."""
+        keywords = self._with_defaults(timeout=timeout)
+        return _import_module(name, self._pool, keywords["strict"], keywords["timeout"])
+
+    def _parse(self, target: Path, **keywords: Any) -> Request:
+        unknown = keywords.keys() - {*request.SHARED_KEYS, *request.MEMBER_KEYS}
+        if unknown:
+            raise TypeError(f"Loader got an unexpected keyword argument {min(unknown)!r}")
+        return request.parse(target, **self._with_defaults(**keywords))
+
+    def _with_defaults(self, **keywords: Any) -> dict[str, Any]:
+        keywords["search"] = request.parse_search(keywords.get("search")) + self._search
+        for name, default in self._defaults.items():
+            if keywords.get(name) is None:
+                keywords[name] = default
+        return keywords

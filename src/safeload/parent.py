@@ -1,33 +1,41 @@
-"""The host's side of a child. It sends steps, enforces the deadline, and trusts nothing."""
+"""The host's side of a child. It starts the child, enforces deadlines, and trusts nothing."""
 
 from __future__ import annotations
 
+import enum
+import functools
 import marshal
 import os
+import sys
 import time
-from _weakref import ref
-from collections.abc import Callable, Sequence
+import typing
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
+import msgpack
+
+from .base import files, paths
 from .base.causes import ChildDeath, StepError
 from .base.errors import SHORTAGES, ProbeUnavailableError
+from .base.record import Record
 from .base.text import printable
-from .steps import interpreter, wire
-from .steps.protocol import EVENT, decode, greeting
+from .steps import DEPTH_VARIABLE, WITHHELD_PREFIX, Failed, Greeting, Reply, Step, greeting
+from .steps.mirroring import Destructors, Exit
 from .system import process
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-Step = tuple["Any", ...]  # a verb of `child_probe`, and its arguments
 StepFailure = StepError | ChildDeath
+Echo = Callable[[bytes, bytes], None]  # is given what arrives on a child's stdout and stderr
 
-MAX_MESSAGE = 1 << 20
+MAX_REPLY = 1 << 20
+MAX_RESULT = 1 << 30  # for a reply that has a function's result
 MAX_OUTPUT = 8192
 MAX_EVENTS = 100_000
+MAX_DEPTH = 6  # children of children; a marked test that isolates a function that loads needs 3
 MIN_START_SECONDS = 5  # a short timeout is meant for the library, not for Python's start
-TICK = 0.05  # how soon a cancellation, or a death that closed no pipe, is noticed
+_MAX_ITEMS = 16  # of a map or an array in a reply
+_TICK = 0.05  # how soon a cancellation, or a death that closed no pipe, is noticed
 _GRACE_SECONDS = 1  # for reading what is already in the pipe at the deadline
 
 
@@ -41,37 +49,85 @@ def never() -> bool:
 
 
 def was_killed(failure: StepFailure | None) -> bool:
-    """Say whether another process may have caused a failure."""
+    """Say whether another process may have caused a failure, as the OOM killer does."""
     if not isinstance(failure, ChildDeath):
         return False
     return process.was_killed((failure.signal, failure.exit_code))
 
 
-class Replies:
-    """Cuts a byte stream into replies. Anything that is not a reply raises ValueError."""
+class ReplyReader:
+    """Cuts a child's byte stream into replies. Anything that is not a reply raises ValueError."""
 
-    def __init__(self, limit: int = MAX_MESSAGE) -> None:
-        self.events: list[Any] = []
+    def __init__(self, limit: int = MAX_REPLY) -> None:
         self._limit = limit
-        self._received = bytearray()
+        self._received = 0  # bytes, in all
+        self._reply_start = 0
+        self._unpacker = msgpack.Unpacker(
+            use_list=False,
+            unicode_errors="surrogatepass",
+            max_buffer_size=limit + MAX_REPLY,  # one reply, and the read that completes it
+            max_array_len=_MAX_ITEMS,
+            max_map_len=_MAX_ITEMS,
+            max_ext_len=0,
+        )
 
     def feed(self, data: bytes) -> None:
         """Take in more of the stream."""
-        self._received += data
+        self._received += len(data)
+        try:
+            self._unpacker.feed(data)
+        except msgpack.BufferFull:
+            raise ValueError("more was sent than was asked for") from None
 
-    def next(self) -> tuple[str | None, Any] | None:
-        """Return (None, value) or (error text, error number). None until a reply is complete."""
-        while (message := wire.take_message(self._received, self._limit)) is not None:
-            match wire.unpack(message):
-                case [None, value]:
-                    return None, value
-                case [bytes(text), int() | None as code]:
-                    return decode(text), code
-                case [flag, event] if flag is EVENT and len(self.events) < MAX_EVENTS:
-                    self.events.append(event)
-                case _:
-                    raise ValueError("a message is not a reply")
-        return None
+    def next(self, expected: Iterable[type[Reply]]) -> Reply | None:
+        """Return the next reply, which must have one of some types. None until it is complete."""
+        try:
+            message, end = self._unpacker.unpack(), self._unpacker.tell()
+        except msgpack.OutOfData:
+            self._check_size(self._received)
+            return None
+        self._check_size(end)
+        self._reply_start = end
+        name = message.pop("type", None) if isinstance(message, dict) else None
+        for reply_type in expected:
+            if name == reply_type.__name__:
+                hints = _field_types(reply_type)
+                if all(key in hints and _has_type(message[key], hints[key]) for key in message):
+                    return reply_type(**message)
+        raise ValueError("a message is not a reply")
+
+    def _check_size(self, end: int) -> None:
+        if end - self._reply_start > self._limit:
+            raise ValueError("a message is larger than the limit")
+
+
+_field_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+
+
+def _has_type(value: object, hint: Any) -> bool:
+    if typing.get_origin(hint) is tuple:
+        item_type = typing.get_args(hint)[0]
+        return type(value) is tuple and all(isinstance(item, item_type) for item in value)
+    return isinstance(value, hint)
+
+
+class State(enum.Enum):
+    """What can be done with a child."""
+
+    NEW = "has been sent nothing"
+    IDLE = "waits for more steps"
+    RETIRED = "waits, but is fit only to finish the present call and to exit"
+    BUSY = "is in the middle of a step, or dead, so it can only be killed"
+
+
+class Outcome(Record):
+    """What came of a list of steps."""
+
+    replies: Sequence[tuple[Step, Reply]]  # for the steps that passed
+    failed_step: Step | None = None
+    failure: StepFailure | None = None
+    output: str = ""  # the last few KiB that the child printed meanwhile
+    events: Sequence[Reply] = ()
 
 
 # Each process that is not closed yet, with a weak reference that closes it if its Child is freed.
@@ -84,7 +140,7 @@ def _close(child: process.Process, _reference: object = None) -> None:
 
 
 class Child:
-    """A process that answers steps. `create` starts it.
+    """A process that replies to steps. `create` starts it; `spawn` is the usual way.
 
     `limit` bounds the size of a reply. `echo` is given the child's stdout and stderr as they come.
     """
@@ -92,22 +148,44 @@ class Child:
     def __init__(
         self,
         create: Callable[[process.Process], None],
-        limit: int = MAX_MESSAGE,
-        echo: Callable[[bytes, bytes], None] | None = None,
+        limit: int = MAX_REPLY,
+        echo: Echo | None = None,
     ) -> None:
+        self.state = State.NEW
         self.is_cancelled: Callable[[], bool] = never
-        self._replies = Replies(limit)
+        self._program: str | None = None  # set until a spawned child has sent its greeting
+        self._reader = ReplyReader(limit)
         self._echo = echo
         self._output = b""
+        self._events: list[Reply] = []
         self._process = process.Process()
         # Ctrl-C can arrive just before a `close`, or before the caller has stored this object.
-        _unclosed[self._process] = ref(self, partial(_close, self._process))
+        _unclosed[self._process] = weakref.ref(self, partial(_close, self._process))
         try:
             create(self._process)
         except BaseException:
             self.close()
             raise
         self.pid = self._process.pid
+
+    @classmethod
+    def spawn(
+        cls,
+        environment: dict[str, str],
+        runs_python: bool = False,
+        limit: int = MAX_REPLY,
+        echo: Echo | None = None,
+    ) -> Child:
+        """Start a new Python that runs `child_probe`. This does not wait for it."""
+        environment = dict(environment)
+        command = _command(environment, runs_python)
+        try:
+            child = cls(lambda new: new.start(command, environment), limit, echo)
+        except OSError as error:
+            reason = error.strerror or str(error)
+            raise _cannot_start(command[0], reason, error.errno in SHORTAGES) from error
+        child._program = command[0]
+        return child
 
     def close(self) -> None:
         """Kill the child and its descendants."""
@@ -117,6 +195,11 @@ class Child:
             _close(self._process)  # an interrupt must not leave the work half done
             raise
 
+    def retire(self) -> None:
+        """Keep an idle child from serving another call."""
+        if self.state is State.IDLE:
+            self.state = State.RETIRED
+
     def is_reachable(self) -> bool:
         """Say whether this process still has the child's pipes."""
         return self._process.is_reachable()
@@ -125,67 +208,95 @@ class Child:
         """Say whether the child is no longer running."""
         return self._process.ending() is not None
 
-    def exit(self, timeout: float, libraries: Sequence[object] | None = None) -> ChildDeath | None:
-        """Have an idle child exit normally. Return how that went wrong, if it did.
+    def run(self, steps: Sequence[Step], timeout: float, is_per_step: bool = False) -> Outcome:
+        """Run steps until one fails. `timeout` is for all the steps, or else for each."""
+        state_after = State.RETIRED if self.state is State.RETIRED else State.IDLE
+        self.state, self._output, self._events = State.BUSY, b"", []
+        replies: list[tuple[Step, Reply]] = []
+        failure: StepFailure | None = self.send(steps, timeout)
+        started = time.monotonic()
+        while failure is None and len(replies) < len(steps):
+            step = steps[len(replies)]
+            answer = self.receive(step.reply_type, timeout, started, step.event_types)
+            if isinstance(answer, Reply):
+                replies.append((step, answer))
+            else:
+                failure = answer
+            if is_per_step:
+                started = time.monotonic()
+        if not isinstance(failure, ChildDeath):
+            self.state = state_after
+        failed_step = steps[len(replies)] if failure and steps else None
+        return Outcome(replies, failed_step, failure, self.output, self._events)
 
-        Only the destructors of `libraries` run, or all for None; see `native.exit_normally`.
-        """
+    def exit(self, timeout: float, libraries: Destructors | None = None) -> ChildDeath | None:
+        """Have an idle child exit normally. Return how that went wrong, if it did."""
         if not self.is_reachable():
             return None
-        return self.send([("exit", libraries)], timeout) or self.await_exit(timeout)
+        self.state = State.BUSY
+        return self.send([Exit(libraries)], timeout) or self.await_exit(timeout)
 
     def await_exit(self, timeout: float) -> ChildDeath | None:
         """Wait for a child that is exiting. Return how that went wrong, if it did."""
-        started = time.monotonic()
-        answer = self.receive(timeout)
-        has_answered = False
-        while not isinstance(answer, ChildDeath):
-            has_answered, answer = True, self.receive(timeout, started)
-        # The status is None if other code has reaped the child. Then only the answer can tell.
-        is_clean = answer.exit_code == 0 or (answer.exit_code is None and has_answered)
-        return None if answer.status == "exited" and is_clean else answer
+        started, has_replied = time.monotonic(), False
+        while not isinstance(ending := self.receive(Reply, timeout, started), ChildDeath):
+            has_replied = True
+        # The status is None if other code has reaped the child. Then only the reply can tell.
+        is_clean = ending.exit_code == 0 or (ending.exit_code is None and has_replied)
+        return None if ending.status == "exited" and is_clean else ending
 
-    def take_output(self) -> str:
-        """Return the last few KiB that the child has printed since the previous call."""
-        output, self._output = self._output, b""
-        return output.decode(errors="replace")
-
-    def take_events(self) -> list[Any]:
-        """Return the events that the child has sent since the previous call."""
-        events, self._replies.events = self._replies.events, []
-        return events
-
-    def run(self, steps: Sequence[Step], timeout: float) -> tuple[list[Any], StepFailure | None]:
-        """Return the value of each step that passed, and how the next step failed if it did."""
-        values: list[Any] = []
-        death = self.send(steps, timeout)
-        if death:
-            return values, death
-        started = time.monotonic()
-        for _ in steps:
-            answer = self.receive(timeout, started)
-            if isinstance(answer, StepFailure):
-                return values, answer
-            values.append(answer)
-        return values, None
+    @property
+    def output(self) -> str:
+        """The last few KiB that the child has printed since the latest `run` began."""
+        return self._output.decode(errors="replace")
 
     def send(self, steps: Sequence[Step], timeout: float) -> ChildDeath | None:
-        """Hand over steps. Return the child's death, if that shows already."""
-        self._process.send(marshal.dumps(list(steps)))
-        return None
+        """Hand over steps, and check a new child's greeting. Return the death if it was killed."""
+        requests = [
+            (type(step).__module__.rpartition(".")[2], type(step).__name__, vars(step))
+            for step in steps
+        ]
+        self._process.send(marshal.dumps(requests))
+        if self._program is None:
+            return None
+        answer = self.receive(Greeting, max(timeout, MIN_START_SECONDS))
+        if answer == greeting():
+            self._program = None
+            return None
+        if not isinstance(answer, ChildDeath):
+            reason = f"it is {getattr(answer, 'text', '')!r}, and the host is {greeting().text!r}"
+        elif was_killed(answer):
+            return answer
+        else:
+            reason = f"it {answer.ending} before it answered"
+        last_line = self.output.strip().rpartition("\n")[2]
+        raise _cannot_start(self._program, f"{reason}: {last_line}" if last_line else reason)
 
-    def receive(self, timeout: float, started: float | None = None) -> Any:
-        """Return the next step's value, or a StepFailure. An exit status is never success."""
+    def receive(
+        self,
+        reply_type: type[Reply],
+        timeout: float,
+        started: float | None = None,
+        event_types: tuple[type[Reply], ...] = (),
+    ) -> Reply | StepFailure:
+        """Return the next reply, or how the step failed. An exit status is never success."""
         deadline = (started or time.monotonic()) + timeout
         try:
-            while (reply := self._replies.next()) is None:
-                death = self._wait(deadline, timeout)
-                if death:
-                    return death
+            while True:
+                reply = self._reader.next([reply_type, Failed, *event_types])
+                if reply is None:
+                    if death := self._wait(deadline, timeout):
+                        return death
+                elif isinstance(reply, Failed):
+                    return StepError(reply.text, reply.code)
+                elif not isinstance(reply, event_types):
+                    return reply
+                elif len(self._events) < MAX_EVENTS:
+                    self._events.append(reply)
+                else:
+                    raise ValueError("too many events")
         except ValueError as error:
             return ChildDeath("crashed", f"sent nonsense on its channel ({error})")
-        error_text, value = reply
-        return value if error_text is None else StepError(error_text, value)
 
     def _wait(self, deadline: float, timeout: float) -> ChildDeath | None:
         """Wait briefly for more of a reply. Return the child's death if no more can come."""
@@ -195,7 +306,7 @@ class Child:
         # End of file proves nothing, because a grandchild may hold the pipes.
         ending = self._process.ending()
         seconds_left = deadline - time.monotonic()
-        has_read = self._read(0 if ending else min(max(seconds_left, 0), TICK))
+        has_read = self._read(0 if ending else min(max(seconds_left, 0), _TICK))
         if has_read and seconds_left > -_GRACE_SECONDS:
             return None
         if ending and not has_read:
@@ -212,55 +323,115 @@ class Child:
         self._output = (self._output + stdout + stderr)[-MAX_OUTPUT:]
         if self._echo and (stdout or stderr):
             self._echo(stdout, stderr)
-        self._replies.feed(data)
+        self._reader.feed(data)
         return bool(data)
 
 
-class SpawnedChild(Child):
-    """A new Python that runs `child_probe`."""
+def _cannot_start(program: str, reason: str, is_shortage: bool = False) -> ProbeUnavailableError:
+    if is_shortage:
+        advice = "Out of processes, file descriptors or memory: free some, or raise the limit."
+    elif not os.path.exists(__file__):  # as after a `setuid` or a `chroot`
+        advice = "This process can no longer read safeload's files: give its user access."
+    else:
+        advice = "If that is no plain Python of the host's version, set SAFELOAD_PYTHON to one."
+    problem = printable(f"cannot start a child with {program}: {reason}")
+    return ProbeUnavailableError(f"{problem}\n  {advice}")
 
-    def __init__(
-        self,
-        environment: dict[str, str],
-        *,
-        runs_python: bool = False,
-        limit: int = MAX_MESSAGE,
-        echo: Callable[[bytes, bytes], None] | None = None,
-    ) -> None:
-        environment = dict(environment)
-        command = interpreter.command(environment, runs_python)
-        self._program = command[0]
-        self._has_greeted = False
-        try:
-            super().__init__(lambda child: child.start(command, environment), limit, echo)
-        except OSError as error:
-            reason = error.strerror or str(error)
-            raise self._unavailable(reason, is_shortage=error.errno in SHORTAGES) from error
 
-    def send(self, steps: Sequence[Step], timeout: float) -> ChildDeath | None:
-        """Hand over steps, and check a new child's greeting. Return the death if it was killed."""
-        super().send(steps, timeout)
-        if self._has_greeted:
-            return None
-        answer = self.receive(max(timeout, MIN_START_SECONDS))
-        if isinstance(answer, ChildDeath):
-            if was_killed(answer):
-                return answer
-            raise self._unavailable(f"it {answer.fate} before it answered")
-        if answer != greeting():
-            raise self._unavailable(f"it is {answer!r}, and the host is {greeting()!r}")
-        self._has_greeted = True
-        return None
+# The command line that starts a child
 
-    def _unavailable(self, reason: str, is_shortage: bool = False) -> ProbeUnavailableError:
-        problem = f"cannot start a child with {self._program}: {reason}"
-        last_line = self.take_output().strip().rpartition("\n")[2]
-        if last_line:
-            problem += f": {last_line}"
-        if is_shortage:
-            advice = "Out of processes, file descriptors or memory: free some, or raise the limit."
-        elif not os.path.exists(__file__):  # as after a `setuid` or a `chroot`
-            advice = "This process can no longer read safeload's files: give its user access."
-        else:
-            advice = "If that is no plain Python of the host's version, set SAFELOAD_PYTHON to one."
-        return ProbeUnavailableError(f"{printable(problem)}\n  {advice}")
+# Not a script, which would be compiled anew each time. The first step drops the working
+# directory, where a stray struct.py would shadow the real one.
+_BOOTSTRAP = (
+    "import gc, sys; gc.disable(); sys.path[:] = filter(None, sys.path); "
+    "package = sys.modules['safeload_child'] = type(sys)('safeload_child'); "
+    "package.__path__ = [sys.argv[1]]; "
+    "from safeload_child.child_probe import main; main()"
+)
+_PACKAGE = os.path.dirname(os.path.abspath(__file__))
+_SHARED_FLAGS = {"isolated": "I", "ignore_environment": "E", "no_user_site": "s", "no_site": "S"}
+
+
+def _command(environment: dict[str, str], runs_python: bool) -> list[str]:
+    """Return the child's command, and add to `environment` what the child needs.
+
+    A child that runs the user's Python starts as the host did, with `site` and so with editable
+    installs. Any other child skips all that, and starts in a third of the time.
+    """
+    depth = os.environ.get(DEPTH_VARIABLE, "")
+    level = int(depth) + 1 if depth.isdecimal() else 1
+    if level > MAX_DEPTH:
+        raise ProbeUnavailableError(
+            "safeload's child would start children without end. Either it is not a plain Python "
+            "interpreter (set SAFELOAD_PYTHON to one), or what it imports calls safeload again."
+        )
+    # Only a true child lowers this again, so a host program started by mistake cannot loop.
+    environment[DEPTH_VARIABLE] = str(MAX_DEPTH)
+
+    # PYTHONHOME may have been set since the host started, for some other Python.
+    home = environment.get("PYTHONHOME", "").split(os.pathsep)[0]
+    needs_home = bool(home) and files.identity(home) == files.identity(sys.base_prefix)
+    if not needs_home:
+        withhold(environment, ["PYTHONHOME"])
+
+    if runs_python:
+        flags = [f"-{letter}" for name, letter in _SHARED_FLAGS.items() if getattr(sys.flags, name)]
+        flags += ["-u", f"-Xutf8={sys.flags.utf8_mode}", *["-O"] * sys.flags.optimize]
+    elif needs_home:  # which -I would ignore, along with these others
+        flags = ["-S"]
+        others = [
+            name for name in environment if name.startswith("PYTHON") and name != "PYTHONHOME"
+        ]
+        withhold(environment, others)
+    else:
+        flags = ["-I", "-S"]
+    if sys.dont_write_bytecode:
+        flags.append("-B")
+    return [_find_interpreter(environment), *flags, "-c", _BOOTSTRAP, _PACKAGE, str(level)]
+
+
+def withhold(environment: dict[str, str], names: list[str]) -> None:
+    """Hide variables from the child's Python. The child restores them for the libraries."""
+    for name in names:
+        if name in environment:
+            environment[WITHHELD_PREFIX + name] = environment.pop(name)
+
+
+def _find_interpreter(environment: dict[str, str]) -> str:
+    chosen = paths.tidy(os.environ.get("SAFELOAD_PYTHON", ""))
+    if os.path.dirname(chosen):
+        return paths.absolute(chosen)
+    if chosen:
+        return _first_program(paths.from_variable("PATH"), [chosen]) or chosen
+    if _executable_is_python():
+        return process.direct_interpreter(environment)
+
+    versioned = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    folders = []
+    for prefix in (sys.prefix, sys.base_prefix):
+        folders += [os.path.join(prefix, "bin"), prefix]
+    found = _first_program(folders, [versioned, "python.exe"])
+    found = found or _first_program(paths.from_variable("PATH"), [versioned])
+    if found is None:
+        raise ProbeUnavailableError(
+            f"no Python interpreter was found for the child ({sys.executable!r} is not one). "
+            f"Set SAFELOAD_PYTHON to the path of {versioned}."
+        )
+    return found
+
+
+def _executable_is_python() -> bool:
+    """Check `sys.executable`. Under uWSGI, mod_wsgi or PyInstaller it is the host program."""
+    if getattr(sys, "frozen", False) or not os.path.isfile(sys.executable or ""):
+        return False
+    name = os.path.basename(sys.executable).lower().removesuffix(".exe")
+    return name.rstrip("0123456789.dtw") == "python"
+
+
+def _first_program(folders: list[str], names: list[str]) -> str | None:
+    for folder in folders:
+        for name in names:
+            path = os.path.join(folder, name)
+            if os.path.isfile(path) and os.access(path, os.X_OK):
+                return path
+    return None

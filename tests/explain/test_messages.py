@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 from safeload import Candidate, Conflict
-from safeload.advice import attempts_for, explain
 from safeload.advice.errors import trail
+from safeload.advice.report import attempts_for, explain
 from safeload.already_loaded import LoadedLibrary
 from safeload.base import causes
 from safeload.engine.verdict import Verdict
@@ -60,7 +60,7 @@ ALONE = [
     (causes.CheckFailed("check", "it returned False"), "rejected", "failed its check: it returned False", None),
     (causes.Hazardous(("working-directory",)), "rejected", "has the hazard working-directory (it changes the working directory), and the load is strict", "use another build, or accept the hazard with strict=False"),
     (causes.AmbiguousDependency(DEP, OLD.path), "conflict", f"cannot be probed: a child takes {DEP}, but its folder is newer than this process, which may take {OLD.path}", "restart this process"),
-    (causes.SpoilsSet("other"), "rejected", "loads, but other does not load beside it", None),
+    (causes.BreaksSet("other"), "rejected", "loads, but other does not load beside it", None),
     (causes.HostOnlySymbol("f"), "conflict", "cannot be probed: it needs f, which only this process has", None),
     (causes.ImportRaised("KeyError: 1"), "conflict", "cannot be probed: its import raised KeyError: 1", None),
     (causes.MissingDependency(None, LIB, True), "missing-dependency", "was not found", None),

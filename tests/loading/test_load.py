@@ -27,6 +27,7 @@ from support import (
     leave_mark,
     marks,
     on_load,
+    package,
     python,
     script,
     statuses,
@@ -178,8 +179,24 @@ def test_ctrl_c_kills_the_child(hanging, runs):
 @pytest.mark.safeload(per="module")
 def test_import_is_lean_and_so_is_a_healthy_load(copies):
     done = command(script("list_heavy_imports"), copies.second)
-    allowed = ["set()", "{'re'}"] if WINDOWS else ["set()"]  # where subprocess imports it
-    assert done.stdout.strip() in allowed
+    assert done.stdout.strip() == "set()"
+
+
+@linux
+def test_a_healthy_load_brings_in_no_system_library_of_its_own():
+    """The system's libz, say, would serve every later dependent in place of that one's own."""
+    code = """
+import ctypes, os, sys
+def libraries(): return {os.path.basename(line.split()[-1]) for line in open("/proc/self/maps")}
+before = libraries()
+import safeload
+safeload.guard()
+safeload.load("nvrtc")
+print(*sorted(name for name in libraries() - before if name.startswith("lib")))
+"""
+    names = command("-c", code, env={"PYTHONPATH": package("cuda13")}).stdout.split()
+    runtimes = ("libpthread", "libdl", "librt", "libm.", "libm-", "libgcc_s", "libstdc++")
+    assert {name[:8] for name in names if not name.startswith(runtimes)} == {"libnvrtc"}
 
 
 @pytest.mark.safeload(per="module")

@@ -7,21 +7,22 @@ import pytest
 from safeload import Candidate
 from safeload.base.causes import BadFile, Unusable
 from safeload.engine.dependencies import DependencyFinder
-from safeload.engine.host import HostSnapshot, dependencies_first
-from safeload.engine.plan import Open, make_plan
+from safeload.engine.host import Host, dependencies_first
+from safeload.engine.planner import make_plan
+from safeload.steps.opening import Open
 from support import PART, USES_PART, build, file_name, runpath, stand_in
 
 linux = pytest.mark.linux
 
 
-def plan_for(path, snapshot=None, is_global=False, search=(), avoided=()):
+def plan_for(path, host=None, is_global=False, search=(), avoided=()):
     finder = DependencyFinder(tuple(map(str, search)), frozenset(map(str, avoided)))
     candidate = Candidate(str(path), "path")
-    return make_plan(candidate, is_global, snapshot or HostSnapshot.take(), finder)
+    return make_plan(candidate, is_global, host or Host.this_process(), finder)
 
 
 def opens(*paths):
-    return tuple(Open(str(path)) for path in paths)
+    return tuple(Open.for_path(str(path)) for path in paths)
 
 
 def paths_of(binaries):
@@ -41,7 +42,7 @@ def widget(tmp_path, part):
 def test_a_library_with_nothing_new_to_bring_in_is_one_open(part):
     plan = plan_for(part)
     assert (plan.opens, paths_of(plan.files), plan.missing) == (opens(part), [str(part)], ())
-    assert plan.borrowed  # the C library
+    assert plan.bindings  # to the C library, which is loaded already
 
 
 def test_a_dependency_that_the_loader_finds_is_not_preloaded(part):
@@ -52,7 +53,7 @@ def test_a_dependency_that_the_loader_finds_is_not_preloaded(part):
 
 def test_a_dependency_that_the_loader_would_miss_is_preloaded_in_local_scope(widget, part):
     plan = plan_for(widget, is_global=True, search=[part.parent])
-    assert plan.opens == (Open(str(part)), Open(str(widget), is_global=True))
+    assert plan.opens == (Open.for_path(str(part)), Open.for_path(str(widget), is_global=True))
     assert [str(widget), str(part)] in map(paths_of, plan.bindings)
 
 
@@ -68,8 +69,9 @@ def test_an_avoided_dependency_gives_way_to_the_next_copy(tmp_path, widget, part
 
 
 def test_a_dependency_from_an_earlier_plan_is_borrowed(widget, part):
-    plan = plan_for(widget, HostSnapshot.take().after(plan_for(part)))
-    assert (plan.opens, plan.missing, str(part) in plan.borrowed) == (opens(widget), (), True)
+    plan = plan_for(widget, Host.this_process().after(plan_for(part)))
+    assert (plan.opens, plan.missing) == (opens(widget), ())
+    assert [str(widget), str(part)] in map(paths_of, plan.bindings)
 
 
 @linux

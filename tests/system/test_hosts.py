@@ -200,7 +200,7 @@ def test_a_crash_is_blocked_although_it_cannot_be_explained(copies):
     code = """
         import ctypes
         safeload.guard()
-        sys.modules.update(dict.fromkeys(["safeload.engine.blame", "safeload.advice.messages"]))
+        sys.modules.update(dict.fromkeys(["safeload.advice.messages"]))
         import logging; logging.basicConfig(stream=sys.stdout)
         try: ctypes.CDLL(sys.argv[1])
         except safeload.LoadError as error: print("SIGABRT" in str(error))

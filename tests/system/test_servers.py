@@ -9,6 +9,7 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
+import msgpack
 import pytest
 
 import safeload
@@ -79,6 +80,7 @@ def test_a_load_works_after_setuid():
         folder = Path(name)
         folder.chmod(0o755)
         shutil.copytree(safeload.__path__[0], folder / "safeload")
+        shutil.copytree(msgpack.__path__[0], folder / "msgpack")
         part = build(
             folder / "path/libpart.so", "int part(void) { return 1; }", soname="libpart.so"
         )

@@ -16,7 +16,8 @@ from ..catalog.search import Target, files_in
 from ..engine.request import Request
 from ..engine.verdict import Verdict
 from ..system import headers, loader
-from . import attempts_for, explain
+from . import absences
+from .report import attempts_for, explain
 
 _OUTPUT_LINES = 3
 _OUTPUT_WIDTH = 200
@@ -85,8 +86,6 @@ def not_found(request: Request) -> NotFoundError:
 
 
 def _search_report(request: Request) -> list[str]:
-    from . import absences
-
     target = request.target
     searched = list(dict.fromkeys(search.library_folders(target, request.search)))
     lines = describe_places(searched)

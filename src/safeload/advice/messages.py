@@ -6,6 +6,8 @@ from ..already_loaded import LoadedLibrary
 from ..base import causes
 from ..system import process
 from . import Explanation, remedies
+from .absences import explain_absence
+from .symbols import explain_symbol
 
 _OTHER_PROCESSOR = "so it was probably built for another processor"
 _HAZARDS = {
@@ -19,14 +21,14 @@ _HAZARDS = {
 }
 
 
-def explain_doubts(hazards: tuple[str, ...], skipped_preload: str | None) -> Explanation:
+def explain_caveats(hazards: tuple[str, ...], skipped_preload: str | None) -> Explanation:
     """Explain what is amiss with a candidate that passed."""
-    doubts = [_describe_hazards(hazards)] if hazards else []
+    caveats = [_describe_hazards(hazards)] if hazards else []
     if skipped_preload:
-        doubts.append(
+        caveats.append(
             f"dependency {skipped_preload} failed to load on its own; loaded without preloading it"
         )
-    return Explanation("ok", "; ".join(doubts))
+    return Explanation("ok", "; ".join(caveats))
 
 
 def _describe_hazards(hazards: tuple[str, ...]) -> str:
@@ -43,12 +45,8 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
             limits = f"{cause.max_depth} levels or {cause.max_files:,} files"
             return Explanation("load-error", f"has dependencies past the limit of {limits}")
         case causes.MissingDependency():
-            from .absences import explain_absence
-
             return explain_absence(cause)
         case causes.UndefinedSymbol():
-            from .symbols import explain_symbol
-
             return explain_symbol(cause, culprit)
         case causes.StartupException():
             return _startup_exception(cause)
@@ -71,7 +69,7 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
                 f"than this process, which may take {cause.other_file}"
             )
             return Explanation("conflict", problem, "restart this process")
-        case causes.SpoilsSet():
+        case causes.BreaksSet():
             return Explanation("rejected", f"loads, but {cause.member} does not load beside it")
         case causes.Unproven():
             return Explanation("conflict", f"cannot be probed: {_unproven(cause, culprit)}")
@@ -112,13 +110,13 @@ def _death(cause: causes.ChildDeath, path: str) -> Explanation:
         when = "while loading it"
     else:
         when = f"while loading {file}"
-    problem = f"the child {cause.fate} {when}"
+    problem = f"the child {cause.ending} {when}"
 
     remedy: str | None
     if process.is_illegal_instruction((cause.signal, cause.exit_code)):
         problem, remedy = f"{problem}, {_OTHER_PROCESSOR}", remedies.FOR_THIS_PROCESSOR
     elif cause.check == causes.CALLERS_CHECK:
-        problem = f"loads, but the child {cause.fate} in the caller's check"
+        problem = f"loads, but the child {cause.ending} in the caller's check"
         remedy = remedies.for_crashed_check(cause)
     elif cause.status == "timeout":
         remedy = "if it is only slow, raise the timeout"

@@ -12,13 +12,9 @@ from ..base.modules import is_imported_within, top_package
 from ..base.text import shell_command
 from ..catalog import owners
 from ..catalog.packages import Package
+from ..catalog.requirements import Need
 from ..system import headers
 from ..system.binary import BadBinary
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..catalog.requirements import Need
-
 
 FOR_THIS_PROCESSOR = "use a build for this processor, or build it from source here"
 _SPARE_TLS = 16384  # bytes, for the libraries that are loaded before and after one

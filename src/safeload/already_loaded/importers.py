@@ -8,24 +8,15 @@ from collections.abc import Iterable
 from importlib.machinery import ExtensionFileLoader
 
 from ..base import paths
-from ..base.files import Identity
 from ..base.modules import MAIN_MODULES, imported_spec, is_being_imported, top_package
 from . import libraries
 from .library import LoadedLibrary
 
-_witnessed: dict[Identity, str] = {}
-
-
-def witness(identities: Iterable[Identity], importer: str) -> None:
-    """Remember that the import of a package has loaded some files."""
-    _witnessed.update(dict.fromkeys(identities, importer))
-
 
 def importer_of(library: LoadedLibrary) -> str | None:
-    """Return the package whose import loaded a library, if that is known."""
-    known = library.importer or _witnessed.get(library.identity)
-    if known:
-        return known
+    """Return the package whose import loaded a library. If that was not seen, go by its place."""
+    if library.importer:
+        return library.importer
     loaded = libraries()
     identities = [each.identity for each in loaded]
     if library.identity not in identities:

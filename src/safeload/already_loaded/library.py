@@ -28,13 +28,16 @@ class LoadedLibrary(Record):
     preloaded: bool = False  # by LD_PRELOAD
     is_lazy: bool = False  # its calls are bound at their first use
     aliases: tuple[str, ...] | None = None  # the names that it was asked for by, if known
-    importer: str | None = None  # the import that loaded it, for a library of another process
+    importer: str | None = None  # the package whose import loaded it, if safeload saw that
 
     @classmethod
-    def for_file(cls, binary: Binary, is_global: bool = False) -> LoadedLibrary:
+    def for_file(
+        cls, binary: Binary, is_global: bool = False, importer: str | None = None
+    ) -> LoadedLibrary:
         """Describe a file as it would be once it was loaded."""
         path = binary.path
-        return cls(path, path, path, binary.identity, binary.soname, binary, is_global=is_global)
+        library = cls(path, path, path, binary.identity, binary.soname, binary)
+        return library._replace(is_global=is_global, importer=importer)
 
     @property
     def key(self) -> str:

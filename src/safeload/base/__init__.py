@@ -1,1 +1,3 @@
-"""Small tools that every layer may use."""
+"""What every layer uses: the results, errors and causes, and small tools."""
+
+__version__ = "0.2.0"

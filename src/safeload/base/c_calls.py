@@ -10,16 +10,16 @@ Each call is a lazy iterator. It makes the call, and yields the result, when it 
 from __future__ import annotations
 
 import os
-from functools import partial
+from _collections_abc import Iterator
 from io import FileIO
 from itertools import chain, starmap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
+    from collections.abc import Callable, Iterable
     from typing import Any
 
-    Call = Iterator[Any]
+Call = Iterator["Any"]
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Call:
@@ -44,7 +44,7 @@ def run(calls: Iterable[Call]) -> None:
 # to its FileIO within one bytecode. A FileIO closes its descriptor, at the latest when it is freed.
 
 
-def open_file(opener: partial[int], mode: str) -> FileIO:
+def open_file(opener: Callable[[], int], mode: str) -> FileIO:
     """Return the descriptor that `opener` makes, as a file."""
     return next(map(FileIO, call(opener), [mode]))
 

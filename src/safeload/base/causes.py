@@ -1,30 +1,26 @@
 """Why a library cannot be used, as data. There is one class for each kind of failure.
 
-Code that must react to a failure looks at these. Only `explain/` turns them into words.
+Code that must react to a failure looks at these. Only `advice` turns them into words.
 """
 
 from __future__ import annotations
 
+from typing import Literal
+
 from .record import Record
-from .results import Conflict
+from .results import Conflict, Status
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Literal
-
-    from .hints import Status
-
-    Defect = Literal[
-        "damaged",
-        "forbidden",  # this user may not read the file
-        "linker-script",
-        "not-a-file",  # a folder, a dangling link, a device
-        "other-format",  # a program, a text file, or another system's library
-        "over-limit",  # a table is larger than any real library's
-        "ruled-out",  # the file has already failed, or spoils a set
-        "unnameable",  # the loader would take its path to mean another file
-        "wrong-architecture",
-    ]
+Defect = Literal[
+    "damaged",
+    "forbidden",  # this user may not read the file
+    "linker-script",
+    "not-a-file",  # a folder, a dangling link, a device
+    "other-format",  # a program, a text file, or another system's library
+    "over-limit",  # a table is larger than any real library's
+    "ruled-out",  # the file has already failed, or breaks a set
+    "unnameable",  # the loader would take its path to mean another file
+    "wrong-architecture",
+]
 
 
 CALLERS_CHECK = "check"  # the name of the check that the caller has given
@@ -131,7 +127,7 @@ class ChildDeath(Cause):
     """The child crashed, exited or hung."""
 
     status: Literal["crashed", "exited", "timeout"]
-    fate: str  # such as "died of SIGSEGV"
+    ending: str  # such as "died of SIGSEGV"
     signal: int | None = None
     exit_code: int | None = None
     file: str | None = None  # the file that the child was loading, checking or importing
@@ -197,7 +193,7 @@ class LoadedCopyUnfit(Cause):
     reason: Unmet
 
 
-class SpoilsSet(Cause):
+class BreaksSet(Cause):
     """The file loads, but then a later member of the same `load_all` does not."""
 
     member: str

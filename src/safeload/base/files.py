@@ -74,7 +74,7 @@ def sha256(path: str) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def _sha256_of_version(path: str, *version: int) -> str:
-    import hashlib
+    import hashlib  # this loads the system's OpenSSL, which a healthy load must not do
 
     digest = hashlib.sha256()
     with open(long(path), "rb") as file:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 
 from . import paths
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from importlib.machinery import ModuleSpec
 
 MAIN_MODULES = ("__main__", "__mp_main__")  # the second is multiprocessing's copy of the first
 

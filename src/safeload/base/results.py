@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import ctypes
+from typing import Any, Literal, NoReturn
 
-from .lazy import LazyModule
 from .record import Record
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from . import hints as hints
-else:
-    hints = LazyModule("safeload.base.hints")
+REPORT_FORMAT = 1
+Status = Literal[
+    "ok",
+    "bad-file",
+    "wrong-architecture",
+    "missing-dependency",
+    "undefined-symbol",
+    "load-error",
+    "crashed",
+    "exited",
+    "timeout",
+    "conflict",
+    "rejected",
+]
 
 
 class _Result(Record):
-    def to_dict(self) -> dict[str, hints.Any]:
+    def to_dict(self) -> dict[str, Any]:
         """Return the fields as plain data, which is what `--json` prints."""
         return {name: _plain(getattr(self, name)) for name in self._fields if name != "cdll"}
 
@@ -44,7 +53,7 @@ class Attempt(_Result):
 
     path: str
     found_via: str
-    status: hints.Status
+    status: Status
     message: str = ""
     signal: int | None = None
     exit_code: int | None = None
@@ -79,7 +88,7 @@ class Library(_Result):
         fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
         return f"Library({fields})"
 
-    def __reduce__(self) -> hints.NoReturn:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(
             f"cannot pickle the Library {self.name!r}: its handle means nothing in another "
             "process. Call safeload.load there, or send its to_dict()."
@@ -113,6 +122,6 @@ class Report(_Result):
 
     format: int
     ok: bool
-    machine: dict[str, hints.Any]
-    packages: tuple[dict[str, hints.Any], ...]
+    machine: dict[str, Any]
+    packages: tuple[dict[str, Any], ...]
     problems: tuple[Conflict, ...]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ..base.results import Conflict
 from ..base.text import numbers_in
@@ -12,10 +12,10 @@ from ..system import loader
 from ..system.binary import BadBinary, Binary, Binding
 from . import owners
 from .packages import Owner, Package
+from .vendor import AskDriver as AskDriver
 from .vendor import Entry as Entry
 from .vendor import ImporterOf as ImporterOf
 from .vendor import Layout as Layout
-from .vendor import MayRun as MayRun
 from .vendor import Vendor as Vendor
 
 _vendors: list[Vendor] = []
@@ -94,15 +94,15 @@ def binding_conflicts(
         yield from vendor.binding_conflicts(bindings, importer_of)
 
 
-def process_conflicts(binaries: Sequence[Binary], may_run: MayRun) -> Iterator[Conflict]:
+def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
     """Apply every vendor's rules on which libraries may share a process."""
     for vendor in _vendors:
-        yield from vendor.process_conflicts(binaries, may_run)
+        yield from vendor.process_conflicts(binaries)
 
 
-def driver_too_old_for(cuda: int, may_ask: Callable[[], bool] = lambda: False) -> str | None:
+def driver_too_old_for(cuda: int, ask: AskDriver) -> str | None:
     """Describe this machine's driver, if that cannot run a CUDA major."""
-    versions = (vendor.driver_too_old_for(cuda, may_ask) for vendor in _vendors)
+    versions = (vendor.driver_too_old_for(cuda, ask) for vendor in _vendors)
     return next(filter(None, versions), None)
 
 

@@ -37,13 +37,25 @@ class RecordedFile(Record):
     path: str
     relative: str  # with "/", from the folder that the package was installed into
     size: int | None = None
-    sha256: str | None = None  # in hex
+    digest: str | None = None  # its SHA-256, in hex or in the URL-safe base64 of a RECORD
     site: str | None = None  # the folder of the module path that the file is under, if there is one
 
     @property
     def name(self) -> str:
         """The file's name, as the system loader compares names."""
         return loader.name_key(os.path.basename(self.path))
+
+    @property
+    def sha256(self) -> str | None:
+        """The recorded hash in hex, if there is one."""
+        if self.digest is None or len(self.digest) == 64:
+            return self.digest and self.digest.lower()
+        import base64  # this loads the system's libz, which a healthy load must not do
+
+        try:
+            return base64.urlsafe_b64decode(self.digest + "==").hex()
+        except ValueError:
+            return None
 
     @property
     def is_extension(self) -> bool:

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-
-from packaging.requirements import Requirement
-from packaging.version import Version
+from typing import TYPE_CHECKING
 
 from ..base.modules import module_path
+from ..base.record import Record
 from ..system import headers, loader
 from . import owners, wheels
 from .packages import Package, normalise
 
+# `packaging` takes as long to import as a probe takes, so it is imported where it is used.
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
+
 Installed = Mapping[str, Package]  # by the normalised name
 
 
-@dataclass(frozen=True)
-class Need:
+class Need(Record):
     """One package's requirement on another. `provider` is None if that is not installed."""
 
     dependent: Package
@@ -30,16 +31,23 @@ class Need:
         """Whether the installed version is known, and is outside the requirement."""
         if self.provider is None:
             return False
-        try:
-            version = Version(self.provider.version)
-        except ValueError:
-            return False
-        return not self.requirement.specifier.contains(version, prereleases=True)
+        return satisfies(self.provider.version, str(self.requirement.specifier)) is False
 
     @property
     def specification(self) -> str:
         """The requirement as pip takes it, such as "torch==2.5.1"."""
         return f"{self.requirement.name}{self.requirement.specifier}"
+
+
+def satisfies(version: str, specifier: str) -> bool | None:
+    """Say whether a version fits a PEP 440 specifier. None if the version breaks that standard."""
+    from packaging.specifiers import SpecifierSet
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        return SpecifierSet(specifier).contains(Version(version), prereleases=True)
+    except InvalidVersion:
+        return None
 
 
 def needs_of(package: Package, installed: Installed) -> list[Need]:
@@ -77,6 +85,8 @@ def violation_behind(path: str, provider_path: str | None = None) -> Need | None
 
 
 def _requirements(package: Package, extras: Collection[str]) -> Iterator[Requirement]:
+    from packaging.requirements import Requirement
+
     for text in package.fields("Requires-Dist"):
         try:
             requirement = Requirement(text)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 
 from .. import catalog
 from ..base import files, paths
@@ -222,41 +221,6 @@ def _via(folders: Iterable[str], found_via: str) -> Iterator[Place]:
 
 
 # The files that might be a target, best first.
-
-
-_CHOSEN_BY_CALLER = ("path", "pin", "search")
-
-
-def best_first(
-    target: Target, search: Collection[str], majors: Collection[int]
-) -> Iterator[Candidate]:
-    """Yield candidates in search order, but put off those for an unwanted CUDA major.
-
-    A major is unwanted if `majors` lists only others. A major that the driver cannot run comes
-    last of all. What the caller chose keeps its place.
-    """
-    other_majors: list[Candidate] = []
-    unsupported: list[Candidate] = []
-    for candidate in in_search_order(target, search):
-        major = None
-        if target.entry and candidate.found_via not in _CHOSEN_BY_CALLER:
-            major = cuda_of_path(candidate.path)
-        if major is None or major in majors:
-            yield candidate
-        elif catalog.driver_too_old_for(major, partial(_has_older_major, target, search, major)):
-            unsupported.append(candidate)
-        elif majors:
-            other_majors.append(candidate)
-        else:
-            yield candidate
-    yield from other_majors
-    yield from unsupported
-
-
-def _has_older_major(target: Target, search: Iterable[str], major: int) -> bool:
-    """Say whether there is a choice to make, if the driver cannot run a major."""
-    others = in_search_order(target, search, in_any_package=False)
-    return any((cuda_of_path(other.path) or major) < major for other in others)
 
 
 def in_search_order(

@@ -134,7 +134,8 @@ def _without_ending(path: str, pattern: str) -> str | None:
 # The interface between the engine and a vendor.
 
 
-MayRun = Callable[[Binary], bool]  # says whether a child of this user's may run a file's code
+# Given a driver's path and a `version_call`, returns what a child hears. None is "unknown".
+AskDriver = Callable[[str, tuple[str, str]], str | None]
 ImporterOf = Callable[[str], str | None]  # names the import that loaded a path, if that is known
 
 
@@ -164,7 +165,7 @@ class Vendor:
         """
         return ()
 
-    def process_conflicts(self, binaries: Sequence[Binary], may_run: MayRun) -> Iterable[Conflict]:
+    def process_conflicts(self, binaries: Sequence[Binary]) -> Iterable[Conflict]:
         """Find other problems among the libraries of a process. These stop no load."""
         return ()
 
@@ -200,9 +201,6 @@ class Vendor:
         """Return the CUDA major that a file was built for. The file may be anyone's."""
         return None
 
-    def driver_too_old_for(self, cuda: int, may_ask: Callable[[], bool]) -> str | None:
-        """Describe this machine's driver, if that cannot run a CUDA major.
-
-        `may_ask` says whether the answer is worth a child.
-        """
+    def driver_too_old_for(self, cuda: int, ask: AskDriver) -> str | None:
+        """Describe this machine's driver, if that cannot run a CUDA major."""
         return None

@@ -6,7 +6,6 @@ leaves out the files that are gone.
 
 from __future__ import annotations
 
-import binascii
 import csv
 import functools
 import os
@@ -18,7 +17,6 @@ from ..base import files, paths
 from ..base.modules import find_spec, module_path
 from .packages import Owner, Package, RecordedFile, has_init, is_native, normalise, prefixes_of
 
-_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _MAY_BE_NATIVE = re.compile(rb"\.so|\.dll|\.pyd", re.IGNORECASE)
 _TOP_MODULE = re.compile(rb"^([^/\\,\n]+)(?:[/\\]__init__)?\.py,", re.MULTILINE)
 
@@ -120,8 +118,9 @@ def _parse_rows(lines: Iterable[bytes], site: str) -> Iterator[RecordedFile]:
             path = _place_of(site, relative)
             if path and "\0" not in path:
                 known_size = int(size) if size.strip().isdecimal() else None
+                sha256 = digest.removeprefix("sha256=") if digest.startswith("sha256=") else None
                 in_site = site if path.startswith(os.path.join(site, "")) else None
-                yield RecordedFile(path, relative, known_size, _hex_of(digest), in_site)
+                yield RecordedFile(path, relative, known_size, sha256, in_site)
 
 
 def _place_of(site: str, relative: str) -> str | None:
@@ -132,18 +131,6 @@ def _place_of(site: str, relative: str) -> str | None:
     # `--target` moves a data file into the target, or drops it, and leaves the row as it was.
     moved = os.path.normpath(os.path.join(site, relative.replace("../", "")))
     return moved if os.path.lexists(moved) else None
-
-
-def _hex_of(digest: str) -> str | None:
-    algorithm, _, encoded = digest.partition("=")
-    if algorithm != "sha256":
-        return None
-    if len(encoded) == 64:  # some build tools write hex, against the standard
-        return encoded.lower()
-    try:
-        return binascii.a2b_base64(encoded.encode().translate(_FROM_URL_SAFE) + b"==").hex()
-    except ValueError:
-        return None
 
 
 def _declared_modules(info: str) -> list[str]:

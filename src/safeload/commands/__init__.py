@@ -1,1 +1,1 @@
-"""Reports on a process or a machine. Nothing here loads a library in the host."""
+"""What each public call, and each command, does with the engine. `cli` is the command line."""

@@ -12,10 +12,12 @@ from functools import partial
 from .. import catalog
 from ..base.files import Identity
 from ..base.results import Conflict, Module
-from ..catalog import ImporterOf, MayRun
-from ..engine.host import HostSnapshot
+from ..catalog import ImporterOf
+from ..engine.host import Host
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
+from . import driver_faults
+from .driver_faults import MayRun
 
 
 def conflicts_among(
@@ -27,7 +29,8 @@ def conflicts_among(
     binaries = [binary for binary in read if binary]
     found = [
         *_broken_bindings(binaries, importer_of),
-        *catalog.process_conflicts(binaries, may_run),
+        *driver_faults.conflicts(binaries, may_run),
+        *catalog.process_conflicts(binaries),
         *_duplicates(binaries),
         *_replaced(modules),
     ]
@@ -38,7 +41,7 @@ def conflicts_among(
 def conflicts_of_process(pid: int, modules: Sequence[Module]) -> list[Conflict]:
     """List the conflicts among the libraries of this process, or of another."""
     if pid == os.getpid():
-        return conflicts_among(modules, HostSnapshot.take().importer_of)
+        return conflicts_among(modules, Host.this_process().importer_of)
     return conflicts_among(modules, lambda path: None, partial(_is_trusted, pid))
 
 
@@ -52,7 +55,7 @@ def _is_trusted(pid: int, binary: Binary) -> bool:
     return False
 
 
-def conflicts_in(snapshot: HostSnapshot) -> list[Conflict]:
+def conflicts_in(snapshot: Host) -> list[Conflict]:
     """List the conflicts in a child, whose snapshot has the import that loaded each library."""
     importers = {library.file: library.importer for library in snapshot.loaded}
     return conflicts_among([library.to_module() for library in snapshot.loaded], importers.get)

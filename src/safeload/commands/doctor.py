@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from .. import catalog
-from ..advice import attempts_for, explain
+from ..advice.report import attempts_for, explain
 from ..already_loaded import LoadedLibrary
 from ..base import files
 from ..base.causes import ChildDeath, ImportRaised, MissingDependency
@@ -16,16 +16,14 @@ from ..catalog import owners, search
 from ..catalog.packages import Package
 from ..catalog.vendors.nvidia import driver, libraries
 from ..engine import request
-from ..engine.import_trial import ImportTrial, check_name
 from ..engine.request import Request
 from ..engine.verdict import Verdict
-from ..guarding.imports import exception_of
 from ..system import headers
 from ..system.binary import Binary
 from . import driver_faults, locate
 from .check import findings, records
 from .conflicts import conflicts_among, conflicts_in, with_packages
-from .probes import ProbeReport
+from .probes import ProbeReport, probe_all
 from .series import ImportSeries, Leftovers, exit_hazard
 
 
@@ -121,7 +119,7 @@ class DoctorReport:
     imports: Sequence[ImportReport] = ()
     driver_path: str | None = field(default_factory=driver.library)
     driver_version: str | None = field(default_factory=driver.version)
-    driver_cuda: str | None = field(default_factory=lambda: driver.newest_cuda(driver.library()))
+    driver_cuda: str | None = field(default_factory=lambda: driver_faults.newest_cuda())
 
     @property
     def ok(self) -> bool:
@@ -150,7 +148,7 @@ class DoctorReport:
 # `safeload doctor`: probes each of NVIDIA's libraries that this environment has.
 
 
-def examine_machine(probe_all: Callable[[Sequence[Request]], list[ProbeReport]]) -> DoctorReport:
+def examine_machine(show_progress: Callable[[str], None]) -> DoctorReport:
     """Report on every library that is found or pinned, and on the driver."""
     requests, found = [], []
     for entry in libraries.LIBRARIES:
@@ -159,7 +157,7 @@ def examine_machine(probe_all: Callable[[Sequence[Request]], list[ProbeReport]])
         if copies or wanted.target.file:
             requests.append(wanted)
             found.append(copies)
-    reports = list(map(_library_report, requests, found, probe_all(requests)))
+    reports = list(map(_library_report, requests, found, probe_all(requests, show_progress)))
     in_use = _files_in_use(reports)
     # Errors of binding are left to the probes, which have chosen each library's dependencies.
     modules = [Module(each.path, each.soname, False) for each in in_use]
@@ -211,7 +209,7 @@ def examine_imports(
 ) -> DoctorReport:
     """Import modules in order, and report on a process that has all those that import."""
     for name in names:
-        check_name(name)
+        request.check_module_name(name)
     with Leftovers() as leftovers, ImportSeries(timeout, leftovers) as series:
         imports = [_try_import(series, name, show_progress) for name in names]
         snapshot = series.snapshot()
@@ -226,19 +224,18 @@ def _try_import(
     series: ImportSeries, name: str, show_progress: Callable[[str], None]
 ) -> ImportReport:
     show_progress(f"importing {name}")
-    trial = ImportTrial(name)
-    verdict = series.try_import(trial)
+    verdict = series.try_import(name)
     if verdict.passed:
         return ImportReport(name, output=verdict.output)
 
     show_progress(f"finding out why {name} failed")
     if isinstance(verdict.cause, ImportRaised):
-        verdicts = trial.swallowed_failures(verdict, series.snapshot())
+        verdicts = series.swallowed_failures(verdict, name)
     else:
-        verdicts = [trial.find_culprit(verdict, series.snapshot(), series.timeout)]
-    error = exception_of(verdict)
+        verdicts = [series.diagnose(verdict, name)]
+    error = verdict.exception
     if error is None and isinstance(verdict.cause, ChildDeath):
-        error = f"the process {verdict.cause.fate}"
+        error = f"the process {verdict.cause.ending}"
     return ImportReport(name, error or "the process died", verdicts, verdict.output)
 
 
@@ -246,10 +243,10 @@ def _exit_problems(failing: ImportSeries, leftovers: Leftovers) -> list[Conflict
     """Name the first import after which a normal exit fails."""
     with ImportSeries(failing.timeout, leftovers) as series:
         for name in failing.imported:
-            series.try_import(ImportTrial(name))
+            series.try_import(name)
             death = series.exit()
             if death:
-                paths = [path for path, owner in series.importers.items() if owner == name]
+                paths = [each.path for each in series.snapshot().loaded if each.importer == name]
                 return [exit_hazard(name, death, paths)]
     return []
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from ..advice import explain
+from ..advice.report import explain
 from ..base import files, paths
 from ..base.causes import CheckFailed, ChildDeath
 from ..base.record import Record
@@ -14,12 +15,23 @@ from ..base.text import numbers_in
 from ..catalog import describe
 from ..catalog.search import is_stub
 from ..catalog.vendors.nvidia import driver, libraries, release
-from ..engine import driver_calls
+from ..engine import driver as driver_child
+from ..engine.request import parse_timeout
 from ..engine.verdict import Verdict
+from ..steps.health import Release
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
 
+MayRun = Callable[[Binary], bool]  # says whether a child of this user's may run a file's code
+
+_START_CALL = "status", "cuInit"  # it makes no context
 _NIXOS_FOLDER = "/run/opengl-driver/lib"  # programs there have it in their RUNPATH
+
+
+def newest_cuda() -> str | None:
+    """Return the newest CUDA that this machine's driver runs, such as "12.6"."""
+    path = driver.library()
+    return driver_child.ask(path, driver.NEWEST_CUDA_CALL) if path else None
 
 
 def of_machine(binaries: Sequence[Binary] = ()) -> Iterator[Conflict]:
@@ -57,21 +69,22 @@ def _conflict(path: str, description: str, advice: Advice) -> Conflict:
 
 
 def conflicts(
-    binaries: Sequence[Binary], may_run: Callable[[Binary], bool], always_start: bool = False
+    binaries: Sequence[Binary], may_run: MayRun, always_start: bool = False
 ) -> Iterator[Conflict]:
     """Yield a conflict for a driver that cannot start, or that is too old.
 
     Without `always_start`, a driver is started only if its file's name leaves a doubt.
     """
     drivers = libraries.named(binaries, "cuda")
-    for library in drivers[:1] if is_wsl_pair(drivers) else drivers:
+    for library in drivers[:1] if driver.is_wsl_pair(drivers) else drivers:
         advice = _startup_problem(library, may_run, always_start)
         if advice:
             yield _conflict(library.path, describe(library), advice)
 
-    path = drivers[0].path if drivers else driver.library()
+    path = drivers[0].path if drivers else None
+    ask = partial(driver_child.ask, is_worth_a_child=lambda: all(map(may_run, drivers[:1])))
     for major, binary in release.first_of_each_major(binaries).items():
-        too_old = driver.too_old_for(major, path, lambda: all(map(may_run, drivers[:1])))
+        too_old = driver.too_old_for(major, ask, path)
         if too_old:
             branch = driver.BRANCHES.get(major, f"{max(driver.BRANCHES.values())} or later")
             yield Conflict(
@@ -83,21 +96,14 @@ def conflicts(
             )
 
 
-def is_wsl_pair(copies: Sequence[Binary]) -> bool:
-    """Say whether these are WSL's shim and the real driver, which the shim loads."""
-    return len(copies) == 2 and any("/wsl/drivers/" in paths.real(each.path) for each in copies)
-
-
-def _startup_problem(
-    library: Binary, may_run: Callable[[Binary], bool], always_start: bool
-) -> Advice | None:
+def _startup_problem(library: Binary, may_run: MayRun, always_start: bool) -> Advice | None:
     path = library.path
     if is_stub(path):
         return for_stub(path)
     version, kernel = driver.version_of(path), driver.kernel_version()
     is_in_doubt = version is None or kernel not in (None, version)
     if (always_start or is_in_doubt) and may_run(library):
-        return for_start(driver_calls.start(path), path)
+        return for_start(driver_child.call(path, _START_CALL, parse_timeout(None)), path)
     # A library that is newer than the kernel's module may be forward compatibility.
     is_older = version and kernel and numbers_in(version) < numbers_in(kernel)
     return for_mismatch(path) if is_older else None
@@ -140,7 +146,7 @@ def for_start(verdict: Verdict, path: str) -> Advice | None:
     cause = verdict.cause
     if isinstance(cause, ChildDeath):
         when = "in cuInit" if cause.check else "while loading it"
-        problem = f"cannot start: the child {cause.fate} {when}"
+        problem = f"cannot start: the child {cause.ending} {when}"
         if cause.status == "timeout":
             slow = "if nvidia-smi answers, the driver may only be slow, so raise SAFELOAD_TIMEOUT"
             return Advice(problem, f"{slow}; else {_SEE_KERNEL_LOG}")
@@ -149,7 +155,8 @@ def for_start(verdict: Verdict, path: str) -> Advice | None:
         return Advice(f"cannot start: {cause.detail} in cuInit", REINSTALL)
     if cause:
         return Advice(f"does not load: {explain(verdict).problem}", REINSTALL)
-    result = int(driver_calls.answer_of(verdict) or 0)
+    answer = verdict.reply(Release) or Release()
+    result = int(answer.version or 0)
     advice = _for_result(result, path) if result else None
     if advice is None:
         return None

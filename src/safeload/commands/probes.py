@@ -1,16 +1,23 @@
-"""Probes for a report on many targets. A target with no verdict does not stop the rest."""
+"""Many probes at once, one for each core. A target with no verdict does not stop the rest."""
 
 from __future__ import annotations
 
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from ..advice import explain
+from ..advice.report import explain
 from ..base.errors import ProbeUnavailableError
-from ..engine import calls
-from ..engine.mirror import Mirror
+from ..engine.pool import Pool
 from ..engine.request import Request
 from ..engine.verdict import Verdict, passing
+from .load import dry_run, probe_result
+
+Item = TypeVar("Item")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,13 +54,45 @@ class ProbeReport:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields of a `ProbeResult`, and the error."""
-        return calls.probe_result(self.verdicts).to_dict() | {"error": self.error}
+        return probe_result(self.verdicts).to_dict() | {"error": self.error}
 
 
-def try_probe(request: Request) -> ProbeReport:
-    """Probe a target in a child of its own."""
+def probe_all(
+    requests: Sequence[Request], show_progress: Callable[[str], None]
+) -> list[ProbeReport]:
+    """Probe each target in a child of its own."""
+    return run_all(_try_probe, requests, lambda count: show_progress(f"probed {count}"))
+
+
+def _try_probe(request: Request, is_cancelled: Callable[[], bool]) -> ProbeReport:
     try:
-        with Mirror() as mirror:
-            return ProbeReport(calls.dry_run(request, mirror))
+        return ProbeReport(dry_run(request, Pool(), is_cancelled))
     except ProbeUnavailableError as error:
         return ProbeReport(error=str(error))
+
+
+def run_all(
+    work: Callable[[Item, Callable[[], bool]], T],
+    items: Sequence[Item],
+    on_progress: Callable[[str], None],
+    max_threads: int | None = None,
+) -> list[T]:
+    """Call `work(item, is_cancelled)` for each item, on all cores.
+
+    `on_progress` is given text such as "3 of 8". After Ctrl-C or an error, the rest is cancelled.
+    """
+    is_over = threading.Event()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    executor = futures.ThreadPoolExecutor(min(filter(None, [cores or 1, max_threads])))
+    try:
+        results = [executor.submit(work, item, is_over.is_set) for item in items]
+        waiting = set(results)
+        while waiting:
+            done, waiting = futures.wait(waiting, timeout=1, return_when=futures.FIRST_COMPLETED)
+            for future in done:
+                future.result()
+            on_progress(f"{len(items) - len(waiting)} of {len(items)}")
+        return [future.result() for future in results]
+    finally:
+        is_over.set()
+        executor.shutdown(cancel_futures=True)

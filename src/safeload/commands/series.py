@@ -1,98 +1,109 @@
-"""A fresh process that imports one module after another, and is replaced after a failure."""
+"""A fresh process that imports one module after another. `check` and `doctor` examine it."""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import psutil
 
 from .. import already_loaded
 from ..already_loaded import LoadedLibrary, importers
+from ..base import files, paths
 from ..base.causes import ChildDeath
 from ..base.errors import ChildDiedError
 from ..base.results import Conflict
-from ..engine import traces
-from ..engine.exits import MAX_EXIT_SECONDS
-from ..engine.host import HostSnapshot, Imports
-from ..engine.import_trial import ImportTrial
-from ..engine.record import ImportRecord
-from ..engine.replica import Outcome
+from ..engine import outcomes
+from ..engine.diagnose import diagnose
+from ..engine.host import Host, Imports, with_importers
+from ..engine.mirror import Mirror
+from ..engine.plan import Plan
+from ..engine.trial import MAX_EXIT_SECONDS, Context, try_plan
 from ..engine.verdict import Verdict
-from ..parent import Step
-from .isolated import FreshProcess
+from ..parent import never
+from ..steps import calling, split_names
+from ..steps.importing import folders_in, loads_in
+from ..system import FREE
+from .isolated import result_of
+
+_MARK_VARIABLE = "_SAFELOAD_STARTED_BY"
 
 
-class ImportSeries(ExitStack):
-    """The process always has just the imports that have passed. The `with` block ends it."""
+class ImportSeries:
+    """A mirror of an empty host, whose plans are the imports that have passed.
 
-    def __init__(self, timeout: float, leftovers: Leftovers) -> None:
-        super().__init__()
+    After a failure the mirror replaces the process, and repeats those imports. The `with` block
+    ends the process.
+    """
+
+    def __init__(
+        self, timeout: float, leftovers: Leftovers, is_cancelled: Callable[[], bool] = never
+    ) -> None:
         self.timeout = timeout
         self.imported: list[str] = []
-        self.importers: dict[str, str] = {}  # the import that loaded each library, by its path
-        self.dll_directories: list[str] = []
-        self._leftovers = leftovers
-        self._process: FreshProcess | None = None
-        self._snapshot = HostSnapshot([])
+        self.importers: dict[files.Identity, str] = {}  # the import that loaded each library
+        self.dll_directories: tuple[str, ...] = ()
+        self._variables = leftovers.variables
+        self._mirror = Mirror(FREE, is_cancelled)
+        self._mirror.before_kill = leftovers.note_descendants
+        self._plans: list[Plan] = []
+        self._snapshot = Host.of()
 
-    def try_import(self, trial: ImportTrial) -> Verdict:
-        """Import a module after those that have passed."""
-        outcome = self.run(trial.step)
-        if [traces.outcome_of_import(value) for value in outcome.values] != ["imported"]:
-            self.restart()  # half an import may have left libraries and modules behind
-            return trial.verdict_on(outcome, self.snapshot() if self.imported else HostSnapshot([]))
-        self.imported.append(trial.name)
-        record = ImportRecord.read(outcome.events)
-        self.importers |= {each.path: each.importer or trial.name for each in record.libraries()}
-        self.dll_directories += record.dll_directories
-        return trial.verdict_on(outcome, HostSnapshot([]))
+    def __enter__(self) -> ImportSeries:
+        return self
 
-    def run(self, step: Step) -> Outcome:
-        """Run a step. If the process dies of it, the next step gets another."""
-        outcome = self._running().run(step, self.timeout)
-        if isinstance(outcome.failure, ChildDeath):
-            self.restart()
-        return outcome
+    def __exit__(self, *_: object) -> None:
+        self._mirror.end_child()
 
-    def snapshot(self) -> HostSnapshot:
+    def context(self) -> Context:
+        """Return the context in which a plan is tried after the imports that have passed."""
+        host = Host.fresh(self._variables, lambda: self.snapshot().loaded)
+        return Context(host.after(*self._plans), self._mirror, self.timeout)
+
+    def try_import(self, name: str) -> Verdict:
+        """Import a module. If it passes, it stays."""
+        plan = Plan.for_import(name)
+        verdict = try_plan(plan, self.context())
+        if verdict.passed:
+            self._plans.append(plan)
+            self.imported.append(name)
+            self.dll_directories += folders_in(verdict.events)
+            for load in loads_in(verdict.events).values():
+                added = map(files.identity, map(paths.absolute, split_names(load.added)))
+                self.importers |= dict.fromkeys(filter(None, added), load.importer or name)
+        return verdict
+
+    def diagnose(self, verdict: Verdict, name: str) -> Verdict:
+        """Find the culprit of a failed import among the libraries of the earlier ones."""
+        context = self.context()._replace(host=self.snapshot())
+        return diagnose(verdict, Plan.for_import(name), context)
+
+    def swallowed_failures(self, verdict: Verdict, name: str) -> list[Verdict]:
+        """Judge each load that was refused during an import, and that never succeeded later."""
+        return outcomes.swallowed_failures(verdict, Plan.for_import(name), self.context().host)
+
+    def snapshot(self) -> Host:
         """Return the process as it is, or as it last was if a thread has crashed it since."""
+        call = calling.Call(calling.pickled(_describe_process, "listing"))
+        outcome = self._mirror.run(self.context().host, [call], self.timeout, FREE)
+        assert outcome is not None
         with suppress(ChildDiedError):
-            loaded, imports = self._running().call(_describe_process, "listing", self.timeout)
-            loaded = [each._replace(importer=self.importers.get(each.path)) for each in loaded]
-            self._snapshot = HostSnapshot(loaded, imports=imports)
+            loaded, imports = result_of(outcome, "listing")
+            self._snapshot = Host.of(with_importers(loaded, self.importers), imports)
         return self._snapshot
 
     def exit(self) -> ChildDeath | None:
         """Have the process exit normally. Return how that went wrong, if it did."""
-        process = self._running()
-        self._leftovers.note_descendants(process.pid)
-        try:
-            return process.exit(MAX_EXIT_SECONDS)
-        finally:
-            self.restart()
-
-    def restart(self) -> None:
-        """End the process. Another is started when one is next needed."""
-        self.close()
-        self._process = None
-
-    def _running(self) -> FreshProcess:
-        if self._process is None:
-            process = self.enter_context(FreshProcess(variables=self._leftovers.variables))
-            self.callback(self._leftovers.note_descendants, process.pid)
-            self._process = process
-            for name in self.imported:
-                process.run(ImportTrial(name).step, self.timeout)
-        return self._process
+        self._mirror.run(self.context().host, [], self.timeout, FREE)  # in case it was replaced
+        return self._mirror.exit_child(MAX_EXIT_SECONDS, runs_all_destructors=True)
 
 
-def exit_hazard(module: str, death: ChildDeath, paths: Sequence[str]) -> Conflict:
+def exit_hazard(module: str, death: ChildDeath, library_paths: Sequence[str]) -> Conflict:
     """Describe an import after which a normal exit fails."""
-    message = f"fails-at-exit: after import {module}, the process {death.fate} in a normal exit"
+    message = f"fails-at-exit: after import {module}, the process {death.ending} in a normal exit"
     remedy = f"use another build of {module}, or end the program with os._exit"
-    return Conflict("hazard", "warning", tuple(paths), message, remedy)
+    return Conflict("hazard", "warning", tuple(library_paths), message, remedy)
 
 
 def _describe_process() -> tuple[list[LoadedLibrary], Imports]:
@@ -100,14 +111,8 @@ def _describe_process() -> tuple[list[LoadedLibrary], Imports]:
     return loaded, importers.modules_by_library(loaded)
 
 
-# Ends the processes that imports have started, and that have left their child's process group.
-
-
-_MARK_VARIABLE = "_SAFELOAD_STARTED_BY"
-
-
 class Leftovers:
-    """Tracks such processes until its `with` block ends.
+    """At the end of its `with` block, kills what imports have started outside their process group.
 
     A daemon that has forked twice is nobody's descendant, but it still has the child's variables.
     """

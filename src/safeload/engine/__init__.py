@@ -1,4 +1,5 @@
-"""Runs a load. Start with `load.py`, which shows the five steps.
+"""The engine: tries a plan in a child that mirrors the host, and commits the plan that passed.
 
-`calls.py` has the entry points, which repeat a load if the host changes under it.
+Start with `load.py`, which shows the five steps of a load. docs/architecture.md is the guide.
+The engine produces verdicts, and no words. `advice` explains the verdicts.
 """

@@ -14,7 +14,7 @@ from ..already_loaded import LoadedLibrary
 from ..base.causes import Unusable
 from ..system import loader
 from ..system.binary import Binary
-from .host import HostSnapshot
+from .host import Host
 
 
 class Gaps:
@@ -27,12 +27,12 @@ class Gaps:
 
     def __init__(
         self,
-        snapshot: HostSnapshot | None = None,
+        host: Host | None = None,
         left_out: Sequence[LoadedLibrary] = (),
         missing_aliases: Collection[str] = (),
         denied: Sequence[LoadedLibrary] = (),
     ) -> None:
-        snapshot = snapshot or HostSnapshot([])
+        host = host or Host.of()
         self.left_out = left_out
         # A load could bring one of these into the child, and so run its constructor again.
         self.loadable = [library for library in left_out if library.binary]
@@ -40,7 +40,7 @@ class Gaps:
         self._lacking_by_path = {library.path: library for library in left_out}
         self._lacking_by_name = {
             name: library
-            for name, library in snapshot.by_key.items()
+            for name, library in host.by_key.items()
             if name in missing_aliases or library.path in self._lacking_by_path
         }
 
@@ -48,17 +48,17 @@ class Gaps:
         # than the host's. The libraries that it would have called may be in another state too.
         self._altered = [*self.loadable, *denied]
         needed = {name for library in self._altered for name in library.needs}
-        called = [snapshot.by_key[name] for name in needed if name in snapshot.by_key]
+        called = [host.by_key[name] for name in needed if name in host.by_key]
         called = [library for library in called if not loader.is_runtime(library.key)]
-        self._altered_names = _names_that_lead_to([*self._altered, *called], snapshot)
+        self._altered_names = _names_that_lead_to([*self._altered, *called], host)
 
         # The runtimes stay compatible across an upgrade, and nearly every library binds to them.
         self._replaced = [
             library
-            for library in snapshot.loaded
+            for library in host.loaded
             if library.deleted and library.binary and not loader.is_runtime(library.key)
         ]
-        self._replaced_names = _names_that_lead_to(self._replaced, snapshot)
+        self._replaced_names = _names_that_lead_to(self._replaced, host)
 
     @property
     def has_any(self) -> bool:
@@ -103,11 +103,11 @@ def needed_by(files: Iterable[Binary]) -> list[str]:
     return [loader.name_key(name) for binary in files for name in binary.needed]
 
 
-def _names_that_lead_to(libraries: Sequence[LoadedLibrary], snapshot: HostSnapshot) -> set[str]:
+def _names_that_lead_to(libraries: Sequence[LoadedLibrary], host: Host) -> set[str]:
     """Return the names of some libraries, and of all that need those directly or not."""
     names = {name for library in libraries for name in library.served_keys}
     if names:
-        for library in snapshot.with_dependencies(snapshot.loaded):  # dependencies come first
+        for library in host.with_dependencies(host.loaded):  # dependencies come first
             if not names.isdisjoint(library.needs):
                 names.update(library.served_keys)
     return names

@@ -1,27 +1,28 @@
-"""The host as it was at one moment, which is what a candidate would be loaded into."""
+"""The process that a candidate would be loaded into, as a child must reproduce it."""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from .. import already_loaded, catalog
-from ..already_loaded import LoadedLibrary
+from ..already_loaded import LoadedLibrary, importers
 from ..base import files
 from ..base.modules import is_being_imported
 from ..base.record import Record
 from ..catalog.search import Target
+from ..steps import Step
 from ..system import child, loader, native
+from .plan import Plan
+from .state import state
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from .plan import Plan
-
+T = TypeVar("T")
 # By a library's path: the package that owns the library, and then its extension module.
 Imports = Mapping[str, Sequence[str]]
+
+_preloaded_here: list[list[str]] = []  # a cache: LD_PRELOAD's libraries never change
 
 
 class Settings(Record):
@@ -29,87 +30,144 @@ class Settings(Record):
 
     environment: dict[str, str]
     dll_directories: list[str]
-    limits: object  # from `native.read_limits`
+    limits: object  # from `child.read_limits`
     # A child inherits these two. They decide which files it can open.
     working_directory: files.Identity | None
     user_and_group: tuple[int, ...]
 
 
-class HostSnapshot:
-    """The host's libraries and settings.
+class Host:
+    """A process's libraries at one moment. There are three kinds:
 
-    In a `load_all`, the files of the earlier members' `plans` count as loaded too.
-    With `imports`, a child also imports those modules, once it has replayed the libraries.
+    - `Host.this_process()` is the real host. Only that kind can be forked, or committed to.
+    - `Host.of(libraries)` has only some libraries, for an experiment.
+    - `Host.fresh(...)` is a new Python, in which nothing is replayed.
+
+    The libraries are listed when they are first needed. A warm child that is in step with the host
+    does not need them, so a guarded load costs the same however many libraries there are.
+
+    The files of `plans` count as loaded too: those are earlier members of a set, or earlier loads
+    of an import. With `imports`, a child also imports those modules, after the replay.
     """
 
-    change_counts: list[int] | None = None  # set if this is the whole of this process
-    _settings: Settings | None = None
-
-    def __init__(
-        self,
-        loaded: Iterable[LoadedLibrary],
-        plans: Sequence[Plan] = (),
-        imports: Imports | None = None,
-    ) -> None:
-        self.imports = imports
-        self.loaded = tuple(loaded)
-        self.plans = tuple(plans)
-        self.planned = [library for plan in plans for library in _as_loaded(plan)]
-        self.libraries = [*self.loaded, *self.planned]
-        # The first copy of a soname serves every later dependent, whatever their RUNPATH says.
-        self.by_key = {
-            key: library for library in reversed(self.libraries) for key in library.served_keys
-        }
-        self._by_identity = {library.identity: library for library in self.libraries}
+    def __init__(self, list_libraries: Callable[[], Iterable[LoadedLibrary]]) -> None:
+        self.plans: tuple[Plan, ...] = ()
+        self.imports: Imports | None = None
+        self.fresh_variables: Mapping[str, str] | None = None  # set for a fresh process
+        self.change_counts: list[int] | None = None  # set for this process
+        self.commit_count = state.commit_count  # read before the listing, as the other counts are
+        self._list_libraries = list_libraries
+        self._loaded: tuple[LoadedLibrary, ...] | None = None
+        self._by_key: dict[str, LoadedLibrary] | None = None
+        self._settings: Settings | None = None
 
     @classmethod
-    def take(cls) -> HostSnapshot:
-        """Look at this process now."""
-        counts = native.change_counts()
-        snapshot = cls(already_loaded.libraries())
-        snapshot.change_counts = counts
-        return snapshot
+    def this_process(cls) -> Host:
+        """Describe this process."""
+        host = cls(lambda: with_importers(already_loaded.libraries(), state.importers))
+        # A load between this and the listing makes the counts look stale, which is safe.
+        host.change_counts = native.change_counts()
+        return host
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether this is all of this process, and not a part or another process."""
-        return self.change_counts is not None
+    @classmethod
+    def of(cls, libraries: Iterable[LoadedLibrary] = (), imports: Imports | None = None) -> Host:
+        """Describe a process that has these libraries, and this process's settings."""
+        host = cls(lambda: libraries)
+        host.imports = imports
+        return host
 
-    def with_imports(self) -> HostSnapshot:
-        """Return the snapshot with the finished imports of this process that own its libraries."""
-        owned = self._owning_imports().items()
-        imports = {path: names for path, names in owned if not any(map(is_being_imported, names))}
-        return self._derive(self.plans, imports)
+    @classmethod
+    def fresh(
+        cls, variables: Mapping[str, str], list_libraries: Callable[[], Iterable[LoadedLibrary]]
+    ) -> Host:
+        """Describe a new Python that has this process's present variables, and some more."""
+        host = cls(list_libraries)
+        host.fresh_variables = variables
+        return host
+
+    def after(self, *plans: Plan) -> Host:
+        """Return the host as it would be once some plans had been carried out."""
+        host = Host(lambda: self.loaded)
+        host.plans, host.imports = (*self.plans, *plans), self.imports
+        host.fresh_variables = self.fresh_variables
+        host.change_counts, host.commit_count = self.change_counts, self.commit_count
+        return host
+
+    def with_imports(self) -> Host:
+        """Return the host with the finished imports of this process that own its libraries."""
+        host, owned = self.after(), importers.modules_by_library(self.loaded)
+        host.imports = {
+            path: names for path, names in owned.items() if not any(map(is_being_imported, names))
+        }
+        return host
 
     def unfinished_imports(self) -> list[str]:
         """List the packages that own libraries, and that are still being imported."""
-        packages = dict.fromkeys(names[0] for names in self._owning_imports().values())
-        return list(filter(is_being_imported, packages))
+        owned = importers.modules_by_library(self.loaded)
+        return list(filter(is_being_imported, dict.fromkeys(each[0] for each in owned.values())))
 
-    def _owning_imports(self) -> Imports:
-        from ..already_loaded.importers import modules_by_library
+    @property
+    def is_this_process(self) -> bool:
+        """Whether this is all of this process, and not a part or another process."""
+        return self.change_counts is not None
 
-        return modules_by_library(self.loaded)
+    @property
+    def is_fresh(self) -> bool:
+        """Whether this is a new Python."""
+        return self.fresh_variables is not None
 
-    def after(self, plan: Plan) -> HostSnapshot:
-        """Return the snapshot as it would be once a plan had been carried out."""
-        return self._derive((*self.plans, plan), self.imports)
+    @property
+    def loaded(self) -> tuple[LoadedLibrary, ...]:
+        """The libraries that are really loaded, in load order."""
+        if self._loaded is None:
+            self._loaded = tuple(self._list_libraries())
+        return self._loaded
 
-    def _derive(self, plans: Sequence[Plan], imports: Imports | None) -> HostSnapshot:
-        snapshot = HostSnapshot(self.loaded, plans, imports)
-        snapshot.change_counts = self.change_counts
-        return snapshot
+    @property
+    def planned(self) -> list[LoadedLibrary]:
+        """The libraries that `plans` bring in."""
+        return [
+            LoadedLibrary.for_file(binary, plan.is_global, plan.module)
+            for plan in self.plans
+            for binary in plan.files
+        ]
+
+    @property
+    def planned_steps(self) -> list[Step]:
+        """The steps of `plans`."""
+        return [step for plan in self.plans for step in plan.steps]
+
+    @property
+    def libraries(self) -> list[LoadedLibrary]:
+        """The loaded libraries, and then the planned ones."""
+        return [*self.loaded, *self.planned]
+
+    @property
+    def by_key(self) -> dict[str, LoadedLibrary]:
+        """The library that serves each name. The first copy does, whatever a RUNPATH says."""
+        if self._by_key is None:
+            last_first = reversed(self.libraries)
+            self._by_key = {key: each for each in last_first for key in each.served_keys}
+        return self._by_key
 
     def settings(self) -> Settings:
-        """Return what a child must start with. This is read when it is first needed."""
+        """Return what a child must start with."""
         if self._settings is None:
-            environment, dll_directories = loader.child_settings(self._preloaded())
+            if self.fresh_variables is None:
+                variables, dll_directories = loader.child_settings(self._preloaded())
+            else:
+                variables, dll_directories = {**os.environ, **self.fresh_variables}, []
             directory, limits = files.identity(os.curdir), child.read_limits()
-            self._settings = Settings(environment, dll_directories, limits, directory, _user_ids())
+            self._settings = Settings(variables, dll_directories, limits, directory, _user_ids())
         return self._settings
 
     def _preloaded(self) -> list[str]:
-        return [library.path for library in self.loaded if library.preloaded]
+        if self.is_this_process and _preloaded_here:
+            return _preloaded_here[0]
+        preloaded = [library.path for library in self.loaded if library.preloaded]
+        if self.is_this_process:
+            _preloaded_here.append(preloaded)
+        return preloaded
 
     def library_named(self, path: str) -> LoadedLibrary | None:
         """Return the library that was loaded from a path, whichever file the path holds now."""
@@ -122,13 +180,12 @@ class HostSnapshot:
         """Return the library that opening a path would give back, if it is loaded already."""
         # The loader goes by the name first, and then by the file.
         identity = files.identity(path)
-        return self.library_named(path) or (self._by_identity.get(identity) if identity else None)
+        same_file = (library for library in self.libraries if library.identity == identity)
+        return self.library_named(path) or next(same_file, None)
 
     def importer_of(self, path: str) -> str | None:
         """Name the import that loaded the library at a path, if that is known."""
-        from ..already_loaded.importers import finished_importer_of
-
-        return finished_importer_of(self.library_at(path))
+        return importers.finished_importer_of(self.library_at(path))
 
     def copies_of(self, target: Target) -> list[LoadedLibrary]:
         """List the libraries whose soname or file name answers to a target."""
@@ -161,45 +218,20 @@ class HostSnapshot:
         return {major for major in majors if major}
 
 
-class LazySnapshot(HostSnapshot):
-    """This process, whose libraries are listed only if something asks for them.
-
-    A mirror that is in step with the host needs only the settings and the counts.
-    """
-
-    def __init__(self) -> None:
-        self.plans, self.imports = (), None
-        self.change_counts = native.change_counts()
-
-    def __getattr__(self, name: str) -> Any:
-        vars(self).update(vars(HostSnapshot.take()))
-        return object.__getattribute__(self, name)
-
-    def _preloaded(self) -> list[str]:
-        if not _preloaded_once:
-            _preloaded_once.append(super()._preloaded())
-        return _preloaded_once[0]
-
-
-_preloaded_once: list[list[str]] = []  # LD_PRELOAD's libraries never change
+def with_importers(
+    libraries: Iterable[LoadedLibrary], known: Mapping[files.Identity, str]
+) -> list[LoadedLibrary]:
+    """Fill in the `importer` of each library whose import is known."""
+    return [
+        each._replace(importer=known[each.identity]) if each.identity in known else each
+        for each in libraries
+    ]
 
 
 def _user_ids() -> tuple[int, ...]:
     if sys.platform == "win32":
         return ()
     return os.geteuid(), os.getegid(), *os.getgroups()
-
-
-def _as_loaded(plan: Plan) -> list[LoadedLibrary]:
-    return [LoadedLibrary.for_file(binary, plan.is_global) for binary in plan.files]
-
-
-# Sorts libraries by their dependencies.
-
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..base.hints import T
 
 
 def dependencies_first(roots: Iterable[T], dependencies_of: Callable[[T], list[T]]) -> list[T]:

@@ -1,4 +1,4 @@
-"""The second opinion on Linux: repeats a probe in a fork of the host.
+"""The second opinion on Linux: carries out a plan in a fork of the host.
 
 The fork makes the opens without running bytecode. A check or an import does need bytecode, and may
 then hang if the host has other threads. A fork that hangs gives no opinion.
@@ -14,86 +14,105 @@ from collections.abc import Callable, Sequence
 assert sys.platform != "win32"
 
 from ..base.causes import ChildDeath, StepError
-from ..base.record import Record
 from ..child_probe import Server
-from ..parent import Child, Step, StepFailure, was_killed
-from ..steps.wire import pack
+from ..parent import Child, Outcome, StepFailure, was_killed
+from ..steps import Reply, Step, pack
+from ..steps.opening import Open, Opened
 from ..system.binary import Binary
-from ..system.linux import child, native
 from ..system.linux.fork import REPORT_SIZE, ForkJob, OpenReport
-from . import destructors
-from .mirror import MIN_EXIT_SECONDS
-from .plan import Open
-from .replica import Outcome
-
-# The start of a reply whose value is an OpenReport. The fork writes the report's bytes after it.
-_REPLY_HEADER = pack([None, bytes(REPORT_SIZE)])[:-REPORT_SIZE]
+from . import outcomes, planner
+from .host import Host
+from .mirror import MIN_EXIT_SECONDS, destructors_of, exit_sparing_host
+from .plan import Plan
+from .verdict import Verdict
 
 
-class Fork(Record):
-    """The opens of a probe, the files that those bring in, and the steps of its checks."""
+class ForkOpened(Reply):
+    """The fork's reply to an open."""
 
-    opens: Sequence[Open]
-    files: Sequence[Binary]
-    setups: Sequence[Step]
-    checks: Sequence[Step]
+    report: bytes = b""  # an OpenReport
 
-    def run(self, timeout: float, is_cancelled: Callable[[], bool]) -> tuple[Outcome | None, bool]:
-        """Return the outcome, or None for no opinion, and whether the new destructors crash."""
-        outcome, exit_failure = self._run_once(timeout, is_cancelled)
-        if exit_failure:
-            # A destructor may have left a pid file. The host will meet that, so a new fork must.
-            outcome, exit_failure = self._run_once(timeout, is_cancelled)
-        if _proves_nothing(outcome.failure):
-            return None, False
-        # A check, which the host will not run, may have spoilt the exit.
-        return outcome, bool(exit_failure and not _proves_nothing(exit_failure) and not self.checks)
 
-    def _run_once(
-        self, timeout: float, is_cancelled: Callable[[], bool]
-    ) -> tuple[Outcome, ChildDeath | None]:
-        """Make one fork. Return its outcome, and how its exit failed if it did."""
-        opens = [(os.fsencode(each.path), _flags_of(each)) for each in self.opens]
-        job = ForkJob(
-            opens, _REPLY_HEADER, destructors.in_order(self.files), _serve if self.checks else None
+# The start of that reply. The fork writes the report's bytes after it.
+_REPLY_HEADER = pack(ForkOpened(report=bytes(REPORT_SIZE)))[:-REPORT_SIZE]
+
+
+def try_in_fork(
+    plan: Plan, host: Host, timeout: float, is_cancelled: Callable[[], bool]
+) -> Verdict | None:
+    """Return a fork's verdict on a plan, or None if the fork hangs or is killed."""
+    files = planner.files_of(plan, host)
+    opens = [call for each in (*host.plans, plan) for call in each.opens]
+    if plan.is_foreign and os.path.isabs(plan.candidate.path):
+        # A bare name would be looked for in the folders of another caller than ctypes.
+        opens[-1] = opens[-1]._replace(name=os.fsencode(plan.candidate.path))
+    new_files = [*[binary for each in host.plans for binary in each.files], *files]
+    # The host has the modules that a setup imports, so here a setup can follow the opens.
+    checks = [*plan.setups, *plan.checks]
+
+    outcome, exit_failure = _run(opens, checks, new_files, timeout, is_cancelled)
+    if exit_failure:
+        # A destructor may have left a pid file. The host will meet that, so a new fork must.
+        outcome, exit_failure = _run(opens, checks, new_files, timeout, is_cancelled)
+    if _proves_nothing(outcome.failure):
+        return None
+
+    verdict = outcomes.verdict_on(outcome, plan, host)
+    if not verdict.passed:
+        return verdict
+    # A check, which the host will not run, may have caused a failure of the exit.
+    if exit_failure and not _proves_nothing(exit_failure) and not checks:
+        verdict = verdict._replace(hazards=("fails-at-exit", *verdict.hazards))
+    return verdict._replace(added=tuple([binary.path for binary in reversed(files)]))
+
+
+def _run(
+    opens: Sequence[Open],
+    checks: Sequence[Step],
+    new_files: Sequence[Binary],
+    timeout: float,
+    is_cancelled: Callable[[], bool],
+) -> tuple[Outcome, ChildDeath | None]:
+    """Make one fork. Return its outcome, and how its exit failed if it did."""
+    calls = [(call.name, call.flags) for call in opens]
+    job = ForkJob(calls, _REPLY_HEADER, destructors_of(new_files), _serve if checks else None)
+    child = Child(lambda process: process.start_with(job.create))
+    try:
+        child.is_cancelled = is_cancelled
+        opened = _receive_opens(child, opens, timeout)
+        if opened.failure:
+            return opened, None
+        if not checks:
+            return opened, child.await_exit(MIN_EXIT_SECONDS)
+        checked = child.run(checks, timeout)
+        outcome = checked._replace(
+            replies=[*opened.replies, *checked.replies], output=opened.output + checked.output
         )
-        child = Child(lambda process: process.start_with(job.create))
-        try:
-            child.is_cancelled = is_cancelled
-            opened, failure = self._receive_opens(child, timeout)
-            answers: list[object] = []
-            exit_failure = None
-            if failure is None and self.checks:
-                # The host has the modules that a setup imports, so a setup can follow the opens.
-                answers, failure = child.run([*self.setups, *self.checks], timeout)
-                if not isinstance(failure, ChildDeath):
-                    exit_failure = destructors.exit_sparing_host(child, (), MIN_EXIT_SECONDS)
-            elif failure is None:
-                exit_failure = child.await_exit(MIN_EXIT_SECONDS)
+        if isinstance(checked.failure, ChildDeath):
+            return outcome, None
+        exit_failure = exit_sparing_host(child, (), MIN_EXIT_SECONDS)
+        return outcome, None if checked.failure else exit_failure
+    finally:
+        child.close()
 
-            values = [*[None] * len(self.setups), *opened, *answers[len(self.setups) :]]
-            outcome = Outcome(values, failure, child.take_output(), child.take_events())
-            return outcome, None if failure else exit_failure
-        finally:
-            child.close()
 
-    def _receive_opens(
-        self, child: Child, timeout: float
-    ) -> tuple[list[object], StepFailure | None]:
-        """Return a value for each open that passed, and how the next one failed if it did."""
-        values: list[object] = []
-        started = time.monotonic()
-        for _ in self.opens:
-            answer = child.receive(timeout, started)
-            if isinstance(answer, ChildDeath):
-                return values, answer
-            if not isinstance(answer, bytes) or len(answer) != REPORT_SIZE:
-                return values, ChildDeath("crashed", "sent nonsense on its channel")
-            report = OpenReport.read(answer)
-            if not report.handle:
-                return values, StepError(os.fsdecode(report.error))
-            values.append([report.hazards(), b""])
-        return values, None
+def _receive_opens(child: Child, opens: Sequence[Open], timeout: float) -> Outcome:
+    """Read the fork's report on each open, in the form of a spawned child's replies."""
+    replies: list[tuple[Step, Reply]] = []
+    started = time.monotonic()
+    for call in opens:
+        answer = child.receive(ForkOpened, timeout, started)
+        failure: StepFailure = ChildDeath("crashed", "sent nonsense on its channel")
+        if isinstance(answer, ChildDeath):
+            failure = answer
+        elif isinstance(answer, ForkOpened) and len(answer.report) == REPORT_SIZE:
+            report = OpenReport.read(answer.report)
+            if report.handle:
+                replies.append((call, Opened(effects=tuple(report.hazards()))))
+                continue
+            failure = StepError(os.fsdecode(report.error))
+        return Outcome(replies, call, failure, child.output)
+    return Outcome(replies, output=child.output)
 
 
 def _proves_nothing(failure: StepFailure | None) -> bool:
@@ -101,19 +120,5 @@ def _proves_nothing(failure: StepFailure | None) -> bool:
     return was_killed(failure) or (isinstance(failure, ChildDeath) and failure.status == "timeout")
 
 
-def _flags_of(call: Open) -> int:
-    return native.open_flags(call.is_global, call.deepbind) if call.flags is None else call.flags
-
-
-class _ForkServer(Server):
-    """Runs steps in the fork. Python is never finalised there, since its objects are the host's."""
-
-    def _exit(self, libraries: list[tuple[bytes, tuple[int, ...]]] | None) -> None:
-        for destructor in child.destructors(libraries or ()):
-            destructor()
-        self.reply(None, None)
-        os._exit(0)
-
-
 def _serve(requests: int, replies: int) -> None:
-    _ForkServer(requests, replies).serve()
+    Server(requests, replies, is_fork=True).serve()

@@ -3,220 +3,503 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Sequence
+import operator
+import os
+from collections.abc import Callable, Collection, Sequence
 
 from ..already_loaded import LoadedLibrary
-from ..base import forks
-from ..base.causes import ChildDeath
+from ..base import forks, paths
+from ..base.causes import ChildDeath, StepError, Unusable
 from ..base.errors import ProbeUnavailableError
-from ..parent import Step, StepFailure, never, was_killed
-from ..steps import sending
-from ..steps.protocol import FREE, WATCHED
-from ..system import loader, process
+from ..parent import (
+    MAX_REPLY,
+    MAX_RESULT,
+    Child,
+    Outcome,
+    State,
+    StepFailure,
+    never,
+    was_killed,
+    withhold,
+)
+from ..steps import RUN_VARIABLE, Reply, Step, split_names
+from ..steps.health import Health
+from ..steps.importing import Imported
+from ..steps.mirroring import (
+    Adopt,
+    Begin,
+    Destructors,
+    Follow,
+    Following,
+    ListLibraries,
+    Names,
+    encode_variables,
+)
+from ..steps.opening import FinishReplay, Open, Opened, Replayed, ReplayLibrary, StartReplay
+from ..system import CONFINED, FREE, WATCHED, headers, loader, native, process, refusals
+from ..system.binary import Binary
 from . import replay
 from .gaps import Gaps
-from .host import HostSnapshot
-from .replay import Subject, file_of
-from .replica import Outcome, Replica
+from .host import Host, Settings, dependencies_first
+from .replay import Contents, Subject, file_of
 
 # A host library that hangs is left out, and a very short timeout must not decide that.
 MIN_REPLAY_SECONDS = 2
 MIN_EXIT_SECONDS = 2
-# One death may be another process's doing. It takes this many to believe a SIGKILL, or any other.
-KILLS_TO_BELIEVE, _DEATHS_TO_BELIEVE = 3, 2
+# Retry before blaming a library: the OOM killer, or another thread, may have ended the child.
+MAX_SIGKILL_ATTEMPTS, _MAX_CRASH_ATTEMPTS = 3, 2
+# A library that keeps a pid file needs one of these, to remove the file or to test its process.
+_PID_FILE_CALLS = frozenset(
+    {"unlink", "unlinkat", "remove", "rmdir", "kill", "shm_unlink", "sem_unlink"}
+    | {"_unlink", "DeleteFileA", "DeleteFileW"}
+)
 
 
 class Mirror:
-    """Manages a child that replays the host's libraries. Restarts it if it has anything extra.
+    """Owns one child at a time, and replaces the child when it is no longer like the host.
 
-    The `with` block that holds a mirror is its one owner, and ends the child.
-    A warm mirror keeps its child while the host loads, for the next call to use.
-    With `idle`, the child exits by itself after that many seconds without a call.
-    `mode` is how candidates are opened. CONFINED is for a snapshot that has only some of the host's
+    The `with` block that holds a mirror ends the child.
+    `mode` is how candidates are opened. CONFINED is for a host that has only some of this process's
     libraries, because a candidate could bring the others in as its dependencies.
     """
 
-    def __init__(
-        self,
-        is_cancelled: Callable[[], bool] = never,
-        is_warm: bool = False,
-        idle: float | None = None,
-        mode: str = WATCHED,
-    ) -> None:
-        forks.reset_if_forked()  # every loading call starts here
-        self.is_cancelled = is_cancelled
-        self.is_warm = is_warm
+    def __init__(self, mode: str = WATCHED, is_cancelled: Callable[[], bool] = never) -> None:
+        forks.reset_if_forked()
         self.mode = mode
+        self.is_cancelled = is_cancelled
+        self.is_warm = False  # the child may live on while the host loads, for the next call
+        self.idle_seconds: float | None = None  # after so long without a call, the child exits
+        self.before_kill: Callable[[int], None] | None = None  # is given the child's process id
         self.gaps = Gaps()  # of the latest replay
         self.can_watch = False  # whether the latest child could
-        self._idle = idle
-        self._has_dropped_preloads = False
-        self._replica: Replica | None = None
+        self._child: Child | None = None
 
     def __enter__(self) -> Mirror:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         is_interrupted = error is not None and not isinstance(error, Exception)
-        if self._replica and is_interrupted:  # Ctrl-C, or a cancellation
-            self._replica.is_idle = False
+        if is_interrupted:  # Ctrl-C, or a cancellation
+            self._kill_child()
         self.end_child()
+
+    # The child's life
+
+    @property
+    def has_child(self) -> bool:
+        """Whether a child has been started, and not ended."""
+        return self._child is not None
 
     @property
     def keeps_child(self) -> bool:
         """Whether the child may live on while the host loads."""
-        return self.is_warm and not (self._replica and self._replica.is_spent)
+        return self.is_warm and not (self._child and self._child.state is State.RETIRED)
+
+    def start(self, host: Host, runs_python: bool) -> Child:
+        """Make sure that a child runs which can follow the host. This does not wait for it."""
+        settings = host.settings()
+        if self._child is None or not self._can_follow(self._child, settings, runs_python):
+            self.end_child()
+            variables = settings.environment
+            if "LD_PRELOAD" in variables and self.mode != FREE and loader.HAS_SCOPES:
+                variables = replay.without_harmful_preloads(variables)
+            self._has_dropped_preloads = variables is not settings.environment
+            variables = dict(variables)
+            withhold(variables, [RUN_VARIABLE])  # a guard in the child would hide each crash
+
+            self._settings, self._runs_python, self._is_fresh = settings, runs_python, host.is_fresh
+            self._contents = Contents()
+            self._stack_size: int | None = None
+            self._latest_mode: str | None = None  # of the latest plan
+            self._latest_reply = Reply()  # which has the child's state
+            self._has_watched_replay = False  # so a thread of a replayed library may be watched
+            self._count_offset: list[int] | None = None  # see `_is_in_step`
+            limit = MAX_RESULT if host.is_fresh else MAX_REPLY
+            self._child = Child.spawn(variables, runs_python, limit)
+        self._child.is_cancelled = self.is_cancelled
+        return self._child
+
+    def _can_follow(self, child: Child, settings: Settings, runs_python: bool) -> bool:
+        """Say whether a child can take on a host's settings without a restart."""
+        return (
+            (child.state is State.NEW or (child.state is State.IDLE and child.is_reachable()))
+            and (self._runs_python or not runs_python)
+            and settings.working_directory == self._settings.working_directory
+            and settings.user_and_group == self._settings.user_and_group
+        )
 
     def retire_child(self) -> None:
         """Keep the present child from serving another call."""
-        if self._replica:
-            self._replica.is_spent = True
+        if self._child:
+            self._child.retire()
 
     def end_child(self) -> None:
         """End the child. The mirror starts another when it next needs one.
 
-        An idle child that may have made files exits normally, so that its libraries remove those.
-        Any other child is killed.
+        A child whose code has run freely exits normally, so that its libraries remove the files
+        that the host will want. Any other child is killed.
         """
-        if self._replica and not self._replica.may_have_made_files:
-            self._replica.is_idle = False
-        self.exit_child(MIN_EXIT_SECONDS, runs_all_destructors=False)
+        if self._child and not self._is_fresh:
+            has_run_freely = self._runs_python or self._latest_mode == FREE or not self.can_watch
+            if has_run_freely:
+                self.exit_child(MIN_EXIT_SECONDS, runs_all_destructors=False)
+        self._kill_child()
 
     def exit_child(self, timeout: float, runs_all_destructors: bool) -> ChildDeath | None:
         """Have an idle child exit normally, and return how that failed if it did.
 
-        The destructors of the host's libraries run only if asked for, and if the child is watched.
+        The destructors of the host's libraries run only if asked for, and if they can do no harm.
         """
-        replica = self._replica
-        if replica is None:
-            return None
-        is_idle, replica.is_idle = replica.is_idle, False
-        replica.child.is_cancelled = self.is_cancelled
+        child = self._child
         try:
-            return replica.exit(timeout, runs_all_destructors) if is_idle else None
+            if child is None or child.state in (State.NEW, State.BUSY):
+                return None
+            child.is_cancelled = self.is_cancelled
+            if self.before_kill:
+                self.before_kill(child.pid)
+            if runs_all_destructors and (self._is_fresh or self._is_wholly_watched):
+                death = child.exit(timeout)
+            else:
+                death = exit_sparing_host(child, self._contents.replayed_paths, timeout)
+            return death and self._mark_if_stopped(death)
         finally:
-            self._replica = None
-            replica.child.close()
+            self._kill_child()
 
-    def start(self, snapshot: HostSnapshot, runs_python: bool) -> Replica:
-        """Make sure that a child runs which can follow the host. This does not wait for it."""
-        settings = snapshot.settings()
-        if self._replica is None or not self._replica.can_follow(settings, runs_python):
-            self.end_child()
-            variables = settings.environment
-            if "LD_PRELOAD" in variables and self.mode != FREE and loader.HAS_SCOPES:
-                from . import preloads
+    def _kill_child(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            try:
+                if self.before_kill:
+                    self.before_kill(child.pid)
+            finally:
+                child.close()
 
-                self._has_dropped_preloads = preloads.are_harmful(variables)
-                variables = preloads.without(variables) if self._has_dropped_preloads else variables
-            self._replica = Replica(settings, variables, runs_python)
-        self._replica.child.is_cancelled = self.is_cancelled
-        return self._replica
+    @property
+    def _is_wholly_watched(self) -> bool:
+        """Whether the child's main thread is watched. A thread can never leave that mode."""
+        return self._child is not None and self._latest_mode == WATCHED and not self._runs_python
 
-    def run(
-        self, snapshot: HostSnapshot, steps: Sequence[Step], timeout: float, mode: str
-    ) -> Outcome | None:
-        """Run steps in a child that mirrors the snapshot.
+    def _mark_if_stopped(self, death: ChildDeath) -> ChildDeath:
+        is_watched = self._latest_mode == WATCHED or self._has_watched_replay
+        return death._replace(is_stopped=is_watched and replay.may_be_stopped(death))
+
+    # Running a plan's steps
+
+    def run(self, host: Host, steps: Sequence[Step], timeout: float, mode: str) -> Outcome | None:
+        """Run steps in a child that mirrors the host, after the steps of the host's own plans.
 
         Returns None if the mode is WATCHED, and the steps could only be run freely.
+        The steps are run again in a new child if the child's death was none of their doing.
         """
-        if mode == FREE and self._replica and self._replica.is_wholly_watched:
+        if mode == FREE and self._is_wholly_watched:
             self.end_child()
+        runs_python = host.is_fresh or bool(host.imports) or any(s.runs_python for s in steps)
         memory_kills = None
-        for attempt in range(KILLS_TO_BELIEVE):
+        for attempt in range(MAX_SIGKILL_ATTEMPTS):
             if attempt:
                 memory_kills = process.memory_kills()
-            replica = self._follow(snapshot, steps, max(timeout, MIN_REPLAY_SECONDS), mode)
-            self.can_watch = replica.can_watch
+            child = self._follow(host, runs_python, max(timeout, MIN_REPLAY_SECONDS), mode)
             actual_mode = self._choose_mode(mode, steps)
             if actual_mode is None:
-                replica.is_idle = True
                 return None
-            outcome = replica.run(steps, timeout, actual_mode, self.is_warm, bool(snapshot.plans))
-            if not replica.is_idle:
-                self.end_child()
-            if not (was_killed(outcome.failure) or replica.was_lost):
+            outcome = self._run_once(child, host, steps, timeout, actual_mode)
+            if not isinstance(outcome.failure, ChildDeath):
+                return outcome
+            death = outcome.failure
+            self._kill_child()
+            # If the steps ran unwatched, only a replayed library's thread can have been stopped.
+            is_replays_doing = death.is_stopped and actual_mode != WATCHED
+            if not (
+                was_killed(death) or is_replays_doing or isinstance(outcome.failed_step, Begin)
+            ):
                 break
-        _raise_if_out_of_memory(outcome.failure, memory_kills)
-        is_stopped = isinstance(outcome.failure, ChildDeath) and outcome.failure.is_stopped
-        return None if is_stopped and mode == WATCHED else outcome
+        _raise_if_out_of_memory(death, memory_kills)
+        return None if death.is_stopped and mode == WATCHED else outcome
 
     def _choose_mode(self, wanted: str, steps: Sequence[Step]) -> str | None:
         """Choose the mode for some steps. None means that only the caller can allow a free run."""
         if wanted != WATCHED:
             return wanted
-        if self.gaps.loadable:
+        if self.gaps.loadable:  # a free run could start a library that the replay has left out
             return WATCHED if self.can_watch else None
-        # A child that is used only once gains nothing from being watched. Free, it opens libraries
-        # on the same thread as the Python code that uses them.
-        has_check = any(step[0] == "check" for step in steps)
-        is_used_once = has_check or (sending.needs_python(steps) and not self.is_warm)
+        # A child that is used only once gains nothing from being watched. A free child opens
+        # libraries on the same thread as the Python code that uses them, as the host will.
+        is_used_once = any(
+            step.runs_callers_code or (step.runs_python and not self.is_warm) for step in steps
+        )
         return WATCHED if self.can_watch and not is_used_once else FREE
 
-    def _follow(
-        self, snapshot: HostSnapshot, steps: Sequence[Step], seconds: float, mode: str
-    ) -> Replica:
-        """Return a child that has replayed the host, leaving out whatever kills it."""
-        needs_python = sending.needs_python(steps)
-        if self._replica and not needs_python and self._replica.is_current(snapshot):
-            self._replica.child.is_cancelled = self.is_cancelled
-            return self._replica
+    def _run_once(
+        self, child: Child, host: Host, steps: Sequence[Step], timeout: float, mode: str
+    ) -> Outcome:
+        """Run steps once. Any steps of the host's plans that the child lacks go first."""
+        # A member of a set is to see the variables that the earlier members have set.
+        restores_variables = not host.plans or self._latest_mode is None
+        begin: list[Step] = [] if self._is_fresh else [Begin(mode, restores_variables)]
+        self._latest_mode = mode
+        lacking = [step for step in host.planned_steps if step not in self._contents.steps]
+        if lacking:
+            outcome = self._run_batch(child, [*begin, *lacking], timeout, is_per_step=True)
+            if outcome.failure:
+                return outcome
+            begin = []
+        return self._run_batch(child, [*begin, *steps], timeout, is_per_step=False)
 
+    def _run_batch(
+        self, child: Child, steps: Sequence[Step], timeout: float, is_per_step: bool
+    ) -> Outcome:
+        """Run steps, note what they have loaded, and retire the child if they have changed it."""
+        outcome = child.run(steps, timeout, is_per_step)
+        # Where a child can be watched, it runs libraries freely only when they need to reach out.
+        must_retire = self.can_watch and self._latest_mode == FREE
+        for step, reply in outcome.replies:
+            if not isinstance(step, Begin):
+                self._contents.add_step(step, reply)
+                must_retire |= self._has_changed_child(step, reply)
+            self._latest_reply = reply
+
+        failure = outcome.failure
+        if failure:
+            self._latest_reply = Reply()
+        if isinstance(failure, ChildDeath):
+            return outcome._replace(failure=self._mark_if_stopped(failure))
+        if isinstance(outcome.failed_step, Begin):
+            _raise_if_refused(failure)
+        # Programs try absent libraries all the time, and a refused open leaves nothing behind.
+        if must_retire or (failure and not isinstance(outcome.failed_step, Open)):
+            child.retire()
+        return outcome
+
+    def _has_changed_child(self, step: Step, reply: Reply) -> bool:
+        """Say whether a step has made the child unfit for another call.
+
+        A watched library cannot have left anything outside the child. For other code, this guesses
+        whether it has left a file, a lock or a socket that the host will want.
+        """
+        if isinstance(reply, Imported) and reply.exception is not None:
+            return True  # half an import may have left libraries and modules behind
+        if self._is_fresh:
+            return False  # no host will load after this child
+        if step.runs_callers_code or (isinstance(reply, Imported) and reply.has_made_files):
+            return True
+        if isinstance(reply, Opened) and (reply.hazards or _may_have_made_pid_file(reply)):
+            return True
+        if not self.is_warm:
+            return False
+
+        before = self._latest_reply
+        if isinstance(step, Health) and reply.change_counts != before.change_counts:
+            return True  # the version call has opened a library that the host will not open
+        is_watched = self._latest_mode == WATCHED and not step.runs_python
+        return not is_watched and _has_new_descriptor(before, reply)
+
+    # Following the host
+
+    def _follow(self, host: Host, runs_python: bool, seconds: float, mode: str) -> Child:
+        """Return a child that has the host's settings and libraries, and nothing else.
+
+        The present child is brought up to date if it can be. A child that has something extra is
+        replaced, since nothing can be unloaded.
+
+        A child may die in the replay. If it was not new, or if it was only stopped for reaching
+        outside, that counts against no library, and a new child starts over. Otherwise the library
+        that was being replayed is left out of later children, once it has died often enough.
+        Every round thus uses up an old child, learns about a library, or counts towards a limit.
+        """
         suspect, deaths = None, 0
         while True:
-            runs_python = bool(snapshot.imports) or needs_python
-            replica = self.start(snapshot, runs_python)
-            was_new = replica.is_new
+            child = self.start(host, runs_python)
+            was_new = child.state is State.NEW
+            if not was_new and self._is_current(host, runs_python):
+                return child
             memory_kills = process.memory_kills() if deaths else None
 
-            fatal_item, death = None, replica.follow(snapshot.settings(), self._idle, seconds)
-            if death is None and not replica.is_in_step(snapshot):
-                replayable, left_out = replay.split(snapshot, seconds)
-                if replica.holdings.have_extras(snapshot, replayable, steps):
-                    replica.is_idle = True  # so that it exits normally, and is not killed
+            subject, death = None, self._send_settings(child, host.settings(), seconds)
+            if death is None and not host.is_fresh and not self._is_in_step(host):
+                replayable, left_out = replay.split(host, seconds)
+                if self._contents.has_extras(host, replayable):
                     self.end_child()
                     continue
-                fatal_item, death = replica.catch_up(snapshot, replayable, seconds, mode)
-                self._note_gaps(replica, snapshot, left_out)
+                subject, death = self._catch_up(child, host, replayable, left_out, seconds, mode)
             if death is None:
-                return replica
+                return child
 
-            self.end_child()
-            if not was_new:  # the child may have been stopped or killed while it was idle
-                continue
-            if death.is_stopped:  # the next child confines the library
+            self._kill_child()
+            if not was_new or death.is_stopped:
                 continue
             _raise_if_out_of_memory(death, memory_kills)
-            if fatal_item != suspect:  # only repeated deaths of one library count against it
-                suspect, deaths = fatal_item, 0
-            deaths += 1
-            if deaths >= _deaths_to_believe(death):
-                _give_up_on(fatal_item, death, snapshot, seconds)
+            deaths = deaths + 1 if subject == suspect else 1
+            suspect = subject
+            if deaths >= _max_attempts(death):
+                if subject is None:
+                    problem = f"the child {death.ending} before it loaded anything"
+                    raise ProbeUnavailableError(problem)
+                replay.give_up_on(subject, death, host, seconds)
 
-    def _note_gaps(
-        self, replica: Replica, snapshot: HostSnapshot, left_out: list[LoadedLibrary]
-    ) -> None:
-        refused = [each for each in snapshot.loaded if file_of(each) in replica.refused]
-        denied = replay.denied_among(snapshot)
+    def _is_current(self, host: Host, runs_python: bool) -> bool:
+        """Say whether there is nothing to send and nothing to replay."""
+        if host.is_fresh:
+            return True  # it keeps whatever its imports have changed, as a program would
+        return (
+            not runs_python  # `sys.path` may have changed
+            and self._is_in_step(host)
+            and self._settings == host.settings()
+            and self._stack_size == native.thread_stack_size()
+        )
+
+    def _is_in_step(self, host: Host) -> bool:
+        """Say whether the host has made just the child's loads since the last replay.
+
+        Both loaders count their loads and unloads. If the difference between the two counts is
+        unchanged, the libraries are the same. That costs the same however many there are.
+        """
+        return self._count_offset is not None and self._count_offset == self._offset_from(host)
+
+    def _offset_from(self, host: Host) -> list[int] | None:
+        childs_counts = self._latest_reply.change_counts
+        if host.change_counts is None or not childs_counts or host.plans or host.imports:
+            return None
+        return list(map(operator.sub, host.change_counts, childs_counts))
+
+    def _send_settings(self, child: Child, settings: Settings, seconds: float) -> ChildDeath | None:
+        """Send the host's settings. This also shows that the child lives, before any replay."""
+        self._settings, self._stack_size = settings, native.thread_stack_size()
+        steps: list[Step] = [Adopt.from_host()] if self._runs_python else []
+        if not self._is_fresh:
+            variables, folders = encode_variables(settings.environment), settings.dll_directories
+            steps.append(
+                Follow(
+                    variables, tuple(folders), settings.limits, self._stack_size, self.idle_seconds
+                )
+            )
+        outcome = child.run(steps, seconds)
+        _raise_if_refused(outcome.failure)
+        for _, reply in outcome.replies:
+            if isinstance(reply, Following):
+                self.can_watch, self._latest_reply = reply.can_watch, reply
+        return outcome.failure if isinstance(outcome.failure, ChildDeath) else None
+
+    def _catch_up(
+        self,
+        child: Child,
+        host: Host,
+        replayable: list[LoadedLibrary],
+        left_out: list[LoadedLibrary],
+        seconds: float,
+        mode: str,
+    ) -> tuple[Subject | None, ChildDeath | None]:
+        """Replay what the child lacks. If the child dies, return what it was loading, and how.
+
+        `mode` is that of the steps that will follow. Only before watched steps is a replay watched.
+        """
+        contents = self._contents
+        replays = [each for each in replay.in_order(replayable) if contents.lacks(*each)]
+        first_mode = WATCHED if mode == WATCHED and self.can_watch else CONFINED
+        subjects = replay.steps_for(replays, host.imports, contents.modules, seconds, first_mode)
+        outcome = child.run([StartReplay(), *subjects, FinishReplay()], seconds, is_per_step=True)
+        _raise_if_refused(outcome.failure)
+        for step, reply in outcome.replies:
+            if step in subjects:
+                self._note_replay(step, subjects[step], reply)
+
+        if isinstance(outcome.failure, ChildDeath):
+            fatal, death = outcome.failed_step, outcome.failure
+            if fatal in subjects:
+                return subjects[fatal], self._note_replay(fatal, subjects[fatal], death)
+            # A timer or a thread of a replayed library has ended the child. Suspect the last one.
+            suspects = list(subjects.values()) if isinstance(fatal, FinishReplay) else []
+            return next(reversed(suspects), None), self._mark_if_stopped(death)
+
+        _, last_reply = outcome.replies[-1]
+        assert isinstance(last_reply, Names)
+        # An import runs freely, and may have opened a socket that takes the host's traffic.
+        has_imported = any(step.runs_python for step in subjects)
+        if has_imported and _has_new_descriptor(self._latest_reply, last_reply):
+            child.retire()
+        self._latest_reply = last_reply
+
+        refused = [each for each in host.loaded if each.path in contents.refused_paths]
+        denied = replay.denied_among(host)
         if self._has_dropped_preloads:
-            denied += [library for library in snapshot.loaded if library.preloaded]
-        self.gaps = Gaps(snapshot, left_out + refused, replica.missing_aliases, denied)
-        is_in_step = self.is_warm and not replica.holdings.have_extras(snapshot, (), ())
-        replica.mark_in_step(snapshot if is_in_step else None)
+            denied += [library for library in host.loaded if library.preloaded]
+        self.gaps = Gaps(host, left_out + refused, split_names(last_reply.names), denied)
+        is_in_step = self.is_warm and not contents.has_extras(host)
+        self._count_offset = self._offset_from(host) if is_in_step else None
+        return None, None
+
+    def _note_replay(
+        self, step: Step, subject: Subject, answer: Reply | ChildDeath
+    ) -> ChildDeath | None:
+        """Note how one step of a replay has ended. Return the death, if the child died of it."""
+        is_watched = isinstance(step, ReplayLibrary) and step.mode == WATCHED
+        self._has_watched_replay |= is_watched
+        death = self._mark_if_stopped(answer) if isinstance(answer, ChildDeath) else None
+        if not isinstance(step, ReplayLibrary) or isinstance(subject, str):
+            self._contents.add_step(step)
+            return death
+        self._contents.add_replay(subject, step.is_global)
+        if is_watched and not was_killed(death):
+            replay.reaches_outside[file_of(subject)] = bool(death and death.is_stopped)
+        if isinstance(answer, Replayed) and answer.refusal is not None:
+            error = StepError(answer.refusal, answer.code)
+            refusals.interpret(error, subject.path, (), ())  # raises if it was a shortage
+            self._contents.refused_paths.add(subject.path)
+            replay.warn(f"{subject.path} cannot be loaded again: {answer.refusal}")
+        return death
 
 
-def _deaths_to_believe(death: ChildDeath) -> int:
+def exit_sparing_host(child: Child, replayed: Collection[str], seconds: float) -> ChildDeath | None:
+    """Have a child exit, and finalise only its new libraries. Return how that failed, if it did."""
+    if not child.is_reachable():
+        return None
+    outcome = child.run([ListLibraries()], seconds)
+    if isinstance(outcome.failure, ChildDeath):
+        return outcome.failure
+    replies = [reply for _, reply in outcome.replies if isinstance(reply, Names)]
+    names = [name for reply in replies for name in split_names(reply.names)]
+    library_paths = [paths.absolute(paths.short(name)) for name in names if os.path.dirname(name)]
+    new_files = map(headers.try_read, [path for path in library_paths if path not in replayed])
+    return child.exit(seconds, destructors_of(list(filter(None, new_files))))
+
+
+def destructors_of(files: Sequence[Binary]) -> Destructors:
+    """List those of some files that the host has not loaded, each before its dependencies."""
+    new = [binary for binary in files if not native.runs_no_code(os.fsencode(binary.path), 0)]
+    by_name = {loader.name_key(binary.name): binary for binary in new}
+
+    def dependencies_of(binary: Binary) -> list[Binary]:
+        return list(filter(None, map(by_name.get, map(loader.name_key, binary.needed))))
+
+    ordered = reversed(dependencies_first(new, dependencies_of))
+    return tuple([(os.fsencode(binary.path), binary.destructors) for binary in ordered])
+
+
+def _has_new_descriptor(before: Reply, after: Reply) -> bool:
+    """Say whether a child has opened a descriptor between two replies. It may be a lock."""
+    return after.descriptor_count is None or after.descriptor_count != before.descriptor_count
+
+
+def _may_have_made_pid_file(opened: Opened) -> bool:
+    """Tell a pid file from a log. One child serves a whole start-up, and a log must not end it."""
+    if "files" not in opened.effects:
+        return False
+    try:
+        binaries = map(headers.read, split_names(opened.added))
+        return any(name in _PID_FILE_CALLS for each in binaries for _, name in each.imports())
+    except Unusable:
+        return True
+
+
+def _max_attempts(death: ChildDeath) -> int:
     if death.status == "timeout":
         return 1
-    return KILLS_TO_BELIEVE if was_killed(death) else _DEATHS_TO_BELIEVE
+    return MAX_SIGKILL_ATTEMPTS if was_killed(death) else _MAX_CRASH_ATTEMPTS
 
 
-def _give_up_on(
-    fatal_item: Subject | None, death: ChildDeath, snapshot: HostSnapshot, seconds: float
-) -> None:
-    if fatal_item is None:
-        raise ProbeUnavailableError(f"the child {death.fate} before it loaded anything")
-    replay.give_up_on(fatal_item, death, snapshot, seconds)
+def _raise_if_refused(failure: StepFailure | None) -> None:
+    """Raise if one of the steps that set the child up has failed."""
+    if isinstance(failure, StepError):
+        raise ProbeUnavailableError(f"the child could not set itself up: {failure.text}")
 
 
 def _raise_if_out_of_memory(failure: StepFailure | None, kills_before: int | None) -> None:

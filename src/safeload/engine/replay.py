@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Collection, Iterable, Sequence
 
 from ..already_loaded import LoadedLibrary
-from ..base import log
+from ..base import files, log, paths
 from ..base.causes import ChildDeath
 from ..base.files import Identity
 from ..base.modules import top_package
-from ..parent import Step
-from ..steps.protocol import CONFINED
-from ..system import loader
-from .host import HostSnapshot, Imports
+from ..parent import Child
+from ..steps import Reply, Step, split_names
+from ..steps.importing import Import, ReplayImport
+from ..steps.mirroring import StartWatched, encode_variables
+from ..steps.opening import Open, Opened, ReplayLibrary
+from ..system import CONFINED, loader, process
+from .host import Host, Imports
 
-File = tuple[str, Identity | None]  # a path may hold another file later, so both are needed
+File = tuple[str, Identity]  # a path may hold another file later, so both are needed
 Replay = tuple[LoadedLibrary, bool]  # a library to open, and whether to open it globally
 Subject = LoadedLibrary | str  # what one step of a replay loads: a library, or a module
+
+_PRELOAD_SECONDS = 5
 
 # The libraries and packages that die or hang in a replay, such as those that insist on a lock.
 # Value: the timeout that it exceeded (infinity if it crashed). A longer timeout retries it.
@@ -27,11 +33,75 @@ _unreplayable_after_imports: dict[File | str, float] = {}
 # A confined call leaves no trace. So a library's first replay is watched, to learn whether its
 # constructor makes any such call. Value: whether it was stopped. Later replays are confined.
 reaches_outside: dict[File, bool] = {}
+# The same for the libraries of LD_PRELOAD, by that variable's value.
+_preloads_reach_outside: dict[str, bool] = {}
 
 
 def file_of(library: LoadedLibrary) -> File:
     """Return the file that a child would open for a library, or the one that is gone."""
     return library.path, library.binary.identity if library.binary else library.identity
+
+
+class Contents:
+    """What one child has been told to load, not counting the dependencies that came along."""
+
+    def __init__(self) -> None:
+        self.modules: set[str] = set()
+        self.steps: set[Step] = set()  # those of plans, which have passed
+        self.replayed_paths: set[str] = set()
+        self.refused_paths: set[str] = set()  # the host's libraries that the child's loader refused
+        self._is_global: dict[Identity | None, bool] = {}  # for each file
+        self._aliases: set[str] = set()
+
+    def add_replay(self, library: LoadedLibrary, is_global: bool) -> None:
+        """Note the replay of one of the host's libraries."""
+        self._add_file(file_of(library)[1], is_global)
+        self._aliases.update(aliases_of(library))
+        self.replayed_paths.add(library.path)
+
+    def add_step(self, step: Step, reply: Reply | None = None) -> None:
+        """Note what a step loads. Only the reply can tell which file a bare name has led to."""
+        self.steps.add(step)
+        if isinstance(step, Import | ReplayImport):
+            self.modules.add(step.name)
+        elif isinstance(step, Open):
+            added = split_names(reply.added) if isinstance(reply, Opened) else []
+            path = added[0] if added else step.path
+            if os.path.dirname(path):
+                self._add_file(files.identity(paths.absolute(path)), step.is_global)
+
+    def lacks(self, library: LoadedLibrary, is_global: bool) -> bool:
+        """Say whether a library has yet to be replayed, in this scope or under some name."""
+        has_file = self._has_file(file_of(library)[1], is_global)
+        return not (has_file and self._aliases.issuperset(aliases_of(library)))
+
+    def has_extras(self, host: Host, replayable: Sequence[LoadedLibrary] = ()) -> bool:
+        """Return True if the child has loaded a library or module that the host has not.
+
+        What the host's plans open does not count, provided that the child opened it after all
+        of the `replayable` libraries. That is how the members of a set share one child.
+        """
+        if not self._is_global and not self.modules:
+            return False
+        allowed = Contents()
+        for library in host.loaded:
+            allowed._add_file(file_of(library)[1], library.is_global)
+        if all(self._has_file(file_of(library)[1], False) for library in replayable):
+            for step in host.planned_steps:
+                allowed.add_step(step)
+        if not all(allowed._has_file(*pair) for pair in self._is_global.items()):
+            return True
+        if host.is_this_process:
+            return any(name not in sys.modules for name in self.modules)
+        imports = host.imports or {}
+        return not self.modules <= {n for each in host.loaded for n in imports.get(each.path, ())}
+
+    def _add_file(self, identity: Identity | None, is_global: bool) -> None:
+        self._is_global[identity] = is_global or self._is_global.get(identity, False)
+
+    def _has_file(self, identity: Identity | None, is_global: bool) -> bool:
+        """Say whether a file is loaded in this scope, or in a wider one."""
+        return identity in self._is_global and (self._is_global[identity] or not is_global)
 
 
 def in_order(libraries: Sequence[LoadedLibrary]) -> list[Replay]:
@@ -41,7 +111,7 @@ def in_order(libraries: Sequence[LoadedLibrary]) -> list[Replay]:
     """
     if not loader.HAS_SCOPES:
         # Windows lists a DLL before its dependencies, which may have come from a folder of PATH.
-        return [(each, False) for each in HostSnapshot(libraries).with_dependencies(libraries)]
+        return [(each, False) for each in Host.of(libraries).with_dependencies(libraries)]
     global_libraries = [library for library in libraries if library.is_global]
     waiting = sorted(global_libraries, key=lambda library: library.rank)[::-1]  # next one last
     replays: list[Replay] = []
@@ -61,8 +131,8 @@ def steps_for(
     imported: Collection[str],
     seconds: float,
     first_mode: str = CONFINED,
-) -> list[tuple[Subject, Step]]:
-    """Turn opens, and the imports that own those libraries, into steps for a child.
+) -> dict[Step, Subject]:
+    """Turn opens, and the imports that own those libraries, into steps, each with its subject.
 
     The libraries come first, so that their constructors run confined. A library that has died in
     an earlier replay may need its package to be initialised, so it comes after the imports.
@@ -71,20 +141,20 @@ def steps_for(
     libraries = [library for library, _ in replays]
     lazy_paths = _lazily_bound(libraries)
     late_paths = {each.path for each in _left_out(libraries, _unreplayable, seconds)}
-    early: list[tuple[Subject, Step]] = []
-    late: list[tuple[Subject, Step]] = []
+    early: dict[Step, Subject] = {}
+    late: dict[Step, Subject] = {}
     for library, is_global in replays:
-        path, aliases = os.fsencode(library.path), list(map(os.fsencode, aliases_of(library)))
+        path, aliases = os.fsencode(library.path), tuple(map(os.fsencode, aliases_of(library)))
         mode = CONFINED if file_of(library) in reaches_outside else first_mode
-        step = "replay", path, is_global, library.path in lazy_paths, aliases, mode
-        (late if library.path in late_paths else early).append((library, step))
+        step = ReplayLibrary(path, is_global, library.path in lazy_paths, aliases, mode)
+        (late if library.path in late_paths else early)[step] = library
 
     modules: dict[str, None] = {}  # an ordered set
     for library in libraries:
         names = imports.get(library.path, ()) if imports else ()
         if names and _unreplayable.get(names[0], 0) < seconds:
             modules |= {name: None for name in names if name not in imported}
-    return [*early, *[(name, ("reimport", name)) for name in modules], *late]
+    return {**early, **{ReplayImport(name): name for name in modules}, **late}
 
 
 def _lazily_bound(libraries: Sequence[LoadedLibrary]) -> set[str]:
@@ -99,13 +169,13 @@ def _lazily_bound(libraries: Sequence[LoadedLibrary]) -> set[str]:
     return lazy_paths
 
 
-def denied_among(snapshot: HostSnapshot) -> list[LoadedLibrary]:
+def denied_among(host: Host) -> list[LoadedLibrary]:
     """List the libraries whose replay is denied a call, with those that came in with them."""
     denied = []
-    for index, library in enumerate(snapshot.loaded):
+    for index, library in enumerate(host.loaded):
         if reaches_outside.get(file_of(library)):
-            later = {each.path for each in snapshot.loaded[index:]}
-            denied += [each for each in snapshot.with_dependencies([library]) if each.path in later]
+            later = {each.path for each in host.loaded[index:]}
+            denied += [each for each in host.with_dependencies([library]) if each.path in later]
     return [library for library in denied if not loader.is_runtime(library.key)]
 
 
@@ -114,17 +184,15 @@ def aliases_of(library: LoadedLibrary) -> list[str]:
     return [name for name in library.aliases or () if name != library.soname]
 
 
-def split(
-    snapshot: HostSnapshot, seconds: float
-) -> tuple[list[LoadedLibrary], list[LoadedLibrary]]:
-    """Return the libraries that a child can load in `seconds` each, and those that it cannot."""
-    for library in snapshot.loaded:
+def split(host: Host, seconds: float) -> tuple[list[LoadedLibrary], list[LoadedLibrary]]:
+    """Return the libraries that a child can load in `seconds` each, and the others."""
+    for library in host.loaded:
         if library.deleted and library.binary:
             warn(f"{library.path} has changed on disk, so probes use the new file")
-    failures = _unreplayable_after_imports if snapshot.imports else _unreplayable
-    left_out = _left_out(snapshot.loaded, failures, seconds)
-    paths = {library.path for library in left_out}
-    return [library for library in snapshot.loaded if library.path not in paths], left_out
+    failures = _unreplayable_after_imports if host.imports else _unreplayable
+    left_out = _left_out(host.loaded, failures, seconds)
+    absent = {library.path for library in left_out}
+    return [library for library in host.loaded if library.path not in absent], left_out
 
 
 def _left_out(
@@ -151,22 +219,23 @@ def _served_by(libraries: Iterable[LoadedLibrary]) -> set[str]:
     return {key for library in libraries for key in library.served_keys}
 
 
-def give_up_on(victim: Subject, death: ChildDeath, snapshot: HostSnapshot, seconds: float) -> None:
+def give_up_on(subject: Subject, death: ChildDeath, host: Host, seconds: float) -> None:
     """Change the replay, so that what has killed a child does not kill the next.
 
     What hung is left out only by calls that would wait no longer than `seconds` for it.
     """
-    outlasts = seconds if death.status == "timeout" else float("inf")
-    if isinstance(victim, str):
-        _unreplayable[top_package(victim)] = outlasts
-        warn(f"importing {victim} again: the child {death.fate}, so probes only load its libraries")
+    exceeded = seconds if death.status == "timeout" else float("inf")
+    if isinstance(subject, str):
+        _unreplayable[top_package(subject)] = exceeded
+        problem = f"importing {subject} again: the child {death.ending}"
+        warn(f"{problem}, so probes only load its libraries")
         return
-    file = file_of(victim)
+    file = file_of(subject)
     has_failed_before = _unreplayable.get(file, 0) >= seconds
-    _unreplayable[file] = outlasts
-    if snapshot.imports and (has_failed_before or death.status == "timeout"):
-        _unreplayable_after_imports[file] = outlasts
-    message = f"{victim.path} {death.fate} in a second process, so probes leave it out"
+    _unreplayable[file] = exceeded
+    if host.imports and (has_failed_before or death.status == "timeout"):
+        _unreplayable_after_imports[file] = exceeded
+    message = f"{subject.path} {death.ending} in a second process, so probes leave it out"
     if death.status == "timeout":  # the program has had to wait
         warn(message)
     else:  # a sound library may die of being confined
@@ -176,3 +245,30 @@ def give_up_on(victim: Subject, death: ChildDeath, snapshot: HostSnapshot, secon
 def warn(reason: str) -> None:
     """Say, once, why children differ from the host."""
     log.warn_once(f"{reason}; the child no longer mirrors this process exactly")
+
+
+def without_harmful_preloads(variables: dict[str, str]) -> dict[str, str]:
+    """Remove LD_PRELOAD from a child's variables, if its libraries reach outside a process.
+
+    Those libraries run before a child can confine anything. So a watched Python is first started
+    with them. If that Python is stopped, children replay them like the host's other libraries.
+    """
+    others = {name: value for name, value in variables.items() if name != "LD_PRELOAD"}
+    preloads = variables["LD_PRELOAD"]
+    if preloads not in _preloads_reach_outside:
+        child = Child.spawn(others)
+        try:
+            outcome = child.run([StartWatched(encode_variables(variables))], _PRELOAD_SECONDS)
+        finally:
+            child.close()
+        death = outcome.failure  # not a death if there is no filter
+        has_failed = isinstance(death, ChildDeath) and not outcome.output.endswith("started")
+        _preloads_reach_outside[preloads] = has_failed and may_be_stopped(death)
+    return others if _preloads_reach_outside[preloads] else variables
+
+
+def may_be_stopped(failure: object) -> bool:
+    """Say whether a failure looks like the end of a watched child that has reached outside."""
+    if not isinstance(failure, ChildDeath) or failure.status == "timeout":
+        return False
+    return process.was_stopped((failure.signal, failure.exit_code))

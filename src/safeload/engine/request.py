@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any, Literal
 
 from ..base import paths
 from ..base.errors import NotFoundError, ProbeUnavailableError, own_errors_as_unavailable
@@ -13,11 +15,12 @@ from ..base.record import Record
 from ..catalog.search import Target
 from ..system import loader
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from ..base import hints as hints
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Paths = Path | Iterable[Path]
+Names = str | Iterable[str]
+CheckFunction = Callable[[ctypes.CDLL], object]
+Scope = Literal["local", "global"]
+Targets = Path | Iterable[Path] | Mapping[Any, Mapping[str, Any] | None]
 
 DEFAULT_TIMEOUT = 90.0 if sys.platform == "win32" else 30.0  # virus scans are slow
 _LONGEST_TIMEOUT = 1e300  # stands for infinity, which arithmetic on deadlines cannot take
@@ -39,7 +42,7 @@ class Request(Record):
     version: str | None = None
     cuda: int | None = None
     symbols: tuple[str, ...] = ()
-    check: hints.CheckFunction | None = None
+    check: CheckFunction | None = None
     is_global: bool = False
     timeout: float = DEFAULT_TIMEOUT
     is_strict: bool = False
@@ -54,12 +57,12 @@ def require_supported() -> None:
 
 
 def parse(
-    target: hints.Path,
-    search: hints.Paths = (),
+    target: Path,
+    search: Paths = (),
     version: str | None = None,
     cuda: int | None = None,
-    symbols: hints.Names = (),
-    check: hints.CheckFunction | None = None,
+    symbols: Names = (),
+    check: CheckFunction | None = None,
     scope: str = "local",
     timeout: float | None = None,
     strict: bool | None = None,
@@ -83,7 +86,7 @@ def parse(
 
 def parse_many(
     targets: Any,
-    search: hints.Paths = (),
+    search: Paths = (),
     cuda: int | None = None,
     scope: str = "local",
     timeout: float | None = None,
@@ -111,7 +114,7 @@ def _own_requirements(targets: Any, target: object) -> Any:
     return own
 
 
-def _parse_target(target: hints.Path) -> Target:
+def _parse_target(target: Path) -> Target:
     text = paths.tidy(as_text(target, "the target"))
     if not text.strip():
         raise ValueError("the target is empty: give a library's name or path")
@@ -127,7 +130,7 @@ def _parse_target(target: hints.Path) -> Target:
     return Target.for_name(text)
 
 
-def parse_search(search: hints.Paths | None) -> tuple[str, ...]:
+def parse_search(search: Paths | None) -> tuple[str, ...]:
     """Return the absolute folders that `search=` names."""
     if search is None:
         return ()
@@ -148,7 +151,7 @@ def _needing_working_directory(path: str) -> Iterator[None]:
         raise NotFoundError(problem) from None
 
 
-def parse_names(names: hints.Names | None, argument: str) -> tuple[str, ...]:
+def parse_names(names: Names | None, argument: str) -> tuple[str, ...]:
     """Check that an argument is one name, or a list of names."""
     if names is None:
         return ()
@@ -156,6 +159,14 @@ def parse_names(names: hints.Names | None, argument: str) -> tuple[str, ...]:
     if "" in texts:
         raise ValueError(f"one of the {argument} is empty")
     return texts
+
+
+def check_module_name(name: str) -> None:
+    """Raise TypeError or ValueError unless `name` is a module's absolute name."""
+    if not isinstance(name, str):
+        raise TypeError(f"the module's name must be a string, not {name!r}")
+    if not all(name.split(".")) or not name.isprintable():
+        raise ValueError(f"the module's name must be absolute, such as 'a.b', not {name!r}")
 
 
 def parse_cuda(cuda: int | None) -> int | None:
@@ -244,7 +255,7 @@ def _as_list(value: Any, name: str) -> Iterable[Any]:
         raise TypeError(f"{name} must be a string or a list, not {value!r}") from None
 
 
-def as_text(value: hints.Path, name: str) -> str:
+def as_text(value: Path, name: str) -> str:
     """Check that the argument called `name` is text that the system can take."""
     try:
         text = os.fsdecode(value)

@@ -2,39 +2,43 @@
 
 from __future__ import annotations
 
+import ctypes
+
 from .. import catalog
 from ..already_loaded import LoadedLibrary
 from ..base import files
-from ..base.causes import LoadedCopyUnfit, LoadedFileGone, Unmet, Unusable
+from ..base.causes import LoadedCopyUnfit, LoadedFileGone, MissingExports, Unmet, Unusable
 from ..base.results import Candidate
 from ..catalog import search
-from . import requirements
-from .plan import plan_for_loaded
+from ..steps.opening import Open
+from ..system import native
+from .candidates import Candidates, unmet_by_exports, unmet_by_package, unmet_by_release
+from .plan import Plan
+from .request import Request
 from .state import state
-from .trial import Trial
 from .verdict import Verdict
 
 
-def judge_loaded_copies(trial: Trial) -> list[Verdict]:
+def judge_loaded_copies(candidates: Candidates) -> list[Verdict]:
     """Judge each loaded copy of the target, until one passes."""
-    target = trial.request.target
+    target = candidates.request.target
     if target.file:
-        library = trial.snapshot.library_named(target.file.path)
+        library = candidates.context.host.library_named(target.file.path)
         copies = [library] if library else []
     else:
-        copies = sorted(trial.snapshot.copies_of(target), key=_is_private)
+        copies = sorted(candidates.context.host.copies_of(target), key=_is_private)
     verdicts = []
     for copy in copies:
-        verdicts.append(_judge(trial, copy))
+        verdicts.append(_judge(candidates, copy))
         if verdicts[-1].passed:
             break
     return verdicts
 
 
-def judge_if_loaded(trial: Trial, candidate: Candidate) -> Verdict | None:
+def judge_if_loaded(candidates: Candidates, candidate: Candidate) -> Verdict | None:
     """Judge a candidate as a loaded copy, if it is a link to one."""
-    library = trial.snapshot.library_at(candidate.path)
-    return _judge(trial, library) if library else None
+    library = candidates.context.host.library_at(candidate.path)
+    return _judge(candidates, library) if library else None
 
 
 def bars_other_copies(verdict: Verdict) -> bool:
@@ -47,12 +51,12 @@ def _is_private(library: LoadedLibrary) -> bool:
     return catalog.is_private(library.soname or library.path)
 
 
-def _judge(trial: Trial, library: LoadedLibrary) -> Verdict:
-    is_planned = library in trial.snapshot.planned
-    found_via = _how_search_finds(trial, library) if is_planned else "loaded"
+def _judge(candidates: Candidates, library: LoadedLibrary) -> Verdict:
+    is_planned = library in candidates.context.host.planned
+    found_via = _how_search_finds(candidates, library) if is_planned else "loaded"
     candidate = Candidate(library.path, found_via)
     try:
-        verdict = _check(trial, candidate, library, is_planned)
+        verdict = _check(candidates, candidate, library, is_planned)
     except Unusable as error:
         verdict = Verdict(candidate, error.cause)
     if isinstance(verdict.cause, Unmet):
@@ -60,16 +64,18 @@ def _judge(trial: Trial, library: LoadedLibrary) -> Verdict:
     return verdict._replace(loaded_copy=library)
 
 
-def _check(trial: Trial, candidate: Candidate, library: LoadedLibrary, is_planned: bool) -> Verdict:
+def _check(
+    candidates: Candidates, candidate: Candidate, library: LoadedLibrary, is_planned: bool
+) -> Verdict:
     """Test a loaded copy against the request. A child is started only if one is needed."""
-    request, binary = trial.request, library.intact
+    request, binary = candidates.request, library.intact
     version, cuda = state.releases.get(library.identity, (None, None))
     if binary is None:
         if request.check:
             return Verdict(candidate, LoadedFileGone(), culprit=library)
         # Widening the scope runs no code, so it need not wait for a probe that cannot be made.
-        unmet = requirements.unmet_by_release(request, version, cuda)
-        unmet = unmet or requirements.unmet_in_memory(request, library)
+        unmet = unmet_by_release(request, version, cuda)
+        unmet = unmet or _unmet_in_memory(request, library)
         return Verdict(candidate, unmet, version=version, cuda=cuda)
 
     entry = request.target.entry or catalog.by_file_name(library.key)
@@ -79,19 +85,40 @@ def _check(trial: Trial, candidate: Candidate, library: LoadedLibrary, is_planne
     can_be_asked = entry and entry.version_call and library.identity not in state.releases
     widens_scope = request.is_global and not library.is_global
     if is_planned or request.check or widens_scope or (lacks_an_answer and can_be_asked):
-        unmet = requirements.unmet_by_package(request, binary)
+        unmet = unmet_by_package(request, binary)
         if unmet:
             return Verdict(candidate, unmet)
-        return trial.probe(plan_for_loaded(candidate, request.is_global))
+        return candidates.probe(Plan(candidate, (Open.for_path(library.path, request.is_global),)))
 
-    unmet = requirements.unmet_by_release(request, version, cuda)
-    unmet = unmet or requirements.unmet_by_exports(request, binary, entry)
+    unmet = unmet_by_release(request, version, cuda)
+    unmet = unmet or unmet_by_exports(request, binary, entry)
     return Verdict(candidate, unmet, version=version, cuda=cuda)
 
 
-def _how_search_finds(trial: Trial, library: LoadedLibrary) -> str:
+def _how_search_finds(candidates: Candidates, library: LoadedLibrary) -> str:
     """Return the `found_via` of a file that an earlier member's plan brings in."""
-    for found in search.in_search_order(trial.request.target, trial.request.search):
+    for found in search.in_search_order(candidates.request.target, candidates.request.search):
         if files.identity(found.path) == library.identity:
             return found.found_via
     return "path"
+
+
+def _unmet_in_memory(request: Request, library: LoadedLibrary) -> Unmet | None:
+    """Check the requested symbols of a loaded library whose file is gone.
+
+    Only the system loader can still tell, and it also counts the library's dependencies.
+    """
+    if not request.symbols:
+        return None
+    handle = native.pin(library.loaded_as, False)
+    in_memory = native.as_cdll(library.loaded_as, handle) if handle else None
+    missing = [name for name in request.symbols if not (in_memory and _has(in_memory, name))]
+    return MissingExports(tuple(missing)) if missing else None
+
+
+def _has(library: ctypes.CDLL, symbol: str) -> bool:
+    try:
+        library[symbol]  # `hasattr` would also find ctypes' own attributes
+    except AttributeError:
+        return False
+    return True

@@ -1,182 +1,260 @@
-"""Searches, plans and probes for one request."""
+"""`try_plan`: decides where a plan is tried, and whose verdict counts.
+
+A spawned child that mirrors the host always goes first. That child lacks what the host has called
+since it loaded its libraries, what confinement has denied those, and any library that could not be
+replayed. Where that may have decided the result, a second opinion has the last word.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import os
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
-from .. import catalog
-from ..base.causes import MissingDependency, SonameTaken, Unusable
+from ..base.causes import CheckFailed, ChildDeath, ImportRaised, UnreplayableLibrary
 from ..base.errors import ProbeUnavailableError
 from ..base.record import Record
-from ..base.results import Candidate
-from ..catalog import search
-from ..system import headers, loader, refusals
+from ..parent import was_killed
+from ..steps import REIMPORT_VARIABLE
+from ..steps.importing import ReplayImport
+from ..system import FREE, WATCHED, headers, loader
 from ..system.binary import Binary
-from . import requirements
-from .checks import callers_checks, health_checks
-from .dependencies import DependencyFinder
-from .exits import check_exit
-from .host import HostSnapshot
-from .mirror import Mirror
-from .plan import Plan, make_plan, read_library
-from .probe import probe
-from .request import Request
+from . import outcomes, planner
+from .gaps import needed_by
+from .host import Host
+from .mirror import MAX_SIGKILL_ATTEMPTS, MIN_EXIT_SECONDS, Mirror
+from .plan import Plan
+from .replay import File, file_of
 from .verdict import Verdict
 
-_MAX_SKIPPED_PRELOADS = 3
+if sys.platform != "win32":
+    from .linux_fork import try_in_fork
+
+MAX_EXIT_SECONDS = 5  # PyTorch's libraries take 0.3 s
+# A fork lacks the host's threads, and a sound library may wait for one of those for ever. This
+# limits the wait when the spawned child has given, or can give, a verdict that is probably right.
+_BRIEF_FORK_SECONDS = 3
+
+# Sets of the host's libraries whose destructors crash, hang or reach outside a watched child.
+_unclean_hosts: list[frozenset[File]] = []
 
 
-class Trial(Record):
-    """One request, and everything that its candidates are tried against."""
+class Context(Record):
+    """What a plan is tried against: a host, the mirror that runs the child, and a timeout."""
 
-    request: Request
-    snapshot: HostSnapshot
+    host: Host
     mirror: Mirror
-    ruled_out: Mapping[str, Verdict]  # files that must not be used, by path, and why
-    majors: Collection[int] = ()  # the CUDA majors to prefer, if not those that are loaded
-    checks_exit: bool = True  # have the child exit after a pass, unless the mirror keeps it
-    in_any_package: bool = False  # take a missing dependency from any installed package
+    timeout: float
 
-    def start_child(self) -> None:
-        """Let the child start up while the host searches and plans."""
-        # If no child can be had, the probe says so. The files alone may yet give a verdict.
-        with suppress(ProbeUnavailableError):
-            self.mirror.start(self.snapshot, runs_python=self.request.check is not None)
 
-    def search(self, already_judged: Sequence[Verdict]) -> Iterator[Candidate]:
-        """Yield the candidates best first, except loaded copies that already have a verdict."""
-        request = self.request
-        majors: Collection[int] = ()
-        if request.cuda:
-            majors = [request.cuda]
-        elif request.target.entry:
-            majors = self.majors or self.snapshot.cuda_majors()
-        judged = [verdict.loaded_copy for verdict in already_judged]
-        for candidate in search.best_first(request.target, request.search, majors):
-            if not judged or self.snapshot.library_at(candidate.path) not in judged:
-                yield candidate
+def try_plan(plan: Plan, context: Context, mode: str | None = None) -> Verdict:
+    """Carry out a plan in a process that is like the host. `mode` replaces the mirror's own."""
+    verdict = _try_in_child(plan, context, mode or context.mirror.mode)
+    if verdict is None:
+        return _try_unwatched(plan, context)
+    if verdict.passed:
+        return _confirm_pass(verdict, plan, context)
+    return _reconsider_failure(verdict, plan, context)
 
-    def plan(
-        self, candidate: Candidate, avoided: Collection[str] = (), preloads_all: bool = False
-    ) -> Plan | Verdict:
-        """Return a candidate's plan, or its failure if the files alone rule the candidate out."""
-        if candidate.path in self.ruled_out:
-            return self.ruled_out[candidate.path]
-        request = self.request
-        try:
-            binary = read_library(candidate.path)
-            verdict = self._soname_conflict(candidate, binary)
-            if verdict:
-                return verdict
-            unmet = requirements.unmet_by_package(request, binary)
-            if unmet:
-                return Verdict(candidate, unmet)
-            unwanted = frozenset([*self.ruled_out, *avoided])
-            finder = DependencyFinder(request.search, unwanted, self.in_any_package, preloads_all)
-            plan = make_plan(candidate, request.is_global, self.snapshot, finder)
-            return self._static_conflict(plan) or plan
-        except Unusable as error:
-            return Verdict(candidate, error.cause)
 
-    def probe(self, plan: Plan) -> Verdict:
-        """Probe a plan. If a preloaded dependency fails, try plans that do without that file."""
-        candidate = plan.candidate
-        first = verdict = self._probe_once(plan)
-        if _loader_missed_a_file(verdict, plan):  # as does Nix's, which ignores the system's cache
-            other_plan = self.plan(candidate, preloads_all=True)
-            verdict = self._probe_once(other_plan) if isinstance(other_plan, Plan) else verdict
-            if verdict.passed:
-                return verdict
-        # A dependency that the plan chose must not hide a better copy, or the loader's own choice.
-        avoided: list[str] = []
-        while len(avoided) < _MAX_SKIPPED_PRELOADS:
-            if verdict.failed_file is None or verdict.failed_file in (candidate.path, *avoided):
-                break
-            avoided.append(verdict.failed_file)
-            other_plan = self.plan(candidate, avoided)
-            if isinstance(other_plan, Verdict):
-                break
-            verdict = self._probe_once(other_plan)
-            if verdict.passed:
-                return verdict._replace(skipped_preload=avoided[0])
-        return first
-
-    def retry_with_packages(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
-        """Try again each candidate that lacks a dependency which some installed package has."""
-        trial, results = self._replace(in_any_package=True), list(verdicts)
-        for index, failure in enumerate(verdicts):
-            if not isinstance(failure.cause, MissingDependency):
-                continue
-            plan = trial.plan(failure.candidate)
-            if isinstance(plan, Plan) and any(
-                name == failure.cause.name for _, name in plan.missing
-            ):
-                continue
-            results[index] = trial.probe(plan) if isinstance(plan, Plan) else plan
-            if results[index].passed:
-                results.append(results.pop(index))  # a pass always comes last
-                break
-        return results
-
-    def _soname_conflict(self, candidate: Candidate, binary: Binary) -> Verdict | None:
-        entry = catalog.entry_of(binary)
-        if not (binary.soname and entry and entry.is_coupled):
-            return None
-        other_copy = self.snapshot.by_key.get(loader.name_key(binary.soname))
-        if other_copy and self.request.target.entry in (None, entry):
-            return Verdict(candidate, SonameTaken(binary.soname), other_copy)
+def _try_in_child(plan: Plan, context: Context, mode: str) -> Verdict | None:
+    """Try a plan in the mirror. Return None if the plan can be tried only in the mode FREE."""
+    host, mirror = context.host, context.mirror
+    outcome = mirror.run(host, plan.steps, context.timeout, mode)
+    if outcome is None:
         return None
+    verdict, gaps = outcomes.verdict_on(outcome, plan, host), mirror.gaps
+    if verdict.is_crash and verdict.refusal:  # Windows has caught the crash, and the child lives
+        mirror.retire_child()
+    if not gaps.has_any:
+        return verdict
 
-    def _static_conflict(self, plan: Plan) -> Verdict | None:
-        """Find a binding that cannot work, although a child might survive making it."""
-        conflict = next(catalog.binding_conflicts(plan.bindings, self.snapshot.importer_of), None)
-        if conflict:
-            from . import blame
+    tried, files = verdict.plan or plan, _files_of(verdict, context)
+    lacking = gaps.lacking_for(tried.candidate.path, files)
+    if lacking:  # then the child's result says nothing about the host
+        mirror.retire_child()
+        return Verdict(tried.candidate, UnreplayableLibrary(), lacking)
+    if verdict.passed and gaps.has_replaced_dependency(files):
+        mirror.retire_child()  # the next replay counts these files as dependents too
+        return verdict._replace(hazards=(*verdict.hazards, "replaced-dependency"))
+    return verdict
 
-            return blame.for_broken_rule(conflict, plan, self.snapshot)
-        undefined = refusals.predict(plan.bindings)
-        if undefined:
-            from . import blame
 
-            return blame.for_undefined_symbol(undefined, plan, self.snapshot)
+def _files_of(verdict: Verdict, context: Context) -> Sequence[Binary]:
+    """List the files that a verdict's plan brings in. After a pass, the child has named them."""
+    assert verdict.plan is not None
+    if verdict.passed and not verdict.plan.files:
+        return list(filter(None, map(headers.try_read, verdict.added)))
+    return planner.files_of(verdict.plan, context.host)
+
+
+def _try_unwatched(plan: Plan, context: Context) -> Verdict:
+    """Decide on a plan that has reached outside a watched child, or that cannot be watched.
+
+    A free child is the usual way. But a free child would run the constructor of a library that the
+    replay left out, if the candidate opened that library. And a replayed library that the candidate
+    calls might open its log a second time. In a fork, both libraries are as they are in the host.
+    """
+    gaps = context.mirror.gaps
+    lacking = gaps.lacking_for(plan.candidate.path, planner.files_of(plan, context.host))
+    if gaps.loadable and context.mirror.can_watch and not plan.opens:
+        lacking = gaps.loadable[0]  # nothing tells which files an import will open
+    if lacking:
+        unproven = Verdict(plan.candidate, UnreplayableLibrary(), lacking)
+        return _second_opinion(plan, context) or unproven
+
+    if gaps.loadable:
+        if second := _ask_fork(plan, context, context.timeout):
+            return second
+    elif _needs_host_library(plan, context):
+        second = _ask_fork(plan, context, _BRIEF_FORK_SECONDS)
+        if second and second.passed:
+            return second
+    return try_plan(plan, context, FREE)
+
+
+def _confirm_pass(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
+    """Repeat the opens in a fork, if they may use a library that was confined or left out."""
+    mirror = context.mirror
+    if not mirror.gaps.has_altered or not plan.opens:
+        return verdict
+    files = _files_of(verdict, context)
+    if not files or not mirror.gaps.may_affect(files):
+        return verdict
+    mirror.gaps.add_affected(files)
+    # A child that is kept has touched nothing. Any other could fail its exit through the same gap.
+    only_opens = plan._replace(checks=(), setups=())
+    second = _ask_fork(only_opens, context, _BRIEF_FORK_SECONDS, mirror.keeps_child)
+    if second is None:
+        return verdict
+    if second.passed:
+        return verdict._replace(hazards=tuple(dict.fromkeys(second.hazards + verdict.hazards)))
+    mirror.end_child()
+    return second
+
+
+def _reconsider_failure(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
+    """Return the second opinion on a failure that may come from what the child lacks.
+
+    If the child could not judge the plan at all, any second opinion counts. Otherwise only a pass
+    does. The table in docs/child.md has the cases.
+    """
+    cause, gaps = verdict.cause, context.mirror.gaps
+    if verdict.is_unproven and not isinstance(cause, ImportRaised):
+        return _second_opinion(plan, context) or verdict
+
+    second = None
+    if isinstance(cause, ChildDeath) and cause.status == "timeout":
+        if _needs_host_library(plan, context):
+            second = _ask_fork(plan, context, _BRIEF_FORK_SECONDS)
+    elif verdict.is_crash:
+        second = _second_opinion(plan, context)
+        if second and second.passed and sys.platform != "win32":
+            # The crash may have left a lock file that made the library skip its work. The fork's
+            # destructors have removed that file, so a second fork meets what the host would.
+            second = _ask_fork(plan, context, context.timeout)
+    elif isinstance(cause, CheckFailed) and gaps.has_altered:
+        files = plan.files or list(filter(None, [headers.try_read(plan.candidate.path)]))
+        if gaps.may_affect(files):
+            second = _ask_fork(plan, context, context.timeout)
+    return second if second and second.passed else verdict
+
+
+def _needs_host_library(plan: Plan, context: Context) -> bool:
+    """Say whether a plan's files need a library of the host's, other than the runtimes."""
+    host = context.host
+    names = needed_by(planner.files_of(plan, host))
+    return any(name in host.by_key and not loader.is_runtime(name) for name in names)
+
+
+def _second_opinion(plan: Plan, context: Context) -> Verdict | None:
+    if sys.platform == "win32":
+        return _ask_child_with_imports(plan, context)
+    return _ask_fork(plan, context, context.timeout)
+
+
+def _ask_fork(
+    plan: Plan, context: Context, seconds: float, keeps_child: bool = False
+) -> Verdict | None:
+    """Return a fork's verdict. None if there is none, or if the host is not this process."""
+    host, mirror = context.host, context.mirror
+    if sys.platform != "win32" and host.is_this_process and mirror.mode == WATCHED:
+        if not keeps_child:
+            mirror.end_child()  # it may hold a lock
+        with suppress(OSError, ProbeUnavailableError):
+            return try_in_fork(plan, host, min(seconds, context.timeout), mirror.is_cancelled)
+    return None
+
+
+def _ask_child_with_imports(plan: Plan, context: Context) -> Verdict | None:
+    """Return the verdict of a child that has replayed the host's imports too."""
+    if not context.host.is_this_process or context.host.imports is not None:
         return None
-
-    def _probe_once(self, plan: Plan) -> Verdict:
-        request = self.request
-        try:
-            binary = headers.read(plan.candidate.path)
-            entry = request.target.entry or catalog.entry_of(binary)
-            version, cuda = catalog.packaged_version(binary, entry), catalog.cuda_of(binary)
-            vendors_checks = health_checks(binary, entry, plan)
-            checks = [*vendors_checks, *callers_checks(request, binary)]
-
-            verdict = probe(self.mirror, self.snapshot, plan, checks, request.timeout)
-            if not verdict.passed:
-                return verdict
-
-            match verdict.answers[: len(vendors_checks)]:
-                case [[str() | None as reported_version, int() | None as reported_cuda]]:
-                    version, cuda = version or reported_version, cuda or reported_cuda
-            version = version or catalog.version_of(binary, entry)
-            unmet = requirements.unmet_by_exports(request, binary, entry)
-            unmet = unmet or requirements.unmet_by_release(request, version, cuda)
-        except Unusable as error:  # the symbol tables are read only now
-            return Verdict(plan.candidate, error.cause)
-        if unmet:
-            return Verdict(plan.candidate, unmet, output=verdict.output)
-        return self._weigh_hazards(verdict._replace(version=version, cuda=cuda), plan)
-
-    def _weigh_hazards(self, verdict: Verdict, plan: Plan) -> Verdict:
-        """Complete a pass's hazards by having its child exit. A strict request allows none."""
-        if self.checks_exit and plan.files and not self.mirror.keeps_child:
-            verdict = check_exit(verdict, self.mirror, self.snapshot, self.request.timeout)
-        return verdict.under_strict() if self.request.is_strict else verdict
+    host = context.host.with_imports()
+    # A package may load its plug-in while it is being imported. If that load is a call of
+    # safeload's, the child repeats the call, and must not import the package yet again.
+    unfinished = [] if REIMPORT_VARIABLE in os.environ else host.unfinished_imports()
+    if not host.imports and not unfinished:
+        return None
+    plan = plan._replace(setups=(*map(ReplayImport, unfinished), *plan.setups))
+    with suppress(ProbeUnavailableError):
+        return _try_in_child(plan, context._replace(host=host), FREE)
+    return None
 
 
-def _loader_missed_a_file(verdict: Verdict, plan: Plan) -> bool:
-    """Say whether the system loader did not find a dependency that the plan left to it."""
-    cause = verdict.cause
-    if not isinstance(cause, MissingDependency):
-        return False
-    return any(provider.soname == cause.name for provider in plan.files)
+# The hazard `fails-at-exit`: with a library loaded, a normal exit crashes or hangs
+
+
+def exit_failure(context: Context) -> ChildDeath | None:
+    """Have the mirror's child exit, and return how that failed.
+
+    A watched child runs every destructor, unless the host's are known to fail.
+    Any other child runs only the destructors of its new libraries.
+    """
+    seconds = min(max(context.timeout, MIN_EXIT_SECONDS), MAX_EXIT_SECONDS)
+    return context.mirror.exit_child(seconds, runs_all_destructors=not _is_unclean(context.host))
+
+
+def check_exit(verdict: Verdict, context: Context) -> Verdict:
+    """End the child in which a candidate has passed. Add the hazard if the candidate has it.
+
+    A first failure proves little. The child may have been killed, or changed by a check that the
+    host will not run. A destructor may have been stopped for reaching outside the child, and that
+    destructor may be one of the host's. So the exit is repeated without the candidate, and then
+    with the candidate.
+    """
+    assert verdict.plan is not None
+    if not exit_failure(context):
+        return verdict
+
+    host, plan = context.host, verdict.plan._replace(checks=(), setups=())
+    if context.mirror.can_watch and not _is_unclean(host):
+        _, failure = _try_and_exit(Plan(verdict.candidate), WATCHED, context)
+        if failure:
+            _unclean_hosts.append(frozenset(map(file_of, host.libraries)))
+
+    again, failure = _try_and_exit(plan, WATCHED, context)
+    if again.passed and failure and failure.is_stopped:
+        again, failure = _try_and_exit(plan, FREE, context)
+    if not again.passed:  # the failed exit has left a file that makes the candidate fail
+        return again
+    if failure:
+        with_candidate = host.after(plan._replace(files=planner.files_of(plan, host)))
+        _unclean_hosts.append(frozenset(map(file_of, with_candidate.libraries)))
+        return verdict._replace(hazards=("fails-at-exit", *verdict.hazards))
+    return verdict
+
+
+def _try_and_exit(plan: Plan, mode: str, context: Context) -> tuple[Verdict, ChildDeath | None]:
+    """Try a plan in a new child. Return the verdict, and how that child's exit failed."""
+    for _ in range(MAX_SIGKILL_ATTEMPTS):
+        verdict = try_plan(plan, context, mode)
+        failure = exit_failure(context)
+        if not was_killed(failure):
+            break
+    return verdict, failure
+
+
+def _is_unclean(host: Host) -> bool:
+    return any(unclean <= set(map(file_of, host.libraries)) for unclean in _unclean_hosts)

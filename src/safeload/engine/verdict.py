@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from ..already_loaded import LoadedLibrary
-from ..base.causes import Cause, Hazardous, Interference, StepError, Unproven
+from ..base.causes import (
+    BadFile,
+    Cause,
+    ChildDeath,
+    Hazardous,
+    Interference,
+    StartupException,
+    StepError,
+    Unproven,
+)
 from ..base.record import Record
 from ..base.results import Candidate
+from ..steps import Reply
+from ..steps.importing import Imported, NativeLoad
 from .plan import Plan
+
+AnyReply = TypeVar("AnyReply", bound=Reply)
 
 
 class Verdict(Record):
@@ -19,20 +33,20 @@ class Verdict(Record):
     culprit: LoadedLibrary | None = None  # the loaded library that is to blame
 
     # From a child
-    plan: Plan | None = None  # the plan that passed
-    answers: tuple[object, ...] = ()  # the value of each check
+    plan: Plan | None = None  # the plan that was tried, or that of an import's failed load
+    replies: Sequence[Reply] = ()  # to the plan's own steps
+    events: Sequence[Reply] = ()  # what the child reported while it imported a module
     output: str = ""
     hazards: tuple[str, ...] = ()
-    failed_file: str | None = None  # the file of the plan that did not open, unless it hung
-    suspects: tuple[str, ...] = ()  # the dependencies that came with an open that crashed
-    refusal: StepError | None = None  # the system loader's error, if it refused `failed_file`
     added: tuple[str, ...] = ()  # the files that the plan's opens brought in
-    events: Sequence[object] = ()  # what the child reported while it imported a module
+    failed_file: str | None = None  # the file of the plan that did not open, unless it hung
+    refusal: StepError | None = None  # the system loader's error, if it refused `failed_file`
+    failed_load: NativeLoad | None = None  # the load that ended an import
 
     # From the load
     version: str | None = None
     cuda: int | None = None
-    loaded_copy: LoadedLibrary | None = None  # set if the snapshot already has the candidate
+    loaded_copy: LoadedLibrary | None = None  # set if the host already has the candidate
     skipped_preload: str | None = None  # a dependency that failed, before another plan passed
 
     @property
@@ -51,6 +65,27 @@ class Verdict(Record):
         return isinstance(self.cause, Unproven)
 
     @property
+    def is_crash(self) -> bool:
+        """Whether the candidate crashed, exited or hung."""
+        return isinstance(self.symptom, ChildDeath | StartupException)
+
+    @property
+    def is_dangerous(self) -> bool:
+        """Whether the load could harm the host. Any other failure is a plain refusal."""
+        is_damaged = isinstance(self.symptom, BadFile) and self.symptom.defect == "damaged"
+        return self.is_crash or is_damaged
+
+    @property
+    def exception(self) -> str | None:
+        """The exception in which a child's import ended. It may have the package's own advice."""
+        imported = self.reply(Imported)
+        return imported.exception if imported else None
+
+    def reply(self, reply_type: type[AnyReply]) -> AnyReply | None:
+        """Return the first reply of a type."""
+        return next((each for each in self.replies if isinstance(each, reply_type)), None)
+
+    @property
     def reused_copy(self) -> LoadedLibrary | None:
         """The candidate as the host has it, unless only an earlier member's plan brings it in."""
         return self.loaded_copy if self.candidate.found_via == "loaded" else None
@@ -58,7 +93,7 @@ class Verdict(Record):
     def under_strict(self) -> Verdict:
         """Return the verdict for a strict caller, to whom a hazard is a failure."""
         if self.passed and self.hazards:
-            return self._replace(cause=Hazardous(self.hazards), plan=None)
+            return self._replace(cause=Hazardous(self.hazards))
         return self
 
 

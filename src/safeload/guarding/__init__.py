@@ -1,7 +1,8 @@
 """The guard: every native load that Python code makes is first made in a child.
 
-`policy` has the active guards, `screening` what happens at each load, and `shared_mirror` the
-child. `launch` starts a program under the guard. None of those is imported before a guard starts.
+`guard` has the active guards, and what happens at each load. `reporting` words the result.
+`imports` is `import_module`. `launch` and `startup/` start a program under the guard.
+None of those is imported before a guard starts.
 """
 
 from __future__ import annotations

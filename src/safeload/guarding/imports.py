@@ -1,90 +1,80 @@
-"""Imports a module in a mirrored child, and then in the host under the guard."""
+"""`import_module`: imports a module in a mirror, and then in the host under the guard."""
 
 from __future__ import annotations
 
 import importlib
 import sys
+import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from types import ModuleType
 
-from ..advice import attempts_for
 from ..advice.errors import trail
+from ..advice.report import CallLog, attempts_for
 from ..base.causes import ImportRaised
 from ..base.errors import ProbeUnavailableError, UnsafeImportError, own_errors_as_unavailable
+from ..base.modules import find_spec
 from ..base.text import printable
-from ..engine import openings
-from ..engine.host import HostSnapshot
-from ..engine.import_trial import ImportTrial, check_name
-from ..engine.log import CallLog
-from ..engine.mirror import Mirror
-from ..engine.record import ImportRecord
-from ..engine.state import state
+from ..engine import outcomes, request
+from ..engine.diagnose import diagnose
+from ..engine.host import Host
+from ..engine.plan import Plan
+from ..engine.pool import Pool
+from ..engine.trial import Context, try_plan
 from ..engine.verdict import Verdict
-from . import policy
-from .rehearsal import Rehearsal
-from .screening import Policy
+from ..steps.importing import loads_in
+from . import guard
+from .guard import Policy, VerifiedLoads
 
 
-def guarded_import(
-    name: str, mirror: AbstractContextManager[Mirror], strict: bool | None, timeout: float | None
-) -> ModuleType:
+def guarded_import(name: str, pool: Pool, strict: bool | None, timeout: float | None) -> ModuleType:
     """Import a module, unless that fails in a child in a way that would harm the host."""
-    check_name(name)
-    settled = policy.resolve(strict, timeout)
+    request.check_module_name(name)
+    policy = guard.resolve(strict, timeout)._replace(thread=threading.get_ident())
     if name in sys.modules:
         return importlib.import_module(name)
 
-    log, trial, commit_count = CallLog(), ImportTrial(name), state.commit_count
-    with log.if_no_verdict([name]):
-        openings.await_others()
-        snapshot = HostSnapshot.take().with_imports()
-        with mirror as entered:
-            verdict = trial.probe(entered, snapshot, settled.timeout)
-            if not (verdict.passed and entered.keeps_child):
-                entered.end_child()
-
-        if isinstance(verdict.cause, ImportRaised):
-            if verdict.cause.is_absent and trial.is_found:
-                reason = "only this process can find it, and it has no file"
-                raise ProbeUnavailableError(f"no verdict on importing {name}: {reason}")
-        elif verdict.is_unproven:
-            raise ProbeUnavailableError(f"no verdict on importing {name}\n{trail([verdict])}")
-        elif not verdict.passed:
-            verdict = trial.find_culprit(verdict, snapshot, settled.timeout)
+    log, plan = CallLog(), Plan.for_import(name)
+    with log.if_no_verdict([name]), pool.borrow() as mirror:
+        context = Context(Host.this_process().with_imports(), mirror, policy.timeout)
+        verdict = try_plan(plan, context)
+        if not verdict.passed:
+            mirror.end_child()
+            verdict = _settle_failure(verdict, name, plan, context)
+        # A child that imports does not look for hazards, and asks no fork about a load that passed.
+        must_probe_each_load = policy.is_strict or mirror.gaps.has_altered
 
     if isinstance(verdict.cause, ImportRaised):
         with own_errors_as_unavailable():
-            swallowed = trial.swallowed_failures(verdict, snapshot)
-        return _import_unproven(name, settled, swallowed)
+            swallowed = outcomes.swallowed_failures(verdict, plan, context.host)
+        return _import_unproven(name, policy, swallowed)
     with own_errors_as_unavailable():
         log.verdicts(name, [verdict], is_loaded=False)
         if not verdict.passed:
-            raise _unsafe(name, [verdict], exception_of(verdict))
-    # A child that imports does not look for hazards, and asks no fork about a load that passed.
-    must_probe_each_load = settled.is_strict or entered.gaps.has_altered
-    rehearsal = None if must_probe_each_load else _rehearsal(verdict, commit_count)
-    with policy.guard_thread(settled, rehearsal):
+            raise _unsafe(name, [verdict], verdict.exception)
+    if not must_probe_each_load:
+        loads = loads_in(verdict.events).values()
+        policy = policy._replace(verified=VerifiedLoads(loads, context.host))
+    with guard.start(policy):
         return importlib.import_module(name)
 
 
-def exception_of(verdict: Verdict) -> str | None:
-    """Return the exception in which a child's import ended. It may have the package's advice."""
-    match verdict.answers:
-        case [[_, _, bytes(text), _]] if text:
-            return text.decode(errors="replace")
-    return None
+def _settle_failure(verdict: Verdict, name: str, plan: Plan, context: Context) -> Verdict:
+    """Raise if the child's failure is no verdict. Diagnose any but an ordinary exception."""
+    if isinstance(verdict.cause, ImportRaised):
+        top = name.partition(".")[0]
+        if verdict.cause.is_absent and (top in sys.modules or find_spec(top)):
+            reason = "only this process can find it, and it has no file"
+            raise ProbeUnavailableError(f"no verdict on importing {name}: {reason}")
+        return verdict
+    if verdict.is_unproven:
+        raise ProbeUnavailableError(f"no verdict on importing {name}\n{trail([verdict])}")
+    return diagnose(verdict, plan, context)
 
 
-def _rehearsal(verdict: Verdict, commit_count: int) -> Rehearsal:
-    loads = ImportRecord.read(verdict.events).loads.values()
-    return Rehearsal({load.call.arguments: load.added or () for load in loads}, commit_count)
-
-
-def _import_unproven(name: str, settled: Policy, swallowed: Sequence[Verdict]) -> ModuleType:
+def _import_unproven(name: str, policy: Policy, swallowed: Sequence[Verdict]) -> ModuleType:
     """Import a module that raised an ordinary exception in the child, and may do so here."""
     try:
-        with policy.guard_thread(settled, None):
+        with guard.start(policy):
             return importlib.import_module(name)
     except Exception as error:
         # The import system's own errors have a name. A package's "no backend was found" has none.

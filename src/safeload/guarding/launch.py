@@ -12,24 +12,30 @@ import sys
 from collections.abc import Collection
 from importlib.machinery import PathFinder
 
-from ..steps.protocol import RUN_VARIABLE
+import msgpack
+
+from ..steps import RUN_VARIABLE
 from ..system import loader
-from . import policy
+from . import guard
 
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
 def guarded_environment(strict: bool | None, timeout: float | None) -> dict[str, str]:
     """Return this process's variables, and those that turn the guard on."""
-    settled = policy.resolve(strict, timeout)
-    if os.pathsep in _STARTUP_FOLDER:
-        raise ValueError(f"PYTHONPATH cannot name {_STARTUP_FOLDER}: install safeload elsewhere")
+    settled = guard.resolve(strict, timeout)
+    # Before `site` has run, msgpack is not on the module path.
+    msgpack_site = os.path.dirname(os.path.dirname(os.path.abspath(msgpack.__file__)))
+    for folder in (_STARTUP_FOLDER, msgpack_site):
+        if os.pathsep in folder:
+            raise ValueError(f"PYTHONPATH cannot name {folder}: install safeload elsewhere")
+    settings = f"{settled.is_strict:d},{settled.timeout!r}", msgpack_site, sys.executable
     inherited = os.environ.get("PYTHONPATH")
     entries = inherited.split(os.pathsep) if inherited else []
     entries = [_STARTUP_FOLDER, *[entry for entry in entries if entry != _STARTUP_FOLDER]]
     variables = os.environ | {
         "PYTHONPATH": os.pathsep.join(entries),
-        RUN_VARIABLE: f"{settled.is_strict:d},{settled.timeout!r},{sys.executable}",
+        RUN_VARIABLE: os.pathsep.join(settings),
     }
     # In the C locale, Python sets LC_CTYPE as it starts (PEP 538).
     variables.pop("LC_CTYPE", None)
@@ -40,8 +46,8 @@ def guarded_environment(strict: bool | None, timeout: float | None) -> dict[str,
 
 def start_guard(modules_before: Collection[str]) -> None:
     """Turn the guard on in a Python that is starting, and had `modules_before` without safeload."""
-    strict, timeout, _python = os.environ[RUN_VARIABLE].split(",", 2)
-    policy.guard_process(policy.resolve(strict == "1", float(timeout)))
+    strict, timeout = os.environ[RUN_VARIABLE].partition(os.pathsep)[0].split(",")
+    guard.start(guard.resolve(strict == "1", float(timeout)))
     _forget_shadowed_modules(sys.modules.keys() - modules_before)
 
 

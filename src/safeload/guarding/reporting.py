@@ -8,16 +8,14 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from ..advice import attempts_for
+from ..advice.report import CallLog, attempts_for
 from ..base import log
 from ..base.causes import BadFile, ChildDeath, Hazardous
 from ..base.errors import LoadError, ProbeUnavailableError, SafeloadError, UnsafeImportError
 from ..base.results import Attempt
 from ..base.text import printable
-from ..engine import native_calls
-from ..engine.log import CallLog
 from ..engine.verdict import Verdict
-from ..steps.hooks import Call
+from ..steps.opening import Open
 
 # AttributeError comes from a module that the program has shadowed.
 _FORMATTING_ERRORS = (ImportError, AttributeError, OSError)
@@ -28,9 +26,9 @@ _reasons_warned_of: set[str] = set()
 class CallReport:
     """Reports on one call. A program makes hundreds, so the everyday ones are logged at DEBUG."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Open) -> None:
         self._call = call
-        self._target = call.module or call.name
+        self._target = call.module or call.path
         self._log = CallLog(routine=log.DEBUG, failure=log.DEBUG)
 
     def passed(self, verdict: Verdict) -> None:
@@ -46,7 +44,7 @@ class CallReport:
 
     def blocked(self, verdict: Verdict) -> SafeloadError:
         """Log a call that must not go ahead, and return the error to raise in its place."""
-        is_harmful = native_calls.is_dangerous(verdict) or isinstance(verdict.cause, Hazardous)
+        is_harmful = verdict.is_dangerous or isinstance(verdict.cause, Hazardous)
         if is_harmful:
             self._log.failure = log.ERROR  # callers often swallow the exception
         self._write(verdict)
@@ -63,7 +61,7 @@ class CallReport:
         error: SafeloadError
         if module:
             error = UnsafeImportError(text, attempts, module)
-            error.path = self._call.name
+            error.path = self._call.path
         else:
             error = LoadError(text, attempts)
         error._is_blocked_by_guard = is_harmful
@@ -100,8 +98,8 @@ def _trail(verdict: Verdict) -> str:
 def _unformatted(verdict: Verdict) -> str:
     """Describe a failure without the modules that explain it."""
     match verdict.symptom:
-        case ChildDeath(fate=fate):
-            return f"the child {fate} while loading {verdict.candidate.path}"
+        case ChildDeath(ending=ending):
+            return f"the child {ending} while loading {verdict.candidate.path}"
         case BadFile(file=file, detail=detail):
             return f"{file} {detail}"
     return repr(verdict.cause)

@@ -18,7 +18,7 @@ from typing import Any
 import pytest
 from _pytest._code import filter_traceback
 
-from ..steps.link import Link
+from ..steps.calling import Link
 from . import logs
 from .measuring import Measurement
 from .protocol import STDERR, STDOUT, TERMINAL, Job, Names, Turn, names_of

@@ -45,7 +45,7 @@ class PytestProcess(ExitStack):
             folder = tempfile.TemporaryDirectory(prefix="safeload-", ignore_cleanup_errors=True)
             self._folder = Path(stack.enter_context(folder))
             with marker.environment():
-                self._process = stack.enter_context(isolated.FreshProcess(self._take_output))
+                self._process = stack.enter_context(isolated.IsolatedProcess(self._take_output))
             self._process.load(marker.requests)
             self._process.start(partial(child.run, self._job(item, timeout)), item.name)
             self.push(stack.pop_all())
@@ -80,7 +80,7 @@ class PytestProcess(ExitStack):
     @property
     def has_died_idle(self) -> bool:
         """Whether the process has ended while it waited for another test."""
-        return self.is_idle and self._process.has_ended()
+        return self.is_idle and self._process.child.has_ended()
 
     def run(self, item: pytest.Item, following: pytest.Item | None) -> Iterator[tuple[str, Any]]:
         """Run a test, and yield the child's messages. Without `following`, the process ends."""
@@ -105,7 +105,7 @@ class PytestProcess(ExitStack):
                 self._await_end(math.inf)
                 break
             yield message
-        self._process.exit(_EXIT_SECONDS)
+        self._process.child.exit(_EXIT_SECONDS)
 
     def _await_end(self, seconds: float) -> None:
         """Wait for pytest to return. Its last hooks may count on things that only the host has."""
@@ -116,8 +116,8 @@ class PytestProcess(ExitStack):
 
     def interrupt(self) -> None:
         """Pass Ctrl-C on, so that fixtures are torn down. Windows cannot signal one process."""
-        if sys.platform != "win32" and not self._process.has_ended():
-            os.kill(self._process.pid, signal.SIGINT)
+        if sys.platform != "win32" and not self._process.child.has_ended():
+            os.kill(self._process.child.pid, signal.SIGINT)
             self._await_end(_INTERRUPT_SECONDS)
 
     def describe_death(self, error: ChildDiedError) -> str:

@@ -1,7 +1,131 @@
-"""The parts of the process boundary that `parent.py` and `child_probe.py` hand off.
+"""What a child can be asked to do. Each step is one class, with its request, handler and reply.
 
-Both sides follow `protocol` and `wire`.
-In the host, `interpreter` builds the child's command, and `sending` prepares Python for it.
-In the child, `opening` has the steps of every probe, and `threads` runs them confined or watched.
-`health`, `importing`, `python_steps` and `link` are imported when a step first needs them.
+| File | Steps |
+|---|---|
+| `mirroring` | `Adopt`, `Follow`, `Begin` and `Exit`, which manage the child itself |
+| `opening` | `Open`, and the replay of the host's libraries |
+| `health` | `Health`, which calls a library's version functions |
+| `importing` | `Import`, and the replay of the host's imports |
+| `calling` | The steps that run the user's functions |
+
+The host sends a list of steps. The child replies to each step before it starts the next one, so the
+first step with no reply is the one that killed the child. A `Failed` reply ends the list.
+
+The child trusts the host, so steps travel in `marshal`'s format. The host does not trust the child,
+so replies are msgpack maps, whose fields the host checks. Paths travel as bytes, because the two
+processes may have different encodings.
+
+Every probe waits for its child to import this package. So the files that a child imports do without
+`typing`, and spell out `TYPE_CHECKING = False`.
 """
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ..base.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import ClassVar
+
+    from .session import Session
+
+PROTOCOL_VERSION = 6
+MAX_TEXT = 8192  # of an error or an exception
+DEPTH_VARIABLE = "_SAFELOAD_DEPTH"  # counts children of children
+REIMPORT_VARIABLE = "_SAFELOAD_REIMPORT"  # set while a child repeats one of its host's imports
+WITHHELD_PREFIX = "_SAFELOAD_LATER_"  # hides a variable from the child until its Python has started
+RUN_VARIABLE = "_SAFELOAD_RUN"  # how `safeload run` tells each Python to start the guard
+
+
+class Reply(Record):
+    """A message from a child. A mirror adds its state after the step, if it can read that."""
+
+    descriptor_count: int | None = None
+    change_counts: tuple[int, ...] = ()  # see `native.change_counts`
+
+
+class Failed(Reply):
+    """The step raised an exception, and the child lives."""
+
+    text: str = ""
+    code: int | None = None  # the number of a Windows loader's error
+
+
+class Greeting(Reply):
+    """The child's first message."""
+
+    text: str = ""
+
+
+class Step(Record):
+    """A request to a child. The fields must be hashable, and of types that `marshal` knows."""
+
+    if TYPE_CHECKING:  # hidden, because an annotation would declare a field
+        event_types: ClassVar[tuple[type[Reply], ...]]
+
+    label = ""  # what messages call the step, if it runs after a library has loaded
+    reply_type = Reply
+    event_types = ()  # what the step may send before its reply
+    reports_state = True  # False where reading the child's state would cost too much
+    runs_python = False  # the child needs `site` and the host's module path
+    runs_callers_code = False  # which may change anything in the child
+
+    def perform(self, session: Session) -> Reply:
+        """Carry the step out, in the child."""
+        raise NotImplementedError
+
+
+def greeting() -> Greeting:
+    """Return the child's first message. The host expects exactly what it would say itself."""
+    bits = sys.maxsize.bit_length() + 1
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return Greeting(text=f"{bits}-bit Python {version}, protocol {PROTOCOL_VERSION}")
+
+
+def join_names(names: Iterable[bytes]) -> bytes:
+    """Join file names into one field, since the host accepts only short arrays."""
+    return b"\0".join(names)
+
+
+def split_names(names: bytes) -> list[str]:
+    """Undo `join_names`."""
+    return os.fsdecode(names).split("\0") if names else []
+
+
+def pack(reply: Reply) -> bytes:
+    """Encode a reply as a msgpack map, with its class's name under the key "type"."""
+    return _encode({"type": type(reply).__name__, **vars(reply)})
+
+
+def _encode(value: object) -> bytes:
+    """Write the widest msgpack form of a value.
+
+    The child does not import msgpack. That package has an extension module, which would be one more
+    library in the child, and the child of a plain load has no site-packages.
+    """
+    match value:
+        case None:
+            return b"\xc0"
+        case bool():
+            return b"\xc3" if value else b"\xc2"
+        case int():
+            return b"\xd3" + value.to_bytes(8, "big", signed=True)
+        case bytes():
+            return _header(b"\xc6", len(value)) + value
+        case str():
+            text = value.encode("utf-8", "surrogatepass")
+            return _header(b"\xdb", len(text)) + text
+        case tuple():
+            return _header(b"\xdd", len(value)) + b"".join(map(_encode, value))
+        case dict():
+            pairs = [_encode(key) + _encode(item) for key, item in value.items()]
+            return _header(b"\xdf", len(value)) + b"".join(pairs)
+    raise TypeError(f"a child cannot send {value!r}")
+
+
+def _header(tag: bytes, length: int) -> bytes:
+    return tag + length.to_bytes(4, "big")

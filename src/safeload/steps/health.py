@@ -1,4 +1,4 @@
-"""Calls a library's version functions, and opens its parts. Either may abort a process."""
+"""The step that calls a library's version functions and opens its parts. Either may abort."""
 
 from __future__ import annotations
 
@@ -6,36 +6,56 @@ import ctypes
 import os
 
 from ..system import native
+from . import Reply, Step
+from .opening import Open, opened_library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any
 
+    from .session import Session
+
 Stamp = tuple[str, bytes | None, str]  # a part's name, its file if it has one, and a symbol
 Numbers = tuple[int, ...]  # empty if the library gave an error, as some do with no driver
 
 
-def examine(
-    library: ctypes.CDLL,
-    version_call: tuple[str, str] | None,
-    cuda_call: str | None,
-    stamps: Sequence[Stamp],
-) -> tuple[str | None, int | None]:
-    """Return the version and the CUDA major that a library reports.
+class Release(Reply):
+    """The version and the CUDA major that a library reports. None is "unknown"."""
 
-    A function that the library lacks is skipped. Parts that do not fit raise OSError.
+    version: str | None = None
+    cuda: int | None = None
+
+
+class Health(Step):
+    """Ask an open library for its release. A function that the library lacks is skipped.
+
+    The step fails if the library's parts do not fit. `catalog.Entry` describes the fields.
     """
-    version = cuda = None
-    if version_call and hasattr(library, version_call[1]):
-        style, function = version_call
-        numbers = STYLES[style](library[function])
-        if any(numbers) and min(numbers) >= 0:
-            version = ".".join(map(str, numbers))
-    if cuda_call and hasattr(library, cuda_call):
-        cuda = library[cuda_call]() // 1000 or None
-    _compare_parts(stamps)
-    return version, cuda
+
+    path: bytes
+    version_call: tuple[str, str] | None
+    cuda_call: str | None = None
+    stamps: tuple[Stamp, ...] = ()
+
+    label = "health check"
+    reply_type = Release
+
+    def perform(self, session: Session) -> Reply:
+        library = opened_library(self.path)
+        return session.call(lambda: self._examine(library), session.mode)
+
+    def _examine(self, library: ctypes.CDLL) -> Release:
+        version = cuda = None
+        if self.version_call and hasattr(library, self.version_call[1]):
+            style, function = self.version_call
+            numbers = STYLES[style](library[function])
+            if any(numbers) and min(numbers) >= 0:
+                version = ".".join(map(str, numbers))
+        if self.cuda_call and hasattr(library, self.cuda_call):
+            cuda = library[self.cuda_call]() // 1000 or None
+        _compare_parts(self.stamps)
+        return Release(version=version, cuda=cuda)
 
 
 def _compare_parts(stamps: Sequence[Stamp]) -> None:
@@ -44,7 +64,8 @@ def _compare_parts(stamps: Sequence[Stamp]) -> None:
     for name, path, symbol in stamps:
         part = None
         if path:
-            part = native.as_cdll(os.fsdecode(path), native.open_library(path, is_global=False))
+            call = Open.for_path(os.fsdecode(path))
+            part = native.as_cdll(call.path, native.open_library(call.name, call.flags))
         number = (
             ctypes.c_uint.in_dll(part, symbol).value if part and hasattr(part, symbol) else None
         )

@@ -13,19 +13,16 @@ import gc
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import _bootstrap
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
-from types import ModuleType, SimpleNamespace
+from types import FrameType, ModuleType, SimpleNamespace
+from typing import Any
 
 from ..base.modules import MAIN_MODULES, top_package
-from ..base.record import Record
 from ..system import native
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from .opening import Open
 
 # ctypes keeps its own reference to the loading function, under a name that varies by release.
 _CTYPES_FUNCTIONS = (
@@ -62,35 +59,11 @@ def install(intercept: Intercept) -> Callable[[], None]:
     return uninstall
 
 
-# What a load asks of the system loader, worked out from the arguments of its Python call.
-
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import FrameType
-    from typing import Any
-
-
-class Call(Record):
-    """One call of the system loader."""
-
-    name: str  # a path, or a name for the loader to search for
-    flags: int
-    module: str | None = None  # the name of the extension module, if this is an import
-    importer: str | None = None  # the top-level package whose import makes the call
-
-    @property
-    def arguments(self) -> tuple[bytes, int]:
-        """The arguments for `native.open_as`."""
-        return os.fsencode(self.name), self.flags
-
-
-Intercept = Callable[[Call], AbstractContextManager[object]]  # the original call is made within
+Intercept = Callable[[Open], AbstractContextManager[object]]  # the original call is made within
 
 
 def around(
-    intercept: Intercept, describe: Callable[..., Call], *arguments: Any, **keywords: Any
+    intercept: Intercept, describe: Callable[..., Open], *arguments: Any, **keywords: Any
 ) -> AbstractContextManager[object]:
     """Return the context for a load whose arguments `describe` understands."""
     try:
@@ -100,7 +73,7 @@ def around(
     return intercept(call)
 
 
-def intercepted(describe: Callable[..., Call], intercept: Intercept) -> Callable[..., Any]:
+def intercepted(describe: Callable[..., Open], intercept: Intercept) -> Callable[..., Any]:
     """Return the replacement for a loading function."""
 
     def replacement(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -110,29 +83,29 @@ def intercepted(describe: Callable[..., Call], intercept: Intercept) -> Callable
     return replacement
 
 
-def describe_import(spec: ModuleSpec, file: object = None) -> Call:
+def describe_import(spec: ModuleSpec, file: object = None) -> Open:
     """Describe `_imp.create_dynamic`, which creates an extension module."""
     path = _checked(spec.origin)
     if not os.path.dirname(path):
         path = os.path.join(os.curdir, path)
     flags = native.flags_for("import", path, None)
-    return Call(path, flags, spec.name, top_package(spec.name))
+    return Open(os.fsencode(path), flags, spec.name, top_package(spec.name))
 
 
-def describe_ctypes(name: object, flags: int = 0) -> Call:
+def describe_ctypes(name: object, flags: int = 0) -> Open:
     """Describe the function under `ctypes.CDLL`."""
     return _describe("ctypes", name, flags)
 
 
-def describe_cffi(name: object, flags: int = 0) -> Call:
+def describe_cffi(name: object, flags: int = 0) -> Open:
     """Describe the function under `cffi.FFI.dlopen`."""
     return _describe("cffi", name, flags)
 
 
-def _describe(caller: str, name: object, flags: int) -> Call:
+def _describe(caller: str, name: object, flags: int) -> Open:
     text = _checked(name)
     flags = native.flags_for(caller, text, operator.index(flags))
-    return Call(text, flags, None, _package_being_imported())
+    return Open(os.fsencode(text), flags, None, _package_being_imported())
 
 
 def _checked(name: Any) -> str:
@@ -151,14 +124,6 @@ def _package_being_imported() -> str | None:
         return None
     return top_package(name)
 
-
-# Hooks cffi, whether it is imported already or later.
-
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any
 
 _IN_LINE, _OUT_OF_LINE = "cffi.api", "_cffi_backend"  # the modules of its two FFI classes
 
@@ -231,14 +196,6 @@ class CffiHooks:
                 vars(error).setdefault("__notes__", notes)
             raise
 
-
-# Replaces functions, and puts them back.
-
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
 
 _type_modified = ctypes.pythonapi.PyType_Modified
 

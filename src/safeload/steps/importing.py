@@ -1,17 +1,4 @@
-"""The steps that import a module.
-
-`record_import` tells the host of each native load as it happens.
-Every event has the load's number after its kind:
-
-- "call", then the fields of a `Call`
-- "opened", then the effects and the new files
-- "refused", then the loader's text and error number
-- "returned", once the caller has its library; "running", when a module's second phase starts
-- "raised", last, if an exception from the module's init function ended the import
-
-Two have no number: "folder", with the path that `os.add_dll_directory` was given, and "exit", when
-the import has raised SystemExit.
-"""
+"""The steps that import a module, and the events that report its native loads as they happen."""
 
 from __future__ import annotations
 
@@ -21,79 +8,144 @@ import importlib.util
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
+from ..base.causes import IMPORT_CHECK
 from ..base.modules import lineage
 from ..base.text import text_of
-from ..system import child, native
-from . import hooks
-from .hooks import Patches
-from .opening import Opener
-from .protocol import REIMPORT_VARIABLE, encode
+from ..system import CONFINED, child, native
+from . import MAX_TEXT, REIMPORT_VARIABLE, Reply, Step, hooks
+from .opening import Open, Opened
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+    from .session import Session
 
 _MAX_CHAINED_EXCEPTIONS = 20
 # A handler that raises one of these has a fault of its own, and is not passing a refusal on.
 _ACCIDENTS = (AttributeError, LookupError, NameError, TypeError)
 
-Report = Callable[..., None]
-# The effects, the outcome, the exception as text, and the number of the load that caused it.
-Imported = tuple[list[str], str, bytes, int | None]
+
+class ReplayImport(Step):
+    """Import a module that the host has imported. The child does without a module that raises."""
+
+    name: str
+
+    runs_python = True
+    reports_state = False
+
+    def perform(self, session: Session) -> Reply:
+        @contextmanager
+        def open_confined(call: Open) -> Iterator[None]:
+            with suppress(native.LoaderError):  # the caller then gets its usual exception
+                session.call(lambda: native.open_library(call.name, call.flags), CONFINED)
+            yield
+
+        os.environ[REIMPORT_VARIABLE] = self.name
+        uninstall = hooks.install(open_confined)
+        with suppress(BaseException):
+            importlib.import_module(self.name)
+        uninstall()
+        os.environ.pop(REIMPORT_VARIABLE, None)
+        return Reply()
 
 
-def replay_import(opener: Opener, name: str) -> None:
-    """Import a module that the host has imported. One that will not import here is done without."""
+class NativeLoad(Opened):
+    """One load that an import makes, as far as it has got. The child sends it at each change."""
 
-    @contextmanager
-    def open_confined(call: hooks.Call) -> Iterator[None]:
-        with suppress(native.LoaderError):  # the caller then gets its usual exception
-            opener.replay_as(*call.arguments)
-        yield
+    number: int = 0
+    name: bytes = b""  # these four are the fields of its `Open`
+    flags: int = 0
+    module: str | None = None
+    importer: str | None = None
+    is_open: bool = False
+    refusal: str | None = None  # the loader's error
+    code: int | None = None
+    is_running: bool = True  # the loader or the module's init function has yet to return
 
-    os.environ[REIMPORT_VARIABLE] = name
-    uninstall = hooks.install(open_confined)
-    with suppress(BaseException):
-        importlib.import_module(name)
-    uninstall()
-    os.environ.pop(REIMPORT_VARIABLE, None)
+    @property
+    def call(self) -> Open:
+        """The call of the system loader."""
+        return Open(self.name, self.flags, self.module, self.importer)
 
 
-def record_import(
-    opener: Opener, report: Report, encoded_name: bytes, origins: list[bytes]
-) -> Imported:
-    """Import a module. The outcome is "imported", "absent" or "raised".
+class FolderAdded(Reply):
+    """The import has called `os.add_dll_directory`."""
 
-    `origins` has the host's file for each package above the module, and then for the module. It may
-    come from a finder, or a `__path__`, that only the host has. A module that exits ends the child.
+    path: bytes = b""
+
+
+class ExitCalled(Reply):
+    """The import has raised SystemExit, which is no fault of native code. The child now ends."""
+
+
+class Imported(Reply):
+    """How an import ended."""
+
+    exception: str | None = None
+    is_absent: bool = False  # the top-level module was not found at all
+    refused_load: int | None = None  # the number of the load whose error the exception quotes
+    failed_init: int | None = None  # the number of the module whose init function raised it
+    has_made_files: bool = False
+
+
+class Import(Step):
+    """Import a module, and report each native load.
+
+    `origins` has the host's file for each package above the module, and then for the module. The
+    file may come from a finder, or a `__path__`, that only the host has.
     """
-    name = encoded_name.decode()
-    top = name.partition(".")[0]
-    for dotted, origin in zip(lineage(name), origins, strict=False):
-        if origin and dotted not in sys.modules:
-            _find_as_the_host_does(dotted, os.fsdecode(origin))
 
-    recorder, files_before = _Recorder(opener, report), child.lock_files()
-    outcome, text, blamed = "imported", "", None
-    try:
-        importlib.import_module(name)
-    except SystemExit as error:
-        report("exit")
-        _exit_at_once(error.code)
-    except BaseException as error:
-        is_absent = isinstance(error, ModuleNotFoundError) and error.name == top
-        outcome = "absent" if is_absent else "raised"
-        text, blamed = f"{type(error).__name__}: {text_of(error)}", recorder.load_behind(error)
-        recorder.report_failed_init(error)
-    finally:
-        recorder.stop()
-    has_made_files = bool(child.lock_files() - files_before - {"__pycache__"})
-    return ["files"] if has_made_files else [], outcome, encode(text), blamed
+    name: str
+    origins: tuple[bytes, ...]
+
+    label = IMPORT_CHECK
+    reply_type = Imported
+    event_types = (NativeLoad, FolderAdded, ExitCalled)
+    runs_python = True
+
+    def perform(self, session: Session) -> Reply:
+        for dotted, origin in zip(lineage(self.name), self.origins, strict=False):
+            if origin and dotted not in sys.modules:
+                _find_as_the_host_does(dotted, os.fsdecode(origin))
+
+        recorder, files_before = _Recorder(session), child.lock_files()
+        reply = Imported()
+        try:
+            importlib.import_module(self.name)
+        except SystemExit as error:
+            recorder.send(ExitCalled())
+            _exit_at_once(error.code)
+        except BaseException as error:
+            top = self.name.partition(".")[0]
+            reply = Imported(
+                exception=f"{type(error).__name__}: {text_of(error)}"[:MAX_TEXT],
+                is_absent=isinstance(error, ModuleNotFoundError) and error.name == top,
+                refused_load=recorder.refusal_behind(error),
+                failed_init=recorder.init_behind(error),
+            )
+        finally:
+            recorder.stop()
+        new_files = child.lock_files() - files_before - {"__pycache__"}
+        return reply._replace(has_made_files=bool(new_files))
 
 
-def _exit_at_once(code: object) -> None:
+def loads_in(events: Iterable[Reply]) -> dict[int, NativeLoad]:
+    """In the host, return the last state of each load by its number, in the order they began."""
+    return {event.number: event for event in events if isinstance(event, NativeLoad)}
+
+
+def folders_in(events: Iterable[Reply]) -> tuple[str, ...]:
+    """In the host, list the DLL directories that an import has added."""
+    return tuple([os.fsdecode(event.path) for event in events if isinstance(event, FolderAdded)])
+
+
+def _exit_at_once(code: object) -> NoReturn:
     if not isinstance(code, int | None):
         print(code, file=sys.stderr)
         os._exit(1)
@@ -125,15 +177,14 @@ class _OneModule:
 class _Recorder:
     """Reports each native load, from now until `stop`."""
 
-    def __init__(self, opener: Opener, report: Report) -> None:
-        self._opener = opener
-        self._report = report
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._numbers = itertools.count()
+        self._modules: dict[str | None, NativeLoad] = {}  # the load of each extension module
         self._refusals: dict[str, int] = {}  # the text of the exception, and the load's number
         self._init_errors: list[tuple[Exception, int]] = []  # the innermost module's first
-        self._modules: dict[str | None, int] = {}
         self._uninstall = hooks.install(self._record)
-        self._patches = Patches()
+        self._patches = hooks.Patches()
         self._patches.wrap(_imp, "exec_dynamic", self._run_second_phase)
         self._patches.wrap(os, "add_dll_directory", self._add_folder)
 
@@ -141,72 +192,73 @@ class _Recorder:
         self._patches.undo()
         self._uninstall()
 
-    def load_behind(self, error: BaseException) -> int | None:
-        """Find the refused load that an exception quotes, or that one in its chain does."""
-        for link in itertools.islice(_chain(error), _MAX_CHAINED_EXCEPTIONS):
+    def send(self, event: Reply) -> None:
+        if os.getpid() == self._session.pid:  # and not a worker that the import has forked
+            self._session.send(event)
+
+    def refusal_behind(self, error: BaseException) -> int | None:
+        """Find the refused load that an exception quotes, or that one of its causes quotes."""
+        for link in _chain(error):
             for text, number in reversed(self._refusals.items()):
                 if text in text_of(link):
                     return number
         return None
 
-    def report_failed_init(self, error: BaseException) -> None:
-        """Tell the host if an exception, or one in its chain, came out of an init function."""
-        chain = list(itertools.islice(_chain(error), _MAX_CHAINED_EXCEPTIONS))
+    def init_behind(self, error: BaseException) -> int | None:
+        """Find the module whose init function raised an exception, or one of its causes."""
         for raised, number in self._init_errors:
-            if any(raised is link for link in chain):
-                self._report("raised", number)
-                return
+            if any(raised is link for link in _chain(error)):
+                return number
+        return None
 
     @contextmanager
-    def _record(self, call: hooks.Call) -> Iterator[None]:
-        if call.module is None and native.runs_no_code(*call.arguments):
+    def _record(self, call: Open) -> Iterator[None]:
+        """Open a library ahead of its caller, which tells the loader's errors from a module's."""
+        if call.module is None and native.runs_no_code(call.name, call.flags):
             yield
             return
-        number = self._modules[call.module] = next(self._numbers)
-        self._report("call", number, *call.arguments, call.module, call.importer)
-        is_refused = not self._open(call, number)
+        load = NativeLoad(number=next(self._numbers), **vars(call))
+        self.send(load)
+        try:
+            load = load._replace(is_open=True, **vars(call.perform(self._session)))
+        except native.LoaderError as error:
+            load = load._replace(refusal=str(error)[:MAX_TEXT], code=error.code)
+        self._modules[call.module] = load
+        with self._running(load):
+            yield
+
+    @contextmanager
+    def _running(self, load: NativeLoad) -> Iterator[None]:
+        """Report that a load's code runs within the `with` block, and note its exception."""
+        self.send(load)
         try:
             yield
         except Exception as error:
-            if is_refused:
-                self._refusals[str(error)] = number
+            if load.is_open:
+                self._init_errors.append((error, load.number))
             else:
-                self._init_errors.append((error, number))
+                self._refusals[str(error)] = load.number
             raise
         finally:
-            self._report("returned", number)
+            self.send(load._replace(is_running=False))
 
-    def _open(self, call: hooks.Call, number: int) -> bool:
-        """Open the library ahead of its caller, which tells the loader's errors from a module's."""
-        try:
-            opened = self._opener.open_as(*call.arguments)
-        except native.LoaderError as error:
-            self._report("refused", number, encode(str(error)), error.code)
-            return False
-        self._report("opened", number, *opened)
-        return True
+    def _run_second_phase(self, run: Callable[[ModuleType], int], module: ModuleType) -> int:
+        load = self._modules.get(getattr(module, "__name__", ""))
+        if load is None:
+            return run(module)
+        with self._running(load):
+            return run(module)
 
     def _add_folder(self, add: Callable[[str], object], path: str) -> object:
         cookie = add(path)
-        self._report("folder", os.fsencode(path))
+        self.send(FolderAdded(path=os.fsencode(path)))
         return cookie
-
-    def _run_second_phase(self, run: Callable[[ModuleType], int], module: ModuleType) -> int:
-        number = self._modules.get(getattr(module, "__name__", ""))
-        if number is None:
-            return run(module)
-        self._report("running", number)
-        try:
-            return run(module)
-        except Exception as error:
-            self._init_errors.append((error, number))
-            raise
-        finally:
-            self._report("returned", number)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     """Yield an exception and its causes. An absent module is a cause of its own."""
-    while error is not None and not isinstance(error, ModuleNotFoundError):
+    for _ in range(_MAX_CHAINED_EXCEPTIONS):
+        if error is None or isinstance(error, ModuleNotFoundError):
+            return
         yield error
         error = error.__cause__ or (None if isinstance(error, _ACCIDENTS) else error.__context__)

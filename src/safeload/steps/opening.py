@@ -1,91 +1,149 @@
-"""The steps that open libraries."""
+"""The steps that open libraries: a candidate's files, and the replay of the host's libraries."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 
-from ..system import child, native
-from .protocol import CONFINED, FREE, WATCHED
-from .threads import Threads
+from ..base import paths
+from ..system import WATCHED, child, native
+from . import MAX_TEXT, Reply, Step, join_names
+from .mirroring import Names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from .session import Session
 
-Opened = tuple[list[str], bytes]  # the names of the effects, and the new files between NULs
+_HAZARDS = ("floating-point", "signals", "working-directory", "descriptors")
 
 
-class Opener:
-    """Opens libraries in a child. `mode` is for those that are not the host's."""
+class Opened(Reply):
+    """What an open has done to the child."""
 
-    def __init__(self, threads: Threads) -> None:
-        self.mode = FREE
-        self.stack_size: int | None = None  # that of the thread on which the host will load
-        self._threads = threads
-        self._missing_aliases: list[tuple[int, bytes]] = []  # each with its library's handle
+    effects: tuple[str, ...] = ()  # hazards, and "files" if the library may have made a file
+    added: bytes = b""  # the library that was asked for, and what came with it; see `split_names`
 
-    def replay(
-        self, path: bytes, is_global: bool, is_lazy: bool, aliases: list[bytes], mode: str
-    ) -> None:
-        """Open one of the host's libraries, confined or watched."""
+    @property
+    def hazards(self) -> tuple[str, ...]:
+        """The effects that would harm the host."""
+        return tuple([name for name in _HAZARDS if name in self.effects])
 
-        def open_library() -> int:
-            with native.KeepFloatMode():
-                try:
-                    return native.open_library(path, is_global, lazy=is_lazy)
-                except native.LoaderError:  # the host's binding time cannot always be told
-                    return native.open_library(path, is_global, lazy=True)
 
-        handle = self._threads.call(open_library, mode)
-        self._missing_aliases += [
-            (handle, name) for name in aliases if not native.add_alias(handle, name)
-        ]
+class Open(Step):
+    """One call of the system loader. A child makes the call first, and the host makes it last."""
 
-    def replay_as(self, name: bytes, flags: int) -> None:
-        """Make a load that a replayed import asks for."""
-        self._threads.call(lambda: native.open_as(name, flags), CONFINED)
+    name: bytes  # a path, or a name for the loader to search for
+    flags: int
+    module: str | None = None  # the name of the extension module, if an import makes the call
+    importer: str | None = None  # the top-level package whose import makes the call
 
-    def missing_aliases(self) -> list[bytes]:
-        """List the names that replayed libraries serve in the host, and not here."""
-        # A dependent that was replayed later may have supplied the name, as it did in the host.
-        self._missing_aliases = [
-            each for each in self._missing_aliases if not native.add_alias(*each)
-        ]
-        return [name for _, name in self._missing_aliases]
+    reply_type = Opened
 
-    def open(self, path: bytes, is_global: bool, deepbind: bool) -> Opened:
-        """Open one file of a plan."""
-        return self._observe(lambda: native.open_library(path, is_global, deepbind))
+    @classmethod
+    def for_path(cls, path: str, is_global: bool = False, deepbind: bool = False) -> Open:
+        """Return the call with which safeload itself opens a file."""
+        return cls(os.fsencode(paths.long(path)), native.open_flags(is_global, deepbind))
 
-    def open_as(self, name: bytes, flags: int) -> Opened:
-        """Make a load that other code has asked the host for."""
-        return self._observe(lambda: native.open_as(name, flags))
+    @property
+    def path(self) -> str:
+        """The name as text."""
+        return paths.short(os.fsdecode(self.name))
 
-    def _observe(self, open_library: Callable[[], int]) -> Opened:
+    @property
+    def is_global(self) -> bool:
+        """Whether the call puts the library in the global scope."""
+        return native.has_global_flag(self.flags)
+
+    def perform(self, session: Session) -> Opened:
         float_mode = native.KeepFloatMode()
 
-        def call() -> int:
+        def open_library() -> int:
             with float_mode:
-                return open_library()
+                return native.open_library(self.name, self.flags)
 
-        before, additions = self._state(), native.Additions()
-        handle = self._threads.call(call, self.mode, self.stack_size)
-        changed = [effect for effect, value in self._state().items() if value != before[effect]]
+        before, additions = _observe(session.mode), native.Additions()
+        handle = session.call(open_library, session.mode, session.stack_size)
+        effects = [name for name, value in _observe(session.mode).items() if value != before[name]]
         if float_mode.changed:
-            changed.append("floating-point")
-        return changed, b"\0".join(additions.names(handle))
+            effects.append("floating-point")
+        return Opened(effects=tuple(effects), added=join_names(additions.names(handle)))
 
-    def _state(self) -> dict[str, object]:
-        if self.mode == WATCHED:
-            return child.observe()
-        return child.observe() | {"files": child.file_activity()}
+
+def _observe(mode: str) -> dict[str, object]:
+    if mode == WATCHED:  # a watched library cannot have made a file
+        return child.observe()
+    return child.observe() | {"files": child.file_activity()}
 
 
 def opened_library(path: bytes) -> ctypes.CDLL:
-    """Return a library that an earlier step has opened."""
+    """In a child, return a library that an earlier step has opened."""
     name = os.fsdecode(path)
     handle = native.pin(name, is_global=False)
     if handle is None:
         raise OSError(f"{name} is no longer loaded")
     return native.as_cdll(name, handle)
+
+
+class StartReplay(Step):
+    """Note the state of the child, which `FinishReplay` puts back."""
+
+    reports_state = False
+
+    def perform(self, session: Session) -> Reply:
+        session.replay_effects = child.ReplayEffects()
+        return Reply()
+
+
+class Replayed(Reply):
+    """The loader's error, if it refused one of the host's libraries. The replay goes on."""
+
+    refusal: str | None = None
+    code: int | None = None
+
+
+class ReplayLibrary(Step):
+    """Open one of the host's libraries, confined or watched."""
+
+    path: bytes
+    is_global: bool
+    is_lazy: bool
+    aliases: tuple[bytes, ...]  # the other names that the library serves in the host
+    mode: str
+
+    reply_type = Replayed
+    reports_state = False
+
+    def perform(self, session: Session) -> Reply:
+        try:
+            handle = session.call(self._open, self.mode)
+        except native.LoaderError as error:
+            return Replayed(refusal=str(error)[:MAX_TEXT], code=error.code)
+        session.missing_aliases += _add_aliases([(handle, name) for name in self.aliases])
+        return Replayed()
+
+    def _open(self) -> int:
+        name = os.fsencode(paths.long(os.fsdecode(self.path)))
+        with native.KeepFloatMode():
+            try:
+                flags = native.open_flags(self.is_global, lazy=self.is_lazy)
+                return native.open_library(name, flags)
+            except native.LoaderError:  # the host's binding time cannot always be told
+                return native.open_library(name, native.open_flags(self.is_global, lazy=True))
+
+
+class FinishReplay(Step):
+    """Undo the replay's effects. Reply with the aliases that only the host's libraries serve."""
+
+    reply_type = Names
+
+    def perform(self, session: Session) -> Reply:
+        if session.replay_effects:
+            session.replay_effects.undo()
+        # A dependent that was replayed later may have supplied a name, as it did in the host.
+        session.missing_aliases = _add_aliases(session.missing_aliases)
+        return Names(names=join_names([name for _, name in session.missing_aliases]))
+
+
+def _add_aliases(aliases: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    """Have each handle's library serve a name. Return the pairs for which that fails."""
+    return [(handle, name) for handle, name in aliases if not native.add_alias(handle, name)]

@@ -65,6 +65,12 @@ accidents, and is no defence against code that tries to escape.
 
 import sys
 
+# The modes in which a child runs a library's code. A call "reaches outside" the child if it writes
+# a file, uses a socket or a lock, or signals or starts a process.
+CONFINED = "confined"  # such a call fails, and the code goes on
+WATCHED = "watched"  # such a call ends the child before the call takes effect
+FREE = "free"
+
 TYPE_CHECKING = False
 if not TYPE_CHECKING:
 

@@ -7,17 +7,12 @@ import stat
 import struct
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import Any
 
 from ..base import c_calls
-from ..base.causes import BadFile, Unusable
+from ..base.causes import BadFile, Defect, Unusable
 from ..base.errors import SHORTAGES
 from ..base.paths import long
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from ..base.causes import Defect
 
 Stamp = tuple[int, int, int, int, int]  # device, inode, size, and the two times of change
 

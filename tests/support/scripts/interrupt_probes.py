@@ -16,7 +16,7 @@ path, call = sys.argv[1:]
 probe = safeload.probe if call == "probe" else safeload.Loader().probe
 host = psutil.Process()
 PACKAGE = safeload.__path__[0]
-FILES_AT_RISK = ("parent", "process", "mirror", "descriptors", "memory", "warm")
+FILES_AT_RISK = ("parent", "process", "mirror", "c_calls", "link_map", "pool")
 
 
 def held():

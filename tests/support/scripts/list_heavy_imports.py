@@ -2,8 +2,8 @@
 
 import sys
 
-HEAVY = "asyncio argparse psutil packaging cloudpickle logging dataclasses typing re datetime"
-HEAVY += " safeload.explain.messages safeload.probing.culprit safeload.loading.sets"
+HEAVY = "asyncio argparse psutil packaging cloudpickle logging dataclasses"
+HEAVY += " safeload.advice.messages safeload.commands.check safeload.guarding.guard"
 
 before = set(sys.modules)
 __import__("safeload").load(sys.argv[1])

@@ -10,7 +10,7 @@ from ... import catalog
 from ...base.results import Conflict
 from ...system import loader
 from ...system.binary import Binary
-from .. import Entry, Layout, MayRun, Vendor
+from .. import Entry, Layout, Vendor
 
 _INTEL_OPENMP = ("iomp5", "iomp5md")
 _LLVM_OPENMP = ("omp", "omp140", "omp140.x86_64", "omp140.aarch64")
@@ -47,7 +47,7 @@ class Intel(Vendor):
         variable = entry.variable or "MKLROOT"
         return f"pip install {entry.package}, or set {variable} to an installation"
 
-    def process_conflicts(self, binaries: Sequence[Binary], may_run: MayRun) -> Iterator[Conflict]:
+    def process_conflicts(self, binaries: Sequence[Binary]) -> Iterator[Conflict]:
         """Warn if Intel's and LLVM's OpenMP runtimes are both loaded."""
         intel, llvm = _first_named(binaries, _INTEL_OPENMP), _first_named(binaries, _LLVM_OPENMP)
         if intel and llvm:

@@ -11,28 +11,27 @@ from typing import Any
 
 import psutil
 
-from ... import __version__, catalog
-from ...advice import explain
+from ... import catalog
+from ...advice.report import explain
+from ...base import __version__
 from ...base.causes import ImportRaised, Interference
-from ...base.results import Conflict, Report
+from ...base.results import REPORT_FORMAT, Conflict, Report
 from ...base.text import near_name
 from ...catalog import owners
 from ...catalog.packages import Package, RecordedFile, normalise
 from ...catalog.vendors.nvidia import driver, libraries
-from ...engine.import_trial import ImportTrial
 from ...engine.verdict import Verdict
 from ...system import headers, loader, process
 from ...system.binary import BadBinary
 from .. import driver_faults
 from ..conflicts import conflicts_in
-from ..parallel import Item, T, run_all
+from ..probes import Item, T, run_all
 from ..series import ImportSeries, Leftovers
 from . import findings, records
 from .findings import Finding
-from .package import PackageTrial, TrialResult
+from .package import PackageCheck, PackageResult
 from .root_causes import RootCauses
 
-FORMAT = 1
 _MEMORY_PER_CHILD = 1 << 30  # PyTorch's import takes half of this
 
 
@@ -52,19 +51,30 @@ def check(
     causes = RootCauses(installed, records.examine(installed))
 
     with Leftovers() as leftovers:
+        open_series = partial(ImportSeries, timeout, leftovers)
+
         # 2. Import each package in a fresh process, and open its other native files there.
         # The largest go first, so that no core is left with one of them at the end.
+        def alone(package: Package, is_cancelled: Callable[[], bool]) -> PackageResult:
+            with open_series(is_cancelled) as series:
+                return PackageCheck(package, causes, series).run()
+
         largest_first = sorted(chosen, key=_size, reverse=True)
-        trials = [PackageTrial(package, causes, timeout, leftovers) for package in largest_first]
-        results = _on_all_cores(PackageTrial.run, trials, "checked {} packages", show_progress)
+        results = _on_all_cores(alone, largest_first, "checked {} packages", show_progress)
 
         # 3. Import all that work alone into one process, in one order and in the other.
-        working = sorted(
-            filter(TrialResult.has_imports, results), key=lambda each: each.package.key
+        def together(order: list[PackageResult], is_cancelled: Callable[[], bool]) -> list[Finding]:
+            with open_series(is_cancelled) as series:
+                return _import_together(order, causes, series)
+
+        working = [result for result in results if result.imported]
+        working.sort(key=lambda result: result.package.key)
+        orders = [working] if working else []
+        if len(working) > 1:
+            orders.append(working[::-1])
+        joint = _on_all_cores(
+            together, orders, "imported them together in {} orders", show_progress
         )
-        orders = [working, working[::-1]][: len(working)]
-        attempt = partial(_import_together, causes=causes, timeout=timeout, leftovers=leftovers)
-        joint = _on_all_cores(attempt, orders, "imported them together in {} orders", show_progress)
 
     found = [
         finding for each in (*[result.findings for result in results], *joint) for finding in each
@@ -72,10 +82,14 @@ def check(
 
     # 4. Start the driver in a child, and make one problem of each root cause.
     found = causes.records_concerning(chosen, found) + found + _driver_findings(chosen)
-    problems = findings.merge(findings.blame_requirements(found, causes))
+    problems = findings.merge(causes.blame_requirements(found))
     packages = tuple(map(_package_facts, chosen))
     return Report(
-        FORMAT, findings.are_tolerable(problems, is_strict), _machine_facts(), packages, problems
+        REPORT_FORMAT,
+        findings.are_tolerable(problems, is_strict),
+        _machine_facts(),
+        packages,
+        problems,
     )
 
 
@@ -117,15 +131,13 @@ def _size(package: Package) -> int:
 
 
 def _on_all_cores(
-    work: Callable[[Item], T],
+    work: Callable[[Item, Callable[[], bool]], T],
     items: Sequence[Item],
     text: str,
     show_progress: Callable[[str], None],
 ) -> list[T]:
     most = max(psutil.virtual_memory().available // _MEMORY_PER_CHILD, 1)
-    return run_all(
-        work, items, lambda count: show_progress(text.format(f"{count} of {len(items)}")), most
-    )
+    return run_all(work, items, lambda count: show_progress(text.format(count)), most)
 
 
 # The facts in a report: the machine, and each package's files. They name no user and no host.
@@ -154,7 +166,7 @@ def _machine_facts() -> dict[str, Any]:
         "cores": psutil.cpu_count(),
         "memory_gib": round(psutil.virtual_memory().total / (1 << 30)),
         "driver": driver.version(),
-        "driver_cuda": driver.newest_cuda(driver.library()),
+        "driver_cuda": driver_faults.newest_cuda(),
         "variables": {name: _without(home, value) for name, value in variables.items()},
     }
 
@@ -189,23 +201,20 @@ def _file_facts(file: RecordedFile) -> dict[str, Any]:
 
 
 def _import_together(
-    working: Sequence[TrialResult], causes: RootCauses, timeout: float, leftovers: Leftovers
+    working: Sequence[PackageResult], causes: RootCauses, series: ImportSeries
 ) -> list[Finding]:
     """Import, in this order, packages that each work alone. One that fails is left out.
 
     Then apply the rules of `safeload conflicts` to the process.
     """
     found = []
-    with ImportSeries(timeout, leftovers) as series:
-        for result in working:
-            for name in result.imported:
-                trial = ImportTrial(name)
-                verdict = series.try_import(trial)
-                if not verdict.passed:
-                    verdict = trial.find_culprit(verdict, series.snapshot(), timeout)
-                    found.append(_order_finding(name, result.package, verdict, causes))
-        conflicts = conflicts_in(series.snapshot())
-    return found + list(map(Finding.of, conflicts))
+    for result in working:
+        for name in result.imported:
+            verdict = series.try_import(name)
+            if not verdict.passed:
+                verdict = series.diagnose(verdict, name)
+                found.append(_order_finding(name, result.package, verdict, causes))
+    return found + list(map(Finding.of, conflicts_in(series.snapshot())))
 
 
 def _order_finding(module: str, package: Package, verdict: Verdict, causes: RootCauses) -> Finding:

@@ -11,9 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...base.results import Conflict, Report
+from ...base.results import REPORT_FORMAT, Conflict, Report
 from ...catalog.packages import normalise
-from . import FORMAT
 from .findings import SEVERITIES
 
 _MAX_SIZE = 256 << 20
@@ -26,7 +25,7 @@ class Baseline:
         try:
             with Path(path).open("rb") as file:
                 saved = json.loads(file.read(_MAX_SIZE))
-            is_newer = saved["format"] > FORMAT
+            is_newer = saved["format"] > REPORT_FORMAT
             if not is_newer:
                 self._machine = dict(saved["machine"])
                 self._packages = _by_name(saved["packages"])
@@ -37,8 +36,8 @@ class Baseline:
             raise ValueError(f"{path} is not a report of `safeload check --json`") from None
         if is_newer:
             raise ValueError(
-                f"{path} has format {saved['format']}, and this safeload reads up to {FORMAT}: "
-                "upgrade safeload"
+                f"{path} has format {saved['format']}, and this safeload reads up to "
+                f"{REPORT_FORMAT}: upgrade safeload"
             )
 
     def has(self, problem: Conflict) -> bool:

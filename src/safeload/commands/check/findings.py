@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from ...base.results import Conflict
 from ...catalog.packages import Package
-
-if TYPE_CHECKING:
-    from .root_causes import RootCauses
 
 SEVERITIES = ("error", "warning", "note")  # worst first
 
@@ -22,30 +18,14 @@ class Finding:
     root: Hashable
     conflict: Conflict
     package: Package | None = None  # the one that was being checked
-    # Set if no file is to blame. A required package that has the same fate is then the root.
-    fate: Hashable = None
+    # Set if no file is to blame. A required package that has the same symptom is then the root.
+    symptom: Hashable = None
 
     @classmethod
     def of(cls, conflict: Conflict) -> Finding:
         """Wrap a broken rule. All that ask the same of the driver are one problem."""
         detail = conflict.remedy if conflict.kind == "driver" else frozenset(conflict.paths)
         return cls((conflict.kind, detail), conflict)
-
-
-def blame_requirements(found: Sequence[Finding], causes: RootCauses) -> list[Finding]:
-    """Give a finding the root of a required package that fails in the same way."""
-    by_fate = {(each.package, each.fate): each for each in found if each.fate}
-    blamed, passed_on = [], []
-    for finding in found:
-        required = causes.required_by(finding.package) if finding.package and finding.fate else []
-        sources = [
-            by_fate[each, finding.fate] for each in required if (each, finding.fate) in by_fate
-        ]
-        if sources:
-            passed_on.append(replace(finding, root=sources[-1].root))
-        else:
-            blamed.append(finding)
-    return blamed + passed_on
 
 
 def merge(found: Iterable[Finding]) -> tuple[Conflict, ...]:

@@ -7,84 +7,74 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ...advice.messages import explain_doubts
-from ...base import paths
-from ...base.causes import ChildDeath, ImportRaised, MissingDependency, StepError, Unusable
-from ...base.paths import absolute
+from ...advice.messages import explain_caveats
+from ...base import files, paths
+from ...base.causes import ChildDeath, ImportRaised, MissingDependency, Unusable
 from ...base.results import Candidate, Conflict
 from ...catalog.packages import Package, RecordedFile
-from ...engine import native_calls, traces
-from ...engine.dependencies import DependencyFinder, LoaderChoice
-from ...engine.host import HostSnapshot
-from ...engine.import_trial import ImportTrial
-from ...engine.plan import make_plan
-from ...engine.record import ImportRecord
-from ...engine.replica import Outcome
+from ...engine.dependencies import DependencyFinder
+from ...engine.plan import Plan
+from ...engine.planner import make_plan
+from ...engine.trial import Context, try_plan
 from ...engine.verdict import Verdict
-from ...steps.hooks import Call
+from ...steps import split_names
+from ...steps.importing import ExitCalled, Imported, loads_in
+from ...steps.opening import Open
 from ...system import headers, native
-from ..series import ImportSeries, Leftovers, exit_hazard
+from ..series import ImportSeries, exit_hazard
 from .findings import Finding
 from .root_causes import RootCauses
 
+_FOR_LINKING_ONLY = ("stubs", "sysroot")  # the folders of files that nothing ever loads
+
 
 @dataclass(frozen=True)
-class TrialResult:
+class PackageResult:
     """What came of one package."""
 
     package: Package
     findings: list[Finding]
     imported: list[str]  # the modules that import alone
 
-    def has_imports(self) -> bool:
-        """Say whether any module imports."""
-        return bool(self.imported)
 
+class PackageCheck:
+    """The check of one package, in a series of its own."""
 
-class PackageTrial:
-    """The trial of one package."""
-
-    def __init__(
-        self, package: Package, causes: RootCauses, timeout: float, leftovers: Leftovers
-    ) -> None:
+    def __init__(self, package: Package, causes: RootCauses, series: ImportSeries) -> None:
         self._package = package
         self._causes = causes
-        self._series = ImportSeries(timeout, leftovers)
+        self._series = series
         self._tried: set[str] = set()  # the files that an import has opened, or tried to
 
-    def run(self) -> TrialResult:
-        """Try the package, and end its processes."""
-        with self._series as series:
-            modules = self._package.modules()
-            found = [finding for name in modules for finding in self._import(name)]
-            # Without its package, a file may fail for lack of what the import would have done.
-            if series.imported == modules:
-                found += self._open_the_rest()
-                found += self._exit() if series.imported else []
-            return TrialResult(self._package, found, series.imported)
+    def run(self) -> PackageResult:
+        """Import the package, open its other files, and exit."""
+        modules, series = self._package.modules(), self._series
+        found = [finding for name in modules for finding in self._import(name)]
+        # Without its package, a file may fail for lack of what the import would have done.
+        if series.imported == modules:
+            found += self._open_the_rest()
+            found += self._exit() if series.imported else []
+        return PackageResult(self._package, found, series.imported)
 
     def _import(self, name: str) -> Iterator[Finding]:
-        trial = ImportTrial(name)
-        verdict = self._series.try_import(trial)
-        record = ImportRecord.read(verdict.events)
-        if record.has_called_exit:
+        verdict = self._series.try_import(name)
+        if any(isinstance(event, ExitCalled) for event in verdict.events):
             verdict = verdict._replace(cause=ImportRaised(f"SystemExit: {verdict.output[-200:]}"))
         if not (verdict.passed or isinstance(verdict.cause, ImportRaised)):
-            verdict = trial.find_culprit(verdict, HostSnapshot([]), self._series.timeout)
+            verdict = self._series.diagnose(verdict, name)
             yield self._finding(verdict, "import-failed", "error", f"import {name} fails")
             return
 
-        for load in record.loads.values():
-            self._tried.update([absolute(load.call.name), *(load.added or ())])
-            yield from self._hazards(load.added[0] if load.added else "", load.hazards, "warning")
-        swallowed = (
-            trial.swallowed_failures(verdict, self._series.snapshot()) if record.refused else []
-        )
+        for load in loads_in(verdict.events).values():
+            added = [paths.absolute(path) for path in split_names(load.added)]
+            self._tried.update([paths.absolute(load.call.path), *added])
+            yield from self._hazards(added[0] if added else "", load.hazards, "warning")
+        swallowed = self._series.swallowed_failures(verdict, name)
         own = [each for each in swallowed if self._is_own(each)]
         for each in own:
             yield self._finding(each, "load-failed", "error", f"import {name} fails to open a file")
         if isinstance(verdict.cause, ImportRaised) and not own:
-            yield self._exception(name, verdict.cause, record, swallowed)
+            yield self._exception(name, verdict.cause, _failed_init(verdict), swallowed)
 
     def _is_own(self, verdict: Verdict) -> bool:
         """Say whether a failed load was of one of this package's files, which may be gone."""
@@ -95,7 +85,7 @@ class PackageTrial:
         return owner is not None and owner.package is self._package
 
     def _exception(
-        self, name: str, cause: ImportRaised, record: ImportRecord, swallowed: Sequence[Verdict]
+        self, name: str, cause: ImportRaised, failed_init: str | None, swallowed: Sequence[Verdict]
     ) -> Finding:
         """Judge an import that ended in an ordinary exception. Native code may be behind it."""
         package, occasion = self._package, f"import {name} raises {_headline(cause.text)}"
@@ -105,8 +95,8 @@ class PackageTrial:
 
         remedy = f"use a build of {package.name} that fits this Python and its other packages"
         paths: list[str] = []
-        if record.failed_init:
-            paths = [record.failed_init.call.name]
+        if failed_init:
+            paths = [failed_init]
             occasion += f", in the init function of {paths[0]}"
         elif all(file.is_for_another_python for file in self._extension_like()):
             paths = [file.path for file in self._extension_like()]
@@ -128,8 +118,12 @@ class PackageTrial:
 
     def _open_the_rest(self) -> Iterator[Finding]:
         rest = [file for file in self._package.files if file.path not in self._tried]
-        unopened = UnopenedFiles(self._series, rest)
-        for file, verdict in unopened.failures():
+        verdicts = _UnopenedFiles(self._series).open_all(list(filter(_is_loadable_here, rest)))
+        for file, verdict in verdicts.items():
+            if verdict.passed:
+                severity = "warning" if file.is_extension else "note"
+                yield from self._hazards(file.path, verdict.hazards, severity)
+                continue
             is_dead = isinstance(verdict.cause, ChildDeath) and verdict.cause.status != "exited"
             if file.is_extension or is_dead:
                 yield self._finding(
@@ -142,14 +136,12 @@ class PackageTrial:
             )
             is_shared_root = self._causes.is_known(finding.root)
             yield finding if is_shared_root else replace(finding, root=("optional", self._package))
-        for file, hazards in unopened.hazards.items():
-            yield from self._hazards(file.path, hazards, "warning" if file.is_extension else "note")
 
     def _hazards(self, path: str, hazards: Sequence[str], severity: str) -> Iterator[Finding]:
         owner = self._causes.owner_of(path) if hazards else None
         if hazards:
             name = owner.package.name if owner else self._package.name
-            message = f"{path} {explain_doubts(tuple(hazards), None).problem}"
+            message = f"{path} {explain_caveats(tuple(hazards), None).problem}"
             conflict = Conflict(
                 "hazard", severity, (path,), message, f"use another build of {name}", (name,)
             )
@@ -162,101 +154,79 @@ class PackageTrial:
         death = self._series.exit()
         if death is None:
             return []
-        paths = [file.path for file in self._package.files if file.path in self._series.importers]
+        opened = self._series.importers
+        paths = [file.path for file in self._package.files if files.identity(file.path) in opened]
         conflict = exit_hazard(", ".join(self._series.imported), death, paths)
         conflict = conflict._replace(packages=(self._package.name,))
-        return [Finding(("exit", self._package), conflict, self._package, ("exit", death.fate))]
+        return [Finding(("exit", self._package), conflict, self._package, ("exit", death.ending))]
 
     def _finding(self, verdict: Verdict, kind: str, severity: str, occasion: str) -> Finding:
         return self._causes.finding_for(verdict, self._package, kind, severity, occasion)
+
+
+def _failed_init(verdict: Verdict) -> str | None:
+    """Return the extension module whose init function has ended an import."""
+    number = (verdict.reply(Imported) or Imported()).failed_init
+    load = None if number is None else loads_in(verdict.events).get(number)
+    return load.call.path if load else None
 
 
 def _headline(text: str) -> str:
     return " ".join(text.split())[:300].rstrip(".")
 
 
-# Opens a package's remaining native files, in the process that has imported the package.
+class _UnopenedFiles:
+    """Opens the files that no import has opened, all in the process that has their package."""
 
-
-_FOR_LINKING_ONLY = ("stubs", "sysroot")  # the folders of files that nothing ever loads
-
-
-class UnopenedFiles:
-    """All the files share one process. A file that kills it is tried again in another."""
-
-    def __init__(self, series: ImportSeries, files: Sequence[RecordedFile]) -> None:
-        self.hazards: dict[RecordedFile, list[str]] = {}
+    def __init__(self, series: ImportSeries) -> None:
         self._series = series
-        self._files = list(filter(_is_loadable_here, files))
-        self._has_opened_any = False
+        self._has_opened_any = False  # in the present process
 
-    def failures(self) -> Iterator[tuple[RecordedFile, Verdict]]:
-        """Open the files, and yield those that fail."""
-        failed = self._open_each(self._files)
-        refused = [file for file in failed if isinstance(failed[file].failure, StepError)]
-        # A file may need a sibling that came later, or a dependency that its user would preload.
-        for path in self._preloads_for(refused):
-            self._open(path)
+    def open_all(self, unopened: Sequence[RecordedFile]) -> dict[RecordedFile, Verdict]:
+        """Return the verdict on each file.
+
+        A file may need a sibling that comes later, or a dependency that its user would preload. So
+        the refused files are tried again, for as long as each round helps at least one.
+        """
+        verdicts = self._open_each(unopened)
+        refused = [file for file in verdicts if verdicts[file].refusal]
+        context = self._series.context()
+        for path in _preloads_for(refused, context):
+            self._open(path, context)
         while refused:
-            still_failing = self._open_each(refused)
-            failed = {file: failed[file] for file in failed if file not in refused} | still_failing
-            if len(still_failing) == len(refused):
+            verdicts |= self._open_each(refused)
+            if not any(verdicts[file].passed for file in refused):
                 break
-            refused = [
-                file for file in still_failing if isinstance(failed[file].failure, StepError)
-            ]
+            refused = [file for file in refused if verdicts[file].refusal]
+        return verdicts
 
-        if not failed:
-            return
-        snapshot = self._series.snapshot()
-        finder = LoaderChoice(tuple(self._series.dll_directories))
-        for file, outcome in failed.items():
-            plan, failure = native_calls.plan_for(_call(file.path)), outcome.failure
-            refusal = failure if isinstance(failure, StepError) else None
-            verdict = Verdict(plan.candidate, failure, output=outcome.output, refusal=refusal)
-            yield file, native_calls.diagnose(verdict, plan, snapshot, finder)[0]
-
-    def _open_each(self, files: Sequence[RecordedFile]) -> dict[RecordedFile, Outcome]:
-        failed = {}
-        for file in files:
+    def _open_each(self, unopened: Sequence[RecordedFile]) -> dict[RecordedFile, Verdict]:
+        verdicts, context = {}, self._series.context()
+        for file in unopened:
             was_alone = not self._has_opened_any
-            outcome = self._open(file.path)
-            death = outcome.failure
+            verdicts[file] = self._open(file.path, context)
+            death = verdicts[file].cause
             if isinstance(death, ChildDeath) and death.status != "timeout" and not was_alone:
-                outcome = self._open(file.path)  # another of these files may have caused that
-            if outcome.failure:
-                failed[file] = outcome
-            for value in outcome.values:
-                hazards = traces.hazards_among(traces.effects_of(("open_as",), value))
-                if hazards:
-                    self.hazards[file] = list(hazards)
-        return failed
+                # Another of these files may have caused that. The new process has none of them.
+                verdicts[file] = self._open(file.path, context)
+        return verdicts
 
-    def _open(self, path: str) -> Outcome:
-        outcome = self._series.run(("open_as", *_call(path).arguments))
-        self._has_opened_any = not isinstance(outcome.failure, ChildDeath)
-        return outcome
+    def _open(self, path: str, context: Context) -> Verdict:
+        call = Open(os.fsencode(paths.long(path)), native.flags_for("import", path, None))
+        verdict = try_plan(Plan.for_call(call, self._series.dll_directories), context)
+        self._has_opened_any = not verdict.is_crash
+        return verdict
 
-    def _preloads_for(self, refused: Sequence[RecordedFile]) -> list[str]:
-        """List what `safeload.load` would preload. An import would do no such thing."""
-        libraries = [file for file in refused if not file.is_extension]
-        if not libraries:
-            return []
-        snapshot, preloads = self._series.snapshot(), []
-        for file in libraries:
+
+def _preloads_for(refused: Sequence[RecordedFile], context: Context) -> list[str]:
+    """List what `safeload.load` would preload for some files. An import would do no such thing."""
+    preloads, finder = [], DependencyFinder(in_any_package=True)
+    for file in refused:
+        if not file.is_extension:
             with suppress(Unusable):
-                plan = make_plan(
-                    Candidate(file.path, "path"),
-                    False,
-                    snapshot,
-                    DependencyFinder(in_any_package=True),
-                )
+                plan = make_plan(Candidate(file.path, "path"), False, context.host, finder)
                 preloads += [call.path for call in plan.opens[:-1]]
-        return list(dict.fromkeys(preloads))
-
-
-def _call(path: str) -> Call:
-    return Call(paths.long(path), native.flags_for("import", path, None))
+    return list(dict.fromkeys(preloads))
 
 
 def _is_loadable_here(file: RecordedFile) -> bool:

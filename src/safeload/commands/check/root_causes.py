@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from ... import catalog
-from ...advice import absences, explain
+from ...advice import absences
+from ...advice.report import explain
 from ...base import causes, paths
 from ...base.results import Conflict
 from ...catalog import requirements
@@ -80,9 +82,6 @@ class RootCauses:
     ) -> Finding:
         """Turn a failed load into a finding. `occasion` starts the message."""
         path, cause = verdict.candidate.path, verdict.symptom
-        if isinstance(cause, causes.HostOnlySymbol):  # this process has no part in a check
-            cause = causes.UndefinedSymbol(path, cause.symbol)
-            verdict = verdict._replace(cause=cause)
         blamed = _blamed_file(cause) or path
         corruption = self._corruption(cause, blamed)
         if corruption:
@@ -106,8 +105,27 @@ class RootCauses:
             kind, severity, (blamed, *absent), f"{occasion}: {problem}", remedy, names
         )
         if isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK:
-            return Finding(root, conflict, package, fate=cause.fate)  # no file is to blame
+            return Finding(root, conflict, package, symptom=cause.ending)  # no file is to blame
         return Finding(root, conflict, package)
+
+    def blame_requirements(self, found: Sequence[Finding]) -> list[Finding]:
+        """Give a finding the root of a required package that fails in the same way."""
+        by_symptom = {(each.package, each.symptom): each for each in found if each.symptom}
+        blamed, passed_on = [], []
+        for finding in found:
+            required = (
+                self.required_by(finding.package) if finding.package and finding.symptom else []
+            )
+            sources = [
+                by_symptom[each, finding.symptom]
+                for each in required
+                if (each, finding.symptom) in by_symptom
+            ]
+            if sources:
+                passed_on.append(replace(finding, root=sources[-1].root))
+            else:
+                blamed.append(finding)
+        return blamed + passed_on
 
     def _root_of(self, cause: causes.Cause | None, blamed: str, status: str) -> Hashable:
         suspects = [_key(blamed)]

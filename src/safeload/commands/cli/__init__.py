@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ... import __version__
+from ...base import __version__
 from ...base.errors import SafeloadError
 from ...catalog.vendors.nvidia.layouts import FILES
 from . import check, doctor, simple

@@ -6,10 +6,9 @@ import os
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 
-from ...advice import explain
 from ...advice.errors import trail
+from ...advice.report import explain
 from ...base.causes import ChildDeath
 from ...engine import request
 from ...engine.verdict import Verdict
@@ -21,7 +20,7 @@ from ..doctor import (
     examine_imports,
     examine_machine,
 )
-from .simple import probe_all, show_conflicts
+from .simple import show_conflicts
 from .terminal import Terminal, styled, styled_status
 
 _OUTPUT_LINES = 12
@@ -33,7 +32,7 @@ def run(options: Namespace, terminal: Terminal) -> bool:
     if options.modules:
         report = examine_imports(options.modules, request.parse_timeout(None), terminal.progress)
     else:
-        report = examine_machine(partial(probe_all, terminal=terminal))
+        report = examine_machine(terminal.progress)
     if terminal.is_json:
         terminal.json(report.to_dict())
         return report.ok

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NoReturn
 
 from ... import api
@@ -21,8 +21,7 @@ from ...engine.request import Request
 from ...guarding.launch import guarded_environment
 from ...system import process
 from ..locate import locate_all
-from ..parallel import run_all
-from ..probes import ProbeReport, try_probe
+from ..probes import ProbeReport, probe_all
 from .terminal import Terminal, styled_status
 
 
@@ -40,7 +39,7 @@ def probe(options: Namespace, terminal: Terminal) -> bool:
         for each in _expand_folder(target, options.recursive, terminal)
     ]
     requests = [request.parse(target, **keywords) for target in targets]
-    reports = probe_all(requests, terminal)
+    reports = probe_all(requests, terminal.progress)
     passed = sum(report.ok for report in reports)
     if terminal.is_json:
         pairs = zip(targets, reports, strict=True)
@@ -56,13 +55,6 @@ def probe(options: Namespace, terminal: Terminal) -> bool:
         terminal.line()
         terminal.line(f"{passed} of {len(targets)} would load")
     return passed == len(targets)
-
-
-def probe_all(requests: Sequence[Request], terminal: Terminal) -> list[ProbeReport]:
-    """Probe targets on all cores, and show progress."""
-    return run_all(
-        try_probe, requests, lambda count: terminal.progress(f"probed {count} of {len(requests)}")
-    )
 
 
 def _expand_folder(target: str, is_recursive: bool, terminal: Terminal) -> list[str]:

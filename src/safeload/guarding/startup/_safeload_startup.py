@@ -17,13 +17,14 @@ def before_site():
     if not _SETTINGS:
         return
     _enable_faulthandler()
-    if _is_the_commands_python(_SETTINGS.split(",", 2)[2]):
+    _, folder_of_msgpack, commands_python = _SETTINGS.split(os.pathsep, 2)
+    if _is_the_commands_python(commands_python):
         folder_of_safeload = os.path.dirname(os.path.dirname(os.path.dirname(FOLDER)))
-        sys.path.append(folder_of_safeload)
+        sys.path += [folder_of_safeload, folder_of_msgpack]
         try:
             start_guard()
         finally:
-            sys.path.pop()
+            del sys.path[-2:]
 
 
 def _is_the_commands_python(commands_python):

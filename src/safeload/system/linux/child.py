@@ -145,7 +145,7 @@ def await_request(descriptor: int, seconds: float) -> bool:
     return bool(_poll(entry, ctypes.c_ulong(1), int(seconds * 1000)))
 
 
-def leave() -> None:
+def leave() -> NoReturn:
     """End this process without running destructors."""
     os._exit(0)
 

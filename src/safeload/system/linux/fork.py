@@ -23,17 +23,13 @@ import fcntl
 import resource
 
 from ...base import c_calls
-from ...base.c_calls import call, store
+from ...base.c_calls import Call, call, store
 from ...base.text import numbers_in
 from . import child, native
 from .child import SIGKILL, STDIN_MARK, ProcessState, handler_of, limit_without_core_files
 from .loader import glibc_version
 from .native import libc
 from .process import Pipes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ...base.c_calls import Call
 
 _FORK_WITHOUT_HANDLERS = "_Fork"  # since glibc 2.34 and musl 1.2.3
 _SYS_CLONE = {"x86_64": 56, "aarch64": 220}

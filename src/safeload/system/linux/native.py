@@ -144,13 +144,8 @@ def global_scope() -> int | None:
     return int(scope) if first == first_link() else None
 
 
-def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
-    """Open a library and return its handle."""
-    return _dlopen(path, open_flags(is_global, deepbind, lazy))
-
-
-def open_flags(is_global: bool, deepbind: bool, lazy: bool = False) -> int:
-    """Return the flags that `open_library` gives to dlopen."""
+def open_flags(is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
+    """Return the flags for one of safeload's own loads."""
     flags = os.RTLD_LAZY if lazy else os.RTLD_NOW
     if is_global:
         flags |= os.RTLD_GLOBAL
@@ -159,28 +154,28 @@ def open_flags(is_global: bool, deepbind: bool, lazy: bool = False) -> int:
     return flags
 
 
-def _dlopen(path: bytes, flags: int) -> int:
-    handle: int | None = libc().dlopen(path, flags)
+def open_library(name: bytes, flags: int) -> int:
+    """Open a library, and return its handle."""
+    if _depends_on_caller(name) and flags & os.RTLD_NOW:  # ctypes always adds that flag
+        try:
+            with Untranslated():
+                return _ctypes_dlopen(os.fsdecode(name), flags)
+        except (OSError, UnicodeError) as error:  # ctypes cannot decode every error
+            raise LoaderError(str(error)) from None
+    handle: int | None = libc().dlopen(name, flags)
     if not handle:
         with Untranslated():
             raise LoaderError(os.fsdecode(libc().dlerror() or b"dlopen failed"))
     return handle
 
 
-def open_as(name: bytes, flags: int) -> int:
-    """Open a library as other code has asked to, and return its handle."""
-    if not flags & os.RTLD_NOW:
-        return _dlopen(name, flags)
-    # A bare name is also looked for in the caller's RUNPATH, so the caller is ctypes itself.
-    try:
-        with Untranslated():
-            return _ctypes_dlopen(os.fsdecode(name), flags)
-    except OSError as error:
-        raise LoaderError(str(error)) from None
+def _depends_on_caller(name: bytes) -> bool:
+    """Recognise a bare name or $ORIGIN. The loader resolves those from ctypes' own file."""
+    return b"/" not in name or b"$" in name
 
 
 def runs_no_code(name: bytes, flags: int) -> bool:
-    """Say whether `open_as` could only give back a library that is already loaded."""
+    """Say whether `open_library` could only give back a library that is already loaded."""
     if flags & os.RTLD_NOLOAD:
         return True
     if b"/" in name and os.path.exists(name) and not os.path.isfile(name):
@@ -192,11 +187,10 @@ def runs_no_code(name: bytes, flags: int) -> bool:
 
 
 def _handle_if_loaded(name: bytes) -> int | None:
-    if b"/" in name and b"$" not in name:
+    if not _depends_on_caller(name):
         handle: int | None = libc().dlopen(name, os.RTLD_NOLOAD | os.RTLD_LAZY)
         libc().dlerror()  # the program must not find this error pending
         return handle
-    # What a bare name or $ORIGIN means depends on the caller, which will be ctypes.
     try:
         return _ctypes_dlopen(os.fsdecode(name), os.RTLD_NOLOAD)
     except (OSError, UnicodeError):  # ctypes cannot decode every error

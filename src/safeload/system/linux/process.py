@@ -23,15 +23,12 @@ assert sys.platform != "win32"
 import fcntl
 import posix
 import resource
+from typing import NoReturn
 
 from ...base import c_calls, files, forks
 from ...base.c_calls import call
 from ...base.record import Record
 from .child import SIGKILL, STDIN_MARK
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import NoReturn
 
 Ending = tuple[int | None, int | None]
 

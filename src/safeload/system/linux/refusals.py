@@ -11,6 +11,7 @@ from contextlib import suppress
 assert sys.platform != "win32"
 
 import resource
+from typing import Literal
 
 from ...base import paths
 from ...base.causes import (
@@ -24,10 +25,6 @@ from ...base.causes import (
 from ...base.errors import SHORTAGES
 from ..binary import BadBinary, Binary, Binding
 from .native import Untranslated
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Literal
 
 _ABSENT = "No such file or directory"
 _MISSING_LIBRARY = (

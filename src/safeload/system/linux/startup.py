@@ -15,8 +15,8 @@ assert sys.platform != "win32"
 
 from ...base import files, paths
 from ...base.record import Record
-from .. import process
 from ..headers import try_read
+from . import process
 from .native import environ, libc, loader_path, parse_variables, text_at
 
 _TUNABLES = "GLIBC_TUNABLES"

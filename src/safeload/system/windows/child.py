@@ -17,6 +17,10 @@ import msvcrt
 
 from .native import THIS_PROCESS, c_runtime, kernel32, last_error, pin
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
 _NO_DIALOGS = 0x8003
 _PROCESS_DUP_HANDLE, _SAME_ACCESS = 0x40, 2
 _PROCESS_DETACH, _PROCESS_IS_ENDING = 0, 1  # the last two arguments of DllMain
@@ -91,7 +95,7 @@ def skip_loaded_destructors() -> None:
 
 def exit_normally(
     libraries: Sequence[tuple[bytes, Sequence[int]]] | None, descriptor: int, data: bytes
-) -> None:
+) -> NoReturn:
     """Run Python's exit handlers, and the DllMain of `libraries`. None means a whole exit.
 
     `data` is not needed, since Windows never loses an exit status. FreeLibrary would not do: it
@@ -108,9 +112,10 @@ def exit_normally(
     leave()
 
 
-def leave() -> None:
+def leave() -> NoReturn:
     """End this process without running destructors."""
     kernel32.TerminateProcess(THIS_PROCESS, 0)  # os._exit would wait for every DllMain
+    raise last_error()
 
 
 # Effects on a Windows process. The package's docstring has the contract.

@@ -7,6 +7,7 @@ The token does not cover sockets, nor the threads that the confined thread start
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 
 assert sys.platform == "win32"
@@ -27,6 +28,7 @@ class _Group(ctypes.Structure):
     _fields_ = (("sid", _pointer), ("attributes", ctypes.c_uint32))
 
 
+@functools.cache
 def _restricted_token() -> ctypes.c_void_p:
     """Return a write-restricted copy of this process's token, or NULL if none can be made."""
     groups = (_Group * len(_RESTRICTING_GROUPS))()
@@ -44,13 +46,10 @@ def _restricted_token() -> ctypes.c_void_p:
     return restricted
 
 
-_TOKEN = _restricted_token()
-
-
 def confine_thread() -> bool:
     """Have this thread use a write-restricted token. Return False, since none can be watched."""
-    if _TOKEN:
-        _advapi32.ImpersonateLoggedOnUser(_TOKEN)
+    if token := _restricted_token():
+        _advapi32.ImpersonateLoggedOnUser(token)
     return False
 
 

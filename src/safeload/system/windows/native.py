@@ -13,6 +13,7 @@ from ...base.paths import long
 _pointer, _text, _dword, _bool = ctypes.c_void_p, ctypes.c_wchar_p, ctypes.c_uint32, ctypes.c_int
 _SIGNATURES = {
     "LoadLibraryExW": (_pointer, _text, _pointer, _dword),
+    "FreeLibrary": (_bool, _pointer),
     "GetModuleHandleExW": (_bool, _dword, _text, _pointer),
     "AddDllDirectory": (_pointer, _text),
     "GetSystemDirectoryW": (_dword, _pointer, _dword),
@@ -59,13 +60,18 @@ def last_error() -> OSError:
     return ctypes.WinError(ctypes.get_last_error())
 
 
-def open_library(path: bytes, is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
-    """Open a library and return its handle. Windows has no scopes and no lazy binding."""
-    return open_as(os.fsencode(long(os.fsdecode(path))), _SAFE_SEARCH)
+def open_flags(is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
+    """Return the flags for safeload's own loads. Windows has no scopes and no lazy binding."""
+    return _SAFE_SEARCH
 
 
-def open_as(name: bytes, flags: int) -> int:
-    """Open a library as other code has asked to, and return its handle."""
+def close_library(handle: int) -> None:
+    """Give a handle back."""
+    kernel32.FreeLibrary(handle)
+
+
+def open_library(name: bytes, flags: int) -> int:
+    """Open a library, and return its handle."""
     handle: int | None = kernel32.LoadLibraryExW(os.fsdecode(name), None, flags)
     if not handle:
         code = ctypes.get_last_error()
@@ -74,7 +80,7 @@ def open_as(name: bytes, flags: int) -> int:
 
 
 def runs_no_code(name: bytes, flags: int) -> bool:
-    """Say whether `open_as` could only give back a library that is already loaded."""
+    """Say whether `open_library` could only give back a library that is already loaded."""
     handle = ctypes.byref(_pointer())
     return bool(kernel32.GetModuleHandleExW(_UNCHANGED_REFCOUNT, os.fsdecode(name), handle))
 

@@ -15,12 +15,9 @@ from contextlib import suppress
 assert sys.platform == "win32"
 
 import msvcrt
+from typing import NoReturn
 
 from .native import kernel32, last_error
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import NoReturn
 
 Ending = tuple[int | None, int | None]
 

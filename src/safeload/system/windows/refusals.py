@@ -18,8 +18,8 @@ from ...base.causes import (
     StepError,
     UndefinedSymbol,
 )
-from .. import loader
 from ..binary import BadBinary, Binary, Binding
+from . import loader
 
 _ACCESS_DENIED, _MODULE_NOT_FOUND, _BAD_FORMAT, _NO_ACCESS = 5, 126, 193, 998
 _SYMBOL_NOT_FOUND = (127, 182)  # by name, by ordinal

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Sequence
 
 from ....base import files, paths
-from ....base.errors import ProbeUnavailableError
 from ....base.text import numbers_in
-from ....system import headers, loader
+from ....system import loader
 from ....system.binary import Binary
+from ... import AskDriver
 from .layouts import LAYOUT
 
 # The first driver branch that runs each CUDA major (NVIDIA's "CUDA Compatibility").
 BRANCHES = {11: 450, 12: 525, 13: 580}
 SONAME = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
-
-_answers: dict[Binary, str | None] = {}  # of cuDriverGetVersion, such as "12.6"
+NEWEST_CUDA_CALL = "thousands", "cuDriverGetVersion"  # it gives "12.6", say, and opens no device
 
 
 def library() -> str | None:
@@ -50,26 +48,20 @@ def _is_version(text: str) -> bool:
     return "." in text and text.replace(".", "").isdecimal() and numbers_in(text)[0] >= 100
 
 
-def newest_cuda(path: str | None, may_ask: Callable[[], bool] = lambda: True) -> str | None:
-    """Return what cuDriverGetVersion says. A child is asked once, and does not start the GPU."""
-    binary = headers.try_read(path) if path else None
-    if binary is None:
-        return None
-    if binary not in _answers and may_ask():
-        from ....engine.driver_calls import ask_version
-
-        with suppress(ProbeUnavailableError):  # the load that asks will say so itself
-            _answers[binary] = ask_version(binary.path)
-    return _answers.get(binary)
-
-
-def too_old_for(cuda: int, path: str | None, may_ask: Callable[[], bool]) -> str | None:
+def too_old_for(cuda: int, ask: AskDriver, path: str | None = None) -> str | None:
     """Describe a driver that cannot run a CUDA major. An unknown driver counts as able to."""
+    path = path or library()
     named = version_of(path)
-    newest = None if named else newest_cuda(path, may_ask)  # as on WSL 2, Jetson and Windows
+    # On WSL 2, Jetson and Windows the file's name has no version, so the driver is asked.
+    newest = ask(path, NEWEST_CUDA_CALL) if path and not named else None
     if newest:
         return f"the driver for CUDA {newest}" if numbers_in(newest)[0] < cuda else None
     known = named or kernel_version()
     # A major that is still to come needs at least the last known branch.
     needed = max((branch for major, branch in BRANCHES.items() if major <= cuda), default=0)
     return f"driver {known}" if known and numbers_in(known)[0] < needed else None
+
+
+def is_wsl_pair(copies: Sequence[Binary]) -> bool:
+    """Say whether these are WSL's shim and the real driver, which the shim loads."""
+    return len(copies) == 2 and any("/wsl/drivers/" in paths.real(each.path) for each in copies)

@@ -10,7 +10,6 @@ from .... import catalog
 from ....base import files
 from ....base.results import Conflict
 from ....base.text import numbers_in
-from ....commands import driver_faults
 from ....system import headers, loader
 from ....system.binary import Binary, Binding
 from ... import ImporterOf, describe, origin, owner_of, version_of
@@ -137,9 +136,8 @@ def _package_name(binary: Binary) -> str:
 # Problems among NVIDIA's libraries in one process, other than in what is bound to what.
 
 
-def process_conflicts(binaries: Sequence[Binary], may_run: catalog.MayRun) -> Iterator[Conflict]:
-    """Yield the driver's problems, and then those among the other libraries."""
-    yield from driver_faults.conflicts(binaries, may_run)
+def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    """Yield a warning for libraries that may not work together, whatever is bound to what."""
     yield from _majors_side_by_side(binaries)
     yield from _linker_older_than_compiler(binaries)
 

@@ -1,4 +1,4 @@
-"""Runs a library's code in a child: confined, watched or free.
+"""What a child keeps from one step to the next, and the threads on which it runs libraries.
 
 On Linux a thread can never leave its mode, so each mode needs a thread of its own. The main thread
 serves one mode, since the host most often loads on its main thread. Workers serve the others.
@@ -10,30 +10,52 @@ import _thread
 import os
 import sys
 
-from ..system import child, confinement, native
-from .protocol import CONFINED, FREE, WATCHED
+from ..system import CONFINED, FREE, WATCHED, child, confinement, native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, TypeVar
 
-    from ..base.hints import T
+    T = TypeVar("T")
+
+_MAX_STACK = 64 << 20  # unlike the main thread's, a worker's stack is mapped whole
 
 
-class Threads:
-    """A child's main thread and its workers."""
+class Session:
+    """The state of a child. `send` writes a reply, and `receive` waits for the host's steps."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, replies: int, send: Callable[[Any], None], receive: Callable[[], Any], is_fork: bool
+    ) -> None:
+        self.replies = replies  # the descriptor that `send` writes to
+        self.send, self.receive = send, receive
+        self.is_fork = is_fork  # of the host, and not a spawned child
+        self.pid = os.getpid()
+
+        # What the host has set
+        self.mode = FREE  # for the libraries that are not the host's
+        self.stack_size: int | None = None  # that of the thread on which the host will load
+        self.idle_seconds: float | None = None  # if set, the child ends after so long a silence
+        self.variables: dict[str, str] | None = None  # the host's, if this child is a mirror
+        self.runs_python = False
+
+        # What one step leaves for a later one
+        self.replay_effects: child.ReplayEffects | None = None
+        self.missing_aliases: list[tuple[int, bytes]] = []  # each with its library's handle
+        self.check: Callable[[Any], object] | None = None
+
         self.can_watch = False
-        self._is_mirror = False
         self._main_mode = FREE
         self._workers: dict[tuple[str, int | None], _Worker] = {}  # by mode and stack size
-        self._pid = os.getpid()
 
-    def start_mirror(self) -> None:
-        """Start the confined worker. Started after `watch_main`, it would be watched too."""
-        self._is_mirror = True
+    @property
+    def is_mirror(self) -> bool:
+        """Whether the child follows the host, and so may hold the host's libraries."""
+        return self.variables is not None
+
+    def start_confined_worker(self) -> None:
+        """Start the thread for replays. Started after `watch_main`, it would be watched too."""
         if not self._workers and confinement.release_thread is None:
             worker = self._workers[CONFINED, None] = _Worker(None)
             self.can_watch = worker.call(confinement.confine_thread)
@@ -47,7 +69,7 @@ class Threads:
 
     def call(self, function: Callable[[], T], mode: str, stack_size: int | None = None) -> T:
         """Call a function in a mode. Without `stack_size`, it has a main thread's stack."""
-        if self._is_mirror and (mode == FREE or not self.can_watch):
+        if self.is_mirror and (mode == FREE or not self.can_watch):
             child.skip_loaded_destructors()  # in case the code calls `exit`
         if mode == CONFINED and confinement.release_thread is not None:
             confinement.confine_thread()
@@ -60,22 +82,17 @@ class Threads:
         worker = self._workers.get((mode, stack_size))
         if worker is None:
             worker = _Worker(stack_size)
-            if mode != FREE:
-                worker.call(_ENTER_MODE[mode])
+            if mode == CONFINED:
+                worker.call(confinement.confine_thread)
+            elif mode == WATCHED:
+                worker.call(confinement.watch_thread)
             self._workers[mode, stack_size] = worker
         return worker.call(function)
 
     def _must_stay_on_this_thread(self) -> bool:
         """Recognise a call from a constructor on a worker, or from a fork, which has no workers."""
         workers = [worker.thread for worker in list(self._workers.values())]
-        return _thread.get_ident() in workers or os.getpid() != self._pid
-
-
-_MAX_STACK = 64 << 20  # unlike the main thread's, a worker's stack is mapped whole
-_ENTER_MODE: dict[str, Callable[[], object]] = {
-    CONFINED: confinement.confine_thread,
-    WATCHED: confinement.watch_thread,
-}
+        return _thread.get_ident() in workers or os.getpid() != self.pid
 
 
 class _Worker:

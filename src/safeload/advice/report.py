@@ -1,18 +1,56 @@
-"""Writes one log record for each verdict of a call, and warnings about what was loaded."""
+"""Reports verdicts: as the public `Attempt`s, and as one log record each."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from .. import catalog
-from ..advice import explain
 from ..base import log
+from ..base.causes import ChildDeath
 from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
-from .choice import Choice
-from .host import HostSnapshot
-from .verdict import Verdict, passing
+from ..base.results import Attempt
+from ..base.text import printable_lines
+from ..engine import driver
+from ..engine.host import Host
+from ..engine.load import Choice
+from ..engine.verdict import Verdict, passing
+from ..parent import never
+from . import Explanation
+
+
+def explain(verdict: Verdict) -> Explanation:
+    """Return the status, the problem and the remedy for a verdict."""
+    if not (verdict.cause or verdict.hazards or verdict.skipped_preload):
+        return Explanation("ok", "")
+    from . import messages  # a healthy load does not need it
+
+    if verdict.cause:
+        return messages.explain_cause(verdict.cause, verdict.candidate.path, verdict.culprit)
+    return messages.explain_caveats(verdict.hazards, verdict.skipped_preload)
+
+
+def attempts_for(verdicts: Iterable[Verdict]) -> tuple[Attempt, ...]:
+    """Return the public form of each verdict."""
+    return tuple(map(_attempt_for, verdicts))
+
+
+def _attempt_for(verdict: Verdict) -> Attempt:
+    explanation = explain(verdict)
+    death = verdict.symptom if isinstance(verdict.symptom, ChildDeath) else None
+    return Attempt(
+        path=verdict.candidate.path,
+        found_via=verdict.candidate.found_via,
+        status=explanation.status,
+        message=printable_lines([explanation.problem, *explanation.conclusions]),
+        signal=death.signal if death else None,
+        exit_code=death.exit_code if death else None,
+        output=verdict.output,
+        culprit=verdict.culprit.path if verdict.culprit else None,
+        hazards=verdict.hazards,
+    )
 
 
 class CallLog:
@@ -26,7 +64,7 @@ class CallLog:
         self.failure = failure
         self._started = time.monotonic()
 
-    def choice(self, choice: Choice) -> None:
+    def choice(self, choice: Choice, is_loaded: bool) -> None:
         """Log the verdict on each of a target's candidates, or that it has none."""
         request = choice.request
         if not choice.verdicts:
@@ -34,7 +72,6 @@ class CallLog:
             self._write(f"{name}: not found", name, None, "not-found", self.failure)
         # A caller who asks for a release expects other releases to be passed over.
         is_filtering = bool(choice.passed and (request.version or request.cuda))
-        is_loaded = choice.library is not None
         self.verdicts(request.target.name, choice.verdicts, is_loaded, is_filtering)
 
     def verdicts(
@@ -78,10 +115,10 @@ class CallLog:
         name = f"{target} {verdict.version}" if verdict.version else target
         origin = f"{verdict.candidate.path} ({verdict.candidate.found_via})"
         text = f"{action} {name} from {origin} in {self._seconds() * 1000:.0f} ms"
-        doubts = explain(verdict).problem
-        if doubts:
-            text += f": {doubts}"
-        level = log.WARNING if is_loaded and doubts else self.routine
+        caveats = explain(verdict).problem
+        if caveats:
+            text += f": {caveats}"
+        level = log.WARNING if is_loaded and caveats else self.routine
         self._write(text, target, verdict, "ok", level)
 
     def _write(
@@ -100,9 +137,9 @@ class CallLog:
         return time.monotonic() - self._started
 
 
-def warn_of_doubts(choices: Sequence[Choice], snapshot: HostSnapshot) -> None:
+def warn_of_mismatches(choices: Sequence[Choice], host: Host) -> None:
     """Warn of a loaded library whose file has changed, or whose CUDA major does not fit."""
-    majors = snapshot.cuda_majors()
+    majors, ask_no_child = host.cuda_majors(), partial(driver.ask, is_worth_a_child=never)
     for choice in choices:
         name, verdict = choice.request.target.name, choice.chosen
         path, cuda = verdict.candidate.path, verdict.cuda
@@ -112,6 +149,6 @@ def warn_of_doubts(choices: Sequence[Choice], snapshot: HostSnapshot) -> None:
             continue
         if majors and cuda not in majors:
             log.warn(f"{name}: {path} is for CUDA {cuda}, beside CUDA {max(majors)}")
-        elif driver := catalog.driver_too_old_for(cuda):
-            log.warn(f"{name}: {path} is for CUDA {cuda}, too new for {driver}")
+        elif too_old := catalog.driver_too_old_for(cuda, ask_no_child):
+            log.warn(f"{name}: {path} is for CUDA {cuda}, too new for {too_old}")
         majors.add(cuda)

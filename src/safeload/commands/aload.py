@@ -5,25 +5,24 @@ from __future__ import annotations
 import asyncio
 import threading
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
 
 from ..base.errors import ProbeUnavailableError, SafeloadError
 from ..base.results import Library
+from ..engine.pool import Pool
+from ..engine.request import Request
+from ..engine.state import state
 from ..system import native
-from . import calls
-from .mirror import Mirror
-from .request import Request
-from .state import state
+from .load import load_all
 
 
 class _NotInAsyncioError(SafeloadError, RuntimeError):
     """`aload` is being run by another event loop, or by none."""
 
 
-async def load_in_thread(request: Request, mirror: AbstractContextManager[Mirror]) -> Library:
+async def load_in_thread(request: Request, pool: Pool) -> Library:
     """Load without blocking the event loop.
 
-    The thread enters `mirror`, and so ends the child even if this coroutine is never resumed.
+    The thread borrows the mirror, and so ends the child even if this coroutine is never resumed.
     """
     try:
         asyncio.get_running_loop()
@@ -37,9 +36,7 @@ async def load_in_thread(request: Request, mirror: AbstractContextManager[Mirror
 
     def work() -> None:
         try:
-            with mirror as entered:
-                entered.is_cancelled = is_cancelled.is_set
-                (library,) = calls.load_all([request], entered)
+            (library,) = load_all([request], pool, is_cancelled.is_set)
         except BaseException as error:
             done.set_result(error)
         else:
@@ -63,7 +60,7 @@ async def load_in_thread(request: Request, mirror: AbstractContextManager[Mirror
 
 def _start_with_full_stack(thread: threading.Thread) -> None:
     """Start a thread with as much stack as the main thread has, since constructors run on it."""
-    with state.pending_lock:  # the size is one setting for the whole process
+    with state.lock:  # the size is one setting for the whole process
         usual_size = threading.stack_size(native.main_stack_size())
         try:
             thread.start()

@@ -1,0 +1,144 @@
+"""The loading calls. Each borrows a mirror, runs the engine, and reports the verdicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ..advice.report import CallLog, attempts_for, warn_of_mismatches
+from ..base.errors import (
+    LoadError,
+    NotFoundError,
+    ProbeUnavailableError,
+    SafeloadError,
+    own_errors_as_unavailable,
+)
+from ..base.log import INFO
+from ..base.results import Attempt, Library, ProbeResult
+from ..engine import load as engine
+from ..engine.candidates import Candidates
+from ..engine.host import Host
+from ..engine.load import Choice
+from ..engine.mirror import Mirror
+from ..engine.pool import Pool
+from ..engine.request import Request
+from ..engine.state import share, state
+from ..engine.trial import Context
+from ..engine.verdict import Verdict, passing
+from ..parent import never
+from ..system import native
+
+
+def load(request: Request, pool: Pool) -> Library:
+    """Load a library, or raise."""
+    return already_met(request) or load_all([request], pool)[0]
+
+
+def already_met(request: Request) -> Library | None:
+    """Return the library that met an equal request earlier. A check is always run again."""
+    if request.check:
+        return None
+    return state.met_requests.get(_key(request))
+
+
+def load_all(
+    requests: Sequence[Request], pool: Pool, is_cancelled: Callable[[], bool] = never
+) -> list[Library]:
+    """Load one library for each request, or raise."""
+    if not requests:
+        return []
+    with own_errors_as_unavailable(), pool.borrow(is_cancelled) as mirror:
+        return share(requests, lambda: _load_and_report(requests, mirror), is_cancelled)
+
+
+def _load_and_report(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
+    log = CallLog()
+    with log.if_no_verdict([request.target.name for request in requests]):
+        choices, host = engine.load(requests, mirror)
+    is_loaded = choices[-1].passed
+    if is_loaded:
+        warn_of_mismatches(choices, host)
+    for choice in choices:
+        log.choice(choice, is_loaded)
+    if not is_loaded:
+        raise _error_for(choices[-1])
+    return list(map(_library_for, choices))
+
+
+def _library_for(choice: Choice) -> Library:
+    """Return the library that a commit has loaded, and keep it for `already_met`."""
+    verdict = choice.chosen
+    path, reused = verdict.candidate.path, verdict.reused_copy
+    handle = native.pin(reused.loaded_as if reused else path, False)
+    assert handle, f"{path} is not loaded"
+    library = Library(
+        name=choice.request.target.name,
+        path=path,
+        handle=handle,
+        version=verdict.version,
+        found_via=verdict.candidate.found_via,
+        reused=reused is not None,
+        attempts=attempts_for(choice.verdicts),
+        cdll=native.as_cdll(path, handle),
+    )
+    state.met_requests[_key(choice.request)] = library._replace(
+        found_via="loaded", reused=True, attempts=(Attempt(path, "loaded", "ok"),)
+    )
+    return library
+
+
+def load_first(requests: Sequence[Request], pool: Pool) -> Library:
+    """Return the first target's library that loads, with the attempts on every target tried."""
+    errors: list[SafeloadError] = []
+    attempts: tuple[Attempt, ...] = ()
+    for request in requests:
+        try:
+            library = load(request, pool)
+        except (LoadError, ProbeUnavailableError) as error:
+            errors.append(error)
+            attempts += error.attempts if isinstance(error, LoadError) else ()
+        else:
+            return library._replace(attempts=attempts + library.attempts)
+
+    names = ", ".join(request.target.name for request in requests)
+    text = "\n".join([f"cannot load any of {names}", *map(str, errors)])
+    if any(isinstance(error, ProbeUnavailableError) for error in errors):
+        raise ProbeUnavailableError(text)
+    raise LoadError(text, attempts) if attempts else NotFoundError(text)
+
+
+def dry_run(
+    request: Request, pool: Pool, is_cancelled: Callable[[], bool] = never
+) -> tuple[Verdict, ...]:
+    """Return the verdicts that a load would reach, and load nothing."""
+    log = CallLog(failure=INFO)
+    # The child ends up with more than the host, so it is not kept.
+    with own_errors_as_unavailable(), pool.borrow(is_cancelled, keeps_child=False) as mirror:
+        with log.if_no_verdict([request.target.name]):
+            context = Context(Host.this_process(), mirror, request.timeout)
+            choice = engine.choose(Candidates(request, context, ruled_out={}))
+        log.choice(choice, is_loaded=False)
+        if not choice.passed and any(verdict.is_unproven for verdict in choice.verdicts):
+            raise _error_for(choice)
+        return choice.verdicts
+
+
+def probe_result(verdicts: Sequence[Verdict]) -> ProbeResult:
+    """Turn a dry run's verdicts into what `safeload.probe` returns."""
+    with own_errors_as_unavailable():
+        attempts = attempts_for(verdicts)
+    chosen = passing(verdicts)
+    if chosen:
+        return ProbeResult(True, chosen.candidate.path, chosen.version, attempts)
+    return ProbeResult(False, None, None, attempts)
+
+
+def _error_for(choice: Choice) -> SafeloadError:
+    from ..advice.errors import error_for  # a healthy load does not need it
+
+    return error_for(choice.request, choice.verdicts)
+
+
+def _key(request: Request) -> object:
+    target = request.target
+    path = target.file.path if target.file else None
+    return target.name, path, request.version, request.cuda, request.symbols, request.is_global

@@ -1,0 +1,48 @@
+"""Calls a function of a driver, in a child that has none of the host's own loads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from .. import already_loaded
+from ..base.errors import ProbeUnavailableError
+from ..base.results import Candidate
+from ..steps.health import Health, Release
+from ..steps.opening import Open
+from ..system import FREE, headers
+from ..system.binary import Binary
+from .host import Host
+from .mirror import Mirror
+from .plan import Plan
+from .trial import Context, try_plan
+from .verdict import Verdict
+
+_VERSION_SECONDS = 5  # after which a load chooses as if the driver were unknown
+
+_versions: dict[tuple[Binary, tuple[str, str]], str | None] = {}
+
+
+def call(path: str, version_call: tuple[str, str], timeout: float) -> Verdict:
+    """Open a driver, and call one function. The verdict's `Release` reply has the answer."""
+    health = Health(os.fsencode(path), version_call)
+    plan = Plan(Candidate(path, "path"), (Open.for_path(path),), (health,))
+    # LD_PRELOAD's libraries stay, since those that share a GPU stand in front of the driver.
+    host = Host.of([each for each in already_loaded.libraries() if each.preloaded])
+    with Mirror(FREE) as mirror:  # the driver opens devices, and may run a setuid helper
+        return try_plan(plan, Context(host, mirror, timeout))
+
+
+def ask(
+    path: str, version_call: tuple[str, str], is_worth_a_child: Callable[[], bool] = lambda: True
+) -> str | None:
+    """Return the version that a driver's function gives. A child is asked only once."""
+    binary = headers.try_read(path)
+    if binary is None:
+        return None
+    if (binary, version_call) not in _versions and is_worth_a_child():
+        with suppress(ProbeUnavailableError):  # the load that asks will say so itself
+            release = call(path, version_call, _VERSION_SECONDS).reply(Release)
+            _versions[binary, version_call] = release.version if release else None
+    return _versions.get((binary, version_call))

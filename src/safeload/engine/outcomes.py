@@ -1,0 +1,224 @@
+"""Reads what came of a plan in a child, and finds the closest cause that the files show."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from .. import catalog
+from ..already_loaded import LoadedLibrary
+from ..base import paths
+from ..base.causes import (
+    MODULE_INIT,
+    BrokenRule,
+    CheckFailed,
+    ChildDeath,
+    HostOnlySymbol,
+    ImportRaised,
+    MissingDependency,
+    StepError,
+    UndefinedSymbol,
+    Unusable,
+)
+from ..base.errors import ProbeUnavailableError
+from ..base.results import Conflict
+from ..parent import Outcome, StepFailure
+from ..steps import Reply, split_names
+from ..steps.importing import Imported, NativeLoad, folders_in, loads_in
+from ..steps.opening import Open, Opened
+from ..system import headers, loader, native, refusals
+from ..system.binary import Binary
+from .host import Host
+from .plan import Plan
+from .planner import with_files
+from .verdict import Verdict
+
+
+def verdict_on(outcome: Outcome, plan: Plan, host: Host) -> Verdict:
+    """Turn the outcome of a plan's steps into a verdict."""
+    failure, step = outcome.failure, outcome.failed_step
+    if failure is None:
+        own = outcome.replies[len(outcome.replies) - len(plan.steps) :]
+        verdict = _from_replies([reply for _, reply in own], outcome.events, plan, host)
+    elif step in plan.setups:
+        reason = failure.ending if isinstance(failure, ChildDeath) else failure.text
+        raise ProbeUnavailableError(f"the child could not take in the check: {reason}")
+    elif isinstance(step, Open):
+        verdict = for_failed_open(failure, step.path, plan, host)
+    elif isinstance(failure, StepError):
+        verdict = Verdict(plan.candidate, CheckFailed(step.label if step else "", failure.text))
+    elif load := _running_load(outcome.events):
+        death = failure._replace(check=MODULE_INIT if load.is_open else None)
+        verdict = _for_failed_load(death, load, outcome.events, plan, host)
+    else:
+        check = step.label if step else None
+        death = failure._replace(file=plan.candidate.path, check=check or None)
+        verdict = Verdict(plan.candidate, death)
+    return verdict._replace(plan=verdict.plan or plan, output=outcome.output, events=outcome.events)
+
+
+def _from_replies(replies: list[Reply], events: Sequence[Reply], plan: Plan, host: Host) -> Verdict:
+    """Judge a plan whose every step has a reply. That is a pass, unless an import has raised."""
+    opened = [reply for reply in replies if isinstance(reply, Opened)]
+    hazards = Opened(effects=tuple([each for reply in opened for each in reply.effects])).hazards
+    added = [paths.absolute(name) for reply in opened for name in split_names(reply.added)]
+    verdict = Verdict(plan.candidate, replies=replies, hazards=hazards, added=tuple(added))
+
+    imported = verdict.reply(Imported)
+    if imported is None or imported.exception is None:
+        return verdict
+    for load in loads_in(events).values():
+        if load.number == imported.refused_load:
+            failed = _for_failed_load(_refusal_of(load), load, events, plan, host)
+            return failed._replace(replies=replies)
+    return verdict._replace(cause=ImportRaised(imported.exception, imported.is_absent))
+
+
+# The loads within an import
+
+
+def swallowed_failures(verdict: Verdict, plan: Plan, host: Host) -> list[Verdict]:
+    """Judge each load that was refused during an import, and that never succeeded later."""
+    loads = loads_in(verdict.events).values()
+    loaded = {os.path.basename(name) for load in loads for name in split_names(load.added)}
+    refused = {load.call.path: load for load in loads if load.refusal is not None}
+    return [
+        _for_failed_load(_refusal_of(load), load, verdict.events, plan, host)
+        for name, load in refused.items()
+        if os.path.basename(name) not in loaded
+    ]
+
+
+def host_before(failed: NativeLoad, events: Sequence[Reply], host: Host) -> Host:
+    """Return the host as the child had it when one of an import's loads began."""
+    plans = []
+    for load in loads_in(events).values():
+        if load.number < failed.number:
+            added = [paths.absolute(name) for name in split_names(load.added)]
+            binaries = map(headers.try_read, [path for path in added if not host.library_at(path)])
+            plans.append(Plan.for_call(load.call)._replace(files=tuple(filter(None, binaries))))
+    return host.after(*plans)
+
+
+def _running_load(events: Sequence[Reply]) -> NativeLoad | None:
+    """Return the innermost load that had not returned when the child died."""
+    latest = loads_in(events)
+    for event in reversed(events):
+        if isinstance(event, NativeLoad) and event.is_running and latest[event.number] is event:
+            return event
+    return None
+
+
+def _refusal_of(load: NativeLoad) -> StepError:
+    return StepError(load.refusal or "", load.code)
+
+
+def _for_failed_load(
+    failure: StepFailure, load: NativeLoad, events: Sequence[Reply], whole: Plan, host: Host
+) -> Verdict:
+    """Judge the load that failed within the import `whole`."""
+    plan = Plan.for_call(load.call, folders_in(events))
+    verdict = for_failed_open(failure, load.call.path, plan, host_before(load, events, host))
+    if isinstance(verdict.cause, MissingDependency) and verdict.cause.dependent is None:
+        # There is no such library, so the module's own file stands for it.
+        cause = verdict.cause._replace(dependent=whole.candidate.path)
+        verdict = Verdict(whole.candidate, cause, plan=verdict.plan)
+    return verdict._replace(failed_load=load)
+
+
+# One open that failed
+
+
+def for_failed_open(failure: StepFailure, path: str, plan: Plan, host: Host) -> Verdict:
+    """Judge a plan in which the child's loader, or the host's, did not open `path`.
+
+    A foreign plan has only its call, so its files are read now. A fault in those files is the
+    closer cause, unless it would turn a crash into something that looks harmless.
+    """
+    if not plan.is_foreign:
+        return _read_failure(failure, path, plan, host)
+    path = plan.candidate.path
+    verdict = _read_failure(failure, path, plan, host)
+    if verdict.refusal and not (os.path.isabs(path) and os.path.lexists(path)):
+        return verdict._replace(cause=MissingDependency(None, path, is_loaders_search=True))
+    try:
+        verdict = _read_failure(failure, path, with_files(plan, host), host)
+    except Unusable as error:
+        closer = verdict._replace(cause=error.cause)
+        return closer if closer.is_dangerous or not verdict.is_dangerous else verdict
+    except (ImportError, OSError, ProbeUnavailableError):
+        return verdict  # the failure stands, even if the files are out of reach after a `setuid`
+    if isinstance(verdict.cause, MissingDependency):
+        return verdict._replace(cause=verdict.cause._replace(is_loaders_search=True))
+    return verdict
+
+
+def _read_failure(failure: StepFailure, path: str, plan: Plan, host: Host) -> Verdict:
+    if isinstance(failure, ChildDeath):
+        # Trying other dependencies after a hang would multiply the timeout.
+        failed_file = None if failure.status == "timeout" else path
+        death = failure._replace(file=path)
+        return Verdict(plan.candidate, death, plan=plan, failed_file=failed_file)
+    cause = refusals.interpret(failure, path, plan.bindings, plan.missing)
+    verdict = Verdict(plan.candidate, cause)
+    if isinstance(cause, UndefinedSymbol):
+        verdict = _for_undefined_symbol(cause, plan, host)
+    return verdict._replace(plan=plan, refusal=failure, failed_file=path)
+
+
+# Bindings that cannot work
+
+
+def static_conflict(plan: Plan, host: Host) -> Verdict | None:
+    """Find a binding of a plan that cannot work, although a child might survive making it."""
+    for conflict in catalog.binding_conflicts(plan.bindings, host.importer_of):
+        return _for_broken_rule(conflict, plan, host)
+    undefined = refusals.predict(plan.bindings)
+    return _for_undefined_symbol(undefined, plan, host) if undefined else None
+
+
+def _for_broken_rule(conflict: Conflict, plan: Plan, host: Host) -> Verdict:
+    """Judge a plan that has a binding which a vendor's rule forbids."""
+    dependent_path, provider_path = conflict.paths
+    culprit = host.library_named(provider_path)
+    if culprit is None:
+        return Verdict(plan.candidate, BrokenRule(conflict))
+    dependent = next(binary for binary, _ in plan.bindings if binary.path == dependent_path)
+    better = _better_copy(dependent, culprit, plan)
+    return Verdict(plan.candidate, BrokenRule(conflict, better.path if better else None), culprit)
+
+
+def _for_undefined_symbol(cause: UndefinedSymbol, plan: Plan, host: Host) -> Verdict:
+    """Judge a plan that lacks a symbol. An older dependency may have been loaded first."""
+    symbol = None if cause.version or host.is_fresh else cause.symbol
+    if symbol and native.has_global_symbol(symbol):
+        return Verdict(plan.candidate, HostOnlySymbol(symbol))
+    for dependent, provider in plan.bindings:
+        culprit = host.library_named(provider.path)
+        if culprit is None or dependent.path != cause.dependent:
+            continue
+        better = _better_copy(dependent, culprit, plan)
+        if provider.path == cause.provider or _exports(better, cause.symbol):
+            better_path = better.path if better else None
+            cause = cause._replace(provider=provider.path, better_copy=better_path)
+            return Verdict(plan.candidate, cause, culprit)
+    return Verdict(plan.candidate, cause)
+
+
+def _exports(binary: Binary | None, symbol: str | None) -> bool:
+    with suppress(Unusable):
+        return binary is not None and symbol is not None and not binary.lacking([symbol])
+    return False
+
+
+def _better_copy(dependent: Binary, culprit: LoadedLibrary, plan: Plan) -> Binary | None:
+    """Return the file that would serve the dependent, if the culprit were not loaded."""
+    name = culprit.soname or culprit.key
+    with suppress(Unusable):
+        found = plan.finder.choose(name, dependent, loader.resolve(name, [dependent]))
+        if found is None or found.identity == culprit.identity:
+            return None
+        if not any(catalog.binding_conflicts([(dependent, found)])):
+            return found
+    return None

@@ -1,0 +1,237 @@
+"""The active guards, and what a guard does at each load."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+from ..base import forks, paths
+from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
+from ..base.record import Record
+from ..engine import planner, request
+from ..engine.commit import HostChanged, commit, in_rounds
+from ..engine.diagnose import diagnose
+from ..engine.host import Host
+from ..engine.mirror import Mirror
+from ..engine.plan import Plan
+from ..engine.pool import Pool
+from ..engine.state import state
+from ..engine.trial import Context, check_exit, try_plan
+from ..engine.verdict import Verdict
+from ..steps import hooks, split_names
+from ..steps.importing import NativeLoad
+from ..steps.opening import Open
+from ..system import native
+from . import Guard
+from .reporting import CallReport
+
+# A thread that waits here may hold an import lock that another needs, so no wait is endless.
+_COMMIT_PATIENCE_SECONDS = 8
+_pool = Pool(idle=10, patience=2, has_timer=False)
+
+
+class VerifiedLoads:
+    """Loads that passed during the child's import. Invalid once the host loads anything else."""
+
+    def __init__(self, loads: Iterable[NativeLoad], host: Host) -> None:
+        self._host = host
+        self._added = {(load.name, load.flags): split_names(load.added) for load in loads}
+
+    def try_commit(self, call: Open, committed: ExitStack) -> Verdict | None:
+        """Commit to a call that the child has survived. Return None if the call needs a probe."""
+        added = self._added.get((call.name, call.flags))
+        if added is None and _is_standard_module(call):
+            added = [call.path]  # the child had this module before the import began
+        if added is None or planner.damage_among(added):
+            return None
+        plan = Plan.for_call(call)
+        verdict = Verdict(plan.candidate, plan=plan, added=tuple(map(paths.absolute, added)))
+        with suppress(HostChanged):
+            committed.enter_context(
+                commit([verdict], self._host, Mirror(), _COMMIT_PATIENCE_SECONDS)
+            )
+            self._host.commit_count += 1  # the child has made this load too
+            return verdict
+        return None
+
+
+def _is_standard_module(call: Open) -> bool:
+    prefix = os.path.join(sys.base_exec_prefix, "")
+    return call.module in sys.stdlib_module_names and call.path.startswith(prefix)
+
+
+class Policy(Record):
+    """The settings of one guard."""
+
+    is_strict: bool
+    timeout: float
+    thread: int | None = None  # the only thread that the guard applies to, if there is one
+    verified: VerifiedLoads | None = None
+
+
+class _Guards:
+    """The active guards. The newest one that applies to a thread decides about its loads."""
+
+    def __init__(self) -> None:
+        self._policies: list[Policy] = []  # replaced and never changed, so readers need no lock
+        self._uninstall: Callable[[], None] | None = None
+
+    def add(self, policy: Policy) -> None:
+        with state.lock:
+            self._policies = [*self._policies, policy]
+            self._uninstall = self._uninstall or hooks.install(_screen)
+
+    def remove(self, policy: Policy) -> None:
+        with state.lock:
+            self._policies = [each for each in self._policies if each is not policy]
+            if self._policies or self._uninstall is None:
+                return
+            self._uninstall()
+            self._uninstall = None
+        _pool.end_child()
+
+    def policy_here(self) -> Policy | None:
+        threads = None, threading.get_ident()
+        return next((each for each in reversed(self._policies) if each.thread in threads), None)
+
+
+_guards = _Guards()
+
+
+def resolve(strict: bool | None, timeout: float | None) -> Policy:
+    """Check a guard's arguments. None takes the value of the guard in force, or the default."""
+    outer = _guards.policy_here()
+    if outer and strict is None:
+        strict = outer.is_strict
+    if outer and timeout is None:
+        timeout = outer.timeout
+    return Policy(request.parse_strict(strict), request.parse_timeout(timeout))
+
+
+def start(policy: Policy) -> Guard:
+    """Guard the loads of every thread, or of the policy's own."""
+    _guards.add(policy)
+    return Guard(partial(_guards.remove, policy))
+
+
+@contextmanager
+def _screen(call: Open) -> Iterator[None]:
+    """Make a call in the child first. Then raise, or let the `with` block make the real call.
+
+    A ctypes or cffi call is made inside the commit. An import cannot be, since a module's init
+    function imports other modules, and may wait for other threads. So the commit opens the module's
+    file, the import finds that file loaded, and the commit's spare handle is closed afterwards.
+    """
+    forks.reset_if_forked()
+    policy, thread = _guards.policy_here(), threading.get_ident()
+    is_own_load = thread in state.threads_in_guard
+    if policy is None or is_own_load or sys.is_finalizing() or _needs_no_probe(call, policy):
+        yield
+        return
+
+    with ExitStack() as after_call, ExitStack() as committed:
+        try:
+            state.threads_in_guard.add(thread)
+            verdict, note = _decide(call, policy, committed)
+        finally:
+            state.threads_in_guard.discard(thread)
+
+        if verdict and "floating-point" in verdict.hazards:
+            after_call.enter_context(native.KeepFloatMode())
+        if verdict and verdict.passed and call.module:
+            with committed, suppress(native.LoaderError):  # the import then raises its usual error
+                handle = native.open_library(call.name, call.flags)
+                after_call.callback(native.close_library, handle)
+        try:
+            yield
+        except (OSError, ImportError) as error:
+            if note and sys.version_info >= (3, 11):
+                error.add_note(note)
+            raise
+
+
+def _needs_no_probe(call: Open, policy: Policy) -> bool:
+    """Say whether a call only gives back a loaded library, or must go ahead with no verdict."""
+    try:
+        return native.runs_no_code(call.name, call.flags)
+    except Exception as error:
+        if _can_call_libc():  # so a signal handler has raised the error
+            raise
+        reason = ProbeUnavailableError(f"no verdict: an audit hook forbids ctypes ({error})")
+        if policy.is_strict:
+            raise reason from error
+        CallReport(call).no_verdict(reason)
+        return True
+
+
+def _can_call_libc() -> bool:
+    """Make one foreign call. Since Python 3.14, each raises an audit event."""
+    try:
+        native.change_counts()
+    except Exception:
+        return False
+    return True
+
+
+def _decide(call: Open, policy: Policy, committed: ExitStack) -> tuple[Verdict | None, str | None]:
+    """Raise unless the call may go ahead. Return its verdict, and a note for if it then fails.
+
+    After a pass, `committed` holds the commit.
+    """
+    report = CallReport(call)
+
+    def attempt(mirror: Mirror, host: Host) -> Verdict:
+        verdict = _judge(Plan.for_call(call), Context(host, mirror, policy.timeout))
+        if policy.is_strict:
+            verdict = verdict.under_strict()
+        if verdict.passed:
+            report.passed(verdict)
+            committed.enter_context(commit([verdict], host, mirror, _COMMIT_PATIENCE_SECONDS))
+        elif not verdict.refusal:  # the child may have what the host will not have
+            mirror.end_child()
+        return verdict
+
+    try:
+        with own_errors_as_unavailable():
+            verdict = policy.verified.try_commit(call, committed) if policy.verified else None
+            if verdict is None:
+                with _pool.borrow() as mirror:
+                    verdict = in_rounds(partial(attempt, mirror), mirror, call.path)
+        if verdict.is_unproven:
+            raise report.lack_of_proof(verdict)
+    except ProbeUnavailableError as error:
+        if policy.is_strict:
+            raise
+        report.no_verdict(error)
+        return None, None
+
+    if verdict.passed:
+        return verdict, None
+    if policy.is_strict or verdict.is_dangerous:
+        raise report.blocked(verdict)
+    return verdict, report.refused(verdict)
+
+
+def _judge(plan: Plan, context: Context) -> Verdict:
+    """Try a foreign plan. A healthy one takes a single round trip to the child."""
+    candidate = plan.candidate
+    # Where a bare name leads is only a guess, until a child has opened it.
+    if candidate.found_via == "path" and (damage := planner.damage_among([candidate.path])):
+        return Verdict(candidate, damage)
+
+    verdict = try_plan(plan, context)
+    if verdict.is_crash:
+        # The failure stands even if its diagnosis cannot be finished, as after a `setuid`.
+        with suppress(ImportError, OSError, ProbeUnavailableError):
+            verdict = diagnose(verdict, plan, context)
+    if not verdict.passed:
+        return verdict
+
+    added = verdict.added
+    if fault := planner.damage_among(added) or planner.ambiguity_of(plan, added, context.host):
+        return Verdict(candidate, fault)
+    return verdict if context.mirror.keeps_child else check_exit(verdict, context)

@@ -1,0 +1,154 @@
+"""The steps that manage the child itself: its settings, its mode and its exit."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+
+from ..system import WATCHED, child, confinement, native
+from . import DEPTH_VARIABLE, Reply, Step, join_names, pack
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+    from .session import Session
+
+Variables = tuple[tuple[bytes, bytes], ...]
+Destructors = tuple[tuple[bytes, tuple[int, ...]], ...]  # each path, with its `Binary.destructors`
+
+
+def encode_variables(variables: Mapping[str, str]) -> Variables:
+    """Prepare an environment for a step."""
+    return tuple([(os.fsencode(name), os.fsencode(value)) for name, value in variables.items()])
+
+
+class Adopt(Step):
+    """Take on the host's module path, arguments and dlopen flags."""
+
+    path: tuple[bytes, ...]
+    argv: tuple[bytes, ...]
+    dlopen_flags: int | None
+
+    @classmethod
+    def from_host(cls) -> Adopt:
+        """Return the step that lets a child import whatever this process can."""
+        path = [os.fsencode(entry) for entry in sys.path if isinstance(entry, str)]
+        argv = map(os.fsencode, getattr(sys, "argv", []))
+        dlopen_flags = sys.getdlopenflags() if hasattr(sys, "getdlopenflags") else None
+        return cls(tuple(path), tuple(argv), dlopen_flags)
+
+    def perform(self, session: Session) -> Reply:
+        session.runs_python = True
+        sys.path[:] = map(os.fsdecode, self.path)
+        sys.argv[:] = map(os.fsdecode, self.argv)
+        if sys.platform != "win32" and self.dlopen_flags is not None:
+            sys.setdlopenflags(self.dlopen_flags)
+        return Reply()
+
+
+class Following(Reply):
+    """The child has taken on the host's settings."""
+
+    can_watch: bool = False
+
+
+class Follow(Step):
+    """Take on the host's settings. This makes the child a mirror."""
+
+    variables: Variables
+    dll_directories: tuple[str, ...]
+    limits: Any  # from `child.read_limits`
+    stack_size: int | None
+    idle_seconds: float | None
+
+    reply_type = Following
+
+    def perform(self, session: Session) -> Reply:
+        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in self.variables}
+        variables[DEPTH_VARIABLE] = (session.variables or os.environ)[DEPTH_VARIABLE]
+        if variables != session.variables:
+            session.variables = variables
+            _set_variables(variables)
+        child.set_dll_directories(list(self.dll_directories))
+        child.set_limits(self.limits)
+        session.start_confined_worker()
+        session.stack_size, session.idle_seconds = self.stack_size, self.idle_seconds
+        return Following(can_watch=session.can_watch)
+
+
+class Begin(Step):
+    """Set the mode for the steps that follow."""
+
+    mode: str
+    restores_variables: bool  # undo what libraries have set in the child
+
+    def perform(self, session: Session) -> Reply:
+        if self.restores_variables and session.variables:
+            _set_variables(session.variables)
+        # Python code must be able to write files, so a child that runs it keeps a free main thread.
+        if self.mode == WATCHED and not session.runs_python:
+            session.watch_main()
+        else:
+            child.reset_crash_handlers()
+        session.mode = self.mode
+        return Reply()
+
+
+def _set_variables(wanted: dict[str, str]) -> None:
+    present = child.variables()
+    for name in {*present, *os.environ} - wanted.keys():
+        os.environ.pop(name, None)
+        os.unsetenv(name)  # in case only native code has set it
+    for name, value in wanted.items():
+        if not value == present.get(name) == os.environ.get(name):
+            os.environ[name] = value
+
+
+class StartWatched(Step):
+    """Become a Python that is watched from its first instruction, and that prints "started"."""
+
+    variables: Variables
+
+    def perform(self, session: Session) -> Reply:
+        confinement.watch_thread(may_exec=True)
+        code = "import posix; posix.write(1, b'started'); posix._exit(0)"
+        os.execve(sys.executable, [sys.executable, "-I", "-S", "-c", code], dict(self.variables))
+
+
+class Names(Reply):
+    """Some file names; see `split_names`."""
+
+    names: bytes = b""
+
+
+class ListLibraries(Step):
+    """Name every library that the child has loaded."""
+
+    reply_type = Names
+    reports_state = False
+
+    def perform(self, session: Session) -> Reply:
+        return Names(names=join_names(native.library_names()))
+
+
+class Exit(Step):
+    """Exit normally, and run the destructors of some libraries. None means all libraries.
+
+    The reply comes, if at all, after the last destructor.
+    """
+
+    libraries: Destructors | None
+
+    def perform(self, session: Session) -> Reply:
+        if session.is_fork and sys.platform != "win32":
+            # Python is never finalised in a fork, because its objects are the host's.
+            for destructor in child.destructors(self.libraries or ()):
+                destructor()
+            session.send(Reply())
+            child.leave()
+        if session.is_mirror:
+            gc.freeze()  # collecting a large package's objects would double the time of the exit
+        child.exit_normally(self.libraries, session.replies, pack(Reply()))
