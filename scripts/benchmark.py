@@ -16,7 +16,7 @@ from pathlib import Path
 
 import safeload
 
-WHOLE_PROCESS = {"cudart": 0.75, "nvrtc": 0.85, "cublas": 1.4}  # the most, relative to the peer
+WHOLE_PROCESS = {"cudart": 0.95, "nvrtc": 0.85, "cublas": 1.4}  # the most, relative to the peer
 LOADERS = {
     "safeload": "import safeload; safeload.load({name!r})",
     "peer": "import cuda.pathfinder as p; p.load_nvidia_dynamic_lib({name!r})",

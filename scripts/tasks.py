@@ -73,8 +73,10 @@ CONDA_PYTHON = ["python=3.12", "numpy", "scipy", "pillow", "pyarrow-core"]
 CONDA_PYTHON += ["psutil", "packaging", "cloudpickle", "msgpack-python"]
 _FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch", "popular", "service", "old-torchvision")
 _FOR_ONE_PYTHON += ("onnxruntime", "onnxruntime-gpu", "cupy", "pandas")
-CORE_TESTS = ("loading", "isolation", "installed", "pytest_plugin", "diagnosis/environment")
-CORE_TESTS += ("guarding/test_blocking.py", "probing/test_faulty_libraries.py", "test_parent.py")
+CORE_TESTS = ("pytest_plugin", "commands/check", "commands/test_run_isolated.py", "test_parent.py")
+CORE_TESTS += tuple(f"catalog/test_{name}.py" for name in ("wheels", "conda"))
+CORE_TESTS += tuple(f"guarding/test_{name}.py" for name in ("blocking", "import_module"))
+CORE_TESTS += tuple(f"engine/test_{name}.py" for name in ("load", "sets", "faulty_libraries"))
 _TAG = "py{}.{}".format(*sys.version_info)
 
 

@@ -67,13 +67,7 @@ async def aload(
     Cancelling the call kills the child.
     """
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
-    return await _aload(wanted, _NO_WARM_CHILD)
-
-
-async def _aload(wanted: Request, pool: Pool) -> Library:
-    with own_errors_as_unavailable():
-        from .commands.aload import load_in_thread
-    return calls.already_met(wanted) or await load_in_thread(wanted, pool)
+    return await calls.aload(wanted, _NO_WARM_CHILD)
 
 
 def probe(
@@ -282,7 +276,7 @@ class Loader:
 
     async def aload(self, target: Path, **keywords: Any) -> Library:
         """Do what `safeload.aload` does, with the warm child."""
-        return await _aload(self._parse(target, **keywords), self._pool)
+        return await calls.aload(self._parse(target, **keywords), self._pool)
 
     def probe(self, target: Path, **keywords: Any) -> ProbeResult:
         """Do what `safeload.probe` does. The child then holds more than the host, so it ends.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from typing import Any
@@ -48,6 +47,8 @@ _Rows = dict[str, dict[str, Any]]  # what a record says about each file, by its 
 
 def _parse(record: str) -> tuple[Package, _Rows] | None:
     """Parse a record. None if it is damaged, or if pip has removed or replaced its package."""
+    import json  # only a conda environment needs it
+
     prefix = os.path.dirname(os.path.dirname(record))
     try:
         fields = json.loads(files.contents(record))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 
 from ..advice.report import CallLog, attempts_for, warn_of_mismatches
@@ -142,3 +143,61 @@ def _key(request: Request) -> object:
     target = request.target
     path = target.file.path if target.file else None
     return target.name, path, request.version, request.cuda, request.symbols, request.is_global
+
+
+class _NotInAsyncioError(SafeloadError, RuntimeError):
+    """`aload` is being run by another event loop, or by none."""
+
+
+async def aload(request: Request, pool: Pool) -> Library:
+    """Load on a thread of its own, so that neither the event loop nor its executor is blocked.
+
+    The thread borrows the mirror, and so ends the child even if this coroutine is never resumed.
+    """
+    if library := already_met(request):
+        return library
+    with own_errors_as_unavailable():  # only `aload` needs these
+        import asyncio
+        from concurrent.futures import Future
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise _NotInAsyncioError(
+            "aload needs a running asyncio loop. Elsewhere, call safeload.load on a worker thread."
+        ) from None
+    is_cancelled = threading.Event()
+    # An error travels as the result, because asyncio gives some kinds of error other meanings.
+    done: Future[Library | BaseException] = Future()
+
+    def work() -> None:
+        try:
+            (library,) = load_all([request], pool, is_cancelled.is_set)
+        except BaseException as error:
+            done.set_result(error)
+        else:
+            done.set_result(library)
+
+    done.set_running_or_notify_cancel()
+    try:
+        _start_with_full_stack(threading.Thread(target=work, name="safeload", daemon=True))
+    except RuntimeError as error:
+        raise ProbeUnavailableError(f"no verdict: {error}") from error
+    try:
+        result = await asyncio.wrap_future(done)
+    except asyncio.CancelledError:
+        is_cancelled.set()
+        await asyncio.wrap_future(done)  # this takes a moment, after which the child is gone
+        raise
+    if isinstance(result, BaseException):
+        raise result
+    return result
+
+
+def _start_with_full_stack(thread: threading.Thread) -> None:
+    """Start a thread with as much stack as the main thread has, since constructors run on it."""
+    with state.lock:  # the size is one setting for the whole process
+        usual_size = threading.stack_size(native.main_stack_size())
+        try:
+            thread.start()
+        finally:
+            threading.stack_size(usual_size)

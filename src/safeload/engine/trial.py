@@ -28,9 +28,6 @@ from .plan import Plan
 from .replay import File, file_of
 from .verdict import Verdict
 
-if sys.platform != "win32":
-    from .linux_fork import try_in_fork
-
 MAX_EXIT_SECONDS = 5  # PyTorch's libraries take 0.3 s
 # A fork lacks the host's threads, and a sound library may wait for one of those for ever. This
 # limits the wait when the spawned child has given, or can give, a verdict that is probably right.
@@ -182,7 +179,9 @@ def _ask_fork(
     if sys.platform != "win32" and host.is_this_process and mirror.mode == WATCHED:
         if not keeps_child:
             mirror.end_child()  # it may hold a lock
-        with suppress(OSError, ProbeUnavailableError):
+        with suppress(ImportError, OSError, ProbeUnavailableError):
+            from .linux_fork import try_in_fork  # a healthy load does not need it
+
             return try_in_fork(plan, host, min(seconds, context.timeout), mirror.is_cancelled)
     return None
 

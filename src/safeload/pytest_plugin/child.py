@@ -19,9 +19,8 @@ import pytest
 from _pytest._code import filter_traceback
 
 from ..steps.calling import Link
-from . import logs
+from . import STDERR, STDOUT, TERMINAL, Job, Names, Turn, logs, names_of
 from .measuring import Measurement
-from .protocol import STDERR, STDOUT, TERMINAL, Job, Names, Turn, names_of
 
 # What the host does for the whole run, and a child must not do again.
 _OPTIONS: dict[str, object] = {

@@ -19,9 +19,8 @@ import pytest
 
 from ..base.errors import ChildDiedError
 from ..commands import isolated
-from . import child, logs, measuring
+from . import STDERR, STDOUT, TERMINAL, Job, Turn, child, logs, measuring, names_of
 from .marker import Marker
-from .protocol import STDERR, STDOUT, TERMINAL, Job, Turn, names_of
 
 _MAX_OUTPUT = 1 << 20
 _EXIT_SECONDS = 2  # for `atexit` handlers and destructors

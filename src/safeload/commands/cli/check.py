@@ -13,7 +13,7 @@ from ...engine import request
 from ..check import check
 from ..check.baseline import Baseline
 from ..check.findings import SEVERITIES, are_tolerable
-from .simple import show_conflicts
+from .others import show_conflicts
 from .terminal import Terminal, styled
 
 _MAX_NOTES = 3

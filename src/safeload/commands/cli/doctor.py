@@ -20,7 +20,7 @@ from ..doctor import (
     examine_imports,
     examine_machine,
 )
-from .simple import show_conflicts
+from .others import show_conflicts
 from .terminal import Terminal, styled, styled_status
 
 _OUTPUT_LINES = 12
