@@ -45,3 +45,13 @@ def test_links_lead_somewhere(page):
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
         assert anchor in ("", *anchors), (file, anchor)
+
+
+@pytest.mark.quick
+def test_the_architecture_names_only_files_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    files = [*ROOT.glob("src/**/*.py"), *ROOT.glob("tests/**/*.py")]
+    existing = "".join(f"{file.as_posix()}\n" for file in files)
+    named = set(re.findall(r"(?<![\\\w])[\w/]+\.py\b", page))
+    assert len(named) > 30
+    assert {name for name in named if f"/{name.lstrip('/')}\n" not in existing} == set()

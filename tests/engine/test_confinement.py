@@ -272,6 +272,19 @@ def test_with_no_filter_a_child_that_made_a_file_goes_first(copies, tmp_path, no
     assert (tmp_path / "pid").exists()
 
 
+@fresh
+@pytest.mark.parametrize("call", ["Loader", "guard"])
+def test_with_no_filter_one_child_serves_libraries_that_only_write_a_log(
+    copies, runs, no_filter, monkeypatch, call
+):
+    libraries = [copies.other("host", name, on_load(leave_mark(runs))) for name in "abc"]
+    started = spawns(monkeypatch)
+    with getattr(safeload, call)(strict=True) as entered:
+        for library in libraries:
+            (preload if call == "guard" else entered.load)(library)
+    assert (len(started), marks(runs)) == (1, 6)
+
+
 @pytest.mark.quick
 @fresh
 def test_with_no_filter_faults_are_still_found(copies, no_filter):

@@ -49,6 +49,20 @@ def test_only_one_of_two_rivals_loads(copies, other_load, milliseconds):
 
 
 @pytest.mark.quick
+def test_an_init_function_may_wait_for_another_threads_load(copies, site):
+    (site / "helper.py").write_text(
+        "import ctypes, concurrent.futures as futures\n"
+        f"library = futures.ThreadPoolExecutor().submit(ctypes.CDLL, {str(copies.second)!r}).result()"
+    )
+    source = "void *PyImport_ImportModule(char *);"
+    native_package(
+        site, "waiting", source, on_init='if (!PyImport_ImportModule("helper")) return 0'
+    )
+    with safeload.guard(strict=True):
+        __import__("waiting")
+    assert sys.modules["helper"].library.answer() == 42
+
+
 def test_many_threads_import_at_once(site):
     names = [f"package{number}" for number in range(6)]
     for name in names:

@@ -1,5 +1,6 @@
 """A healthy program behaves as it would without the guard."""
 
+import _ctypes
 import ctypes
 import os
 import sys
@@ -14,12 +15,14 @@ import safeload
 from support import (
     PART,
     USES_PART,
+    WINDOWS,
     children,
     cli,
     command,
     extension,
     forbid_children,
     is_gone,
+    is_loaded,
     keeps_pid_file,
     leave_mark,
     marks,
@@ -90,6 +93,19 @@ def test_a_bad_name_gets_the_usual_error(name):
 
 
 @pytest.mark.portable
+def test_the_guard_keeps_no_reference_to_a_library(copies, site):
+    """An extension that fails in its init function keeps just the import's own reference."""
+    core = native_package(site, "failing", on_init="return 0")
+    close = _ctypes.FreeLibrary if WINDOWS else _ctypes.dlclose
+    with safeload.guard(strict=True):
+        close(opened(copies.second)._handle)
+        with pytest.raises(SystemError):
+            __import__("failing")
+    handle = opened(core)._handle
+    close(handle), close(handle)
+    assert (is_loaded(copies.second), is_loaded(core)) == (False, False)
+
+
 def test_a_loaded_library_needs_no_child(copies, monkeypatch):
     handle = preload(copies.second)._handle
     forbid_children(monkeypatch)

@@ -26,6 +26,10 @@ class DependencyFinder(Record):
     def choose(self, name: str, dependent: Binary, loader_choice: str | None) -> Binary | None:
         """Return the file for a name, given the file that the system loader would take.
 
+        A pinned file wins. Otherwise the first usable file of `_options` is taken, preferring one
+        for the dependent's CUDA major. With no usable file, the loader's own choice stands even if
+        it is bad, since the host would open that file. Other packages' files are the last resort.
+
         Raises Unusable if the only file that could serve is bad.
         """
         target, key = Target.for_file_name(name), loader.name_key(name)

@@ -77,7 +77,7 @@ class Gaps:
         return bool(self._altered)
 
     def may_affect(self, files: Sequence[Binary]) -> bool:
-        """Say whether files may use a library whose state differs for that reason."""
+        """Say whether files may use a library that was left out or denied a call."""
         if any(library.preloaded for library in self._altered):
             return True  # in the host, that library may stand in for any function
         names = [*needed_by(files), *[loader.name_key(binary.name) for binary in files]]
@@ -88,7 +88,7 @@ class Gaps:
         return _is_any_global(chain(_imported_by(files), own_symbols), self._altered)
 
     def add_affected(self, files: Sequence[Binary]) -> None:
-        """Note that later loads may reach such a library through some new files."""
+        """Note that later loads may reach an altered library through some new files."""
         self._altered_names.update(loader.name_key(binary.name) for binary in files)
 
     def has_replaced_dependency(self, files: Sequence[Binary]) -> bool:

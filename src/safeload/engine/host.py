@@ -29,8 +29,9 @@ class Settings(Record):
     """What a child takes over from the host, other than libraries."""
 
     environment: dict[str, str]
-    dll_directories: list[str]
+    dll_directories: tuple[str, ...]
     limits: object  # from `child.read_limits`
+    stack_size: int | None  # of the thread that will load; see `native.thread_stack_size`
     # A child inherits these two. They decide which files it can open.
     working_directory: files.Identity | None
     user_and_group: tuple[int, ...]
@@ -157,8 +158,14 @@ class Host:
                 variables, dll_directories = loader.child_settings(self._preloaded())
             else:
                 variables, dll_directories = {**os.environ, **self.fresh_variables}, []
-            directory, limits = files.identity(os.curdir), child.read_limits()
-            self._settings = Settings(variables, dll_directories, limits, directory, _user_ids())
+            self._settings = Settings(
+                variables,
+                tuple(dll_directories),
+                child.read_limits(),
+                native.thread_stack_size(),
+                files.identity(os.curdir),
+                _user_ids(),
+            )
         return self._settings
 
     def _preloaded(self) -> list[str]:

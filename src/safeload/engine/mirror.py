@@ -97,27 +97,30 @@ class Mirror:
 
     def start(self, host: Host, runs_python: bool) -> Child:
         """Make sure that a child runs which can follow the host. This does not wait for it."""
-        settings = host.settings()
-        if self._child is None or not self._can_follow(self._child, settings, runs_python):
+        if self._child is None or not self._can_follow(self._child, host.settings(), runs_python):
             self.end_child()
-            variables = settings.environment
-            if "LD_PRELOAD" in variables and self.mode != FREE and loader.HAS_SCOPES:
-                variables = replay.without_harmful_preloads(variables)
-            self._has_dropped_preloads = variables is not settings.environment
-            variables = dict(variables)
-            withhold(variables, [RUN_VARIABLE])  # a guard in the child would hide each crash
-
-            self._settings, self._runs_python, self._is_fresh = settings, runs_python, host.is_fresh
-            self._contents = Contents()
-            self._stack_size: int | None = None
-            self._latest_mode: str | None = None  # of the latest plan
-            self._latest_reply = Reply()  # which has the child's state
-            self._has_watched_replay = False  # so a thread of a replayed library may be watched
-            self._count_offset: list[int] | None = None  # see `_is_in_step`
-            limit = MAX_RESULT if host.is_fresh else MAX_REPLY
-            self._child = Child.spawn(variables, runs_python, limit)
+            self._child = self._spawn(host, runs_python)
         self._child.is_cancelled = self.is_cancelled
         return self._child
+
+    def _spawn(self, host: Host, runs_python: bool) -> Child:
+        """Start a child, and reset everything that the mirror knows about its child."""
+        self._settings = host.settings()  # as the child last had them
+        self._runs_python, self._is_fresh = runs_python, host.is_fresh
+        self._contents = Contents()
+        self._latest_mode: str | None = None  # in which the latest plan ran
+        self._latest_reply = Reply()  # for its counts of descriptors and of loads
+        self._has_watched_replay = False  # so a thread of a replayed library may be watched
+        self._count_offset: list[int] | None = None  # see `_is_in_step`
+
+        variables = dict(self._settings.environment)
+        if self._drops_preloads():
+            del variables["LD_PRELOAD"]
+        withhold(variables, [RUN_VARIABLE])  # a guard in the child would hide each crash
+        return Child.spawn(variables, runs_python, MAX_RESULT if host.is_fresh else MAX_REPLY)
+
+    def _drops_preloads(self) -> bool:
+        return self.mode != FREE and replay.are_preloads_harmful(self._settings.environment)
 
     def _can_follow(self, child: Child, settings: Settings, runs_python: bool) -> bool:
         """Say whether a child can take on a host's settings without a restart."""
@@ -265,7 +268,7 @@ class Mirror:
             return outcome._replace(failure=self._mark_if_stopped(failure))
         if isinstance(outcome.failed_step, Begin):
             _raise_if_refused(failure)
-        # Programs try absent libraries all the time, and a refused open leaves nothing behind.
+        # Programs try absent libraries all the time, so a refused open must not cost a child.
         if must_retire or (failure and not isinstance(outcome.failed_step, Open)):
             child.retire()
         return outcome
@@ -316,7 +319,7 @@ class Mirror:
 
             subject, death = None, self._send_settings(child, host.settings(), seconds)
             if death is None and not host.is_fresh and not self._is_in_step(host):
-                replayable, left_out = replay.split(host, seconds)
+                replayable, left_out = replay.partition(host, seconds)
                 if self._contents.has_extras(host, replayable):
                     self.end_child()
                     continue
@@ -340,12 +343,9 @@ class Mirror:
         """Say whether there is nothing to send and nothing to replay."""
         if host.is_fresh:
             return True  # it keeps whatever its imports have changed, as a program would
-        return (
-            not runs_python  # `sys.path` may have changed
-            and self._is_in_step(host)
-            and self._settings == host.settings()
-            and self._stack_size == native.thread_stack_size()
-        )
+        if runs_python:
+            return False  # `sys.path` may have changed
+        return self._is_in_step(host) and self._settings == host.settings()
 
     def _is_in_step(self, host: Host) -> bool:
         """Say whether the host has made just the child's loads since the last replay.
@@ -363,15 +363,12 @@ class Mirror:
 
     def _send_settings(self, child: Child, settings: Settings, seconds: float) -> ChildDeath | None:
         """Send the host's settings. This also shows that the child lives, before any replay."""
-        self._settings, self._stack_size = settings, native.thread_stack_size()
+        self._settings = settings
         steps: list[Step] = [Adopt.from_host()] if self._runs_python else []
         if not self._is_fresh:
-            variables, folders = encode_variables(settings.environment), settings.dll_directories
-            steps.append(
-                Follow(
-                    variables, tuple(folders), settings.limits, self._stack_size, self.idle_seconds
-                )
-            )
+            variables = encode_variables(settings.environment)
+            inherited = settings.dll_directories, settings.limits, settings.stack_size
+            steps.append(Follow(variables, *inherited, self.idle_seconds))
         outcome = child.run(steps, seconds)
         _raise_if_refused(outcome.failure)
         for _, reply in outcome.replies:
@@ -420,7 +417,7 @@ class Mirror:
 
         refused = [each for each in host.loaded if each.path in contents.refused_paths]
         denied = replay.denied_among(host)
-        if self._has_dropped_preloads:
+        if self._drops_preloads():
             denied += [library for library in host.loaded if library.preloaded]
         self.gaps = Gaps(host, left_out + refused, split_names(last_reply.names), denied)
         is_in_step = self.is_warm and not contents.has_extras(host)

@@ -130,6 +130,10 @@ class _Edge(Record):
 class DependencyGraph:
     """Follows a library's dependencies breadth first, as the system loader does.
 
+    Each needed name is served by a library of the host's, by a file that the walk has already
+    chosen, or else by the finder's choice. That choice is compared with the file that the loader
+    would take by itself.
+
     `preloads` are the files that must be opened by path, because the loader would miss them or
     take another copy. The other attributes become the fields of the same name in a `Plan`.
     """

@@ -107,7 +107,9 @@ class Contents:
 def in_order(libraries: Sequence[LoadedLibrary]) -> list[Replay]:
     """List the opens that reproduce both the host's load order and its global scope's order.
 
-    A library that was made global after later ones had loaded is opened twice.
+    The libraries are opened in load order. A global library is opened globally only once every
+    library before it in the global scope has been. If that is later than its place in the load
+    order, it is opened twice: first locally, and then again to make it global.
     """
     if not loader.HAS_SCOPES:
         # Windows lists a DLL before its dependencies, which may have come from a folder of PATH.
@@ -158,8 +160,11 @@ def steps_for(
 
 
 def _lazily_bound(libraries: Sequence[LoadedLibrary]) -> set[str]:
-    # Opening a library binds all that it brings in. A library with no calls of its own to bind
-    # shows no binding time, so it takes that of the dependencies that were loaded after it.
+    """Return the paths of the libraries to open with RTLD_LAZY.
+
+    An open binds every library that it brings in. A library with no calls of its own to bind shows
+    no binding time, so it takes the binding time of the dependencies that were loaded after it.
+    """
     lazy_paths: set[str] = set()
     lazy_keys: set[str] = set()
     for library in reversed(libraries):
@@ -184,7 +189,7 @@ def aliases_of(library: LoadedLibrary) -> list[str]:
     return [name for name in library.aliases or () if name != library.soname]
 
 
-def split(host: Host, seconds: float) -> tuple[list[LoadedLibrary], list[LoadedLibrary]]:
+def partition(host: Host, seconds: float) -> tuple[list[LoadedLibrary], list[LoadedLibrary]]:
     """Return the libraries that a child can load in `seconds` each, and the others."""
     for library in host.loaded:
         if library.deleted and library.binary:
@@ -220,9 +225,9 @@ def _served_by(libraries: Iterable[LoadedLibrary]) -> set[str]:
 
 
 def give_up_on(subject: Subject, death: ChildDeath, host: Host, seconds: float) -> None:
-    """Change the replay, so that what has killed a child does not kill the next.
+    """Leave a library or a package out of later replays, because it has killed a child.
 
-    What hung is left out only by calls that would wait no longer than `seconds` for it.
+    A subject that hung is left out only by calls whose timeout is at most `seconds`.
     """
     exceeded = seconds if death.status == "timeout" else float("inf")
     if isinstance(subject, str):
@@ -247,16 +252,17 @@ def warn(reason: str) -> None:
     log.warn_once(f"{reason}; the child no longer mirrors this process exactly")
 
 
-def without_harmful_preloads(variables: dict[str, str]) -> dict[str, str]:
-    """Remove LD_PRELOAD from a child's variables, if its libraries reach outside a process.
+def are_preloads_harmful(variables: dict[str, str]) -> bool:
+    """Say whether the libraries in LD_PRELOAD reach outside a process as it starts.
 
     Those libraries run before a child can confine anything. So a watched Python is first started
     with them. If that Python is stopped, children replay them like the host's other libraries.
     """
-    others = {name: value for name, value in variables.items() if name != "LD_PRELOAD"}
-    preloads = variables["LD_PRELOAD"]
+    preloads = variables.get("LD_PRELOAD")
+    if preloads is None or not loader.HAS_SCOPES:
+        return False
     if preloads not in _preloads_reach_outside:
-        child = Child.spawn(others)
+        child = Child.spawn({name: variables[name] for name in variables.keys() - {"LD_PRELOAD"}})
         try:
             outcome = child.run([StartWatched(encode_variables(variables))], _PRELOAD_SECONDS)
         finally:
@@ -264,7 +270,7 @@ def without_harmful_preloads(variables: dict[str, str]) -> dict[str, str]:
         death = outcome.failure  # not a death if there is no filter
         has_failed = isinstance(death, ChildDeath) and not outcome.output.endswith("started")
         _preloads_reach_outside[preloads] = has_failed and may_be_stopped(death)
-    return others if _preloads_reach_outside[preloads] else variables
+    return _preloads_reach_outside[preloads]
 
 
 def may_be_stopped(failure: object) -> bool:

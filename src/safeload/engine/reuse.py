@@ -67,7 +67,12 @@ def _judge(candidates: Candidates, library: LoadedLibrary) -> Verdict:
 def _check(
     candidates: Candidates, candidate: Candidate, library: LoadedLibrary, is_planned: bool
 ) -> Verdict:
-    """Test a loaded copy against the request. A child is started only if one is needed."""
+    """Test a loaded copy against the request.
+
+    The copy's file and package usually answer. A child is needed only to run the caller's check, to
+    ask the library for a version that nothing else gives, to try a wider scope, or for a copy that
+    only an earlier member's plan brings in. If the file is gone, no child can help.
+    """
     request, binary = candidates.request, library.intact
     version, cuda = state.releases.get(library.identity, (None, None))
     if binary is None:

@@ -62,7 +62,9 @@ def _try_in_child(plan: Plan, context: Context, mode: str) -> Verdict | None:
     if outcome is None:
         return None
     verdict, gaps = outcomes.verdict_on(outcome, plan, host), mirror.gaps
-    if verdict.is_crash and verdict.refusal:  # Windows has caught the crash, and the child lives
+    # A refused open may leave a dependency loaded. That is like the host only if the host repeats
+    # the open, as it does for a foreign plan unless Windows has caught a crash.
+    if verdict.refusal and (verdict.is_crash or not plan.is_foreign):
         mirror.retire_child()
     if not gaps.has_any:
         return verdict

@@ -24,6 +24,10 @@ from ..base.modules import MAIN_MODULES, top_package
 from ..system import native
 from .opening import Open
 
+Intercept = Callable[[Open], AbstractContextManager[object]]  # the original call is made within
+
+_IN_LINE, _OUT_OF_LINE = "cffi.api", "_cffi_backend"  # the modules of cffi's two FFI classes
+_type_modified = ctypes.pythonapi.PyType_Modified
 # ctypes keeps its own reference to the loading function, under a name that varies by release.
 _CTYPES_FUNCTIONS = (
     (_ctypes, "dlopen"),
@@ -35,22 +39,22 @@ _CTYPES_FUNCTIONS = (
 
 def install(intercept: Intercept) -> Callable[[], None]:
     """Make every load within `with intercept(call)`. Return the function that undoes this."""
-
     patches, create_dynamic = Patches(), _imp.create_dynamic
-    patches.wrap(_imp, "create_dynamic", intercepted(describe_import, intercept))
+    patches.wrap(_imp, "create_dynamic", _intercepted(_describe_import, intercept))
     wrapper = _imp.create_dynamic
 
-    # An init function that warns counts stack frames to find its importer, so an import must have
-    # just as many. This takes the place of the loader's method, and goes around the wrapper.
+    # An init function that warns counts stack frames to find its importer, so a hooked import must
+    # have as many frames as a plain one. This function replaces the loader's method, and calls the
+    # original `create_dynamic` directly, unless other code has wrapped that too.
     def create_module(loader: ExtensionFileLoader, spec: ModuleSpec) -> object:
         create = create_dynamic if _imp.create_dynamic is wrapper else _imp.create_dynamic
-        with around(intercept, describe_import, spec):
+        with _around(intercept, _describe_import, spec):
             return _bootstrap._call_with_frames_removed(create, spec)  # type: ignore[attr-defined]
 
     patches.replace(ExtensionFileLoader, "create_module", create_module)
     for module, name in _CTYPES_FUNCTIONS:
-        patches.wrap(module, name, intercepted(describe_ctypes, intercept))
-    cffi_hooks = CffiHooks(patches, intercept)
+        patches.wrap(module, name, _intercepted(_describe_ctypes, intercept))
+    cffi_hooks = _CffiHooks(patches, intercept)
 
     def uninstall() -> None:
         cffi_hooks.stop_waiting()
@@ -59,10 +63,7 @@ def install(intercept: Intercept) -> Callable[[], None]:
     return uninstall
 
 
-Intercept = Callable[[Open], AbstractContextManager[object]]  # the original call is made within
-
-
-def around(
+def _around(
     intercept: Intercept, describe: Callable[..., Open], *arguments: Any, **keywords: Any
 ) -> AbstractContextManager[object]:
     """Return the context for a load whose arguments `describe` understands."""
@@ -73,17 +74,20 @@ def around(
     return intercept(call)
 
 
-def intercepted(describe: Callable[..., Open], intercept: Intercept) -> Callable[..., Any]:
+def _intercepted(describe: Callable[..., Open], intercept: Intercept) -> Callable[..., Any]:
     """Return the replacement for a loading function."""
 
     def replacement(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        with around(intercept, describe, *arguments, **keywords):
+        with _around(intercept, describe, *arguments, **keywords):
             return original(*arguments, **keywords)
 
     return replacement
 
 
-def describe_import(spec: ModuleSpec, file: object = None) -> Open:
+# From the arguments of a Python call to what it asks of the system loader
+
+
+def _describe_import(spec: ModuleSpec, file: object = None) -> Open:
     """Describe `_imp.create_dynamic`, which creates an extension module."""
     path = _checked(spec.origin)
     if not os.path.dirname(path):
@@ -92,12 +96,12 @@ def describe_import(spec: ModuleSpec, file: object = None) -> Open:
     return Open(os.fsencode(path), flags, spec.name, top_package(spec.name))
 
 
-def describe_ctypes(name: object, flags: int = 0) -> Open:
+def _describe_ctypes(name: object, flags: int = 0) -> Open:
     """Describe the function under `ctypes.CDLL`."""
     return _describe("ctypes", name, flags)
 
 
-def describe_cffi(name: object, flags: int = 0) -> Open:
+def _describe_cffi(name: object, flags: int = 0) -> Open:
     """Describe the function under `cffi.FFI.dlopen`."""
     return _describe("cffi", name, flags)
 
@@ -125,20 +129,20 @@ def _package_being_imported() -> str | None:
     return top_package(name)
 
 
-_IN_LINE, _OUT_OF_LINE = "cffi.api", "_cffi_backend"  # the modules of its two FFI classes
+# cffi, whether it is imported already or later
 
 
 class _Stop(Exception):
     """Carries an error past cffi's search, which would catch an OSError and try another file."""
 
 
-class CffiHooks:
+class _CffiHooks:
     """An import finder that patches cffi's modules once they have run."""
 
     def __init__(self, patches: Patches, intercept: Intercept) -> None:
         self._patches = patches
-        self._load = intercepted(describe_cffi, intercept)
-        self._load_method = intercepted(lambda ffi, *rest: describe_cffi(*rest), intercept)
+        self._load = _intercepted(_describe_cffi, intercept)
+        self._load_method = _intercepted(lambda ffi, *rest: _describe_cffi(*rest), intercept)
         sys.meta_path.insert(0, self)
         for name in (_IN_LINE, _OUT_OF_LINE):
             if name in sys.modules:
@@ -197,7 +201,7 @@ class CffiHooks:
             raise
 
 
-_type_modified = ctypes.pythonapi.PyType_Modified
+# Replacing functions
 
 
 class Patches:
