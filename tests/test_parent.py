@@ -1,5 +1,6 @@
 """The host trusts nothing that a child sends, nor that the child is Python at all."""
 
+import shutil
 import sys
 from functools import reduce
 
@@ -13,7 +14,7 @@ from safeload.steps.calling import Result
 from safeload.steps.health import Release
 from safeload.steps.importing import Imported
 from safeload.steps.opening import Opened
-from support import is_loaded, marks, mutations
+from support import is_loaded, marks, mutations, python, truncate
 
 linux = pytest.mark.linux
 TYPES = [Failed, Reply, Result, Release, Imported, Opened]
@@ -101,6 +102,14 @@ def test_a_reply_arrives_as_it_was_sent_however_the_stream_is_cut(reply):
         reader.feed(data[start : start + 7])
     received = reader.next(TYPES)
     assert (type(received), repr(vars(received))) == (type(reply), repr(vars(reply)))
+
+
+@linux
+def test_a_damaged_extension_of_msgpacks_does_not_matter(copies, tmp_path):
+    copy = shutil.copytree(msgpack.__path__[0], tmp_path / "site/msgpack")
+    assert [truncate(each) for each in copy.glob("*.so")]
+    code = "print(safeload.load(sys.argv[1]).cdll.answer())"
+    assert python(code, copies.second, env={"PYTHONPATH": copy.parent}) == "42"
 
 
 def test_the_childs_encoder_writes_what_msgpack_reads():

@@ -22,8 +22,6 @@ from .guarding import Guard
 T = TypeVar("T")
 FileKind = Literal["headers", "binary", "static", "bitcode"]
 
-_NO_WARM_CHILD = Pool(idle=0)
-
 
 def load(
     target: Path,
@@ -47,7 +45,7 @@ def load(
     Raises LoadError if nothing passes, and ProbeUnavailableError if there is no verdict.
     """
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
-    return calls.load(wanted, _NO_WARM_CHILD)
+    return calls.load(wanted, Pool(idle=0))
 
 
 async def aload(
@@ -67,7 +65,7 @@ async def aload(
     Cancelling the call kills the child.
     """
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
-    return await calls.aload(wanted, _NO_WARM_CHILD)
+    return await calls.aload(wanted, Pool(idle=0))
 
 
 def probe(
@@ -84,7 +82,7 @@ def probe(
 ) -> ProbeResult:
     """Say what `load` would do, and load nothing."""
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
-    return calls.probe_result(calls.dry_run(wanted, _NO_WARM_CHILD))
+    return calls.probe_result(calls.dry_run(wanted, Pool(idle=0)))
 
 
 def load_all(
@@ -101,7 +99,7 @@ def load_all(
     `targets` may map each target to its own `version`, `symbols` and `check`.
     """
     wanted = request.parse_many(targets, search, cuda, scope, timeout, strict)
-    libraries = calls.load_all(list(wanted.values()), _NO_WARM_CHILD)
+    libraries = calls.load_all(list(wanted.values()), Pool(idle=0))
     return dict(zip(wanted, libraries, strict=True))
 
 
@@ -121,7 +119,7 @@ def load_first(
     wanted = request.parse_many(targets, search, cuda, scope, timeout, strict)
     if not wanted:
         raise ValueError("targets is empty: name at least one library")
-    return calls.load_first(list(wanted.values()), _NO_WARM_CHILD)
+    return calls.load_first(list(wanted.values()), Pool(idle=0))
 
 
 def find(target: Path, *, search: Paths = (), cuda: int | None = None) -> list[Candidate]:
@@ -209,7 +207,7 @@ def import_module(name: str, *, timeout: float | None = None) -> ModuleType:
 
     Raises UnsafeImportError if it crashed, hung or exited there, or the loader refused it.
     """
-    return _import_module(name, _NO_WARM_CHILD, None, timeout)
+    return _import_module(name, Pool(idle=0), None, timeout)
 
 
 def _import_module(name: str, pool: Pool, strict: bool | None, timeout: float | None) -> ModuleType:

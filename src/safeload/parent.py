@@ -14,16 +14,18 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import msgpack
-
 from .base import files, paths
 from .base.causes import ChildDeath, StepError
 from .base.errors import SHORTAGES, ProbeUnavailableError
+from .base.modules import import_privately
 from .base.record import Record
 from .base.text import printable
 from .steps import DEPTH_VARIABLE, WITHHELD_PREFIX, Failed, Greeting, Reply, Step, greeting
 from .steps.mirroring import Destructors, Exit
 from .system import process
+
+# msgpack's pure-Python decoder. Its extension module would be native code that no child has tried.
+_msgpack = import_privately("msgpack", "fallback")
 
 StepFailure = StepError | ChildDeath
 Echo = Callable[[bytes, bytes], None]  # is given what arrives on a child's stdout and stderr
@@ -62,7 +64,7 @@ class ReplyReader:
         self._limit = limit
         self._received = 0  # bytes, in all
         self._reply_start = 0
-        self._unpacker = msgpack.Unpacker(
+        self._unpacker = _msgpack.Unpacker(
             use_list=False,
             unicode_errors="surrogatepass",
             max_buffer_size=limit + MAX_REPLY,  # one reply, and the read that completes it
@@ -76,14 +78,14 @@ class ReplyReader:
         self._received += len(data)
         try:
             self._unpacker.feed(data)
-        except msgpack.BufferFull:
+        except _msgpack.BufferFull:
             raise ValueError("more was sent than was asked for") from None
 
     def next(self, expected: Iterable[type[Reply]]) -> Reply | None:
         """Return the next reply, which must have one of some types. None until it is complete."""
         try:
             message, end = self._unpacker.unpack(), self._unpacker.tell()
-        except msgpack.OutOfData:
+        except _msgpack.OutOfData:
             self._check_size(self._received)
             return None
         self._check_size(end)

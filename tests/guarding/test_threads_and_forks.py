@@ -21,6 +21,7 @@ from support import (
     on_load,
     preload,
     script,
+    spawns,
     wait_until,
 )
 
@@ -61,6 +62,33 @@ def test_an_init_function_may_wait_for_another_threads_load(copies, site):
     with safeload.guard(strict=True):
         __import__("waiting")
     assert sys.modules["helper"].library.answer() == 42
+
+
+def test_threads_that_load_slow_libraries_share_one_child(copies, monkeypatch):
+    libraries = [copies.other("host", f"slow{n}", on_load("nap(20);")) for n in range(8)]
+    started = spawns(monkeypatch)
+    with safeload.guard(strict=True), ThreadPoolExecutor(2) as pool:
+        preload(copies.second)
+        list(pool.map(preload, libraries))
+    assert len(started) <= 2  # a second one if a thread has had to wait too long
+
+
+@linux
+def test_a_constructors_own_import_is_guarded(site):
+    native_package(site, "crashing", on_load("abort();"))
+    (site / "helper.py").write_text(
+        "import os\nis_blocked = False\n"
+        f"if os.getpid() == {os.getpid()}:\n"
+        "    try: import crashing\n"
+        "    except ImportError: is_blocked = True"
+    )
+    source = "void *PyImport_ImportModule(char *), PyErr_Clear(void);"
+    native_package(
+        site, "outer", source + on_load('PyImport_ImportModule("helper"); PyErr_Clear();')
+    )
+    with safeload.guard():
+        __import__("outer")
+    assert sys.modules["helper"].is_blocked
 
 
 def test_many_threads_import_at_once(site):

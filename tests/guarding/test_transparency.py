@@ -34,6 +34,7 @@ from support import (
     python,
     spawns,
     takes_lock,
+    touch,
     wait_until,
 )
 
@@ -93,17 +94,34 @@ def test_a_bad_name_gets_the_usual_error(name):
 
 
 @pytest.mark.portable
-def test_the_guard_keeps_no_reference_to_a_library(copies, site):
-    """An extension that fails in its init function keeps just the import's own reference."""
-    core = native_package(site, "failing", on_init="return 0")
+def test_the_guard_keeps_no_reference_to_a_library(copies):
     close = _ctypes.FreeLibrary if WINDOWS else _ctypes.dlclose
     with safeload.guard(strict=True):
         close(opened(copies.second)._handle)
-        with pytest.raises(SystemError):
-            __import__("failing")
-    handle = opened(core)._handle
-    close(handle), close(handle)
-    assert (is_loaded(copies.second), is_loaded(core)) == (False, False)
+    assert not is_loaded(copies.second)
+
+
+@pytest.mark.parametrize("event", ["import", "ctypes.dlopen"])
+def test_an_audit_hook_still_keeps_a_librarys_code_from_running(site, runs, event):
+    core = native_package(site, "forbidden", on_load(leave_mark(runs)))
+
+    def forbid(name, arguments):
+        if name == event and str(core) in arguments:
+            raise RuntimeError("not allowed")
+
+    sys.addaudithook(forbid)
+    with safeload.guard(), pytest.raises(RuntimeError, match="not allowed"):
+        __import__("forbidden") if event == "import" else opened(core)
+    assert marks(runs) == 0
+
+
+def test_a_program_keeps_its_own_msgpack(tmp_path):
+    touch(tmp_path / "vendor/msgpack/__init__.py").write_text("version = 'own'")
+    code = (
+        "import sys; sys.path.insert(0, 'vendor'); import sqlite3, msgpack; print(msgpack.version)"
+    )
+    done = cli("run", sys.executable, "-c", code, cwd=tmp_path)
+    assert (done.stdout.strip(), done.stderr) == ("own", "")
 
 
 def test_a_loaded_library_needs_no_child(copies, monkeypatch):

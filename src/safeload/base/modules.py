@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
 
 from . import paths
 
@@ -18,6 +21,20 @@ def find_spec(name: str, folders: list[str] | None = None) -> ModuleSpec | None:
         if spec:
             return spec
     return None
+
+
+def import_privately(package: str, module: str) -> Any:
+    """Import one module of a dependency under a name of safeload's. Its `__init__` does not run.
+
+    The program's own import of that package is unaffected, even if it finds another version.
+    """
+    spec = find_spec(package)
+    if spec is None or spec.submodule_search_locations is None:
+        raise ModuleNotFoundError(f"safeload needs the package {package}", name=package)
+    name = f"_safeload_{package}"
+    sys.modules[name] = ModuleType(name)
+    sys.modules[name].__path__ = list(spec.submodule_search_locations)
+    return importlib.import_module(f"{name}.{module}")
 
 
 def module_path() -> Iterator[str]:

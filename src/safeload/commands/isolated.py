@@ -66,13 +66,13 @@ class IsolatedProcess:
 
     def load(self, requests: Iterable[Request]) -> None:
         """Load libraries in the process, without importing any of the user's modules there."""
-        sealed = [
-            each._replace(check=calling.sealed(each.check)) if each.check else each
+        to_send = [
+            each._replace(check=calling.kept_pickled(each.check)) if each.check else each
             for each in requests
         ]
-        if sealed:
+        if to_send:
             description = "loading the targets"
-            self.call(Call(calling.pickled(partial(_load, sealed), description)), description)
+            self.call(Call(calling.pickled(partial(_load, to_send), description)), description)
 
     def call(self, call: Call, description: str, timeout: float = math.inf) -> Any:
         """Call a function in the process, and return or raise what the function does."""

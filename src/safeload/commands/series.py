@@ -10,19 +10,19 @@ import psutil
 
 from .. import already_loaded
 from ..already_loaded import LoadedLibrary, importers
-from ..base import files, paths
+from ..base import files
 from ..base.causes import ChildDeath
 from ..base.errors import ChildDiedError
 from ..base.results import Conflict
 from ..engine import outcomes
 from ..engine.diagnose import diagnose
-from ..engine.host import Host, Imports, with_importers
+from ..engine.host import Host, Imports, note_importer, with_importers
 from ..engine.mirror import Mirror
 from ..engine.plan import Plan
 from ..engine.trial import MAX_EXIT_SECONDS, Context, try_plan
 from ..engine.verdict import Verdict
 from ..parent import never
-from ..steps import calling, split_names
+from ..steps import calling
 from ..steps.importing import folders_in, loads_in
 from ..system import FREE
 from .isolated import result_of
@@ -70,8 +70,7 @@ class ImportSeries:
             self.imported.append(name)
             self.dll_directories += folders_in(verdict.events)
             for load in loads_in(verdict.events).values():
-                added = map(files.identity, map(paths.absolute, split_names(load.added)))
-                self.importers |= dict.fromkeys(filter(None, added), load.importer or name)
+                note_importer(self.importers, load.added_paths, load.importer or name)
         return verdict
 
     def diagnose(self, verdict: Verdict, name: str) -> Verdict:

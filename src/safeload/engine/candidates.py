@@ -31,7 +31,7 @@ from . import driver, outcomes, planner
 from .dependencies import DependencyFinder
 from .plan import Plan
 from .request import Request
-from .trial import Context, check_exit, try_plan
+from .trial import Context, exit_and_check, try_plan
 from .verdict import Verdict
 
 _CHOSEN_BY_CALLER = ("path", "pin", "search")
@@ -161,7 +161,7 @@ class Candidates(Record):
 
         verdict = verdict._replace(version=version, cuda=cuda)
         if self.checks_exit and plan.files and not context.mirror.keeps_child:
-            verdict = check_exit(verdict, context)
+            verdict = exit_and_check(verdict, context)
         return verdict.under_strict() if request.is_strict else verdict
 
 

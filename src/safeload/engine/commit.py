@@ -1,108 +1,115 @@
-"""`commit`: the only way in which safeload lets the host load anything."""
+"""`commit`: lets the host load what has passed, unless the host has changed since the probe."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from ..base import files
 from ..base.causes import Unusable
 from ..base.errors import ProbeUnavailableError
-from ..parent import Cancelled
 from ..system import headers, loader
 from . import planner
-from .host import Host
+from .host import Host, note_importer
 from .mirror import Mirror
 from .plan import Plan
-from .state import await_turn, retry_turn, state
+from .state import retry_turn, state
 from .verdict import Verdict
 
 T = TypeVar("T")
 
 MAX_ROUNDS = 4
+_MAX_ROUNDS_WITHOUT_TURNS = 16
 
 
 class HostChanged(Exception):
-    """The host's libraries, or a plan's files, are no longer those that were probed."""
+    """The host's libraries, or a plan's files, are no longer those that were probed.
+
+    `is_progress` says that the round has still achieved something: another load has finished, or a
+    file is now ruled out.
+    """
+
+    def __init__(self, is_progress: bool = False) -> None:
+        super().__init__()
+        self.is_progress = is_progress
 
 
-def in_rounds(attempt: Callable[[Host], T], mirror: Mirror, subject: str) -> T:
-    """Call `attempt` with this process as it is now. Start over whenever its commit is too late."""
+def in_rounds(attempt: Callable[[Host], T], mirror: Mirror, subject: str, takes_turns: bool) -> T:
+    """Call `attempt` with this process as it is now. Call it again if it raises HostChanged.
+
+    A load that takes turns is sure to get its chance, so only rounds with no progress count against
+    it. The guard takes no turns, because a program's imports must not wait for another thread's
+    probe. Every round counts against the guard, which therefore gets more rounds.
+    """
+    limit = MAX_ROUNDS if takes_turns else _MAX_ROUNDS_WITHOUT_TURNS
     turn: AbstractContextManager[None] = nullcontext()  # the first round waits for no other load
     rounds = 0
-    while rounds < MAX_ROUNDS:
-        with turn, suppress(HostChanged):
-            started, host = time.monotonic(), Host.this_process()
-            return attempt(host)
-        if state.commit_count == host.commit_count:  # a round lost to another load does not count
-            rounds += 1
+    while rounds < limit:
+        try:
+            with turn:
+                started = time.monotonic()
+                return attempt(Host.this_process())
+        except HostChanged as change:
+            if not (takes_turns and change.is_progress):
+                rounds += 1
         mirror.end_child()
-        # The next round should take about as long as this one.
-        turn = retry_turn(1 + 2 * (time.monotonic() - started), mirror, mirror.is_cancelled)
+        if takes_turns:  # the next round should take about as long as this one
+            turn = retry_turn(1 + 2 * (time.monotonic() - started), mirror.is_cancelled)
     raise ProbeUnavailableError(
         f"no verdict on {subject}: its files, or this process's libraries, "
-        f"changed during each of {MAX_ROUNDS} probes"
+        f"changed during each of {limit} probes"
     )
 
 
-@contextmanager
 def commit(
-    verdicts: Sequence[Verdict], host: Host, mirror: Mirror, patience: float = -1
-) -> Iterator[None]:
-    """Let the `with` block open what has passed in a mirror of `host`, while no other load can.
+    verdicts: Sequence[Verdict], host: Host, open_files: Callable[[], T], patience: float = -1
+) -> T:
+    """Call `open_files` while no other load can, if verdicts that were reached for `host` hold.
 
-    Raises HostChanged if the verdicts are out of date, or if another commit outlasts `patience`.
+    Raises HostChanged if they do not, or if another commit outlasts `patience` seconds.
+    The caller has ended any child that may hold a lock which the libraries are about to take.
     """
-    if not mirror.keeps_child:
-        mirror.end_child()  # the child may hold a lock that the library is about to take
-    await_turn(mirror, mirror.is_cancelled)
     lock = state.commit_lock
-    try:  # first, so that Ctrl-C cannot leave the lock held
+    try:  # before the lock is taken, so that Ctrl-C cannot leave it held
         if not lock.acquire(timeout=patience):
             raise HostChanged
-        if mirror.is_cancelled():
-            raise Cancelled
-        if not _are_current(verdicts, host):
+        plans = [verdict.plan for verdict in verdicts if verdict.plan]
+        if plans and state.commit_count != host.commit_count:  # even two local libraries can clash
+            raise HostChanged(is_progress=True)
+        # For a foreign plan the loader chooses the files in the host, as it did in the child.
+        is_foreign = any(plan.is_foreign for plan in plans)
+        if not is_foreign and not _are_current(verdicts, plans, host):
             raise HostChanged
         try:
-            yield
+            result = open_files()
         finally:
-            for verdict in verdicts:
-                _note(verdict)
+            state.commit_count += bool(plans)
+        for verdict in verdicts:
+            _remember(verdict)
+        return result
     finally:
-        with suppress(RuntimeError):  # the lock was not acquired
+        try:  # noqa: SIM105  # `suppress` would run Python code first, which Ctrl-C can interrupt
             lock.release()
+        except RuntimeError:
+            pass  # the lock was not taken
 
 
-def _note(verdict: Verdict) -> None:
-    """Count a load, and keep what its probe has learned."""
+def _remember(verdict: Verdict) -> None:
+    """Keep what a probe has learned: which import loads the files, or the library's release."""
     if verdict.plan is None:
-        return  # a loaded library was reused as it was
-    state.commit_count += 1
+        return  # a loaded library was reused with no probe
     if importer := verdict.plan.module:
-        identities = filter(None, map(files.identity, verdict.added))
-        state.importers.update(dict.fromkeys(identities, importer))
+        note_importer(state.importers, verdict.added, importer)
     if not verdict.plan.is_foreign:  # then reusing the library need not start a child to ask
         copy = verdict.reused_copy
         if identity := copy.identity if copy else files.identity(verdict.candidate.path):
             state.releases[identity] = verdict.version, verdict.cuda
 
 
-def _are_current(verdicts: Sequence[Verdict], then: Host) -> bool:
-    """Say whether verdicts that were reached for an earlier host are good for this process now.
-
-    Any other commit invalidates a probe, since even two local libraries can clash. A foreign plan
-    needs no further test: the loader chooses its files in the host, as it did in the child.
-    For safeload's own plans, the global scope must be unchanged, and so must the plans.
-    """
-    plans = [verdict.plan for verdict in verdicts if verdict.plan]
-    if plans and state.commit_count != then.commit_count:
-        return False
-    if plans and plans[0].is_foreign:
-        return True
-
+def _are_current(verdicts: Sequence[Verdict], plans: Sequence[Plan], then: Host) -> bool:
+    """Say whether the reused libraries, the global scope and the plans are still as they were."""
     now = Host.this_process()
     loaded_now = {library.loaded_as for library in now.loaded}
     if any(each.reused_copy and each.reused_copy.loaded_as not in loaded_now for each in verdicts):

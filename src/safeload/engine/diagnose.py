@@ -93,7 +93,7 @@ class _CulpritSearch:
         if symptom is None or verdict.culprit or not _may_be_the_hosts_fault(symptom):
             return verdict
         suspects = self._host.with_dependencies(self._host.libraries)
-        self._base = self._libraries_out_of_reach()
+        self._base = self._indispensable_libraries()
         if isinstance(symptom, ChildDeath) and symptom.status == "timeout":
             # A hang uses up all the time that it is given, so each experiment gets only a share.
             self._seconds /= len(suspects).bit_length() + 3
@@ -117,7 +117,7 @@ class _CulpritSearch:
     def _must_stop(self) -> bool:
         return self._is_cancelled() or time.monotonic() > self._deadline
 
-    def _libraries_out_of_reach(self) -> list[LoadedLibrary]:
+    def _indispensable_libraries(self) -> list[LoadedLibrary]:
         """List the dependencies of a foreign plan that are found only because they are loaded."""
         names = []
         if self._plan.is_foreign:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -44,7 +45,7 @@ class Host:
     - `Host.of(libraries)` has only some libraries, for an experiment.
     - `Host.fresh(...)` is a new Python, in which nothing is replayed.
 
-    The libraries are listed when they are first needed. A warm child that is in step with the host
+    The libraries are listed when they are first needed. A warm child that is in sync with the host
     does not need them, so a guarded load costs the same however many libraries there are.
 
     The files of `plans` count as loaded too: those are earlier members of a set, or earlier loads
@@ -81,22 +82,29 @@ class Host:
     def fresh(
         cls, variables: Mapping[str, str], list_libraries: Callable[[], Iterable[LoadedLibrary]]
     ) -> Host:
-        """Describe a new Python that has this process's present variables, and some more."""
+        """Describe a new Python that has this process's present variables, and some more.
+
+        `list_libraries` asks that Python. It is called only to explain a failure.
+        """
         host = cls(list_libraries)
         host.fresh_variables = variables
         return host
 
     def after(self, *plans: Plan) -> Host:
         """Return the host as it would be once some plans had been carried out."""
-        host = Host(lambda: self.loaded)
-        host.plans, host.imports = (*self.plans, *plans), self.imports
-        host.fresh_variables = self.fresh_variables
-        host.change_counts, host.commit_count = self.change_counts, self.commit_count
+        host = self._copy()
+        host.plans = (*self.plans, *plans)
+        return host
+
+    def _copy(self) -> Host:
+        host = copy.copy(self)
+        host._list_libraries = lambda: self.loaded  # so that both have one listing
+        host._by_key = None
         return host
 
     def with_imports(self) -> Host:
         """Return the host with the finished imports of this process that own its libraries."""
-        host, owned = self.after(), importers.modules_by_library(self.loaded)
+        host, owned = self._copy(), importers.modules_by_library(self.loaded)
         host.imports = {
             path: names for path, names in owned.items() if not any(map(is_being_imported, names))
         }
@@ -109,7 +117,7 @@ class Host:
 
     @property
     def is_this_process(self) -> bool:
-        """Whether this is all of this process, and not a part or another process."""
+        """Whether the host is the running process, with all of its libraries."""
         return self.change_counts is not None
 
     @property
@@ -223,6 +231,11 @@ class Host:
             if library.intact and catalog.by_file_name(library.key):
                 majors.add(catalog.cuda_of(library.intact))
         return {major for major in majors if major}
+
+
+def note_importer(known: dict[files.Identity, str], added: Iterable[str], importer: str) -> None:
+    """Record that an import has loaded the files at some paths."""
+    known.update(dict.fromkeys(filter(None, map(files.identity, added)), importer))
 
 
 def with_importers(

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from ..base.causes import BreaksSet, StepError
 from ..base.record import Record
 from ..base.results import Candidate
+from ..parent import Cancelled
 from ..system import native
 from . import outcomes, reuse
 from .candidates import Candidates
@@ -16,7 +17,8 @@ from .diagnose import diagnose
 from .host import Host
 from .mirror import Mirror
 from .request import Request
-from .trial import Context, exit_failure
+from .state import await_turn
+from .trial import Context, exit_normally
 from .verdict import Verdict, passing
 
 RuledOut = dict[str, Verdict]  # files that must not be used, by path, and why
@@ -58,12 +60,20 @@ def load(requests: Sequence[Request], mirror: Mirror) -> tuple[list[Choice], Hos
         # Step 5: commit. If the host and the files are still as they were, the host carries out
         # the plans that passed. If not, this raises HostChanged, and the load starts over.
         if choices[-1].passed:
-            with commit([choice.chosen for choice in choices], host, mirror):
-                for choice in choices:
-                    _open(choice, host, ruled_out)
+            mirror.end_child_unless_kept()
+            await_turn(mirror.is_cancelled)
+            verdicts = [choice.chosen for choice in choices]
+            commit(verdicts, host, lambda: open_all(choices, host))
         return choices, host
 
-    return in_rounds(attempt, mirror, ", ".join(request.target.name for request in requests))
+    def open_all(choices: list[Choice], host: Host) -> None:
+        if mirror.is_cancelled():
+            raise Cancelled
+        for choice in choices:
+            _open(choice, host, ruled_out)
+
+    names = ", ".join(request.target.name for request in requests)
+    return in_rounds(attempt, mirror, names, takes_turns=True)
 
 
 def choose(candidates: Candidates) -> Choice:
@@ -125,13 +135,12 @@ def _open(choice: Choice, host: Host, ruled_out: RuledOut) -> None:
     elif verdict.plan:
         for call in verdict.plan.opens:
             try:
-                with native.KeepFloatMode():
-                    native.open_library(call.name, call.flags)
+                call.open_here()
             except native.LoaderError as error:
                 refusal = StepError(str(error), error.code)
                 failure = outcomes.for_failed_open(refusal, call.path, verdict.plan, host)
                 ruled_out[verdict.candidate.path] = failure
-                raise HostChanged from None
+                raise HostChanged(is_progress=True) from None
 
 
 class _SetChooser(Record):
@@ -171,7 +180,7 @@ class _SetChooser(Record):
         choices = self._choose_in_order(ruled_out, majors, checks_exit=False)
         if not choices[-1].passed or self.mirror.keeps_child:
             return choices
-        if exit_failure(Context(self.host, self.mirror, self.requests[-1].timeout)):
+        if exit_normally(Context(self.host, self.mirror, self.requests[-1].timeout)):
             return self._choose_in_order(ruled_out, majors, checks_exit=True)
         return choices
 

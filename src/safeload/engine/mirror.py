@@ -111,7 +111,7 @@ class Mirror:
         self._latest_mode: str | None = None  # in which the latest plan ran
         self._latest_reply = Reply()  # for its counts of descriptors and of loads
         self._has_watched_replay = False  # so a thread of a replayed library may be watched
-        self._count_offset: list[int] | None = None  # see `_is_in_step`
+        self._count_offset: list[int] | None = None  # see `_is_in_sync`
 
         variables = dict(self._settings.environment)
         if self._drops_preloads():
@@ -147,6 +147,11 @@ class Mirror:
             if has_run_freely:
                 self.exit_child(MIN_EXIT_SECONDS, runs_all_destructors=False)
         self._kill_child()
+
+    def end_child_unless_kept(self) -> None:
+        """Prepare for the host's own load. A child that is not kept may hold a library's lock."""
+        if not self.keeps_child:
+            self.end_child()
 
     def exit_child(self, timeout: float, runs_all_destructors: bool) -> ChildDeath | None:
         """Have an idle child exit normally, and return how that failed if it did.
@@ -246,7 +251,10 @@ class Mirror:
             if outcome.failure:
                 return outcome
             begin = []
-        return self._run_batch(child, [*begin, *steps], timeout, is_per_step=False)
+        outcome = self._run_batch(child, [*begin, *steps], timeout, is_per_step=False)
+        if any(isinstance(reply, Imported) and reply.exception for _, reply in outcome.replies):
+            child.retire()  # half an import may have left libraries and modules behind
+        return outcome
 
     def _run_batch(
         self, child: Child, steps: Sequence[Step], timeout: float, is_per_step: bool
@@ -279,8 +287,6 @@ class Mirror:
         A watched library cannot have left anything outside the child. For other code, this guesses
         whether it has left a file, a lock or a socket that the host will want.
         """
-        if isinstance(reply, Imported) and reply.exception is not None:
-            return True  # half an import may have left libraries and modules behind
         if self._is_fresh:
             return False  # no host will load after this child
         if step.runs_callers_code or (isinstance(reply, Imported) and reply.has_made_files):
@@ -318,7 +324,7 @@ class Mirror:
             memory_kills = process.memory_kills() if deaths else None
 
             subject, death = None, self._send_settings(child, host.settings(), seconds)
-            if death is None and not host.is_fresh and not self._is_in_step(host):
+            if death is None and not host.is_fresh and not self._is_in_sync(host):
                 replayable, left_out = replay.partition(host, seconds)
                 if self._contents.has_extras(host, replayable):
                     self.end_child()
@@ -345,9 +351,9 @@ class Mirror:
             return True  # it keeps whatever its imports have changed, as a program would
         if runs_python:
             return False  # `sys.path` may have changed
-        return self._is_in_step(host) and self._settings == host.settings()
+        return self._is_in_sync(host) and self._settings == host.settings()
 
-    def _is_in_step(self, host: Host) -> bool:
+    def _is_in_sync(self, host: Host) -> bool:
         """Say whether the host has made just the child's loads since the last replay.
 
         Both loaders count their loads and unloads. If the difference between the two counts is
@@ -420,8 +426,8 @@ class Mirror:
         if self._drops_preloads():
             denied += [library for library in host.loaded if library.preloaded]
         self.gaps = Gaps(host, left_out + refused, split_names(last_reply.names), denied)
-        is_in_step = self.is_warm and not contents.has_extras(host)
-        self._count_offset = self._offset_from(host) if is_in_step else None
+        is_in_sync = self.is_warm and not contents.has_extras(host)
+        self._count_offset = self._offset_from(host) if is_in_sync else None
         return None, None
 
     def _note_replay(
@@ -481,7 +487,7 @@ def _may_have_made_pid_file(opened: Opened) -> bool:
     if "files" not in opened.effects:
         return False
     try:
-        binaries = map(headers.read, split_names(opened.added))
+        binaries = map(headers.read, opened.added_paths)
         return any(name in _PID_FILE_CALLS for each in binaries for _, name in each.imports())
     except Unusable:
         return True

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from .. import catalog
 from ..already_loaded import LoadedLibrary
-from ..base import paths
 from ..base.causes import (
     MODULE_INIT,
     BrokenRule,
@@ -24,8 +23,8 @@ from ..base.causes import (
 from ..base.errors import ProbeUnavailableError
 from ..base.results import Conflict
 from ..parent import Outcome, StepFailure
-from ..steps import Reply, split_names
-from ..steps.importing import Imported, NativeLoad, folders_in, loads_in
+from ..steps import Reply
+from ..steps.importing import Import, Imported, NativeLoad, folders_in, loads_in
 from ..steps.opening import Open, Opened
 from ..system import headers, loader, native, refusals
 from ..system.binary import Binary
@@ -44,6 +43,9 @@ def verdict_on(outcome: Outcome, plan: Plan, host: Host) -> Verdict:
     elif step in plan.setups:
         reason = failure.ending if isinstance(failure, ChildDeath) else failure.text
         raise ProbeUnavailableError(f"the child could not take in the check: {reason}")
+    elif isinstance(step, Import) and step not in plan.checks:  # one of the host's own plans
+        problem = f"the process failed to repeat import {step.name}"
+        verdict = Verdict(plan.candidate, ImportRaised(problem))
     elif isinstance(step, Open):
         verdict = for_failed_open(failure, step.path, plan, host)
     elif isinstance(failure, StepError):
@@ -62,7 +64,7 @@ def _from_replies(replies: list[Reply], events: Sequence[Reply], plan: Plan, hos
     """Judge a plan whose every step has a reply. That is a pass, unless an import has raised."""
     opened = [reply for reply in replies if isinstance(reply, Opened)]
     hazards = Opened(effects=tuple([each for reply in opened for each in reply.effects])).hazards
-    added = [paths.absolute(name) for reply in opened for name in split_names(reply.added)]
+    added = [path for reply in opened for path in reply.added_paths]
     verdict = Verdict(plan.candidate, replies=replies, hazards=hazards, added=tuple(added))
 
     imported = verdict.reply(Imported)
@@ -81,7 +83,7 @@ def _from_replies(replies: list[Reply], events: Sequence[Reply], plan: Plan, hos
 def swallowed_failures(verdict: Verdict, plan: Plan, host: Host) -> list[Verdict]:
     """Judge each load that was refused during an import, and that never succeeded later."""
     loads = loads_in(verdict.events).values()
-    loaded = {os.path.basename(name) for load in loads for name in split_names(load.added)}
+    loaded = {os.path.basename(name) for load in loads for name in load.added_paths}
     refused = {load.call.path: load for load in loads if load.refusal is not None}
     return [
         _for_failed_load(_refusal_of(load), load, verdict.events, plan, host)
@@ -95,8 +97,8 @@ def host_before(failed: NativeLoad, events: Sequence[Reply], host: Host) -> Host
     plans = []
     for load in loads_in(events).values():
         if load.number < failed.number:
-            added = [paths.absolute(name) for name in split_names(load.added)]
-            binaries = map(headers.try_read, [path for path in added if not host.library_at(path)])
+            added = [path for path in load.added_paths if not host.library_at(path)]
+            binaries = map(headers.try_read, added)
             plans.append(Plan.for_call(load.call)._replace(files=tuple(filter(None, binaries))))
     return host.after(*plans)
 

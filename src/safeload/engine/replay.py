@@ -12,7 +12,7 @@ from ..base.causes import ChildDeath
 from ..base.files import Identity
 from ..base.modules import top_package
 from ..parent import Child
-from ..steps import Reply, Step, split_names
+from ..steps import Reply, Step
 from ..steps.importing import Import, ReplayImport
 from ..steps.mirroring import StartWatched, encode_variables
 from ..steps.opening import Open, Opened, ReplayLibrary
@@ -65,7 +65,7 @@ class Contents:
         if isinstance(step, Import | ReplayImport):
             self.modules.add(step.name)
         elif isinstance(step, Open):
-            added = split_names(reply.added) if isinstance(reply, Opened) else []
+            added = reply.added_paths if isinstance(reply, Opened) else []
             path = added[0] if added else step.path
             if os.path.dirname(path):
                 self._add_file(files.identity(paths.absolute(path)), step.is_global)

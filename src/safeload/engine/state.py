@@ -53,7 +53,7 @@ class ProcessState:
         self.lock = _thread.RLock()  # for everything else, and never held for long
         self.pending: list[PendingLoad] = []
         self.threads_in_guard: set[int] = set()  # the guard's own imports must not come back to it
-        self.turn_holder: object = None  # see `retry_turn`
+        self.turn_holder: int | None = None  # a thread; see `retry_turn`
         self.turn_ends = 0.0
 
 
@@ -105,29 +105,30 @@ def _result_of(result: list[Library] | SafeloadError) -> list[Library]:
 
 
 @contextmanager
-def retry_turn(seconds: float, holder: object, is_cancelled: IsCancelled) -> Iterator[None]:
+def retry_turn(seconds: float, is_cancelled: IsCancelled) -> Iterator[None]:
     """Wait for the turn to probe again, and keep that turn for at most `seconds`.
 
     Each commit invalidates every other probe in progress. If all of those started over at once,
     N loads would take N²/2 children. In turns they take 2N. The time limit keeps a hanging library
     from holding the other loads up.
     """
-    while state.turn_holder is not holder:
-        await_turn(holder, is_cancelled)
+    thread = threading.get_ident()
+    while state.turn_holder != thread:
+        await_turn(is_cancelled)
         with state.lock:
             if _is_turn_free():
-                state.turn_holder, state.turn_ends = holder, time.monotonic() + seconds
+                state.turn_holder, state.turn_ends = thread, time.monotonic() + seconds
     try:
         yield
     finally:
         with state.lock:
-            if state.turn_holder is holder:
+            if state.turn_holder == thread:
                 state.turn_holder = None
 
 
-def await_turn(holder: object, is_cancelled: IsCancelled) -> None:
-    """Wait while another load has the turn. Quick loads would otherwise starve a slow one."""
-    while state.turn_holder is not holder and not _is_turn_free():
+def await_turn(is_cancelled: IsCancelled) -> None:
+    """Wait while another thread has the turn. Quick loads would otherwise starve a slow one."""
+    while state.turn_holder != threading.get_ident() and not _is_turn_free():
         _pause(is_cancelled)
 
 

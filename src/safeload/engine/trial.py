@@ -34,7 +34,7 @@ MAX_EXIT_SECONDS = 5  # PyTorch's libraries take 0.3 s
 _BRIEF_FORK_SECONDS = 3
 
 # Sets of the host's libraries whose destructors crash, hang or reach outside a watched child.
-_unclean_hosts: list[frozenset[File]] = []
+_hosts_that_fail_at_exit: list[frozenset[File]] = []
 
 
 class Context(Record):
@@ -207,17 +207,17 @@ def _ask_child_with_imports(plan: Plan, context: Context) -> Verdict | None:
 # The hazard `fails-at-exit`: with a library loaded, a normal exit crashes or hangs
 
 
-def exit_failure(context: Context) -> ChildDeath | None:
+def exit_normally(context: Context) -> ChildDeath | None:
     """Have the mirror's child exit, and return how that failed.
 
     A watched child runs every destructor, unless the host's are known to fail.
     Any other child runs only the destructors of its new libraries.
     """
     seconds = min(max(context.timeout, MIN_EXIT_SECONDS), MAX_EXIT_SECONDS)
-    return context.mirror.exit_child(seconds, runs_all_destructors=not _is_unclean(context.host))
+    return context.mirror.exit_child(seconds, runs_all_destructors=not _fails_at_exit(context.host))
 
 
-def check_exit(verdict: Verdict, context: Context) -> Verdict:
+def exit_and_check(verdict: Verdict, context: Context) -> Verdict:
     """End the child in which a candidate has passed. Add the hazard if the candidate has it.
 
     A first failure proves little. The child may have been killed, or changed by a check that the
@@ -226,14 +226,14 @@ def check_exit(verdict: Verdict, context: Context) -> Verdict:
     with the candidate.
     """
     assert verdict.plan is not None
-    if not exit_failure(context):
+    if not exit_normally(context):
         return verdict
 
     host, plan = context.host, verdict.plan._replace(checks=(), setups=())
-    if context.mirror.can_watch and not _is_unclean(host):
+    if context.mirror.can_watch and not _fails_at_exit(host):
         _, failure = _try_and_exit(Plan(verdict.candidate), WATCHED, context)
         if failure:
-            _unclean_hosts.append(frozenset(map(file_of, host.libraries)))
+            _hosts_that_fail_at_exit.append(frozenset(map(file_of, host.libraries)))
 
     again, failure = _try_and_exit(plan, WATCHED, context)
     if again.passed and failure and failure.is_stopped:
@@ -242,7 +242,7 @@ def check_exit(verdict: Verdict, context: Context) -> Verdict:
         return again
     if failure:
         with_candidate = host.after(plan._replace(files=planner.files_of(plan, host)))
-        _unclean_hosts.append(frozenset(map(file_of, with_candidate.libraries)))
+        _hosts_that_fail_at_exit.append(frozenset(map(file_of, with_candidate.libraries)))
         return verdict._replace(hazards=("fails-at-exit", *verdict.hazards))
     return verdict
 
@@ -251,11 +251,11 @@ def _try_and_exit(plan: Plan, mode: str, context: Context) -> tuple[Verdict, Chi
     """Try a plan in a new child. Return the verdict, and how that child's exit failed."""
     for _ in range(MAX_SIGKILL_ATTEMPTS):
         verdict = try_plan(plan, context, mode)
-        failure = exit_failure(context)
+        failure = exit_normally(context)
         if not was_killed(failure):
             break
     return verdict, failure
 
 
-def _is_unclean(host: Host) -> bool:
-    return any(unclean <= set(map(file_of, host.libraries)) for unclean in _unclean_hosts)
+def _fails_at_exit(host: Host) -> bool:
+    return any(unclean <= set(map(file_of, host.libraries)) for unclean in _hosts_that_fail_at_exit)

@@ -6,10 +6,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
-from ..base import forks, paths
+from ..base import forks
 from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
 from ..base.record import Record
 from ..engine import planner, request
@@ -20,9 +20,9 @@ from ..engine.mirror import Mirror
 from ..engine.plan import Plan
 from ..engine.pool import Pool
 from ..engine.state import state
-from ..engine.trial import Context, check_exit, try_plan
+from ..engine.trial import Context, exit_and_check, try_plan
 from ..engine.verdict import Verdict
-from ..steps import hooks, split_names
+from ..steps import hooks
 from ..steps.importing import NativeLoad
 from ..steps.opening import Open
 from ..system import native
@@ -34,14 +34,21 @@ _COMMIT_PATIENCE_SECONDS = 8
 _pool = Pool(idle=10, patience=2, has_timer=False)
 
 
+class _Decision(Record):
+    """A call's verdict. After a pass, the library is open in the host, through `spare_handle`."""
+
+    verdict: Verdict
+    spare_handle: int | None = None
+
+
 class VerifiedLoads:
     """Loads that passed during the child's import. Invalid once the host loads anything else."""
 
     def __init__(self, loads: Iterable[NativeLoad], host: Host) -> None:
         self._host = host
-        self._added = {(load.name, load.flags): split_names(load.added) for load in loads}
+        self._added = {(load.name, load.flags): load.added_paths for load in loads}
 
-    def try_commit(self, call: Open, committed: ExitStack) -> Verdict | None:
+    def try_commit(self, call: Open) -> _Decision | None:
         """Commit to a call that the child has survived. Return None if the call needs a probe."""
         added = self._added.get((call.name, call.flags))
         if added is None and _is_standard_module(call):
@@ -49,13 +56,11 @@ class VerifiedLoads:
         if added is None or planner.damage_among(added):
             return None
         plan = Plan.for_call(call)
-        verdict = Verdict(plan.candidate, plan=plan, added=tuple(map(paths.absolute, added)))
+        verdict = Verdict(plan.candidate, plan=plan, added=tuple(added))
         with suppress(HostChanged):
-            committed.enter_context(
-                commit([verdict], self._host, Mirror(), _COMMIT_PATIENCE_SECONDS)
-            )
+            decision = _commit(call, verdict, self._host)
             self._host.commit_count += 1  # the child has made this load too
-            return verdict
+            return decision
         return None
 
 
@@ -122,9 +127,9 @@ def start(policy: Policy) -> Guard:
 def _screen(call: Open) -> Iterator[None]:
     """Make a call in the child first. Then raise, or let the `with` block make the real call.
 
-    A ctypes or cffi call is made inside the commit. An import cannot be, since a module's init
-    function imports other modules, and may wait for other threads. So the commit opens the module's
-    file, the import finds that file loaded, and the commit's spare handle is closed afterwards.
+    The real call cannot be made under the commit lock: a module's init function imports other
+    modules, and may wait for other threads. So the commit opens the library, as it does for `load`.
+    The real call then finds the library loaded, and the commit's spare handle is closed.
     """
     forks.reset_if_forked()
     policy, thread = _guards.policy_here(), threading.get_ident()
@@ -133,25 +138,29 @@ def _screen(call: Open) -> Iterator[None]:
         yield
         return
 
-    with ExitStack() as after_call, ExitStack() as committed:
-        try:
-            state.threads_in_guard.add(thread)
-            verdict, note = _decide(call, policy, committed)
-        finally:
-            state.threads_in_guard.discard(thread)
+    _audit(call)
+    try:
+        state.threads_in_guard.add(thread)
+        spare_handle, note = _decide(call, policy)
+    finally:
+        state.threads_in_guard.discard(thread)
+    try:
+        yield
+    except (OSError, ImportError) as error:
+        if note and sys.version_info >= (3, 11):
+            error.add_note(note)
+        raise
+    # After an exception the spare handle may be the only one, and a constructor's thread may run.
+    if spare_handle:
+        native.close_library(spare_handle)
 
-        if verdict and "floating-point" in verdict.hazards:
-            after_call.enter_context(native.KeepFloatMode())
-        if verdict and verdict.passed and call.module:
-            with committed, suppress(native.LoaderError):  # the import then raises its usual error
-                handle = native.open_library(call.name, call.flags)
-                after_call.callback(native.close_library, handle)
-        try:
-            yield
-        except (OSError, ImportError) as error:
-            if note and sys.version_info >= (3, 11):
-                error.add_note(note)
-            raise
+
+def _audit(call: Open) -> None:
+    """Raise the real call's audit event early, so that a hook can still forbid the load."""
+    if call.module:
+        sys.audit("import", call.module, call.path, None, None, None)
+    elif call.is_from_ctypes:  # cffi raises none
+        sys.audit("ctypes.dlopen", call.path)
 
 
 def _needs_no_probe(call: Open, policy: Policy) -> bool:
@@ -177,30 +186,17 @@ def _can_call_libc() -> bool:
     return True
 
 
-def _decide(call: Open, policy: Policy, committed: ExitStack) -> tuple[Verdict | None, str | None]:
-    """Raise unless the call may go ahead. Return its verdict, and a note for if it then fails.
-
-    After a pass, `committed` holds the commit.
-    """
+def _decide(call: Open, policy: Policy) -> tuple[int | None, str | None]:
+    """Raise unless the call may go ahead. Return the spare handle, or a note for its failure."""
     report = CallReport(call)
-
-    def attempt(mirror: Mirror, host: Host) -> Verdict:
-        verdict = _judge(Plan.for_call(call), Context(host, mirror, policy.timeout))
-        if policy.is_strict:
-            verdict = verdict.under_strict()
-        if verdict.passed:
-            report.passed(verdict)
-            committed.enter_context(commit([verdict], host, mirror, _COMMIT_PATIENCE_SECONDS))
-        elif not verdict.refusal:  # the child may have what the host will not have
-            mirror.end_child()
-        return verdict
-
     try:
         with own_errors_as_unavailable():
-            verdict = policy.verified.try_commit(call, committed) if policy.verified else None
-            if verdict is None:
+            decision = policy.verified.try_commit(call) if policy.verified else None
+            if decision is None:
                 with _pool.borrow() as mirror:
-                    verdict = in_rounds(partial(attempt, mirror), mirror, call.path)
+                    attempt = partial(_probe_and_commit, call, policy, mirror)
+                    decision = in_rounds(attempt, mirror, call.path, takes_turns=False)
+        verdict = decision.verdict
         if verdict.is_unproven:
             raise report.lack_of_proof(verdict)
     except ProbeUnavailableError as error:
@@ -210,10 +206,37 @@ def _decide(call: Open, policy: Policy, committed: ExitStack) -> tuple[Verdict |
         return None, None
 
     if verdict.passed:
-        return verdict, None
+        report.passed(verdict)
+        return decision.spare_handle, None
     if policy.is_strict or verdict.is_dangerous:
         raise report.blocked(verdict)
-    return verdict, report.refused(verdict)
+    return None, report.refused(verdict)
+
+
+def _probe_and_commit(call: Open, policy: Policy, mirror: Mirror, host: Host) -> _Decision:
+    verdict = _judge(Plan.for_call(call), Context(host, mirror, policy.timeout))
+    if policy.is_strict:
+        verdict = verdict.under_strict()
+    if verdict.passed:
+        mirror.end_child_unless_kept()
+        return _commit(call, verdict, host)
+    if not verdict.refusal:  # the child may have what the host will not have
+        mirror.end_child()
+    return _Decision(verdict)
+
+
+def _commit(call: Open, verdict: Verdict, host: Host) -> _Decision:
+    def open_library() -> int | None:
+        thread = threading.get_ident()
+        state.threads_in_guard.discard(thread)  # a constructor's own imports are guarded too
+        try:
+            return call.open_here()
+        except native.LoaderError:
+            return None  # the real call will raise its usual exception
+        finally:
+            state.threads_in_guard.add(thread)
+
+    return _Decision(verdict, commit([verdict], host, open_library, _COMMIT_PATIENCE_SECONDS))
 
 
 def _judge(plan: Plan, context: Context) -> Verdict:
@@ -234,4 +257,4 @@ def _judge(plan: Plan, context: Context) -> Verdict:
     added = verdict.added
     if fault := planner.damage_among(added) or planner.ambiguity_of(plan, added, context.host):
         return Verdict(candidate, fault)
-    return verdict if context.mirror.keeps_child else check_exit(verdict, context)
+    return verdict if context.mirror.keeps_child else exit_and_check(verdict, context)

@@ -39,7 +39,7 @@ def guarded_import(name: str, pool: Pool, strict: bool | None, timeout: float | 
         verdict = try_plan(plan, context)
         if not verdict.passed:
             mirror.end_child()
-            verdict = _settle_failure(verdict, name, plan, context)
+            verdict = _diagnose_or_raise(verdict, name, plan, context)
         # A child that imports does not look for hazards, and asks no fork about a load that passed.
         must_probe_each_load = policy.is_strict or mirror.gaps.has_altered
 
@@ -58,7 +58,7 @@ def guarded_import(name: str, pool: Pool, strict: bool | None, timeout: float | 
         return importlib.import_module(name)
 
 
-def _settle_failure(verdict: Verdict, name: str, plan: Plan, context: Context) -> Verdict:
+def _diagnose_or_raise(verdict: Verdict, name: str, plan: Plan, context: Context) -> Verdict:
     """Raise if the child's failure is no verdict. Diagnose any but an ordinary exception."""
     if isinstance(verdict.cause, ImportRaised):
         top = name.partition(".")[0]

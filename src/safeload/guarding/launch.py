@@ -12,8 +12,6 @@ import sys
 from collections.abc import Collection
 from importlib.machinery import PathFinder
 
-import msgpack
-
 from ..steps import RUN_VARIABLE
 from ..system import loader
 from . import guard
@@ -25,7 +23,7 @@ def guarded_environment(strict: bool | None, timeout: float | None) -> dict[str,
     """Return this process's variables, and those that turn the guard on."""
     settled = guard.resolve(strict, timeout)
     # Before `site` has run, msgpack is not on the module path.
-    msgpack_site = os.path.dirname(os.path.dirname(os.path.abspath(msgpack.__file__)))
+    msgpack_site = os.path.dirname(os.path.abspath(sys.modules["_safeload_msgpack"].__path__[0]))
     for folder in (_STARTUP_FOLDER, msgpack_site):
         if os.pathsep in folder:
             raise ValueError(f"PYTHONPATH cannot name {folder}: install safeload elsewhere")

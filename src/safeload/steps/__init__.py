@@ -104,8 +104,8 @@ def pack(reply: Reply) -> bytes:
 def _encode(value: object) -> bytes:
     """Write the widest msgpack form of a value.
 
-    The child does not import msgpack. That package has an extension module, which would be one more
-    library in the child, and the child of a plain load has no site-packages.
+    The child does not import msgpack: the child of a plain load has no site-packages, and must
+    start quickly.
     """
     match value:
         case None:

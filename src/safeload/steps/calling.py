@@ -146,7 +146,7 @@ def pickled(function: object, description: str) -> bytes:
             cloudpickle.unregister_pickle_by_value(sys.modules[name])
 
 
-def sealed(check: Callable[[Any], object]) -> Callable[[Any], object]:
+def kept_pickled(check: Callable[[Any], object]) -> Callable[[Any], object]:
     """Wrap a check, so that a process can pass it on without importing the check's module."""
     return partial(_call_pickled, pickled(check, "check"))
 

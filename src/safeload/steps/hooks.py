@@ -109,7 +109,7 @@ def _describe_cffi(name: object, flags: int = 0) -> Open:
 def _describe(caller: str, name: object, flags: int) -> Open:
     text = _checked(name)
     flags = native.flags_for(caller, text, operator.index(flags))
-    return Open(os.fsencode(text), flags, None, _package_being_imported())
+    return Open(os.fsencode(text), flags, None, _package_being_imported(), caller == "ctypes")
 
 
 def _checked(name: Any) -> str:

@@ -217,7 +217,13 @@ class _Recorder:
         if call.module is None and native.runs_no_code(call.name, call.flags):
             yield
             return
-        load = NativeLoad(number=next(self._numbers), **vars(call))
+        load = NativeLoad(
+            number=next(self._numbers),
+            name=call.name,
+            flags=call.flags,
+            module=call.module,
+            importer=call.importer,
+        )
         self.send(load)
         try:
             load = load._replace(is_open=True, **vars(call.perform(self._session)))

@@ -7,7 +7,7 @@ import os
 
 from ..base import paths
 from ..system import WATCHED, child, native
-from . import MAX_TEXT, Reply, Step, join_names
+from . import MAX_TEXT, Reply, Step, join_names, split_names
 from .mirroring import Names
 
 TYPE_CHECKING = False
@@ -21,7 +21,12 @@ class Opened(Reply):
     """What an open has done to the child."""
 
     effects: tuple[str, ...] = ()  # hazards, and "files" if the library may have made a file
-    added: bytes = b""  # the library that was asked for, and what came with it; see `split_names`
+    added: bytes = b""  # the library that was asked for, and what came with it
+
+    @property
+    def added_paths(self) -> list[str]:
+        """In the host, the absolute paths of `added`."""
+        return [paths.absolute(name) for name in split_names(self.added)]
 
     @property
     def hazards(self) -> tuple[str, ...]:
@@ -36,6 +41,7 @@ class Open(Step):
     flags: int
     module: str | None = None  # the name of the extension module, if an import makes the call
     importer: str | None = None  # the top-level package whose import makes the call
+    is_from_ctypes: bool = False
 
     reply_type = Opened
 
@@ -53,6 +59,11 @@ class Open(Step):
     def is_global(self) -> bool:
         """Whether the call puts the library in the global scope."""
         return native.has_global_flag(self.flags)
+
+    def open_here(self) -> int:
+        """Make the call in the host, and return the handle. The floating-point mode is kept."""
+        with native.KeepFloatMode():
+            return native.open_library(self.name, self.flags)
 
     def perform(self, session: Session) -> Opened:
         float_mode = native.KeepFloatMode()

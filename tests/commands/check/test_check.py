@@ -209,6 +209,21 @@ def test_files_that_no_import_opens_are_warnings_or_notes(site, tmp_path):
     assert [each.paths for each in problems("fast") if each.severity != "note"] == [(str(lazy),)]
 
 
+@pytest.mark.portable
+def test_a_sound_file_is_not_blamed_when_its_package_cannot_be_imported_again(site, tmp_path):
+    faulty = build(site / "fast" / file_name("a"), ABORTS)
+    sound = build(site / "fast" / file_name("sound"), PART)
+    native_wheel(site, "fast")
+    # The faulty file ends the first process, which leaves a stale lock for the second.
+    (site / "fast/__init__.py").write_text(
+        f"import os\nlock = {str(tmp_path / 'lock')!r}\n"
+        "if os.path.exists(lock): os.abort()\n"
+        "open(lock, 'w').close()\n"
+    )
+    blamed = {path for each in problems("fast") for path in each.paths}
+    assert (str(faulty) in blamed, str(sound) in blamed) == (True, False)
+
+
 @linux
 def test_an_import_that_lacks_only_the_driver_is_a_note(site, tmp_path):
     if safeload.find("cuda"):

@@ -17,7 +17,6 @@ from ...engine.plan import Plan
 from ...engine.planner import make_plan
 from ...engine.trial import Context, try_plan
 from ...engine.verdict import Verdict
-from ...steps import split_names
 from ...steps.importing import ExitCalled, Imported, loads_in
 from ...steps.opening import Open
 from ...system import headers, native
@@ -66,7 +65,7 @@ class PackageCheck:
             return
 
         for load in loads_in(verdict.events).values():
-            added = [paths.absolute(path) for path in split_names(load.added)]
+            added = load.added_paths
             self._tried.update([paths.absolute(load.call.path), *added])
             yield from self._hazards(added[0] if added else "", load.hazards, "warning")
         swallowed = self._series.swallowed_failures(verdict, name)
@@ -150,7 +149,8 @@ class PackageCheck:
     def _exit(self) -> list[Finding]:
         if self._series.exit() is None:
             return []
-        # That process had also opened files that a program never would. The next has only imports.
+        # That process had also opened files that a program never would. So exit a second time: the
+        # series starts a new process for that, which has only the imports.
         death = self._series.exit()
         if death is None:
             return []
@@ -198,17 +198,22 @@ class _UnopenedFiles:
             if not any(verdicts[file].passed for file in refused):
                 break
             refused = [file for file in refused if verdicts[file].refusal]
-        return verdicts
+        # The first finding leads a merged problem, and a crash says more than a refusal.
+        return dict(sorted(verdicts.items(), key=lambda item: item[1].refusal is not None))
 
     def _open_each(self, unopened: Sequence[RecordedFile]) -> dict[RecordedFile, Verdict]:
         verdicts, context = {}, self._series.context()
         for file in unopened:
             was_alone = not self._has_opened_any
-            verdicts[file] = self._open(file.path, context)
-            death = verdicts[file].cause
+            verdict = self._open(file.path, context)
+            death = verdict.cause
             if isinstance(death, ChildDeath) and death.status != "timeout" and not was_alone:
                 # Another of these files may have caused that. The new process has none of them.
-                verdicts[file] = self._open(file.path, context)
+                verdicts[file] = verdict  # which stands if the new process gives none
+                verdict = self._open(file.path, context)
+            if isinstance(verdict.cause, ImportRaised):
+                break  # a new process cannot import the package, so no file can be judged there
+            verdicts[file] = verdict
         return verdicts
 
     def _open(self, path: str, context: Context) -> Verdict:
