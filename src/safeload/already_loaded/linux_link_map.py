@@ -28,7 +28,16 @@ from ..system.linux.native import (
 )
 from .linux_maps import MappedFile
 
-PAGE = 4096
+_PAGE = 4096
+_MAX_WALKS = 100
+_MAX_ALIASES = 64
+_DYNAMIC_ENTRY = "nN"  # tag, value
+_MAX_DYNAMIC_SIZE = 4 * _PAGE
+_MAX_SCOPE = 1 << 16
+_MAX_SHADOWED = 10_000  # past this, nothing would bind to the library whatever its scope
+
+# For each file, a symbol that has shown the file's scope before.
+_telling_symbols: dict[Binary, str] = {}
 
 
 @functools.cache
@@ -71,9 +80,9 @@ class Memory:
 
     def text(self, address: int) -> str:
         """Read a NUL-terminated path. The next page is read only if the path reaches it."""
-        text = self.read(address, PAGE - address % PAGE)
+        text = self.read(address, _PAGE - address % _PAGE)
         if b"\0" not in text:
-            text += self.read(address + len(text), PAGE)
+            text += self.read(address + len(text), _PAGE)
         return os.fsdecode(text.partition(b"\0")[0])
 
 
@@ -82,12 +91,6 @@ class Memory:
 # Nothing locks the chain against a `dlclose` in another thread, and a Python callback for
 # `dl_iterate_phdr` would deadlock against a `dlopen` there. So the chain is read in a way that
 # cannot fault, each link is checked against the one before, and a change starts the walk over.
-
-
-_MAX_WALKS = 100
-_MAX_ALIASES = 64
-_DYNAMIC_ENTRY = "nN"  # tag, value
-_MAX_DYNAMIC_SIZE = 4 * PAGE
 
 
 class Link(Record):
@@ -179,13 +182,6 @@ def _dynamic_tags(link: Link, memory: Memory) -> dict[int, int]:
 
 
 # Tells which libraries are in the global scope. No loader has a public query for that.
-
-
-_MAX_SCOPE = 1 << 16
-_MAX_SHADOWED = 10_000  # past this, nothing would bind to the library whatever its scope
-
-# For each file, a symbol that has shown the file's scope before.
-_telling_symbols: dict[Binary, str] = {}
 
 
 def global_ranks() -> dict[int, int]:

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 
 from .results import Attempt
 
+# These errors mean that the machine is short of a resource. They say nothing about a library.
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+
 
 class SafeloadError(Exception):
     """The base of every error that safeload raises, other than for a bad argument."""
@@ -67,12 +70,6 @@ class ChildDiedError(SafeloadError):
         self.signal = signal
         self.exit_code = exit_code
         self.output = output
-
-
-# Errors in safeload's own work, which say nothing about a library.
-
-
-SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 
 
 @contextmanager

@@ -32,9 +32,6 @@ def _escape(character: str) -> str:
     return ascii(character)[1:-1]  # a codec would have to be imported
 
 
-# Pieces of the sentences in error messages. A healthy load does not import this.
-
-
 def plural(count: int, noun: str) -> str:
     """Return "1 file" or "2 files"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
@@ -58,9 +55,6 @@ def shell_command(*words: str) -> str:
     import shlex
 
     return shlex.join(words)
-
-
-# Version numbers inside names.
 
 
 def numbers_in(text: str) -> tuple[int, ...]:

@@ -24,6 +24,16 @@ _BLOCK = 4096
 # Non-blocking, in case a FIFO has taken the file's place since it was checked.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
+# By the first bytes of the file.
+_OTHER_FORMATS = {
+    b"\x7fELF": "a Linux library",
+    b"MZ": "a Windows DLL",
+    b"\xcf\xfa\xed\xfe": "a macOS library",
+    b"!<arch>": "a static archive",
+    b"version https://git-lfs": "a Git LFS pointer",
+    bytes(16): "zeroed at its start",
+}
+
 
 class BadBinary(Unusable):
     """The file is not a library that this process could load."""
@@ -148,19 +158,6 @@ def _decode(name: bytes) -> str:
         return os.fsdecode(name)
     except UnicodeDecodeError:  # Windows does not escape bad bytes
         return name.decode("latin-1")
-
-
-# What is known of a library without running it, whatever its format.
-
-
-_OTHER_FORMATS = {
-    b"\x7fELF": "a Linux library",
-    b"MZ": "a Windows DLL",
-    b"\xcf\xfa\xed\xfe": "a macOS library",
-    b"!<arch>": "a static archive",
-    b"version https://git-lfs": "a Git LFS pointer",
-    bytes(16): "zeroed at its start",
-}
 
 
 class Binary:

@@ -18,6 +18,15 @@ from ...base import c_calls
 from ...base.c_calls import call, store
 from .native import LinkMap, environ, libc, parse_variables
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+    from typing import Any, NoReturn
+
+    from ...base.c_calls import Call
+
+    Library = tuple[bytes, Sequence[int]]  # a path, and the `destructors` of its Binary
+
 Limits = tuple[int | None, tuple[tuple[int, int], ...]]
 
 # A flag on the child's stdin, which shows whether a library has opened /dev/null in its place.
@@ -32,8 +41,24 @@ _FOLLOWED_LIMITS = sorted(
     - {resource.RLIMIT_CORE}
 )
 _M_ARENA_MAX = -8
+_MAX_DESTRUCTORS = 1 << 20  # in one library. A damaged file may claim any number.
+
+_WATCHED_SIGNALS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGPIPE)
+_CRASH_SIGNALS = (_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGILL, _signal.SIGFPE, _signal.SIGABRT)
+_INTERVAL_TIMERS = (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
+_LINKS = (b"/proc/self/cwd", b"/proc/self/fd/0", b"/proc/self/fd/1", b"/proc/self/fd/2")
+_LOCK_FOLDERS = list(filter(os.path.isdir, ["/run", "/run/lock", "/dev/shm"]))
+
+_SignalAction = ctypes.c_size_t * 32  # larger than any `struct sigaction`. The handler is first.
+_Timer = ctypes.c_long * 4  # an interval and the time left, each in two parts
+_Path = ctypes.c_char * 4096
+_Destructor = ctypes.PYFUNCTYPE(None)
+_pointer, _size = ctypes.c_void_p, ctypes.c_size_t
 
 _poll = ctypes.CDLL(None).poll
+
+
+# Starting, and following the host's settings
 
 
 def become_child(arguments: list[str]) -> tuple[int, int]:
@@ -91,22 +116,6 @@ def _cores_are_piped() -> bool:
         return False
 
 
-def _descriptors() -> list[int]:
-    return [int(name) for name in os.listdir("/proc/self/fd")]
-
-
-def descriptor_count() -> int:
-    """Count this process's descriptors, except those that no other process could want."""
-    count = 0
-    for descriptor in _descriptors():
-        try:
-            if descriptor > 2:
-                count += not os.readlink(f"/proc/self/fd/{descriptor}").startswith(_UNSHARED_FILES)
-        except OSError:
-            continue  # the descriptor that listed the others is closed already
-    return count
-
-
 def read_limits() -> Limits:
     """Return this process's umask and resource limits."""
     # `os.umask` reads the mask by changing it, which would affect other threads.
@@ -145,27 +154,7 @@ def await_request(descriptor: int, seconds: float) -> bool:
     return bool(_poll(entry, ctypes.c_ulong(1), int(seconds * 1000)))
 
 
-def leave() -> NoReturn:
-    """End this process without running destructors."""
-    os._exit(0)
-
-
-# Effects on a Linux process. The package's docstring has the contract.
-
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ...base.c_calls import Call
-
-_WATCHED_SIGNALS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGPIPE)
-_CRASH_SIGNALS = (_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGILL, _signal.SIGFPE, _signal.SIGABRT)
-_INTERVAL_TIMERS = (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
-_LINKS = (b"/proc/self/cwd", b"/proc/self/fd/0", b"/proc/self/fd/1", b"/proc/self/fd/2")
-_LOCK_FOLDERS = list(filter(os.path.isdir, ["/run", "/run/lock", "/dev/shm"]))
-
-_SignalAction = ctypes.c_size_t * 32  # larger than any `struct sigaction`. The handler is first.
-_Timer = ctypes.c_long * 4  # an interval and the time left, each in two parts
-_Path = ctypes.c_char * 4096
+# Detecting and undoing a library's effects on the process
 
 
 class ProcessState(ctypes.Structure):
@@ -235,6 +224,22 @@ def reset_crash_handlers() -> None:
         libc().signal(number, None)
 
 
+def _descriptors() -> list[int]:
+    return [int(name) for name in os.listdir("/proc/self/fd")]
+
+
+def descriptor_count() -> int:
+    """Count this process's descriptors, except those that no other process could want."""
+    count = 0
+    for descriptor in _descriptors():
+        try:
+            if descriptor > 2:
+                count += not os.readlink(f"/proc/self/fd/{descriptor}").startswith(_UNSHARED_FILES)
+        except OSError:
+            continue  # the descriptor that listed the others is closed already
+    return count
+
+
 def file_activity() -> object:
     """Return when each folder for locks last changed, and how many writes this process has made."""
     times = [os.stat(folder).st_mtime_ns for folder in ("/proc/self/cwd", *_LOCK_FOLDERS)]
@@ -286,20 +291,6 @@ def _proc_values(name: str, label: bytes) -> list[bytes]:
 #
 # `exit` calls the registered handlers, newest first, and then the loader runs each library's
 # destructors. A handler that calls `_exit` is therefore a barrier: nothing older runs.
-
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-    from typing import Any, NoReturn
-
-    from ...base.c_calls import Call
-
-    Library = tuple[bytes, Sequence[int]]  # a path, and the `destructors` of its Binary
-
-_pointer, _size = ctypes.c_void_p, ctypes.c_size_t
-_Destructor = ctypes.PYFUNCTYPE(None)
-_MAX_DESTRUCTORS = 1 << 20  # in one library. A damaged file may claim any number.
 
 
 def barrier_call() -> Call:
@@ -357,3 +348,8 @@ def exit_normally(libraries: Sequence[Library] | None, descriptor: int, data: by
         for destructor in reversed(list(destructors(libraries))):
             register(destructor, None, None)
     sys.exit()
+
+
+def leave() -> NoReturn:
+    """End this process without running destructors."""
+    os._exit(0)

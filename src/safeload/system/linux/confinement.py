@@ -123,12 +123,6 @@ CLONE: Numbers = (56, 220)
 CLONE3: Numbers = (435, 435)
 CLONE_THREAD = 0x10000
 
-
-# A seccomp filter (seccomp(2)). The package's docstring has the contract.
-#
-# A filter binds the thread that installs it, and every thread that this thread starts later.
-
-
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_MODE_FILTER = 22, 38, 2
 _ALLOW, _TRAP, _FAIL_WITH = 0x7FFF0000, 0x30000, 0x50000  # SECCOMP_RET_ALLOW, _TRAP and _ERRNO
 

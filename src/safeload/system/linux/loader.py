@@ -23,6 +23,15 @@ HAS_SCOPES = True
 HOW_TO_ADD_A_FOLDER = "start the program with its folder in LD_LIBRARY_PATH"
 _RUNTIMES = ("c", "m", "dl", "rt", "util", "pthread", "gcc_s", "stdc++", "c++", "c++abi")
 
+# glibc's cache. The layout is `struct cache_file_new`, in glibc's dl-cache.h.
+_CACHE_PATH = "/etc/ld.so.cache"
+_CACHE_MAGIC = b"glibc-ld.so.cache1.1"
+_HEADER_SIZE = 48
+_ROW = struct.Struct("=iII4xQ")  # flags, offset of the name, offset of the path, hwcap
+
+
+# Names
+
 
 def parse_name(file_name: str) -> Name | None:
     """Take apart a name such as libfoo.so, libfoo.so.1.2 or libfoo-d0da41ae.so.1."""
@@ -62,6 +71,9 @@ def is_runtime(name: str) -> bool:
     """Say whether a soname is the loader's, or a part of the C or C++ runtime."""
     parsed = parse_name(name)
     return name.startswith("ld-") or (parsed is not None and parsed.stems[0] in _RUNTIMES)
+
+
+# Folders
 
 
 def library_path() -> list[str]:
@@ -107,6 +119,9 @@ def may_be_overlooked(folder: str) -> bool:
     return is_new and not is_system(folder)
 
 
+# The search
+
+
 def resolve_all(
     name: str, dependents: Sequence[Binary] = (), is_late: bool = False
 ) -> Iterator[str]:
@@ -121,6 +136,11 @@ def resolve_all(
     folders = [os.path.dirname(cached)] if cached else []
     folders += startup().defaults
     yield from acceptable(os.path.join(folder, name) for folder in with_variants(folders))
+
+
+def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:
+    """Return the file that the loader would open for a name."""
+    return next(resolve_all(name, dependents, is_late), None)
 
 
 def resolve_bare_name(name: str) -> str | None:
@@ -140,6 +160,9 @@ def _folders_before_cache(dependents: Sequence[Binary]) -> list[str]:
         if not dependent.runpath:
             folders += own_folders(dependent)
     return [*folders, *startup().program_rpath, *startup().library_path]
+
+
+# Settings for a child, and facts for messages
 
 
 def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]:
@@ -177,13 +200,7 @@ def glibc_version() -> str | None:
         return None
 
 
-# glibc's /etc/ld.so.cache. The layout is `struct cache_file_new`, in its dl-cache.h.
-
-
-_CACHE_PATH = "/etc/ld.so.cache"
-_CACHE_MAGIC = b"glibc-ld.so.cache1.1"
-_HEADER_SIZE = 48
-_ROW = struct.Struct("=iII4xQ")  # flags, offset of the name, offset of the path, hwcap
+# glibc's /etc/ld.so.cache
 
 
 def _cache() -> dict[str, str]:
@@ -221,8 +238,3 @@ def _read_cache(stamp: Stamp) -> dict[str, str]:
         if flags in own_flags and name not in found:
             found[name] = text(path)
     return found
-
-
-def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:
-    """Return the file that the loader would open for a name."""
-    return next(resolve_all(name, dependents, is_late), None)

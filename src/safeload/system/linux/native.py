@@ -26,9 +26,15 @@ if TYPE_CHECKING:
 
 _RTLD_DI_LINKMAP = 2
 _STACK_IF_UNLIMITED = 64 << 20
+_MXCSR_FLAGS = 0x3F  # these record past exceptions, and are no part of the mode
+_MACHINE = os.uname().machine
+
 _ctypes_dlopen = _ctypes.dlopen  # before any hook replaces it
 
 _pointer, _text, _int, _size = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_size_t
+FloatEnvironment = ctypes.c_ubyte * 64  # more than any `fenv_t` needs
+
+# The result type, and then the argument types.
 _SIGNATURES = {
     "dlopen": (_pointer, _text, _int),
     "dlerror": (_text,),
@@ -119,29 +125,7 @@ def parse_variables(entries: Iterable[bytes]) -> dict[str, str]:
     return variables
 
 
-def loader_path() -> str:
-    """Return the path of ld.so. On musl, that is libc."""
-    return os.fsdecode(library_of("_r_debug")[0] or library_of("getpid")[0])
-
-
-def first_link() -> int:
-    """Return the address of the program's own `link_map`, which starts the chain."""
-    link = _size()
-    libc().dlinfo(libc()._handle, _RTLD_DI_LINKMAP, ctypes.byref(link))
-    return link.value
-
-
-def global_scope() -> int | None:
-    """Return the address of glibc's private list of the global scope: a pointer, then a count.
-
-    `_rtld_global` starts with the chain, the chain's length and that address. It is believed only
-    if the chain starts with the program itself.
-    """
-    state = global_address("_rtld_global")
-    if not state:
-        return None
-    first, _, scope = view(state, _size * 3)
-    return int(scope) if first == first_link() else None
+# Opening and closing libraries
 
 
 def open_flags(is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
@@ -224,29 +208,6 @@ def add_alias(handle: int, name: bytes) -> bool:
     return bool(libc().dlopen(name, os.RTLD_NOLOAD | os.RTLD_LAZY) == handle)
 
 
-def thread_stack_size() -> int | None:
-    """Return the size of this thread's stack, or None if a main thread's is no larger."""
-    if _thread.get_native_id() == os.getpid():
-        return None
-    attributes, size = (_size * 16)(), _size()  # more than any `pthread_attr_t` needs
-    libc().pthread_self.restype = _pointer
-    if libc().pthread_getattr_np(_pointer(libc().pthread_self()), attributes):
-        return None
-    libc().pthread_attr_getstacksize(attributes, ctypes.byref(size))
-    libc().pthread_attr_destroy(attributes)
-    limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
-    return size.value if limit == resource.RLIM_INFINITY or size.value < limit else None
-
-
-def main_stack_size() -> int:
-    """Return the stack size that gives a new thread as much room as the main thread has.
-
-    A thread's usual stack is only 2 MB under `ulimit -s unlimited`, and a program can lower it.
-    """
-    limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
-    return _STACK_IF_UNLIMITED if limit == resource.RLIM_INFINITY else limit
-
-
 def close_library(handle: int) -> None:
     """Give a handle back."""
     libc().dlclose(_pointer(handle))
@@ -262,6 +223,9 @@ def pin(name: str, is_global: bool) -> int | None:
         # Take a spare reference, so that a caller's dlclose never finds a count of zero.
         libc().dlopen(os.fsencode(name), flags)
     return handle
+
+
+# Symbols, and the loader's own state
 
 
 def global_address(symbol: str) -> int | None:
@@ -286,7 +250,32 @@ def has_global_symbol(name: str) -> bool:
     return global_address(name) is not None
 
 
-# Tells whether this process's libraries have changed, at a cost that does not grow with them.
+def loader_path() -> str:
+    """Return the path of ld.so. On musl, that is libc."""
+    return os.fsdecode(library_of("_r_debug")[0] or library_of("getpid")[0])
+
+
+def first_link() -> int:
+    """Return the address of the program's own `link_map`, which starts the chain."""
+    link = _size()
+    libc().dlinfo(libc()._handle, _RTLD_DI_LINKMAP, ctypes.byref(link))
+    return link.value
+
+
+def global_scope() -> int | None:
+    """Return the address of glibc's private list of the global scope: a pointer, then a count.
+
+    `_rtld_global` starts with the chain, the chain's length and that address. It is believed only
+    if the chain starts with the program itself.
+    """
+    state = global_address("_rtld_global")
+    if not state:
+        return None
+    first, _, scope = view(state, _size * 3)
+    return int(scope) if first == first_link() else None
+
+
+# Listing this process's libraries, and detecting changes to the list
 
 
 _callbacks_thread_state = ctypes.PYFUNCTYPE(_pointer)(
@@ -358,12 +347,7 @@ def _names_from(address: int) -> list[bytes]:
     return names
 
 
-# The calling thread's floating-point environment (fenv(3)).
-
-
-FloatEnvironment = ctypes.c_ubyte * 64  # more than any `fenv_t` needs
-_MXCSR_FLAGS = 0x3F  # these record past exceptions, and are no part of the mode
-_MACHINE = os.uname().machine
+# The calling thread's floating-point environment (fenv(3))
 
 
 class KeepFloatMode:
@@ -391,3 +375,29 @@ def float_mode(environment: bytes) -> object:
     if _MACHINE == "aarch64":
         return environment[:4]  # FPCR
     return None  # the layout is unknown, so a change is undone but not reported
+
+
+# Stack sizes
+
+
+def thread_stack_size() -> int | None:
+    """Return the size of this thread's stack, or None if a main thread's is no larger."""
+    if _thread.get_native_id() == os.getpid():
+        return None
+    attributes, size = (_size * 16)(), _size()  # more than any `pthread_attr_t` needs
+    libc().pthread_self.restype = _pointer
+    if libc().pthread_getattr_np(_pointer(libc().pthread_self()), attributes):
+        return None
+    libc().pthread_attr_getstacksize(attributes, ctypes.byref(size))
+    libc().pthread_attr_destroy(attributes)
+    limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    return size.value if limit == resource.RLIM_INFINITY or size.value < limit else None
+
+
+def main_stack_size() -> int:
+    """Return the stack size that gives a new thread as much room as the main thread has.
+
+    A thread's usual stack is only 2 MB under `ulimit -s unlimited`, and a program can lower it.
+    """
+    limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    return _STACK_IF_UNLIMITED if limit == resource.RLIM_INFINITY else limit

@@ -257,6 +257,9 @@ os.register_at_fork(
 )
 
 
+# How a child ended
+
+
 def is_crash(ending: Ending) -> bool:
     """Say whether a signal ended the child."""
     return ending[0] is not None
@@ -291,6 +294,9 @@ def describe(ending: Ending) -> str:
     if code is not None:
         return f"exited with status {code}"
     return "ended (how is unknown: this process ignores SIGCHLD or reaps every child)"
+
+
+# The machine, and running other programs
 
 
 def memory_kills() -> int:

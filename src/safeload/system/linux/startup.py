@@ -25,6 +25,13 @@ _READ_AT_START = (
     *("LD_", _TUNABLES, "MALLOC_ARENA_", "MALLOC_CHECK_", "MALLOC_MMAP_"),
     *("MALLOC_PERTURB_", "MALLOC_TOP_PAD_", "MALLOC_TRIM_"),
 )
+_DIAGNOSTICS_SECONDS = 10
+_RTLD_DI_SERINFO, _RTLD_DI_SERINFOSIZE = 4, 5
+_MUSL_DEFAULTS = "/lib:/usr/local/lib:/usr/lib"
+_IMPORT_TIME = time.time()
+
+
+# Environment variables
 
 
 @functools.cache
@@ -67,9 +74,6 @@ def _rejoin_tunables(entries: Iterable[bytes]) -> list[bytes]:
 # How glibc varies a search folder by machine: glibc-hwcaps, $LIB and $PLATFORM.
 #
 # Only the loader knows its values for these. It is asked, once, when a folder first needs them.
-
-
-_SECONDS = 10
 
 
 def with_variants(folders: Iterable[str]) -> list[str]:
@@ -116,7 +120,7 @@ def _diagnostics() -> dict[str, str]:
     loader = process.Process()
     try:
         loader.start([loader_path(), "--list-diagnostics"], loader_variables())
-        deadline = time.monotonic() + _SECONDS
+        deadline = time.monotonic() + _DIAGNOSTICS_SECONDS
         while time.monotonic() < deadline:
             has_ended = loader.ending()
             _, more, _ = loader.receive(0 if has_ended else 0.01)
@@ -130,11 +134,6 @@ def _diagnostics() -> dict[str, str]:
 
 
 # What this process's loader decided when the process started.
-
-
-_RTLD_DI_SERINFO, _RTLD_DI_SERINFOSIZE = 4, 5
-_MUSL_DEFAULTS = "/lib:/usr/local/lib:/usr/lib"
-_IMPORT_TIME = time.time()
 
 
 class Startup(Record):

@@ -24,9 +24,15 @@ if TYPE_CHECKING:
 _NO_DIALOGS = 0x8003
 _PROCESS_DUP_HANDLE, _SAME_ACCESS = 0x40, 2
 _PROCESS_DETACH, _PROCESS_IS_ENDING = 0, 1  # the last two arguments of DllMain
+_SIGINT, _SIGTERM = 2, 15
+_SIG_IGN = 1
+_STANDARD_HANDLES = {0: -10, 1: -11, 2: -12}
 _DllMain = ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_void_p)
 
 _directory_cookies: list[int] = []
+
+
+# Starting, and following the host's settings
 
 
 def become_child(arguments: list[str]) -> tuple[int, int]:
@@ -48,13 +54,6 @@ def _copy_handle(process: int, handle: int) -> int:
     ):
         raise last_error()
     return msvcrt.open_osfhandle(copy.value or 0, os.O_NOINHERIT)
-
-
-def descriptor_count() -> int:
-    """Count this process's handles."""
-    count = ctypes.c_uint32()
-    kernel32.GetProcessHandleCount(THIS_PROCESS, ctypes.byref(count))
-    return count.value
 
 
 def read_limits() -> tuple[()]:
@@ -89,6 +88,68 @@ def await_request(descriptor: int, seconds: float) -> bool:
     return True
 
 
+# Detecting and undoing a library's effects on the process
+
+
+def observe() -> dict[str, object]:
+    """Return the state that each hazard would change. Console handlers cannot be listed."""
+    return {
+        "signals": [_handler(_SIGINT), _handler(_SIGTERM)],
+        "working-directory": os.getcwd(),
+        "descriptors": [_open_file(descriptor) for descriptor in _STANDARD_HANDLES],
+    }
+
+
+class ReplayEffects:
+    """What is to be put back after a replay."""
+
+    def __init__(self) -> None:
+        self._directory = os.getcwd()
+
+    def undo(self) -> None:
+        """Go back to the working directory."""
+        os.chdir(self._directory)
+
+
+def reset_crash_handlers() -> None:
+    """Do nothing, since the loader catches an exception in DllMain before any filter."""
+
+
+def descriptor_count() -> int:
+    """Count this process's handles."""
+    count = ctypes.c_uint32()
+    kernel32.GetProcessHandleCount(THIS_PROCESS, ctypes.byref(count))
+    return count.value
+
+
+def file_activity() -> object:
+    """Return when the working directory last changed."""
+    return os.stat(os.curdir).st_mtime_ns
+
+
+def lock_files() -> set[str]:
+    """Name what is in the working directory."""
+    return set(os.listdir())
+
+
+def _handler(number: int) -> object:
+    """Read a handler by replacing it for a moment. Wine would take SIG_GET for a new handler."""
+    handler = c_runtime.signal(number, ctypes.c_void_p(_SIG_IGN))
+    c_runtime.signal(number, ctypes.c_void_p(handler))
+    return handler
+
+
+def _open_file(descriptor: int) -> object:
+    try:
+        kind = os.fstat(descriptor).st_mode
+    except OSError:
+        return None
+    return kind, kernel32.GetStdHandle(_STANDARD_HANDLES[descriptor])
+
+
+# Exiting
+
+
 def skip_loaded_destructors() -> None:
     """Do nothing, since ExitProcess cannot be made to skip a DLL."""
 
@@ -116,60 +177,3 @@ def leave() -> NoReturn:
     """End this process without running destructors."""
     kernel32.TerminateProcess(THIS_PROCESS, 0)  # os._exit would wait for every DllMain
     raise last_error()
-
-
-# Effects on a Windows process. The package's docstring has the contract.
-
-
-_SIGINT, _SIGTERM = 2, 15
-_SIG_IGN = 1
-_STANDARD_HANDLES = {0: -10, 1: -11, 2: -12}
-
-
-def observe() -> dict[str, object]:
-    """Return the state that each hazard would change. Console handlers cannot be listed."""
-    return {
-        "signals": [_handler(_SIGINT), _handler(_SIGTERM)],
-        "working-directory": os.getcwd(),
-        "descriptors": [_open_file(descriptor) for descriptor in _STANDARD_HANDLES],
-    }
-
-
-class ReplayEffects:
-    """What is to be put back after a replay."""
-
-    def __init__(self) -> None:
-        self._directory = os.getcwd()
-
-    def undo(self) -> None:
-        """Go back to the working directory."""
-        os.chdir(self._directory)
-
-
-def reset_crash_handlers() -> None:
-    """Do nothing, since the loader catches an exception in DllMain before any filter."""
-
-
-def file_activity() -> object:
-    """Return when the working directory last changed."""
-    return os.stat(os.curdir).st_mtime_ns
-
-
-def lock_files() -> set[str]:
-    """Name what is in the working directory."""
-    return set(os.listdir())
-
-
-def _handler(number: int) -> object:
-    """Read a handler by replacing it for a moment. Wine would take SIG_GET for a new handler."""
-    handler = c_runtime.signal(number, ctypes.c_void_p(_SIG_IGN))
-    c_runtime.signal(number, ctypes.c_void_p(handler))
-    return handler
-
-
-def _open_file(descriptor: int) -> object:
-    try:
-        kind = os.fstat(descriptor).st_mode
-    except OSError:
-        return None
-    return kind, kernel32.GetStdHandle(_STANDARD_HANDLES[descriptor])

@@ -24,6 +24,9 @@ _SEARCH_APPLICATION_DIR, _SEARCH_USER_DIRS = 0x200, 0x400
 _ntdll = ctypes.WinDLL("ntdll")
 
 
+# Names
+
+
 def parse_name(file_name: str) -> Name | None:
     """Take apart a name such as cudart64_13.dll, nvJitLink_130_0.dll or libfoo-1.dll."""
     if not file_name.lower().endswith(".dll"):
@@ -84,6 +87,9 @@ def with_variants(folders: Iterable[str]) -> list[str]:
     return list(folders)
 
 
+# Folders
+
+
 def library_path() -> list[str]:
     """List the absolute folders of PATH."""
     entries = map(paths.tidy, os.environ.get("PATH", "").split(os.pathsep))
@@ -110,6 +116,25 @@ def may_be_overlooked(folder: str) -> bool:
     return False
 
 
+def _system_directory() -> str:
+    buffer = ctypes.create_unicode_buffer(1024)
+    kernel32.GetSystemDirectoryW(buffer, len(buffer))
+    return buffer.value
+
+
+def _dll_directories(flags: int = _SEARCH_APPLICATION_DIR | _SEARCH_USER_DIRS) -> list[str]:
+    """List the program's folder, then those of `os.add_dll_directory`. Only ntdll can tell."""
+    found, unused = ctypes.c_void_p(), ctypes.c_void_p()
+    if _ntdll.LdrGetDllPath("any.dll", flags, ctypes.byref(found), ctypes.byref(unused)):
+        return [sys.base_prefix]
+    folders = ctypes.wstring_at(found).split(";") if found else []
+    _ntdll.RtlReleasePath(found)
+    return [folder for folder in folders if folder]
+
+
+# The search
+
+
 def resolve_all(
     name: str, dependents: Sequence[Binary] = (), is_late: bool = False
 ) -> Iterator[str]:
@@ -124,11 +149,19 @@ def resolve_all(
     return acceptable([os.path.join(folder, name) for folder in folders])
 
 
+def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:
+    """Return the file that the loader would open for a name."""
+    return next(resolve_all(name, dependents, is_late), None)
+
+
 def resolve_bare_name(name: str) -> str | None:
     """Return the file that ctypes would open for a name with no folder, in any `winmode`."""
     file_name = name if "." in name else f"{name}.dll"
     on_path = acceptable(os.path.join(folder, file_name) for folder in library_path())
     return next(resolve_all(file_name), None) or next(on_path, None)
+
+
+# Settings for a child, and facts for messages
 
 
 def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]:
@@ -149,24 +182,3 @@ def how_to_add(folder: str) -> str:
 def glibc_version() -> str | None:
     """Return None, since Windows has no glibc."""
     return None
-
-
-def _system_directory() -> str:
-    buffer = ctypes.create_unicode_buffer(1024)
-    kernel32.GetSystemDirectoryW(buffer, len(buffer))
-    return buffer.value
-
-
-def _dll_directories(flags: int = _SEARCH_APPLICATION_DIR | _SEARCH_USER_DIRS) -> list[str]:
-    """List the program's folder, then those of `os.add_dll_directory`. Only ntdll can tell."""
-    found, unused = ctypes.c_void_p(), ctypes.c_void_p()
-    if _ntdll.LdrGetDllPath("any.dll", flags, ctypes.byref(found), ctypes.byref(unused)):
-        return [sys.base_prefix]
-    folders = ctypes.wstring_at(found).split(";") if found else []
-    _ntdll.RtlReleasePath(found)
-    return [folder for folder in folders if folder]
-
-
-def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False) -> str | None:
-    """Return the file that the loader would open for a name."""
-    return next(resolve_all(name, dependents, is_late), None)

@@ -45,6 +45,10 @@ THIS_PROCESS = -1
 # LOAD_LIBRARY_SEARCH_DEFAULT_DIRS and _DLL_LOAD_DIR: neither PATH nor the working directory.
 _SAFE_SEARCH = 0x1000 | 0x100
 _PIN, _UNCHANGED_REFCOUNT = 1, 2
+_LIST_MODULES_ALL = 3
+_MAX_TRIES = 100
+_LONGEST_PATH = 32768
+_MODE_BITS = 0x03000000 | 0x0008001F | 0x00000300  # _MCW_DN, _MCW_EM and _MCW_RC
 
 
 class LoaderError(OSError):
@@ -58,6 +62,9 @@ class LoaderError(OSError):
 def last_error() -> OSError:
     """Return the error of the last call through `kernel32`."""
     return ctypes.WinError(ctypes.get_last_error())
+
+
+# Opening and closing libraries
 
 
 def open_flags(is_global: bool, deepbind: bool = False, lazy: bool = False) -> int:
@@ -104,16 +111,6 @@ def as_cdll(path: str, handle: int) -> ctypes.CDLL:
     return library
 
 
-def thread_stack_size() -> int | None:
-    """Return None, since a child's stack is the program's default, which threads have too."""
-    return None
-
-
-def main_stack_size() -> int:
-    """Return 0, which gives a new thread the program's default, as the main thread has."""
-    return 0
-
-
 def add_alias(handle: int, name: bytes) -> bool:
     """Return False, since a DLL answers to its file's name alone."""
     return False
@@ -131,12 +128,7 @@ def has_global_symbol(name: str) -> bool:
     return False
 
 
-# Tells whether this process's libraries have changed, and lists a process's modules.
-
-
-_LIST_MODULES_ALL = 3
-_MAX_TRIES = 100
-_LONGEST_PATH = 32768
+# Listing a process's libraries, and detecting changes to the list
 
 
 def change_counts() -> list[int]:
@@ -194,10 +186,7 @@ def module_names(process: int, modules: list[int]) -> list[str]:
     return names
 
 
-# The calling thread's floating-point control word.
-
-
-_MODE_BITS = 0x03000000 | 0x0008001F | 0x00000300  # _MCW_DN, _MCW_EM and _MCW_RC
+# The calling thread's floating-point control word
 
 
 class KeepFloatMode:
@@ -213,3 +202,16 @@ class KeepFloatMode:
         self.changed = c_runtime._controlfp(0, 0) & _MODE_BITS != self._saved
         if self.changed:
             c_runtime._controlfp(self._saved, _MODE_BITS)
+
+
+# Stack sizes
+
+
+def thread_stack_size() -> int | None:
+    """Return None, since a child's stack is the program's default, which threads have too."""
+    return None
+
+
+def main_stack_size() -> int:
+    """Return 0, which gives a new thread the program's default, as the main thread has."""
+    return 0

@@ -222,6 +222,9 @@ def _call_uninterrupted(function: Callable[[], None]) -> None:
         raise errors[0]
 
 
+# How a child ended
+
+
 def is_crash(ending: Ending) -> bool:
     """Say whether an exception ended the child."""
     # An unhandled exception's code becomes the exit code. `exit(-1)` is no such code.
@@ -249,6 +252,9 @@ def describe(ending: Ending) -> str:
     if is_crash(ending):
         return f"died of {_EXCEPTIONS.get(code, 'an exception')} ({code:#010x})"
     return f"exited with status {code}"
+
+
+# The machine, and running other programs
 
 
 def memory_kills() -> int:
