@@ -38,11 +38,11 @@ def _mapped_files_at(addresses: list[int]) -> dict[int, MappedFile]:
     """Find the file that is mapped at each address, in one pass over both sorted lists."""
     spans = [(start, end, file) for file in linux_maps.read("self") for start, end in file.ranges]
     spans.sort(key=lambda span: span[0])
-    waiting = sorted(addresses, reverse=True)
+    pending = sorted(addresses, reverse=True)
     found = {}
     for start, end, file in spans:
-        while waiting and waiting[-1] < end:
-            address = waiting.pop()
+        while pending and pending[-1] < end:
+            address = pending.pop()
             if address >= start:
                 found[address] = file
     return found

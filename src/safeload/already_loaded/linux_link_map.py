@@ -37,16 +37,16 @@ _MAX_SCOPE = 1 << 16
 _MAX_SHADOWED = 10_000  # past this, nothing would bind to the library whatever its scope
 
 # For each file, a symbol that has shown the file's scope before.
-_telling_symbols: dict[Binary, str] = {}
+_unshadowed_symbols: dict[Binary, str] = {}
 
 
 @functools.cache
 def _write() -> Callable[[int, int, int], int]:
     """Return libc's own `write`. AddressSanitizer's aborts on reading past a string's end."""
     libc_path, _ = library_of("getpid")
-    handle = libc().dlopen(libc_path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+    handle = libc.dlopen(libc_path, os.RTLD_NOLOAD | os.RTLD_LAZY)
     prototype = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
-    write: Callable[[int, int, int], int] = prototype(libc().dlsym(handle, b"write"))
+    write: Callable[[int, int, int], int] = prototype(libc.dlsym(handle, b"write"))
     return write
 
 
@@ -210,15 +210,15 @@ def is_global(binary: Binary | None, mapped: MappedFile) -> bool:
     """Tell a library's scope by looking up its symbols, for loaders that give no ranks."""
     if not isinstance(binary, Elf):
         return False
-    if binary in _telling_symbols:
-        answer = _is_global_by_symbol(_telling_symbols[binary], mapped)
+    if binary in _unshadowed_symbols:
+        answer = _is_global_by_symbol(_unshadowed_symbols[binary], mapped)
         if answer is not None:
             return answer
     with suppress(BadBinary):
         for symbol in islice(binary.plain_exports(), _MAX_SHADOWED):
             answer = _is_global_by_symbol(symbol, mapped)
             if answer is not None:
-                _telling_symbols[binary] = symbol
+                _unshadowed_symbols[binary] = symbol
                 return answer
     return False
 

@@ -125,7 +125,9 @@ class Source:
             data = self.read(offset + first * size, min(step, count - first) * size)
             yield from struct.iter_unpack(layout, data)
 
-    def run(self, layout: str, offset: int, limit: int = MAX_ENTRIES) -> Iterator[tuple[Any, ...]]:
+    def open_ended_table(
+        self, layout: str, offset: int, limit: int = MAX_ENTRIES
+    ) -> Iterator[tuple[Any, ...]]:
         """Yield the rows of a table whose end the caller recognises."""
         count = max(self.size - offset, 0) // struct.calcsize(layout)
         yield from self.table(layout, offset, min(count, limit), limit)

@@ -70,7 +70,7 @@ class Elf(Binary):
 
         self._tags: dict[int, int] = {}
         needed = []
-        for tag, value in source.run(self._layout("dynamic"), self._offset(dynamic)):
+        for tag, value in source.open_ended_table(self._layout("dynamic"), self._offset(dynamic)):
             if not tag:
                 break
             self._tags[tag] = value
@@ -178,7 +178,7 @@ class Elf(Binary):
         (last,) = max(source.table(word, offset, buckets, MAX_SYMBOLS), default=(0,))
         if last < first:
             return int(first)
-        chain = source.run(word, offset + 4 * (buckets + last - first), MAX_SYMBOLS)
+        chain = source.open_ended_table(word, offset + 4 * (buckets + last - first), MAX_SYMBOLS)
         return next(index for index, (value,) in enumerate(chain, last + 1) if value & 1)
 
     def _libraries_by_version(self) -> dict[int, str]:

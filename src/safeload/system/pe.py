@@ -95,7 +95,7 @@ class Pe(Binary):
 
     def _descriptors(self, source: Source, index: int, layout: str) -> Iterator[tuple[int, ...]]:
         if index in self._directories:
-            for row in source.run(layout, self._offset(self._directories[index])):
+            for row in source.open_ended_table(layout, self._offset(self._directories[index])):
                 if not row[1]:
                     return
                 yield row
@@ -126,7 +126,7 @@ class Pe(Binary):
         budget = MAX_SYMBOLS
         with Source(self.path) as source:
             for library, table in self._imports:
-                for (entry,) in source.run(self._thunk, self._offset(table), budget):
+                for (entry,) in source.open_ended_table(self._thunk, self._offset(table), budget):
                     if not entry:
                         break
                     budget -= 1

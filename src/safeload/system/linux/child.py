@@ -31,8 +31,8 @@ Limits = tuple[int | None, tuple[tuple[int, int], ...]]
 
 # A flag on the child's stdin, which shows whether a library has opened /dev/null in its place.
 STDIN_MARK = os.O_APPEND
-SIGKILL = 9  # importing `signal` would import `enum`
-_IONBF, _POLLIN = 2, 1
+POLLIN, POLLOUT = 1, 4
+_IONBF = 2
 _UNSHARED_FILES = ("pipe:", "anon_inode:", "/memfd:", "/dev/null", "/dev/random", "/dev/urandom")
 
 # A child keeps its own limit on core files.
@@ -70,7 +70,7 @@ def become_child(arguments: list[str]) -> tuple[int, int]:
     _close_inherited_descriptors()
     resource.setrlimit(resource.RLIMIT_CORE, limit_without_core_files())
     # Unbuffered, so that what a library prints just before a crash reaches the host.
-    libc().setvbuf(_pointer.in_dll(libc(), "stdout"), None, _IONBF, 0)
+    libc.setvbuf(_pointer.in_dll(libc, "stdout"), None, _IONBF, 0)
     return requests, replies
 
 
@@ -81,7 +81,7 @@ def _die_with_host(lifeline: int) -> None:
     PR_SET_PDEATHSIG would fire too early, when the thread that spawned the child ends.
     """
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, _signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
     try:
         os.read(lifeline, 1)
@@ -92,7 +92,7 @@ def _die_with_host(lifeline: int) -> None:
 
 def _close_inherited_descriptors() -> None:
     """Close the sockets and locks that the host left inheritable."""
-    for descriptor in _descriptors():
+    for descriptor in open_descriptors():
         try:
             if descriptor > 2 and os.get_inheritable(descriptor):
                 os.close(descriptor)
@@ -134,8 +134,8 @@ def set_limits(limits: Limits) -> None:
         if resource.getrlimit(kind) != limit:
             resource.setrlimit(kind, limit)
     # A worker's own arena would take 64 MB of an address space that may be limited.
-    if hasattr(libc(), "mallopt"):
-        libc().mallopt(_M_ARENA_MAX, 1)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def variables() -> dict[str, str]:
@@ -150,7 +150,7 @@ def set_dll_directories(folders: list[str]) -> None:
 def await_request(descriptor: int, seconds: float) -> bool:
     """Wait until the host has sent something or is gone. Return False if the time ran out."""
     entry = (ctypes.c_int * 2)(descriptor, 0)  # struct pollfd
-    ctypes.c_short.from_buffer(entry, 4).value = _POLLIN
+    ctypes.c_short.from_buffer(entry, 4).value = POLLIN
     return bool(_poll(entry, ctypes.c_ulong(1), int(seconds * 1000)))
 
 
@@ -171,10 +171,10 @@ class ProcessState(ctypes.Structure):
         """Return the calls that fill in the fields."""
         room = ctypes.c_size_t(ctypes.sizeof(_Path) - 1)
         return [
-            map(libc().sigaction, _WATCHED_SIGNALS, [None] * len(self.actions), self.actions),
-            map(libc().getitimer, _INTERVAL_TIMERS, self.timers),
-            map(libc().readlink, _LINKS, self.links, [room] * len(self.links)),
-            store(self, "stdin_flags", call(libc().fcntl, 0, fcntl.F_GETFL)),
+            map(libc.sigaction, _WATCHED_SIGNALS, [None] * len(self.actions), self.actions),
+            map(libc.getitimer, _INTERVAL_TIMERS, self.timers),
+            map(libc.readlink, _LINKS, self.links, [room] * len(self.links)),
+            store(self, "stdin_flags", call(libc.fcntl, 0, fcntl.F_GETFL)),
         ]
 
     def by_hazard(self) -> dict[str, object]:
@@ -211,27 +211,28 @@ class ReplayEffects:
         for timer in _INTERVAL_TIMERS:
             _signal.setitimer(timer, 0)
         for timer in _armed_posix_timers():
-            libc().timer_delete(ctypes.c_void_p(timer))
-        libc().sigaction(_signal.SIGPIPE, self._on_broken_pipe, None)
+            libc.timer_delete(ctypes.c_void_p(timer))
+        libc.sigaction(_signal.SIGPIPE, self._on_broken_pipe, None)
         if self._directory is not None:  # else the directory is closed to this user
-            libc().fchdir(self._directory)
-            libc().close(self._directory)
+            libc.fchdir(self._directory)
+            libc.close(self._directory)
 
 
 def reset_crash_handlers() -> None:
     """Have a crash end the child at once."""
     for number in _CRASH_SIGNALS:
-        libc().signal(number, None)
+        libc.signal(number, None)
 
 
-def _descriptors() -> list[int]:
+def open_descriptors() -> list[int]:
+    """List this process's descriptors. The one that read the list is included, but closed."""
     return [int(name) for name in os.listdir("/proc/self/fd")]
 
 
 def descriptor_count() -> int:
     """Count this process's descriptors, except those that no other process could want."""
     count = 0
-    for descriptor in _descriptors():
+    for descriptor in open_descriptors():
         try:
             if descriptor > 2:
                 count += not os.readlink(f"/proc/self/fd/{descriptor}").startswith(_UNSHARED_FILES)
@@ -259,20 +260,20 @@ def handler_of(number: int) -> int:
 
 def _action(number: int) -> ctypes.Array[ctypes.c_size_t]:
     action = _SignalAction()
-    libc().sigaction(number, None, action)
+    libc.sigaction(number, None, action)
     return action
 
 
 def _armed_posix_timers() -> list[int]:
     """List the running timers of timer_create(2) that will signal the whole process."""
-    if not hasattr(libc(), "timer_gettime"):  # before glibc 2.34, it is in librt
+    if not hasattr(libc, "timer_gettime"):  # before glibc 2.34, it is in librt
         return []
     armed = []
     ids, targets = _proc_values("timers", b"ID:"), _proc_values("timers", b"notify:")
     for timer, target in zip(map(int, ids), targets, strict=False):
         if target.startswith(b"signal/pid"):  # and not a timer that starts a thread
             interval_and_value = _Timer()
-            libc().timer_gettime(ctypes.c_void_p(timer), interval_and_value)
+            libc.timer_gettime(ctypes.c_void_p(timer), interval_and_value)
             if any(interval_and_value[2:]):
                 armed.append(timer)
     return armed
@@ -295,9 +296,9 @@ def _proc_values(name: str, label: bytes) -> list[bytes]:
 
 def barrier_call() -> Call:
     """Return a call after which `exit` skips the destructors of every library loaded so far."""
-    if hasattr(libc(), "on_exit"):  # its handler is given the exit status
-        return call(libc().on_exit, libc()._exit, None)
-    return call(libc()["__cxa_atexit"], libc()._exit, None, None)  # on musl, the status becomes 0
+    if hasattr(libc, "on_exit"):  # its handler is given the exit status
+        return call(libc.on_exit, libc._exit, None)
+    return call(libc["__cxa_atexit"], libc._exit, None, None)  # on musl, the status becomes 0
 
 
 def skip_loaded_destructors() -> None:
@@ -314,12 +315,12 @@ def destructors(libraries: Sequence[Library]) -> Iterator[Any]:
     return chain.from_iterable([_destructors_of(path, *where) for path, where in libraries])
 
 
-def _destructors_of(path: bytes, array: int, array_size: int, last: int) -> Iterator[Any]:
+def _destructors_of(path: bytes, array: int, array_size: int, fini: int) -> Iterator[Any]:
     """Yield DT_FINI_ARRAY backwards, and then DT_FINI, as the loader calls them.
 
     One entry of the array calls the library's `atexit` handlers and C++ destructors.
     """
-    find_link = libc()["dlopen"]  # a handle is the address of the library's link
+    find_link = libc["dlopen"]  # a handle is the address of the library's link
     find_link.restype = ctypes.POINTER(LinkMap)
     links = filter(None, call(find_link, path, os.RTLD_NOLOAD | os.RTLD_LAZY))
     base: list[int] = []  # gets the library's base address, or stays empty if it is not loaded
@@ -327,24 +328,24 @@ def _destructors_of(path: bytes, array: int, array_size: int, last: int) -> Iter
 
     entries = (_Destructor * min(array_size // ctypes.sizeof(_pointer), _MAX_DESTRUCTORS))()
     array_address = map(_pointer, map(add, base, [array]))
-    read_entries = map(libc().memmove, [entries], array_address, [_size(ctypes.sizeof(entries))])
+    read_entries = map(libc.memmove, [entries], array_address, [_size(ctypes.sizeof(entries))])
 
     reads = compress(chain(read_base, read_entries), repeat(False))  # these yield nothing
-    last_function = map(_Destructor, map(add, base, [last] if last else []))
-    return chain(reads, filter(None, reversed(entries)), last_function)
+    fini_function = map(_Destructor, map(add, base, [fini] if fini else []))
+    return chain(reads, filter(None, reversed(entries)), fini_function)
 
 
 def exit_normally(libraries: Sequence[Library] | None, descriptor: int, data: bytes) -> NoReturn:
     """Finalise Python, run the destructors of `libraries`, and write `data`. None means all."""
     # libc flushes its streams as the very last step of `exit`.
-    libc().fdopen.restype = _pointer
-    stream = _pointer(libc().fdopen(descriptor, b"w"))
+    libc.fdopen.restype = _pointer
+    stream = _pointer(libc.fdopen(descriptor, b"w"))
     if stream:
-        libc().fwrite(data, _size(1), _size(len(data)), stream)
+        libc.fwrite(data, _size(1), _size(len(data)), stream)
     if libraries is not None:
-        register = libc()["__cxa_atexit"]
+        register = libc["__cxa_atexit"]
         skip_loaded_destructors()
-        register(libc().fflush, stream, None)
+        register(libc.fflush, stream, None)
         for destructor in reversed(list(destructors(libraries))):
             register(destructor, None, None)
     sys.exit()

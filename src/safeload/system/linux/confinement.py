@@ -119,7 +119,7 @@ FCNTL: Numbers = (72, 25)
 LOCKING_COMMANDS = (6, 7, 37, 38, 1024)  # F_SETLK, F_SETLKW, their F_OFD_ forms, and F_SETLEASE
 
 # Both start a thread or a process. Only `clone` has its flags where a filter can read them.
-CLONE: Numbers = (56, 220)
+CLONE = (56, 220)
 CLONE3: Numbers = (435, 435)
 CLONE_THREAD = 0x10000
 
@@ -157,14 +157,14 @@ def _install(action: int, may_exec: bool) -> bool:
     if architecture is None:
         return False
     # The handler gets the signal's number, and so exits with that status and with no core dump.
-    libc().signal(_signal.SIGSYS, libc()._exit)
+    libc.signal(_signal.SIGSYS, libc._exit)
     instructions = _program(*architecture, action, may_exec)
     code = ctypes.create_string_buffer(b"".join([struct.pack("HBBI", *i) for i in instructions]))
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))  # struct sock_fprog
     word = ctypes.c_ulong
-    if libc().prctl(_PR_SET_NO_NEW_PRIVS, word(1), word(0), word(0), word(0)):
+    if libc.prctl(_PR_SET_NO_NEW_PRIVS, word(1), word(0), word(0), word(0)):
         return False
-    return not libc().prctl(_PR_SET_SECCOMP, word(_SECCOMP_MODE_FILTER), program, word(0), word(0))
+    return not libc.prctl(_PR_SET_SECCOMP, word(_SECCOMP_MODE_FILTER), program, word(0), word(0))
 
 
 def _program(column: int, architecture: int, action: int, may_exec: bool) -> list[Instruction]:

@@ -7,10 +7,10 @@ caller gives one, runs bytecode.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import ctypes
 import gc
 import os
+import signal
 import stat
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -26,13 +26,13 @@ from ...base import c_calls
 from ...base.c_calls import Call, call, store
 from ...base.text import numbers_in
 from . import child, native
-from .child import SIGKILL, STDIN_MARK, ProcessState, handler_of, limit_without_core_files
+from .child import STDIN_MARK, ProcessState
+from .confinement import ARCHITECTURES, CLONE
 from .loader import glibc_version
 from .native import libc
 from .process import Pipes
 
 _FORK_WITHOUT_HANDLERS = "_Fork"  # since glibc 2.34 and musl 1.2.3
-_SYS_CLONE = {"x86_64": 56, "aarch64": 220}
 _MAX_ERROR = 8192
 
 _pointer, _size, _long = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long
@@ -61,9 +61,7 @@ class OpenReport(ctypes.Structure):
         """List the hazards that the open has shown."""
         before, after = self.state_before.by_hazard(), self.state_after.by_hazard()
         changed = [hazard for hazard in before if before[hazard] != after[hazard]]
-        if native.float_mode(bytes(self.float_before)) != native.float_mode(
-            bytes(self.float_after)
-        ):
+        if native.float_mode(self.float_before) != native.float_mode(self.float_after):
             changed.append("floating-point")
         return changed
 
@@ -104,7 +102,7 @@ class ForkJob:
                     chain.from_iterable(map({0: work}.get, result, [()])),  # only in the fork
                     call(pids.extend, succeeded),
                     # The fork sets its group too. Whichever comes first, the host can kill it.
-                    map(libc().setpgid, pids, pids),
+                    map(libc.setpgid, pids, pids),
                 ]
             )
         finally:
@@ -121,74 +119,75 @@ class ForkJob:
             calls.append(call(_run_python, self._then, pipes))
         else:
             calls.append(map(methodcaller("__call__"), child.destructors(self._libraries)))
-        return [*calls, call(libc()._exit, 0)]
+        return [*calls, call(libc._exit, 0)]
 
     def _set_up(self, pipes: Pipes) -> Iterable[Call]:
         """Yield the calls that cut the fork's ties to the host."""
         yield call(gc.disable)  # a collection would run the finalisers of the host's objects
         yield call(self._own_pid.extend, call(os.getpid))
-        yield call(libc().setpgid, 0, 0)
+        yield call(libc.setpgid, 0, 0)
 
         # The host's handlers would report a crash as the host's own, or clean up after the host.
-        for number in _signal.valid_signals():
-            if handler_of(number) not in (_signal.SIG_DFL, _signal.SIG_IGN):
-                yield call(libc().signal, number, None)
+        for number in signal.valid_signals():
+            if child.handler_of(number) not in (signal.SIG_DFL, signal.SIG_IGN):
+                yield call(libc.signal, number, None)
         yield child.barrier_call()
-        core_limit = (ctypes.c_long * 2)(*limit_without_core_files())
-        yield call(libc().setrlimit, resource.RLIMIT_CORE, core_limit)
+        core_limit = (ctypes.c_long * 2)(*child.limit_without_core_files())
+        yield call(libc.setrlimit, resource.RLIMIT_CORE, core_limit)
 
         # As in a spawned child, the kernel kills the group when the lifeline's last writer closes.
         lifeline, writer = (end.fileno() for end in pipes.lifeline)
-        yield map(libc().fcntl, [lifeline], [fcntl.F_SETOWN], map(neg, self._own_pid))
-        yield call(libc().fcntl, lifeline, fcntl.F_SETSIG, SIGKILL)
-        yield call(libc().fcntl, lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        yield call(libc().close, writer)
+        yield map(libc.fcntl, [lifeline], [fcntl.F_SETOWN], map(neg, self._own_pid))
+        yield call(libc.fcntl, lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        yield call(libc.fcntl, lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        yield call(libc.close, writer)
 
-        yield call(libc().close, 0)
-        yield call(libc().open, os.fsencode(os.devnull), os.O_RDONLY | STDIN_MARK)
-        yield call(libc().dup2, pipes.stdout[1].fileno(), 1)
-        yield call(libc().dup2, pipes.stderr[1].fileno(), 2)
+        yield call(libc.close, 0)
+        yield call(libc.open, os.fsencode(os.devnull), os.O_RDONLY | STDIN_MARK)
+        yield call(libc.dup2, pipes.stdout[1].fileno(), 1)
+        yield call(libc.dup2, pipes.stderr[1].fileno(), 2)
         yield from _detach_descriptors(own={end.fileno() for end in pipes.all_ends()})
 
     def _open(self, name: bytes, flags: int, replies: int) -> Iterable[Call]:
         """Yield the calls that open one library, and report on that."""
         report = OpenReport()
         yield from report.state_before.reading_calls()
-        yield call(libc().fegetenv, report.float_before)
-        yield store(report, "handle", call(libc().dlopen, name, flags))
-        yield call(libc().fegetenv, report.float_after)
-        yield call(libc().fesetenv, report.float_before)
+        yield call(libc.fegetenv, report.float_before)
+        yield store(report, "handle", call(libc.dlopen, name, flags))
+        yield call(libc.fegetenv, report.float_after)
+        yield call(libc.fesetenv, report.float_before)
 
         # A constructor may have forked, and that second fork must not answer for this one.
-        yield map(libc()._exit, filterfalse(self._own_pid.__contains__, call(os.getpid)))
+        yield map(libc._exit, filterfalse(self._own_pid.__contains__, call(os.getpid)))
 
-        locale = libc().uselocale(None)
-        yield call(libc().uselocale, libc().newlocale(0, b"C", None))  # for an English message
-        errors = filter(None, call(libc().dlerror))
+        locale = libc.uselocale(None)
+        yield call(libc.uselocale, libc.newlocale(0, b"C", None))  # for an English message
+        errors = filter(None, call(libc.dlerror))
         yield store(report, "error", map(itemgetter(slice(_MAX_ERROR)), errors))
-        yield call(libc().uselocale, locale)
+        yield call(libc.uselocale, locale)
 
         yield from report.state_after.reading_calls()
-        yield call(libc().write, replies, self._header, _size(len(self._header)))
-        yield call(libc().write, replies, ctypes.byref(report), _size(REPORT_SIZE))
-        yield map(libc()._exit, filter(None, map(not_, call(getattr, report, "handle"))))
+        yield call(libc.write, replies, self._header, _size(len(self._header)))
+        yield call(libc.write, replies, ctypes.byref(report), _size(REPORT_SIZE))
+        yield map(libc._exit, filter(None, map(not_, call(getattr, report, "handle"))))
 
 
 def _fork_call() -> Call:
     """Return a call that forks, and runs no fork handler."""
-    if hasattr(libc(), _FORK_WITHOUT_HANDLERS):
-        return call(libc()[_FORK_WITHOUT_HANDLERS])
+    if hasattr(libc, _FORK_WITHOUT_HANDLERS):
+        return call(libc[_FORK_WITHOUT_HANDLERS])
     # Before glibc 2.25, and in musl, `abort` after a raw clone would signal the host.
-    number = _SYS_CLONE.get(os.uname().machine)
-    if number is None or numbers_in(glibc_version() or "") < (2, 25):
+    architecture = ARCHITECTURES.get(os.uname().machine)
+    if architecture is None or numbers_in(glibc_version() or "") < (2, 25):
         raise OSError("this C library cannot fork without its fork handlers")
-    return call(libc().syscall, _long(number), _long(_signal.SIGCHLD), None, None, None, None)
+    column, _ = architecture
+    return call(libc.syscall, _long(CLONE[column]), _long(signal.SIGCHLD), None, None, None, None)
 
 
 def _detach_descriptors(own: Collection[int]) -> Iterable[Call]:
     """Yield the calls that keep the fork from using up or spoiling what the host has open."""
     null = os.fsencode(os.devnull)
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
+    for descriptor in child.open_descriptors():
         if descriptor <= 2 or descriptor in own:
             continue
         try:
@@ -197,12 +196,12 @@ def _detach_descriptors(own: Collection[int]) -> Iterable[Call]:
             continue  # it has been closed since the listing, or has no offset
         if substitutes is None:
             continue
-        opened = filter((0).__le__, chain(*substitutes, call(libc().open, null, os.O_RDWR)))
+        opened = filter((0).__le__, chain(*substitutes, call(libc.open, null, os.O_RDWR)))
         copy: list[int] = []
         yield call(copy.extend, islice(opened, 1))
-        yield map(libc().lseek, copy, [_long(offset)], [os.SEEK_SET])
-        yield map(libc().dup2, copy, [descriptor])
-        yield map(libc().close, copy)
+        yield map(libc.lseek, copy, [_long(offset)], [os.SEEK_SET])
+        yield map(libc.dup2, copy, [descriptor])
+        yield map(libc.close, copy)
 
 
 def _substitutes_for(descriptor: int) -> tuple[list[Call] | None, int]:
@@ -213,16 +212,16 @@ def _substitutes_for(descriptor: int) -> tuple[list[Call] | None, int]:
     path, mode = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_mode
     target = os.readlink(path)
     if target == "anon_inode:[eventpoll]":
-        return [call(libc().epoll_create1, 0)], 0
+        return [call(libc.epoll_create1, 0)], 0
     if target == "anon_inode:[eventfd]":
-        return [call(libc().eventfd, 0, os.O_NONBLOCK)], 0
+        return [call(libc.eventfd, 0, os.O_NONBLOCK)], 0
     if target.startswith("anon_inode:") or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
         return [], 0
     if not stat.S_ISREG(mode):
         return None, 0
     if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_WRONLY:
         return [], 0
-    reopen = call(libc().open, os.fsencode(path), os.O_RDONLY)
+    reopen = call(libc.open, os.fsencode(path), os.O_RDONLY)
     return [reopen], os.lseek(descriptor, 0, os.SEEK_CUR)
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import _ctypes
 import functools
 import os
+import re
+import shlex
 import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +24,7 @@ from .startup import with_variants as with_variants
 
 HAS_SCOPES = True
 HOW_TO_ADD_A_FOLDER = "start the program with its folder in LD_LIBRARY_PATH"
+_FILE_NAME = re.compile(r"lib(.*)\.so(\.[.0-9]*)?", re.DOTALL)
 _RUNTIMES = ("c", "m", "dl", "rt", "util", "pthread", "gcc_s", "stdc++", "c++", "c++abi")
 
 # glibc's cache. The layout is `struct cache_file_new`, in glibc's dl-cache.h.
@@ -35,12 +39,10 @@ _ROW = struct.Struct("=iII4xQ")  # flags, offset of the name, offset of the path
 
 def parse_name(file_name: str) -> Name | None:
     """Take apart a name such as libfoo.so, libfoo.so.1.2 or libfoo-d0da41ae.so.1."""
-    stem, extension, version = file_name.rpartition(".so")
-    if not extension or not stem.startswith("lib"):
+    match = _FILE_NAME.fullmatch(file_name)
+    if not match:
         return None
-    if version and (not version.startswith(".") or version.strip(".0123456789")):
-        return None
-    stem = stem.removeprefix("lib")
+    stem, version = match.groups("")
     # auditwheel makes libcudart-d0da41ae.so.11.0, and PyTorch's scripts libcudart.41118559.so.12
     if is_hash(stem[-8:]) and stem[-9:-8] in ("-", "."):
         return Name((stem, stem[:-9]), numbers_in(version), True)
@@ -145,8 +147,6 @@ def resolve(name: str, dependents: Sequence[Binary] = (), is_late: bool = False)
 
 def resolve_bare_name(name: str) -> str | None:
     """Return the file that ctypes would open for a name with no folder."""
-    import _ctypes
-
     caller = try_read(getattr(_ctypes, "__file__", ""))  # it may be built into Python
     return next(resolve_all(name, [caller] if caller else []), None)
 
@@ -186,8 +186,6 @@ def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]
 
 def how_to_add(folder: str) -> str:
     """Say how to have the loader look in one more folder."""
-    import shlex
-
     value = ":".join([folder, *startup().library_path])
     return f"start the program with LD_LIBRARY_PATH={shlex.quote(value)}"
 

@@ -79,13 +79,8 @@ class _Program(ctypes.PyDLL):
 
 
 _Function = ctypes.PYFUNCTYPE(_int)
-_program = _Program()
-_environ = ctypes.POINTER(_text).in_dll(_program, "environ")
-
-
-def libc() -> ctypes.PyDLL:
-    """Return the program's own handle."""
-    return _program
+libc = _Program()
+_environ = ctypes.POINTER(_text).in_dll(libc, "environ")
 
 
 def view(address: int, kind: Any) -> Any:
@@ -103,10 +98,10 @@ class Untranslated:
 
     def __enter__(self) -> None:
         # libc has one shared object for the C locale, so nothing is allocated here.
-        self._previous = libc().uselocale(libc().newlocale(0, b"C", None))
+        self._previous = libc.uselocale(libc.newlocale(0, b"C", None))
 
     def __exit__(self, *_: object) -> None:
-        libc().uselocale(self._previous)
+        libc.uselocale(self._previous)
 
 
 def environ() -> tuple[bytes, ...]:
@@ -146,10 +141,10 @@ def open_library(name: bytes, flags: int) -> int:
                 return _ctypes_dlopen(os.fsdecode(name), flags)
         except (OSError, UnicodeError) as error:  # ctypes cannot decode every error
             raise LoaderError(str(error)) from None
-    handle: int | None = libc().dlopen(name, flags)
+    handle: int | None = libc.dlopen(name, flags)
     if not handle:
         with Untranslated():
-            raise LoaderError(os.fsdecode(libc().dlerror() or b"dlopen failed"))
+            raise LoaderError(os.fsdecode(libc.dlerror() or b"dlopen failed"))
     return handle
 
 
@@ -172,8 +167,8 @@ def runs_no_code(name: bytes, flags: int) -> bool:
 
 def _handle_if_loaded(name: bytes) -> int | None:
     if not _depends_on_caller(name):
-        handle: int | None = libc().dlopen(name, os.RTLD_NOLOAD | os.RTLD_LAZY)
-        libc().dlerror()  # the program must not find this error pending
+        handle: int | None = libc.dlopen(name, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        libc.dlerror()  # the program must not find this error pending
         return handle
     try:
         return _ctypes_dlopen(os.fsdecode(name), os.RTLD_NOLOAD)
@@ -205,12 +200,12 @@ def as_cdll(path: str, handle: int) -> ctypes.CDLL:
 
 def add_alias(handle: int, name: bytes) -> bool:
     """Ask for a library by a name. If the search ends at its file, the loader notes the name."""
-    return bool(libc().dlopen(name, os.RTLD_NOLOAD | os.RTLD_LAZY) == handle)
+    return bool(libc.dlopen(name, os.RTLD_NOLOAD | os.RTLD_LAZY) == handle)
 
 
 def close_library(handle: int) -> None:
     """Give a handle back."""
-    libc().dlclose(_pointer(handle))
+    libc.dlclose(_pointer(handle))
 
 
 def pin(name: str, is_global: bool) -> int | None:
@@ -218,10 +213,10 @@ def pin(name: str, is_global: bool) -> int | None:
     flags = os.RTLD_NOLOAD | os.RTLD_LAZY | os.RTLD_NODELETE
     if is_global:
         flags |= os.RTLD_GLOBAL
-    handle: int | None = libc().dlopen(os.fsencode(name), flags)
+    handle: int | None = libc.dlopen(os.fsencode(name), flags)
     if handle:
         # Take a spare reference, so that a caller's dlclose never finds a count of zero.
-        libc().dlopen(os.fsencode(name), flags)
+        libc.dlopen(os.fsencode(name), flags)
     return handle
 
 
@@ -231,14 +226,14 @@ def pin(name: str, is_global: bool) -> int | None:
 def global_address(symbol: str) -> int | None:
     """Look a symbol up in the global scope."""
     # Not RTLD_DEFAULT, which also searches the scope of whoever calls.
-    address: int | None = libc().dlsym(libc()._handle, os.fsencode(symbol))
+    address: int | None = libc.dlsym(libc._handle, os.fsencode(symbol))
     return address
 
 
 def library_of(symbol: str) -> tuple[bytes, int]:
     """Return the name and base address of the library that defines a global symbol."""
     info = (_pointer * 4)()  # Dl_info
-    libc().dladdr(global_address(symbol), info)
+    libc.dladdr(global_address(symbol), info)
     name, base = info[0], info[1]
     if not name:
         return b"", 0
@@ -258,7 +253,7 @@ def loader_path() -> str:
 def first_link() -> int:
     """Return the address of the program's own `link_map`, which starts the chain."""
     link = _size()
-    libc().dlinfo(libc()._handle, _RTLD_DI_LINKMAP, ctypes.byref(link))
+    libc.dlinfo(libc._handle, _RTLD_DI_LINKMAP, ctypes.byref(link))
     return link.value
 
 
@@ -298,7 +293,7 @@ class _ObjectInfo(ctypes.Structure):
 _info = _ObjectInfo()
 # The callback runs under the loader's lock. Python code could lose the GIL there, to a thread that
 # waits for that lock. So the callback is memmove, whose result ends the walk.
-_memmove = ctypes.PYFUNCTYPE(_pointer, _pointer, _pointer, _size)(("memmove", libc()))
+_memmove = ctypes.PYFUNCTYPE(_pointer, _pointer, _pointer, _size)(("memmove", libc))
 _copy_info = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, _size)(
     partial(_memmove, ctypes.byref(_info))
 )
@@ -309,7 +304,7 @@ def change_counts() -> list[int]:
     """Count the loads and unloads so far, and the libraries in the global scope."""
     if not _can_call_back():
         return [next(_ever_changing), 0, 0]
-    libc().dl_iterate_phdr(_copy_info, None)
+    libc.dl_iterate_phdr(_copy_info, None)
     scope = global_scope()
     scope_size = view(scope + ctypes.sizeof(_pointer), ctypes.c_uint).value if scope else 0
     return [_info.loads, _info.unloads, scope_size]
@@ -357,18 +352,19 @@ class KeepFloatMode:
 
     def __enter__(self) -> KeepFloatMode:
         self._saved = FloatEnvironment()
-        libc().fegetenv(self._saved)
+        libc.fegetenv(self._saved)
         return self
 
     def __exit__(self, *_: object) -> None:
         current = FloatEnvironment()
-        libc().fegetenv(current)
-        libc().fesetenv(self._saved)  # first, since a trap that a library enabled could fire
-        self.changed = float_mode(bytes(current)) != float_mode(bytes(self._saved))
+        libc.fegetenv(current)
+        libc.fesetenv(self._saved)  # first, since a trap that a library enabled could fire
+        self.changed = float_mode(current) != float_mode(self._saved)
 
 
-def float_mode(environment: bytes) -> object:
+def float_mode(fenv: ctypes.Array[ctypes.c_ubyte]) -> object:
     """Pick out the bits for flush-to-zero, rounding and traps."""
+    environment = bytes(fenv)
     if _MACHINE == "x86_64":
         x87_control, mxcsr = environment[:2], int.from_bytes(environment[28:32], "little")
         return x87_control, mxcsr & ~_MXCSR_FLAGS
@@ -385,11 +381,11 @@ def thread_stack_size() -> int | None:
     if _thread.get_native_id() == os.getpid():
         return None
     attributes, size = (_size * 16)(), _size()  # more than any `pthread_attr_t` needs
-    libc().pthread_self.restype = _pointer
-    if libc().pthread_getattr_np(_pointer(libc().pthread_self()), attributes):
+    libc.pthread_self.restype = _pointer
+    if libc.pthread_getattr_np(_pointer(libc.pthread_self()), attributes):
         return None
-    libc().pthread_attr_getstacksize(attributes, ctypes.byref(size))
-    libc().pthread_attr_destroy(attributes)
+    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+    libc.pthread_attr_destroy(attributes)
     limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
     return size.value if limit == resource.RLIM_INFINITY or size.value < limit else None
 

@@ -7,35 +7,33 @@ therefore calls `posix` and libc, which neither of them patches.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import _thread
 import ctypes
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from io import FileIO
+from typing import NoReturn
 
 assert sys.platform != "win32"
 
 import fcntl
 import posix
 import resource
-from typing import NoReturn
 
 from ...base import c_calls, files, forks
 from ...base.c_calls import call
 from ...base.record import Record
-from .child import SIGKILL, STDIN_MARK
+from .child import POLLIN, POLLOUT, STDIN_MARK
 
 Ending = tuple[int | None, int | None]
 
 _REAP_SECONDS = 5  # a process that is stuck in the kernel must not hold up the host for ever
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.05
-_POLLIN, _POLLOUT = 1, 4
-_SIGILL, _SIGSYS = 4, 31
 _FIRST_PIPE_DESCRIPTOR = 512
 # Most of the kernel's processor flags say nothing about which code can run.
 _INSTRUCTION_SETS = (
@@ -130,9 +128,9 @@ class Process:
 
     def receive(self, seconds: float) -> list[bytes]:
         """Wait up to `seconds`, and return the new bytes of the channel, stdout and stderr."""
-        waiting = dict.fromkeys(self._readable, _POLLIN)
+        waiting = dict.fromkeys(self._readable, POLLIN)
         if self._unsent:
-            waiting[self._requests] = _POLLOUT
+            waiting[self._requests] = POLLOUT
         if self._streams[0] not in self._readable:  # the channel has closed, so the end is near
             seconds = min(seconds, self._next_pause())
         arrived = dict.fromkeys(self._streams, b"")
@@ -170,7 +168,7 @@ class Process:
         group = self._pids[0] if self.ending() != (None, None) else 0
         if group:
             with suppress(ProcessLookupError, PermissionError):  # the host may have changed user
-                os.killpg(group, SIGKILL)
+                os.killpg(group, signal.SIGKILL)
         with _pipes_lock:
             self._close_pipes()  # this cuts the lifeline, which kills what `killpg` could not
         if group:
@@ -267,12 +265,12 @@ def is_crash(ending: Ending) -> bool:
 
 def is_illegal_instruction(ending: Ending) -> bool:
     """Say whether SIGILL ended the child."""
-    return ending[0] == _SIGILL
+    return ending[0] == signal.SIGILL
 
 
 def was_killed(ending: Ending) -> bool:
     """Say whether SIGKILL ended the child."""
-    return ending[0] == SIGKILL
+    return ending[0] == signal.SIGKILL
 
 
 def was_stopped(ending: Ending) -> bool:
@@ -280,16 +278,14 @@ def was_stopped(ending: Ending) -> bool:
 
     The child exits with the number of SIGSYS, or dies of that signal if its thread has blocked it.
     """
-    return _SIGSYS in ending or ending == (None, None)
+    return signal.SIGSYS in ending or ending == (None, None)
 
 
 def describe(ending: Ending) -> str:
     """Describe an ending, in words that follow "the child"."""
     number, code = ending
     if number is not None:
-        # Not `signal`, which may be out of reach by now. Of two names, the usual one sorts first.
-        known = sorted(name for name in dir(_signal) if name[:3] == "SIG" and "_" not in name)
-        names = {getattr(_signal, name): name for name in reversed(known)}
+        names = {known.value: known.name for known in signal.Signals}
         return f"died of {names.get(number, f'signal {number}')}"
     if code is not None:
         return f"exited with status {code}"
@@ -312,8 +308,6 @@ def direct_interpreter(environment: dict[str, str]) -> str:
 
 def hand_over(command: list[str], environment: dict[str, str]) -> NoReturn:
     """Become a program, so that its streams, signals and status need no passing on."""
-    import signal
-
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(command[0], command, environment)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Literal
 
 assert sys.platform != "win32"
 
 import resource
-from typing import Literal
 
 from ...base import paths
 from ...base.causes import (
@@ -83,8 +84,6 @@ def interpret(
 
 
 def _match(patterns: tuple[str, ...], text: str) -> dict[str, str] | None:
-    import re
-
     for pattern in patterns:
         match = re.fullmatch(pattern, text, re.DOTALL)
         if match:

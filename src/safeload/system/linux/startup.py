@@ -6,6 +6,7 @@ import ctypes
 import errno
 import functools
 import os
+import re
 import struct
 import sys
 import time
@@ -92,19 +93,16 @@ def expand_tokens(path: str, origin: str | None = None) -> str:
     if "$" not in path:
         return path
     if origin is not None:
-        path = _replace(path, "ORIGIN", origin)
+        path = _replace_token(path, "ORIGIN", origin)
     for token, key in (("LIB", "dl_dst_lib"), ("PLATFORM", "dl_platform")):
-        if _replace(path, token, "") != path and key in _diagnostics():
-            path = _replace(path, token, _diagnostics()[key])
+        if _replace_token(path, token, "") != path and key in _diagnostics():
+            path = _replace_token(path, token, _diagnostics()[key])
     return path
 
 
-def _replace(path: str, token: str, value: str) -> str:
-    expanded, *pieces = path.replace(f"${{{token}}}", value).split(f"${token}")
-    for piece in pieces:
-        is_longer_name = piece[:1].isalnum() or piece.startswith("_")  # as in $LIBRARY
-        expanded += (f"${token}" if is_longer_name else value) + piece
-    return expanded
+def _replace_token(path: str, token: str, value: str) -> str:
+    """Replace $TOKEN and ${TOKEN}, but not a longer name: $LIBRARY does not hold $LIB."""
+    return re.sub(rf"\$({token}\b|\{{{token}\}})", lambda _: value, path)
 
 
 def _active_hwcaps() -> list[str]:
@@ -178,14 +176,14 @@ def _glibc_folders(rpath: list[str]) -> tuple[list[str], list[str]] | None:
 
 def _search_path(library: bytes) -> list[str] | None:
     """List the folders that glibc would search for a library that names none itself."""
-    handle = libc().dlopen(library, os.RTLD_NOLOAD | os.RTLD_LAZY)
+    handle = libc.dlopen(library, os.RTLD_NOLOAD | os.RTLD_LAZY)
     head = (ctypes.c_char * 64)()  # Dl_serinfo: size, count, then (name, flags) pairs
-    if not handle or libc().dlinfo(handle, _RTLD_DI_SERINFOSIZE, head):
+    if not handle or libc.dlinfo(handle, _RTLD_DI_SERINFOSIZE, head):
         return None
     size, count = struct.unpack_from("NI", head)
     info = (ctypes.c_char * (size + len(head)))()
     info.raw = head.raw
-    libc().dlinfo(handle, _RTLD_DI_SERINFO, info)
+    libc.dlinfo(handle, _RTLD_DI_SERINFO, info)
     names = struct.unpack_from("NI" + "PI" * count, info)[2::2]
     return [os.fsdecode(text_at(name)) for name in names]
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -21,6 +22,7 @@ from .native import kernel32
 HAS_SCOPES = False
 HOW_TO_ADD_A_FOLDER = "first give its folder to os.add_dll_directory"
 _SEARCH_APPLICATION_DIR, _SEARCH_USER_DIRS = 0x200, 0x400
+_VERSION_SUFFIX = re.compile(r"(?<=.)([_-]\.*\d[.\d]*)+$")  # "_2026.1.1" in "cupti64_2026.1.1"
 _ntdll = ctypes.WinDLL("ntdll")
 
 
@@ -34,22 +36,13 @@ def parse_name(file_name: str) -> Name | None:
     whole = file_name.lower().removesuffix(".dll")
     without_hash, _, last_part = whole.rpartition("-")
     is_private = bool(without_hash) and is_hash(last_part)  # delvewheel adds a hash
-    stem, version = _split_version(without_hash if is_private else whole)
-    numbers = numbers_in(version)
+    name = without_hash if is_private else whole
+    stem = _VERSION_SUFFIX.sub("", name)
+    numbers = numbers_in(name.removeprefix(stem))
     if numbers and 100 <= numbers[0] < 1000:  # 110 is 11.0, which is older than 13
         numbers = (*divmod(numbers[0], 10), *numbers[1:])
     stems = (whole, stem, stem.removesuffix("64"), stem.removeprefix("lib"))
     return Name(tuple(dict.fromkeys(stems)), numbers, is_private)
-
-
-def _split_version(name: str) -> tuple[str, str]:
-    """Split "cupti64_2026.1.1" into "cupti64" and "_2026.1.1"."""
-    stem = name
-    while True:
-        cut = max(stem.rfind("_"), stem.rfind("-"))
-        if cut <= 0 or not stem[cut + 1 :].replace(".", "").isdecimal():
-            return stem, name[len(stem) :]
-        stem = stem[:cut]
 
 
 def is_file_name(text: str) -> bool:

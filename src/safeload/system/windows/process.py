@@ -5,17 +5,18 @@ from __future__ import annotations
 import _winapi
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NoReturn
 
 assert sys.platform == "win32"
 
 import msvcrt
-from typing import NoReturn
 
 from .native import kernel32, last_error
 
@@ -272,8 +273,7 @@ def direct_interpreter(environment: dict[str, str]) -> str:
 
 def hand_over(command: list[str], environment: dict[str, str]) -> NoReturn:
     """Run a program and exit with its status, since Windows cannot replace a process."""
-    import shutil
-    import signal
+    import shutil  # this loads zlib, bz2 and lzma, which a healthy load must not do
 
     # CreateProcess alone would look beside this Python before it looks on PATH.
     program = subprocess.Popen(
