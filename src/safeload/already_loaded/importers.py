@@ -1,4 +1,4 @@
-"""Ties this process's libraries to its imports."""
+"""Works out which Python import loaded each of this process's libraries."""
 
 from __future__ import annotations
 
@@ -14,14 +14,18 @@ from .library import LoadedLibrary
 
 
 def importer_of(library: LoadedLibrary) -> str | None:
-    """Return the package whose import loaded a library. If that was not seen, go by its place."""
+    """Return the package whose import loaded a library.
+
+    If safeload did not see the import, the package is inferred. A dependency is listed after the
+    library that needs it, so a walk back through the load order finds the library that was opened
+    directly. The importer is the package whose folder holds that library.
+    """
     if library.importer:
         return library.importer
     loaded = libraries()
     identities = [each.identity for each in loaded]
     if library.identity not in identities:
         return None
-    # A dependency is listed after the library that was opened, which needs it.
     opened, keys = library, set(library.served_keys)
     for earlier in reversed(loaded[: identities.index(library.identity)]):
         if not keys.isdisjoint(earlier.needs):
@@ -32,13 +36,13 @@ def importer_of(library: LoadedLibrary) -> str | None:
 
 
 def finished_importer_of(library: LoadedLibrary | None) -> str | None:
-    """Do what `importer_of` does, except for an import that the caller's code is a part of."""
+    """Return `importer_of(library)`, or None if that package is still being imported."""
     importer = importer_of(library) if library else None
     return None if importer is None or is_being_imported(importer) else importer
 
 
 def modules_by_library(loaded: Iterable[LoadedLibrary]) -> dict[str, list[str]]:
-    """Map a library's path to what a child imports for it: its package, and then itself."""
+    """Map each library's path to the modules that a child imports in order to load it."""
     owners, found = _Owners(), {}
     for library in loaded:
         names = owners.of(library)
@@ -69,7 +73,7 @@ class _Owners:
                 self._packages[_key(os.path.dirname(spec.origin))] = name
 
     def of(self, library: LoadedLibrary) -> list[str]:
-        """List the package that holds a library, and then the extension module that it is."""
+        """List the package that holds a library, and its module name if it is an extension."""
         path = _key(library.path)
         extension = self._extensions.get(path)
         if extension:

@@ -46,7 +46,7 @@ class LoadedLibrary(Record):
 
     @property
     def served_keys(self) -> list[str]:
-        """The names under which the library serves every later dependent."""
+        """The dependency names that the loader satisfies with this library, without a search."""
         if self.aliases is None:
             return [self.key]
         return [self.key, *self.aliases] if self.soname else list(self.aliases)

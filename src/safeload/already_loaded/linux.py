@@ -1,4 +1,4 @@
-"""On Linux the files come from /proc, and their order and scope from the system loader."""
+"""Lists libraries on Linux. The files come from /proc, and their order and scope from ld.so."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ def _mapped_files_at(addresses: list[int]) -> dict[int, MappedFile]:
 def _describe(
     link: Link, mapped: MappedFile, ranks: dict[int, int], memory: Memory
 ) -> LoadedLibrary:
+    """Combine the loader's link, the kernel's mapping and the file on disk into one record."""
     file, deleted = mapped.locate()
 
     # The loader's name is preferred, because it keeps $ORIGIN as it was. But the name may be
@@ -87,7 +88,11 @@ def _describe(
 
 
 def _count_preloaded(found: list[LoadedLibrary]) -> int:
-    """Count the LD_PRELOAD libraries, which come before those that the program needs."""
+    """Count the LD_PRELOAD libraries at the start of the load order.
+
+    The program's own dependencies come right after them, in one run. This finds the last of those
+    dependencies, and steps back to the start of the run.
+    """
     keys = [library.key for library in found]
     needed = list(startup.startup().program_needs)
     needed += [key for key in keys if key.startswith("ld-musl-")]  # musl's loader is its libc

@@ -1,4 +1,10 @@
-"""Reads this process's own memory, at addresses that may no longer be mapped."""
+"""Reads the dynamic loader's own data in this process: load order, aliases, binding and scope.
+
+The loader keeps a doubly linked list of `struct link_map`, with one link for each loaded object.
+Only that chain has the load order. Another thread's `dlclose` may free a link at any time, and the
+loader's lock cannot be used: a Python callback for `dl_iterate_phdr` would deadlock against a
+`dlopen` in another thread. So all reads go through `Memory`, which cannot fault.
+"""
 
 from __future__ import annotations
 
@@ -36,13 +42,13 @@ _MAX_DYNAMIC_SIZE = 4 * _PAGE
 _MAX_SCOPE = 1 << 16
 _MAX_SHADOWED = 10_000  # past this, nothing would bind to the library whatever its scope
 
-# For each file, a symbol that has shown the file's scope before.
+# For each file, the symbol that last decided `is_global`. It is tried first the next time.
 _unshadowed_symbols: dict[Binary, str] = {}
 
 
 @functools.cache
 def _write() -> Callable[[int, int, int], int]:
-    """Return libc's own `write`. AddressSanitizer's aborts on reading past a string's end."""
+    """Return libc's own `write`. AddressSanitizer's wrapper aborts on a read past a string."""
     libc_path, _ = library_of("getpid")
     handle = libc.dlopen(libc_path, os.RTLD_NOLOAD | os.RTLD_LAZY)
     prototype = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
@@ -51,9 +57,10 @@ def _write() -> Callable[[int, int, int], int]:
 
 
 class Memory:
-    """Copies memory through a pipe, because `write` gives EFAULT where a load would segfault.
+    """Reads this process's memory, at addresses that may no longer be mapped.
 
-    Every method raises LookupError for an address that cannot be read.
+    The bytes are copied through a pipe, because `write` fails with EFAULT where a direct read would
+    segfault. Every method raises LookupError for an address that cannot be read.
     """
 
     def __init__(self) -> None:
@@ -86,11 +93,7 @@ class Memory:
         return os.fsdecode(text.partition(b"\0")[0])
 
 
-# The system loader's chain of loaded objects, which alone gives their order.
-#
-# Nothing locks the chain against a `dlclose` in another thread, and a Python callback for
-# `dl_iterate_phdr` would deadlock against a `dlopen` there. So the chain is read in a way that
-# cannot fault, each link is checked against the one before, and a change starts the walk over.
+# The chain of links
 
 
 class Link(Record):
@@ -104,7 +107,7 @@ class Link(Record):
 
 
 def chain() -> list[Link]:
-    """List every loaded object after the program itself."""
+    """List every loaded object after the program itself. Start over if the chain changes."""
     with Memory() as memory:
         for _ in range(_MAX_WALKS):
             try:
@@ -115,6 +118,11 @@ def chain() -> list[Link]:
 
 
 def _walk(memory: Memory) -> list[Link]:
+    """Copy the chain once. Raises LookupError if another thread changed it meanwhile.
+
+    Each link must point back to the one that led to it. A link that was removed or freed during the
+    walk fails that check, or cannot be read.
+    """
     links = []
     previous, address = 0, first_link()
     while address:
@@ -130,7 +138,8 @@ def _walk(memory: Memory) -> list[Link]:
 def _aliases(link: int, memory: Memory) -> tuple[str, ...] | None:
     """Read glibc's private list of a library's names. Paths are left out.
 
-    After the public fields come `l_real`, which points to the link itself, `l_ns` and `l_libname`.
+    After the public fields come `l_real`, `l_ns` and `l_libname`, which starts the list. In glibc
+    `l_real` points to the link itself. If it does not, the layout is unknown and gives None.
     """
     real, _, entry = memory.unpack("NNN", link + ctypes.sizeof(LinkMap))
     if real != link:
@@ -181,14 +190,14 @@ def _dynamic_tags(link: Link, memory: Memory) -> dict[int, int]:
     return tags
 
 
-# Tells which libraries are in the global scope. No loader has a public query for that.
+# The global scope. No loader has a public query for which libraries are in it.
 
 
 def global_ranks() -> dict[int, int]:
     """Map each link's address to its position in the global scope. Empty if that cannot be read.
 
     A library joins the scope when it is made global, which may be long after it was loaded. Only
-    glibc's private state has that order. It is believed only if it starts with the program itself.
+    glibc's private list has that order. The list is trusted only if it starts with the program.
     """
     scope, program = global_scope(), first_link()
     if not scope:
@@ -207,7 +216,12 @@ def global_ranks() -> dict[int, int]:
 
 
 def is_global(binary: Binary | None, mapped: MappedFile) -> bool:
-    """Tell a library's scope by looking up its symbols, for loaders that give no ranks."""
+    """Say whether a library is in the global scope, on a loader for which `global_ranks` is empty.
+
+    Each export is looked up in the global scope. If it is not found, the library is local. If it is
+    found inside the library, the library is global. If it is found elsewhere, another library
+    shadows it, and the next export is tried.
+    """
     if not isinstance(binary, Elf):
         return False
     if binary in _unshadowed_symbols:
@@ -229,4 +243,4 @@ def _is_global_by_symbol(symbol: str, mapped: MappedFile) -> bool | None:
         return False
     if mapped.holds(address):
         return True
-    return None  # another library shadows this symbol, so it shows nothing
+    return None  # shadowed

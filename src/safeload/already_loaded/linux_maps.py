@@ -1,4 +1,4 @@
-"""The files in /proc/PID/maps (proc_pid_maps(5))."""
+"""Parses /proc/PID/maps (proc_pid_maps(5)) into the files that a process has mapped."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""On Windows the list comes from EnumProcessModulesEx."""
+"""Lists libraries on Windows, through EnumProcessModulesEx."""
 
 from __future__ import annotations
 

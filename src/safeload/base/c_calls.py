@@ -1,10 +1,16 @@
-"""Lists of calls that run with no bytecode between them.
+"""Calls that run with no bytecode between them.
 
-A fork of a process that has other threads cannot run bytecode. Those threads may have asked for the
-GIL, and the interpreter would wait for ever to hand it over. `map`, `filter` and `itertools` are
-written in C, as is a call through `ctypes.PyDLL`. A chain of those never looks at that request.
+Each call is a lazy iterator. It makes the call, and yields the result, when it is consumed. `map`,
+`filter` and `itertools` are written in C, as is a call through `ctypes.PyDLL`, so a whole chain of
+them runs within one bytecode. That solves two problems.
 
-Each call is a lazy iterator. It makes the call, and yields the result, when it is consumed.
+A raw fork of a process with other threads cannot safely run bytecode. One of those threads may have
+asked for the GIL. The interpreter checks for that between bytecodes, and would wait for ever to
+hand the GIL to a thread that the fork does not have.
+
+Python also runs signal handlers between bytecodes. In `fd = os.open(...)`, Ctrl-C can strike after
+the call and before the store, and leak the descriptor. `open_file` and `pipe` wrap each descriptor
+in a FileIO within the same bytecode. A FileIO closes its descriptor when it is freed.
 """
 
 from __future__ import annotations
@@ -35,13 +41,6 @@ def store(owner: object, field: str, values: Iterable[object]) -> Call:
 def run(calls: Iterable[Call]) -> None:
     """Make some calls, in order."""
     list(chain.from_iterable(calls))
-
-
-# Opens descriptors so that Ctrl-C cannot leak them.
-#
-# Python runs a signal handler between bytecodes. In `fd = os.open(...)` that can be after the call
-# and before the store, and then nothing knows of the descriptor. Here `map` passes each descriptor
-# to its FileIO within one bytecode. A FileIO closes its descriptor, at the latest when it is freed.
 
 
 def open_file(opener: Callable[[], int], mode: str) -> FileIO:

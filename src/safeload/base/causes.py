@@ -1,6 +1,8 @@
 """Why a library cannot be used, as data. There is one class for each kind of failure.
 
-Code that must react to a failure looks at these. Only `advice` turns them into words.
+The "culprit" is the already loaded library that a failure is blamed on.
+
+Code that must react to a failure looks at these classes. Only `advice` turns them into words.
 """
 
 from __future__ import annotations
@@ -33,7 +35,7 @@ class Cause(Record):
 
 
 class Unusable(Exception):
-    """Carries a cause out of code that has no verdict to return it in."""
+    """An exception that carries a cause, for code that cannot return one."""
 
     def __init__(self, cause: Cause) -> None:
         super().__init__(cause)
@@ -63,7 +65,7 @@ class BrokenRule(Cause):
     """A vendor's rule forbids one of the bindings that the load would make."""
 
     conflict: Conflict
-    better_copy: str | None = None  # would serve, if the culprit were not loaded
+    better_copy: str | None = None  # a copy that would work if the culprit were not loaded
 
 
 class SonameTaken(Cause):
@@ -78,7 +80,7 @@ class SonameTaken(Cause):
 class MissingDependency(Cause):
     """No file has the name that `dependent` needs."""
 
-    dependent: str | None  # None if the name is the very one that a call asked the loader for
+    dependent: str | None  # None if the caller asked the loader for `name` directly
     name: str
     is_loaders_search: bool = False  # only the system loader looked, and not safeload
 
@@ -90,7 +92,7 @@ class UndefinedSymbol(Cause):
     symbol: str | None  # None if a whole version is missing
     version: str | None = None
     provider: str | None = None  # the file that should have defined it
-    better_copy: str | None = None  # would serve, if the culprit were not loaded
+    better_copy: str | None = None  # a copy that would work if the culprit were not loaded
 
 
 class StartupException(Cause):
@@ -117,7 +119,7 @@ class LoaderRefusal(Cause):
 
 
 class StepError(Cause):
-    """The child lives, and reports that a step failed. A probe turns this into a closer cause."""
+    """The child lives, and reports that a step failed. A probe refines this into another cause."""
 
     text: str
     code: int | None = None  # the number of a Windows error
@@ -132,11 +134,11 @@ class ChildDeath(Cause):
     exit_code: int | None = None
     file: str | None = None  # the file that the child was loading, checking or importing
     check: str | None = None  # the name of the check that was running, if the file had loaded
-    is_stopped: bool = False  # a watched child may have ended at a call that reaches outside it
+    is_stopped: bool = False  # the system call filter may have ended a watched child
     works_if_global: bool = False  # the caller's check passes with the library in the global scope
 
 
-# What makes a library that loads the wrong one
+# The library loads, but does not meet the request
 
 
 class Unmet(Cause):
@@ -164,15 +166,15 @@ class MissingExports(Unmet):
 
 
 class Impostor(Unmet):
-    """The file is named for a catalog library, and is another."""
+    """The file has the name of a catalog library, but is a different library."""
 
     name: str
-    soname: str | None = None  # what the file calls itself, if that gave it away
+    soname: str | None = None  # the file's soname, if that is what does not match
     symbol_prefix: str | None = None  # else, the prefix that none of its exports has
 
 
 class CheckFailed(Unmet):
-    """The caller's check, or the vendor's health check, turned the library down."""
+    """The library failed the caller's check, or the vendor's health check."""
 
     check: str
     detail: str
@@ -211,7 +213,7 @@ class Interference(Cause):
 
 
 class Unproven(Cause):
-    """The base of the causes for a child that could not be made enough like the host."""
+    """The base of the causes for which the child's result may not hold in the host."""
 
 
 class UnreplayableLibrary(Unproven):
@@ -236,7 +238,7 @@ class HostOnlySymbol(Unproven):
 
 
 class AmbiguousDependency(Unproven):
-    """The host's loader might skip the folder of the file that a child's takes, for another."""
+    """The child's loader takes `childs_file`, but the host's might take `other_file`."""
 
     childs_file: str
     other_file: str

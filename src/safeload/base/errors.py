@@ -85,7 +85,8 @@ def own_errors_as_unavailable() -> Iterator[None]:
             "Let this process's user read Python's and safeload's files."
         ) from error
     except (MemoryError, OSError) as error:
-        # With no error number, a signal handler has raised it.
+        # An OSError with no number is not the system's. It may come from the program's signal
+        # handler.
         if isinstance(error, OSError) and not error.errno:
             raise
         reason = str(error) or "out of memory"

@@ -1,4 +1,4 @@
-"""Questions to the file system, for which an absent or forbidden file is an ordinary answer."""
+"""File system queries that return an empty result for an absent or forbidden file."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ _MAX_PROC_FILE = 1 << 20
 
 
 def identity(path: str) -> Identity | None:
-    """Return what all links to a file have in common, or None if there is no such file."""
+    """Return a file's device and inode, or None if there is no such file."""
     try:
         status = os.stat(long(path))
     except OSError:
@@ -74,6 +74,7 @@ def sha256(path: str) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def _sha256_of_version(path: str, *version: int) -> str:
+    """Hash a file. `version` is only a key for the cache, so a changed file is hashed again."""
     import hashlib  # this loads the system's OpenSSL, which a healthy load must not do
 
     digest = hashlib.sha256()

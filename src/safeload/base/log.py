@@ -10,7 +10,7 @@ _warned: set[str] = set()
 
 
 def write(level: int, message: str, **attributes: object) -> None:
-    """Log a message. The record gets `attributes`."""
+    """Log a message, and set `attributes` on its record."""
     # If nobody has imported logging, nobody has asked it for routine records.
     if (level == DEBUG and not is_debugging()) or (level == INFO and "logging" not in sys.modules):
         return

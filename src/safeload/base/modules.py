@@ -73,7 +73,7 @@ def top_package(name: str) -> str:
 
 
 def is_imported_within(inner: str, outer: str) -> bool:
-    """Say whether a package was imported during an import that has not finished yet."""
+    """Say whether `inner` was imported during the import of `outer`, which is still running."""
     # A module enters `sys.modules` when its import starts, and moves to the end when that ends.
     names = list(sys.modules)
     is_known = is_being_imported(outer) and inner in names and outer in names

@@ -1,4 +1,4 @@
-"""How a path is spelled: as users write it, and as the system wants it."""
+"""Converts paths between the forms that users write and the forms that the system needs."""
 
 import os
 
@@ -35,7 +35,7 @@ def real(path: str) -> str:
 
 
 def long(path: str) -> str:
-    """Spell an absolute path so that Windows accepts it at any length."""
+    """Add the prefix that Windows needs on a long absolute path."""
     if os.name != "nt" or len(path) < _WINDOWS_MAX_PATH or path.startswith(_WINDOWS_LONG_PREFIX):
         return path
     if path.startswith("\\\\"):

@@ -1,4 +1,8 @@
-"""Text that is safe to show on a terminal or in a log."""
+"""Helpers for text: safe display, pieces of messages, and version numbers.
+
+Every load imports this module, and so does a child that probes an import. What only an error
+message needs is therefore imported inside its function.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -12,7 +16,7 @@ def printable(text: str) -> str:
 
 
 def printable_lines(lines: list[str]) -> str:
-    """Join lines, so that no line break but these remains."""
+    """Join lines, and escape any line break inside one of them."""
     return "\n".join(map(printable, lines))
 
 

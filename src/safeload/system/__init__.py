@@ -1,66 +1,74 @@
 """The contract with the operating system.
 
-`linux/` and `windows/` each have the six modules below, with the same functions.
-`from ..system import loader` gives this system's. Type checking for both systems enforces that.
+`linux/` and `windows/` each implement the six modules below. `from ..system import loader` gives
+the one for this system. The code is type-checked for both systems, so a missing function is caught.
 
-native: calls into the system loader. Both the host and a child use it.
+native: calls into the system loader. Both the host and the child use it.
 
 - `open_library(name, flags)` returns a handle, or raises `LoaderError`. `close_library` undoes it.
-- `open_flags` gives the flags for safeload's own loads, and `flags_for` those of an import, ctypes
-  or cffi. `has_global_flag` reads them.
-- `runs_no_code(name, flags)` says that a load would only return a library that is loaded already.
-- `pin` keeps a loaded library for good, and `as_cdll` wraps its handle.
-- `change_counts()` changes when a library comes, goes or changes its scope.
-- `library_names()` lists the loaded libraries, and `Additions` those that one open has added.
+- `open_flags` returns the flags for safeload's own loads. `flags_for` returns the flags that an
+  import, ctypes or cffi would use. `has_global_flag` tests either.
+- `runs_no_code(name, flags)` is True if the load would only return an already loaded library.
+- `pin` prevents a library from being unloaded. `as_cdll` wraps a handle for ctypes.
+- `change_counts()` changes when a library is loaded, unloaded or made global.
+- `library_names()` lists the loaded libraries. `Additions` lists those that one open has added.
 - `KeepFloatMode` undoes a library's change to the thread's floating-point mode.
-- `add_alias`, `has_global_symbol`, `thread_stack_size` and `main_stack_size`.
+- Also `add_alias`, `has_global_symbol`, `thread_stack_size` and `main_stack_size`.
 
 loader: a model of the system loader, which predicts a load without making it.
 
 - Names: `parse_name`, `is_file_name`, `pattern`, `name_key`, `is_virtual` and `is_runtime`.
 - Folders: `library_path`, `system_folders`, `own_folders`, `is_system`, `may_be_overlooked`,
   `with_variants` and `expand_tokens`.
-- `resolve_all(name, dependents, is_late)` yields the files that the loader would open for
-  `dependents[0]`, best first. The other dependents brought that one in. A late dependency is one
-  that a library opens while it runs. `resolve` and `resolve_bare_name` give the first file.
-- `child_settings` gives a child's loader the host's rules. `variables_at_start` is the environment
-  before Python changed it.
-- For advice: `HAS_SCOPES`, `HOW_TO_ADD_A_FOLDER`, `how_to_add` and `glibc_version`.
+- `resolve_all(name, dependents, is_late)` yields the files that the loader could open for `name`,
+  in search order. `dependents[0]` needs `name`, `dependents[1]` needs `dependents[0]`, and so on.
+  `is_late` means that the library opens the dependency at run time. `resolve` and
+  `resolve_bare_name` return only the first file.
+- `child_settings` returns what makes the child's loader search as the host's does.
+  `variables_at_start` returns the environment before Python changed it.
+- For messages: `HAS_SCOPES`, `HOW_TO_ADD_A_FOLDER`, `how_to_add` and `glibc_version`.
 
 refusals: turns the system loader's errors into causes.
 
 - `interpret(error, path, bindings, missing)` reads the error from opening `path`. `bindings` are
-  the load's (dependent, provider) pairs, and `missing` its (dependent, name) pairs that have no
-  file. It raises OSError if the machine is at fault, and not the file.
-- `predict(bindings)` returns a refusal that this loader cannot be relied on to make.
+  the load's (dependent, provider) pairs. `missing` are the (dependent, name) pairs for which no
+  file was found. It raises OSError if the machine is short of a resource.
+- `predict(bindings)` finds, from the files alone, an error that the loader might let through.
 
-process: the host's handle on a child, which never outlives the host.
+process: the host's handle on a child. A child never outlives the host.
 
-- `Process` has `start`, `send`, `receive`, `ending`, `is_reachable` and `close`. None blocks for
-  longer than it is told to. The caller must call `close`, even if `start` fails. If `close` is
+- `Process` has `start`, `send`, `receive`, `ending`, `is_reachable` and `close`. None of them
+  blocks without a time limit. The caller must call `close`, even if `start` fails. If `close` is
   interrupted, a second call completes the work.
-- An ending is (signal, exit code). `is_crash`, `is_illegal_instruction`, `was_killed`,
+- An `Ending` is (signal, exit code). `is_crash`, `is_illegal_instruction`, `was_killed`,
   `was_stopped` and `describe` interpret one.
-- `memory_kills`, `processor_features`, `direct_interpreter` and `hand_over`.
+- Also `memory_kills`, `processor_features`, `direct_interpreter` and `hand_over`.
 
 child: what a child does to its own process.
 
-- `become_child` ties the child's life to the host's, and returns the channel's descriptors.
-- `set_limits` takes on the host's `read_limits()`. `set_dll_directories` and `variables` cover the
-  other settings.
-- `observe()` returns the state that each hazard would change. `ReplayEffects` undoes the same
-  changes by the host's libraries, and `reset_crash_handlers` removes their handlers.
-- `descriptor_count`, `file_activity` and `lock_files` hint at what unwatched code has left behind.
-- `await_request`, `skip_loaded_destructors`, `exit_normally` and `leave`.
+- `become_child` makes the child die with the host, and returns the descriptors for requests and
+  replies. `await_request` waits for the next request.
+- `set_limits` applies the result of the host's `read_limits()`. `set_dll_directories` and
+  `variables` cover the other settings.
+- `observe()` returns the state that each hazard would change. `ReplayEffects` undoes such changes
+  when the host's own libraries make them. `reset_crash_handlers` removes libraries' handlers.
+- `descriptor_count`, `file_activity` and `lock_files` are compared before and after unwatched code
+  runs. A difference suggests that the code has left a descriptor or a file behind.
+- `exit_normally` exits and runs destructors, and `leave` exits without them.
+  `skip_loaded_destructors` makes a later exit skip those of the libraries loaded so far.
 
-confinement: keeps one thread of a child from reaching outside the child. This guards against
-accidents, and is no defence against code that tries to escape.
+confinement: keeps one thread of a child from affecting anything outside the child. This guards
+against accidents. It is no defence against code that tries to escape.
 
-- `confine_thread()` makes such calls fail. It returns True if the system can also watch a thread.
-- `release_thread()` undoes that. It is None where a thread stays confined for good.
-- `watch_thread()` makes the first such call end the child, before the call takes effect.
+- `confine_thread()` enters the CONFINED mode. It returns True if WATCHED is available too.
+- `release_thread()` returns to FREE. It is None on a system where confinement is permanent.
+- `watch_thread()` enters the WATCHED mode.
 
-`binary`, `elf`, `pe` and `binaries` read library files on any system.
+Beside these, `binary`, `elf` and `pe` read library files on any system, and `headers` picks this
+system's format and caches the results.
+
+The child imports `native`, `child` and `confinement`. To keep its start fast, their Linux versions
+must not import `typing`, `re`, `enum`, `functools` or `collections`.
 """
 
 import sys

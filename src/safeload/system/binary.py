@@ -1,4 +1,9 @@
-"""Bounded reads from a file that may hold anything. It is never mapped, so there is no SIGBUS."""
+"""What can be learned about a library from its file, whatever the format.
+
+`Binary` is the interface that `elf` and `pe` implement, and `Source` is how they read. A file may
+hold anything, so every read is bounded. A file is never mapped, so its truncation cannot raise
+SIGBUS.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ from ..base.causes import BadFile, Defect, Unusable
 from ..base.errors import SHORTAGES
 from ..base.paths import long
 
-Stamp = tuple[int, int, int, int, int]  # device, inode, size, and the two times of change
+Stamp = tuple[int, int, int, int, int]  # device, inode, size, mtime, ctime
 
 MAX_ENTRIES = 4096  # segments, sections, dynamic tags or needed libraries; real files have dozens
 MAX_SYMBOLS = 2_000_000  # the largest real libraries have a few hundred thousand
@@ -45,7 +50,7 @@ class BadBinary(Unusable):
 
 
 def stamp_of(path: str) -> Stamp:
-    """Return what changes when a regular file is replaced or rewritten."""
+    """Return a value that changes when a regular file is replaced or rewritten."""
     try:
         status = os.stat(long(path))
     except OSError as error:
@@ -128,7 +133,7 @@ class Source:
     def open_ended_table(
         self, layout: str, offset: int, limit: int = MAX_ENTRIES
     ) -> Iterator[tuple[Any, ...]]:
-        """Yield the rows of a table whose end the caller recognises."""
+        """Yield rows until the caller stops at the table's end marker. Running out is an error."""
         count = max(self.size - offset, 0) // struct.calcsize(layout)
         yield from self.table(layout, offset, min(count, limit), limit)
         raise BadBinary(
@@ -136,7 +141,7 @@ class Source:
         )
 
     def name(self, offset: int) -> str:
-        """Read the NUL-terminated string at `offset`."""
+        """Read the NUL-terminated string at `offset`, through a cache of blocks."""
         name = b""
         while len(name) <= MAX_NAME and self._name_bytes <= MAX_NAMES:
             position = offset + len(name)
@@ -171,10 +176,10 @@ class Binary:
     MAGIC: bytes
     architecture: str
     is_library: bool  # and not a program
-    soname: str | None = None  # the name by which it serves dependents once it is loaded
-    has_own_assemblies = False  # its manifest can give it other DLLs than those that are loaded
-    tls_size = 0  # the bytes that it takes in every thread
-    destructors: tuple[int, ...] = ()  # where the loader finds them; see each format
+    soname: str | None = None  # once loaded, it satisfies any dependency on this name
+    has_own_assemblies = False  # a Windows manifest may bind it to private copies of DLLs
+    tls_size = 0  # bytes of thread-local storage
+    destructors: tuple[int, ...] = ()  # offsets from the base address; see each format
     needed: tuple[str, ...] = ()
     delayed: tuple[str, ...] = ()  # opened at the first call
     rpath: tuple[str, ...] = ()
@@ -228,11 +233,11 @@ class Binary:
         raise NotImplementedError
 
     def build_id(self) -> str | None:
-        """Return what the linker wrote to tell this build from every other, in hex."""
+        """Return the linker's identifier for this build, in hex."""
         raise NotImplementedError
 
     def current_exports(self) -> Iterator[str]:
-        """Yield the exports that a look-up by name finds. Others serve only old dependents."""
+        """Yield the exports that a look-up by name finds, without old versions of symbols."""
         return self.exports()
 
     def lacking(self, symbols: Iterable[str], current_only: bool = False) -> list[str]:

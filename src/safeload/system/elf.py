@@ -29,7 +29,7 @@ DF_1_PIE, VERSYM_HIDDEN = 0x08000000, 0x8000
 
 
 def architecture_of(header: bytes) -> str:
-    """Return the processor and word size that the first 20 bytes of an ELF file name."""
+    """Return the processor and word size, given the first 20 bytes of an ELF file."""
     word_class, byte_order = header[4], header[5]
     is_big_endian = byte_order == 2
     machine = int.from_bytes(header[18:20], "big" if is_big_endian else "little")
@@ -56,6 +56,7 @@ class Elf(Binary):
         return self._order + _LAYOUTS[name][self._bits]
 
     def _read_tables(self, source: Source) -> None:
+        """Read the segments, and then the tags of the dynamic section."""
         kind, phoff, shoff, phnum, shnum = source.unpack(self._layout("header"), 0)
         self._sections = shoff, shnum
         segments = list(source.table(self._layout("segment"), phoff, phnum))
@@ -96,6 +97,7 @@ class Elf(Binary):
         self.runpath = tuple(text(DT_RUNPATH).split(":")) if text(DT_RUNPATH) else ()
 
     def _offset(self, address: int) -> int:
+        """Convert a virtual address to an offset in the file."""
         for offset, start, size in self._loaded:
             if start <= address < start + size:
                 return int(offset + address - start)
@@ -159,8 +161,17 @@ class Elf(Binary):
                     yield source.name(self._strings + name), version
 
     def _symbol_count(self, source: Source) -> int:
-        """Count the dynamic symbols."""
-        # No dynamic tag holds the count. Section headers do, but a library may lack them.
+        """Count the dynamic symbols.
+
+        No dynamic tag holds the count, so there are three sources, tried in this order:
+
+        1. The size of the SHT_DYNSYM section. A library may lack section headers.
+        2. The second word of DT_HASH, which is the count.
+        3. DT_GNU_HASH. It has a header, a Bloom filter, the buckets, and one chain word for each
+           symbol from index `first` on. A bucket holds the index of its first symbol, and symbols
+           are sorted by bucket. So the highest bucket value starts the last chain. The word whose
+           lowest bit is set ends that chain, and belongs to the last symbol.
+        """
         offset, count = self._sections
         if offset + count * struct.calcsize(self._layout("section")) <= source.size:
             for kind, size in source.table(self._layout("section"), offset, count, 1 << 16):
@@ -171,18 +182,22 @@ class Elf(Binary):
             return int(source.unpack(word, self._offset(self._tags[DT_HASH]) + 4)[0])
         if DT_GNU_HASH not in self._tags:
             return 0
-        # The last symbol ends the chain that the highest bucket starts.
         offset = self._offset(self._tags[DT_GNU_HASH])
         buckets, first, bloom = source.unpack(self._order + "III", offset)
         offset += 16 + bloom * self._bits // 8
         (last,) = max(source.table(word, offset, buckets, MAX_SYMBOLS), default=(0,))
-        if last < first:
+        if last < first:  # every bucket is empty
             return int(first)
         chain = source.open_ended_table(word, offset + 4 * (buckets + last - first), MAX_SYMBOLS)
         return next(index for index, (value,) in enumerate(chain, last + 1) if value & 1)
 
     def _libraries_by_version(self) -> dict[int, str]:
-        """Map each version index to the library that must provide it (the LSB's Elf_Verneed)."""
+        """Map each version index to the library that must provide it.
+
+        DT_VERNEED is a linked list with one Elf_Verneed for each library. Each has its own list of
+        Elf_Vernaux, one for each version. The links are relative offsets. `budget` bounds the walk
+        through a damaged file.
+        """
         libraries: dict[int, str] = {}
         if DT_VERNEED not in self._tags:
             return libraries

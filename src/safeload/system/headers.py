@@ -43,8 +43,8 @@ else:
 class Name(Record):
     """What a library's file name says."""
 
-    stems: tuple[str, ...]  # the short names that the file answers to
-    numbers: tuple[int, ...]
+    stems: tuple[str, ...]  # the short names that match the file
+    numbers: tuple[int, ...]  # the version
     is_private: bool  # renamed with a hash, for the wheel that bundles the file
 
 

@@ -19,7 +19,7 @@ _MAX_EXPORTS = 1 << 16  # an ordinal has 16 bits
 
 
 class Pe(Binary):
-    """A Windows DLL. A symbol that goes by ordinal is spelled "#12"."""
+    """A Windows DLL. A symbol that is identified by its ordinal is spelled "#12"."""
 
     MAGIC = b"MZ"
 
@@ -88,12 +88,14 @@ class Pe(Binary):
         return False
 
     def _offset(self, address: int) -> int:
+        """Convert a relative virtual address to an offset in the file."""
         for start, size, offset in self._sections:
             if start <= address < start + size:
                 return int(offset + address - start)
         raise BadBinary(self.path, f"is damaged: no section holds the address {address:#x}")
 
     def _descriptors(self, source: Source, index: int, layout: str) -> Iterator[tuple[int, ...]]:
+        """Yield the rows of an import directory, up to the first that names no DLL."""
         if index in self._directories:
             for row in source.open_ended_table(layout, self._offset(self._directories[index])):
                 if not row[1]:
@@ -101,7 +103,7 @@ class Pe(Binary):
                 yield row
 
     def build_id(self) -> str | None:
-        """Return the time stamp and the image's size, by which symbol servers know a DLL."""
+        """Return the time stamp and the image's size, which identify a DLL to a symbol server."""
         with Source(self.path) as source:
             stamp, image_size = source.unpack("<8xI68xI", self._header)
         return f"{stamp:08x}{image_size:x}"

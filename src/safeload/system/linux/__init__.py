@@ -1,1 +1,1 @@
-"""Linux, with glibc or musl. `system` states the contract."""
+"""Linux, with glibc or musl. system/__init__.py states the contract that these modules meet."""

@@ -1,4 +1,4 @@
-"""How a Linux process becomes a child, waits and ends. The package's docstring has the contract."""
+"""What a Linux child does to its own process: it starts, checks libraries' effects, and exits."""
 
 from __future__ import annotations
 
@@ -29,13 +29,14 @@ if TYPE_CHECKING:
 
 Limits = tuple[int | None, tuple[tuple[int, int], ...]]
 
-# A flag on the child's stdin, which shows whether a library has opened /dev/null in its place.
+# The child's stdin is /dev/null, opened with this flag. If the flag is gone, a library has replaced
+# stdin, even if only with another /dev/null.
 STDIN_MARK = os.O_APPEND
 POLLIN, POLLOUT = 1, 4
 _IONBF = 2
 _UNSHARED_FILES = ("pipe:", "anon_inode:", "/memfd:", "/dev/null", "/dev/random", "/dev/urandom")
 
-# A child keeps its own limit on core files.
+# The limits that are copied from the host. A child keeps its own limit on core files.
 _FOLLOWED_LIMITS = sorted(
     {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
     - {resource.RLIMIT_CORE}
@@ -77,7 +78,10 @@ def become_child(arguments: list[str]) -> tuple[int, int]:
 def _die_with_host(lifeline: int) -> None:
     """Have the kernel kill this process group when the host's end of the lifeline closes.
 
-    That works even inside a constructor that hangs.
+    The lifeline is a pipe to which the host never writes. With O_ASYNC, the kernel signals the
+    owner of the reading end when the last writer closes, and F_SETSIG makes that signal SIGKILL. No
+    code has to run in the child, so this works even while a constructor hangs.
+
     PR_SET_PDEATHSIG would fire too early, when the thread that spawned the child ends.
     """
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
@@ -126,14 +130,14 @@ def read_limits() -> Limits:
 
 
 def set_limits(limits: Limits) -> None:
-    """Take on what `read_limits` has returned in the host."""
+    """Apply the umask and resource limits that `read_limits` returned in the host."""
     umask, resource_limits = limits
     if umask is not None:
         os.umask(umask)
     for kind, limit in zip(_FOLLOWED_LIMITS, resource_limits, strict=True):
         if resource.getrlimit(kind) != limit:
             resource.setrlimit(kind, limit)
-    # A worker's own arena would take 64 MB of an address space that may be limited.
+    # A malloc arena for a worker thread would reserve 64 MB, and the address space may be limited.
     if hasattr(libc, "mallopt"):
         libc.mallopt(_M_ARENA_MAX, 1)
 
@@ -158,7 +162,10 @@ def await_request(descriptor: int, seconds: float) -> bool:
 
 
 class ProcessState(ctypes.Structure):
-    """What a hazard would change. Calls into libc fill it in, so that a fork can do that too."""
+    """The process state that a hazard would change.
+
+    Only calls into libc fill it in, so a fork that cannot run bytecode can read the state too.
+    """
 
     _fields_ = (
         ("actions", _SignalAction * len(_WATCHED_SIGNALS)),
@@ -181,7 +188,7 @@ class ProcessState(ctypes.Structure):
         """Return the state that each hazard would change."""
         on_interrupt, on_terminate, on_broken_pipe = [action[0] for action in self.actions]
         directory, *streams = [link.value for link in self.links]
-        # Python ignores SIGPIPE, and a handler is as good.
+        # Python ignores SIGPIPE. A handler is harmless too: only the default action kills.
         dies_of_broken_pipe = on_broken_pipe == _signal.SIG_DFL
         armed = [any(timer[2:]) for timer in self.timers]
         return {
@@ -200,7 +207,7 @@ def observe() -> dict[str, object]:
 
 
 class ReplayEffects:
-    """What is to be put back after a replay."""
+    """Saves process state before the host's libraries are replayed, and restores it afterwards."""
 
     def __init__(self) -> None:
         self._directory = os.open("/proc/self/cwd", os.O_PATH) if os.access(".", os.X_OK) else None
@@ -213,13 +220,13 @@ class ReplayEffects:
         for timer in _armed_posix_timers():
             libc.timer_delete(ctypes.c_void_p(timer))
         libc.sigaction(_signal.SIGPIPE, self._on_broken_pipe, None)
-        if self._directory is not None:  # else the directory is closed to this user
+        if self._directory is not None:  # None if this user may not enter the directory
             libc.fchdir(self._directory)
             libc.close(self._directory)
 
 
 def reset_crash_handlers() -> None:
-    """Have a crash end the child at once."""
+    """Restore the default action of the crash signals, so that a crash ends the child at once."""
     for number in _CRASH_SIGNALS:
         libc.signal(number, None)
 
@@ -230,7 +237,7 @@ def open_descriptors() -> list[int]:
 
 
 def descriptor_count() -> int:
-    """Count this process's descriptors, except those that no other process could want."""
+    """Count this process's descriptors, except those that cannot affect another process."""
     count = 0
     for descriptor in open_descriptors():
         try:
@@ -242,13 +249,17 @@ def descriptor_count() -> int:
 
 
 def file_activity() -> object:
-    """Return when each folder for locks last changed, and how many writes this process has made."""
+    """Return a value that changes when this process writes or makes a file.
+
+    It holds the count of write calls, and the modification times of the usual folders for lock
+    files.
+    """
     times = [os.stat(folder).st_mtime_ns for folder in ("/proc/self/cwd", *_LOCK_FOLDERS)]
     return times, _proc_values("io", b"syscw:")
 
 
 def lock_files() -> set[str]:
-    """Name what is in the working directory, and in the folders for locks."""
+    """Return the file names in the working directory and in the usual folders for lock files."""
     readable = [folder for folder in (os.curdir, *_LOCK_FOLDERS) if os.access(folder, os.R_OK)]
     return {name for folder in readable for name in os.listdir(folder)}
 
@@ -288,7 +299,7 @@ def _proc_values(name: str, label: bytes) -> list[bytes]:
         return []
 
 
-# How a child exits, with every destructor or with only some libraries' destructors.
+# Exiting, with the destructors of all libraries or of only some
 #
 # `exit` calls the registered handlers, newest first, and then the loader runs each library's
 # destructors. A handler that calls `_exit` is therefore a barrier: nothing older runs.
@@ -307,10 +318,13 @@ def skip_loaded_destructors() -> None:
 
 
 def destructors(libraries: Sequence[Library]) -> Iterator[Any]:
-    """Yield the destructors of those libraries that are loaded. This runs no bytecode.
+    """Yield the destructors of those `libraries` that are loaded.
 
-    `dlclose` would not do. It skips a library that cannot be unloaded, as many C++ libraries
-    cannot, and it unmaps code that a thread may be running.
+    Consuming the iterator runs no bytecode, and only then is each library looked up. So the host
+    can build the iterator for a fork, before the fork has opened the libraries.
+
+    Calling `dlclose` instead would not work. It skips a library that cannot be unloaded, as many
+    C++ libraries cannot, and it unmaps code that a thread may be running.
     """
     return chain.from_iterable([_destructors_of(path, *where) for path, where in libraries])
 
@@ -318,26 +332,43 @@ def destructors(libraries: Sequence[Library]) -> Iterator[Any]:
 def _destructors_of(path: bytes, array: int, array_size: int, fini: int) -> Iterator[Any]:
     """Yield DT_FINI_ARRAY backwards, and then DT_FINI, as the loader calls them.
 
-    One entry of the array calls the library's `atexit` handlers and C++ destructors.
+    `array` and `fini` are offsets from the library's base address. One entry of the array calls the
+    library's `atexit` handlers and C++ destructors.
+
+    This function only builds lazy iterators (see `c_calls`). Consuming them does the following:
+
+    1. `read_base` asks the loader for the library, and appends its base address to `base`.
+    2. `read_entries` copies the array out of the library's memory, into `entries`.
+    3. The entries that are not NULL are yielded, last first, and then DT_FINI if there is one.
+
+    If the library is not loaded, `base` stays empty. Every `map` over `base` is then empty too,
+    `entries` stays all NULL, and nothing is yielded.
     """
     find_link = libc["dlopen"]  # a handle is the address of the library's link
     find_link.restype = ctypes.POINTER(LinkMap)
     links = filter(None, call(find_link, path, os.RTLD_NOLOAD | os.RTLD_LAZY))
-    base: list[int] = []  # gets the library's base address, or stays empty if it is not loaded
+    base: list[int] = []
     read_base = call(base.extend, map(attrgetter("contents.base"), links))
 
     entries = (_Destructor * min(array_size // ctypes.sizeof(_pointer), _MAX_DESTRUCTORS))()
     array_address = map(_pointer, map(add, base, [array]))
     read_entries = map(libc.memmove, [entries], array_address, [_size(ctypes.sizeof(entries))])
 
-    reads = compress(chain(read_base, read_entries), repeat(False))  # these yield nothing
+    reads = compress(chain(read_base, read_entries), repeat(False))  # run them, drop the results
     fini_function = map(_Destructor, map(add, base, [fini] if fini else []))
     return chain(reads, filter(None, reversed(entries)), fini_function)
 
 
 def exit_normally(libraries: Sequence[Library] | None, descriptor: int, data: bytes) -> NoReturn:
-    """Finalise Python, run the destructors of `libraries`, and write `data`. None means all."""
-    # libc flushes its streams as the very last step of `exit`.
+    """Finalise Python, run the destructors of `libraries`, and then write `data` to `descriptor`.
+
+    If `libraries` is None, every library's destructors run. `data` tells the host that the child
+    survived them, even if the host cannot get the exit status. It waits in a stdio buffer, because
+    libc flushes its streams as the very last step of `exit`.
+
+    To run only some destructors, this registers exit handlers in reverse order: the barrier, a
+    flush of the buffer, and then the destructors.
+    """
     libc.fdopen.restype = _pointer
     stream = _pointer(libc.fdopen(descriptor, b"w"))
     if stream:

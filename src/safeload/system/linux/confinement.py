@@ -1,6 +1,10 @@
-"""The system calls through which a process affects anything outside itself.
+"""A seccomp(2) filter for the system calls through which a process affects anything outside itself.
 
-`write` is not among them: a child starts with no descriptor but its own pipes, and cannot get one.
+A filter is permanent. It binds the thread that installs it, and every thread that this thread
+starts later.
+
+`write` is not filtered: a child starts with no descriptor but its own pipes, and the filter keeps
+it from opening another for writing.
 """
 
 from __future__ import annotations
@@ -21,9 +25,10 @@ from .native import libc
 # A call's number on x86-64 and on AArch64. AArch64 lacks the older calls.
 Numbers = tuple[int, int | None]
 
-# By `uname -m`: the position in `Numbers`, and AUDIT_ARCH from <linux/audit.h>.
+# By `uname -m`: the column in `Numbers`, and AUDIT_ARCH from <linux/audit.h>.
 ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 
+# These calls are stopped whatever their arguments.
 ALWAYS: dict[str, Numbers] = {
     # Making, removing and renaming files
     "creat": (85, None),
@@ -87,7 +92,7 @@ ALWAYS: dict[str, Numbers] = {
     "msgctl": (71, 187),
     "mq_open": (240, 180),
     "mq_unlink": (241, 181),
-    # Other processes. The host would not notice if the filter stopped a process of the child's.
+    # Other processes. A grandchild would inherit the filter, but the host would not see it stopped.
     "fork": (57, None),
     "vfork": (58, None),
     "execve": (59, 221),
@@ -97,7 +102,7 @@ ALWAYS: dict[str, Numbers] = {
     "pidfd_send_signal": (424, 424),
 }
 
-# These open a file. Each has the position of its flags argument.
+# These are stopped if they open a file for writing. Each has the position of its flags argument.
 OPENS: dict[str, tuple[Numbers, int]] = {
     "open": ((2, None), 1),
     "openat": ((257, 56), 2),
@@ -105,7 +110,8 @@ OPENS: dict[str, tuple[Numbers, int]] = {
 }
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
-# These signal the process in their first argument. `abort` signals the process itself.
+# These are stopped unless their first argument is this process, which `abort` must be able to
+# signal.
 SIGNALS: dict[str, Numbers] = {
     "kill": (62, 129),
     "tgkill": (234, 131),
@@ -131,14 +137,14 @@ Instruction = tuple[int, int, int, int]
 _LOAD, _RETURN, _IF_EQUAL, _IF_ANY_BIT = 0x20, 0x06, 0x15, 0x45
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16  # offsets in `struct seccomp_data`
 
-release_thread: None = None
+release_thread: None = None  # a filter cannot be removed
 
 
 def confine_thread() -> bool:
     """Make the listed calls fail with EPERM. Return True if the filter is in force."""
     if not _install(_FAIL_WITH | errno.EPERM, may_exec=False):
         return False
-    # Try the filter. It lets everything through in a 32-bit process on a 64-bit kernel.
+    # Test the filter. It lets everything through in a 32-bit process on a 64-bit kernel.
     try:
         fcntl.flock(0, fcntl.LOCK_UN)
     except PermissionError:
@@ -153,10 +159,11 @@ def watch_thread(may_exec: bool = False) -> None:
 
 
 def _install(action: int, may_exec: bool) -> bool:
+    """Install the filter on this thread. Return False if this machine does not support it."""
     architecture = ARCHITECTURES.get(os.uname().machine)
     if architecture is None:
         return False
-    # The handler gets the signal's number, and so exits with that status and with no core dump.
+    # `_exit` as the handler gets the signal's number as its status, and leaves no core dump.
     libc.signal(_signal.SIGSYS, libc._exit)
     instructions = _program(*architecture, action, may_exec)
     code = ctypes.create_string_buffer(b"".join([struct.pack("HBBI", *i) for i in instructions]))
@@ -168,11 +175,17 @@ def _install(action: int, may_exec: bool) -> bool:
 
 
 def _program(column: int, architecture: int, action: int, may_exec: bool) -> list[Instruction]:
-    """Build a filter that gives `action` for the listed calls, and allows all others.
+    """Build a BPF program that returns `action` for the listed calls, and allows all others.
 
-    The filter compares the call's number with each listed number in turn. After each comparison
-    comes the rule for that call, which is skipped unless the numbers are equal. Every path through
-    a rule ends in a return.
+    The kernel runs the program at every system call. BPF has one register, which `_LOAD` fills from
+    the call's `seccomp_data`. A test such as `(_IF_EQUAL, 0, 1, x)` compares the register with x,
+    and skips no instruction if they are equal and one if they are not.
+
+    The program first allows any call that is made for another architecture, whose numbers mean
+    other calls. Then it compares the call's number with each listed number in turn. After each
+    comparison comes the rule for that call, which is skipped unless the numbers are equal. Every
+    path through a rule ends in a return, so a rule may overwrite the register, and the first rule
+    for a call wins.
     """
     stop, allow = _return(action), _return(_ALLOW)
 
@@ -194,8 +207,8 @@ def _program(column: int, architecture: int, action: int, may_exec: bool) -> lis
     rules.append((CLONE, [_load_argument(0), starts_thread, allow, stop]))
     rules.append((CLONE3, [_return(_FAIL_WITH | errno.ENOSYS)]))  # libc then uses `clone`
 
-    # A library's own handler for SIGSYS would turn a stop into a silent failure. Installing one
-    # seems to succeed, and does nothing.
+    # If a library installed its own SIGSYS handler, a stopped call would fail silently. So
+    # `sigaction(SIGSYS, new, ...)` "fails" with errno 0: it reports success and does nothing.
     is_for_sigsys, only_reads = (_IF_EQUAL, 0, 3, _signal.SIGSYS), (_IF_EQUAL, 1, 0, 0)
     ignore = [_load_argument(0), is_for_sigsys, _load_argument(1), only_reads, _return(_FAIL_WITH)]
     rules.append((SIGACTION, [*ignore, allow]))

@@ -1,8 +1,17 @@
-"""A fork of the host that opens some libraries. It has the host's exact state, and replays nothing.
+"""A fork of the host that opens some libraries. It has the host's exact state, so needs no replay.
 
-The fork is made without `os.fork`, so that no fork handler of the host's runs. Everything that the
-fork does is prepared beforehand as a list of C calls; `c_calls` says why. Only `then`, if the
-caller gives one, runs bytecode.
+The fork is made without `os.fork`, so that none of the host's fork handlers run. The interpreter is
+therefore not repaired after the fork, and bytecode could hang there (see `c_calls`). So the host
+prepares everything that the fork will do as a list of lazy C calls, and the fork only consumes that
+list. Only `then`, if the caller gives one, runs bytecode.
+
+The generators in this file all run in the host, before the fork. The calls that they yield run in
+the fork. Two idioms take the place of statements there:
+
+- A variable is a list. `call(values.extend, some_call)` stores a result, and `map(function,
+  values)` uses it later.
+- A condition is a filter. `map(function, filter(test, values))` calls the function only if a value
+  passes the test.
 """
 
 from __future__ import annotations
@@ -52,13 +61,13 @@ class OpenReport(ctypes.Structure):
 
     @classmethod
     def read(cls, data: bytes) -> OpenReport:
-        """Return the report in some bytes from the fork."""
+        """Parse one report from the fork."""
         report = cls()
         memoryview(report).cast("B")[:] = data
         return report
 
     def hazards(self) -> list[str]:
-        """List the hazards that the open has shown."""
+        """List the hazards whose state changed during the open."""
         before, after = self.state_before.by_hazard(), self.state_after.by_hazard()
         changed = [hazard for hazard in before if before[hazard] != after[hazard]]
         if native.float_mode(self.float_before) != native.float_mode(self.float_after):
@@ -70,11 +79,12 @@ REPORT_SIZE = ctypes.sizeof(OpenReport)
 
 
 class ForkJob:
-    """What a fork is to do. Give `create` to `Process.start_with`.
+    """The work for one fork. Pass `create` to `Process.start_with`.
 
-    The fork makes each of `opens`, which are a name and dlopen's flags. After each it writes
-    `header` and an OpenReport, and it ends at the first refusal. Then it calls `then` with the
-    descriptors for requests and replies. Without `then`, it runs the destructors of `libraries`.
+    `opens` holds (name, dlopen flags) pairs. The fork opens each in turn, and writes `header` and
+    an OpenReport after each. It exits at the first open that fails. If all succeed, it calls `then`
+    with the descriptors for requests and replies. Without `then`, it runs the destructors of
+    `libraries`.
     """
 
     def __init__(
@@ -91,7 +101,13 @@ class ForkJob:
         self._own_pid: list[int] = []  # filled in by the fork
 
     def create(self, pipes: Pipes, pids: list[int]) -> None:
-        """Make the fork, and append its id to `pids`. Raises OSError if that fails."""
+        """Make the fork, and append its id to `pids`. Raises OSError if that fails.
+
+        One chain of calls covers the fork and what follows it in both processes, so no bytecode
+        runs in between. The second link is the branch: it looks up the result of the fork in `{0:
+        work}`. The fork finds `work`, which ends in `_exit`. The host finds nothing, and goes on to
+        record the id.
+        """
         host, work = os.getpid(), chain.from_iterable(self._work(pipes))
         result: list[int] = []  # 0 in the fork. In the host, the fork's id or -1.
         succeeded = filter((0).__lt__, result)
@@ -112,6 +128,7 @@ class ForkJob:
             raise OSError("this process cannot fork")
 
     def _work(self, pipes: Pipes) -> Iterable[Call]:
+        """Return every call that the fork makes, up to its `_exit`."""
         calls = [*self._set_up(pipes)]
         for name, flags in self._opens:
             calls += self._open(name, flags, pipes.replies[1].fileno())
@@ -122,7 +139,7 @@ class ForkJob:
         return [*calls, call(libc._exit, 0)]
 
     def _set_up(self, pipes: Pipes) -> Iterable[Call]:
-        """Yield the calls that cut the fork's ties to the host."""
+        """Yield the calls that isolate the fork from the host, and make it die with the host."""
         yield call(gc.disable)  # a collection would run the finalisers of the host's objects
         yield call(self._own_pid.extend, call(os.getpid))
         yield call(libc.setpgid, 0, 0)
@@ -149,7 +166,7 @@ class ForkJob:
         yield from _detach_descriptors(own={end.fileno() for end in pipes.all_ends()})
 
     def _open(self, name: bytes, flags: int, replies: int) -> Iterable[Call]:
-        """Yield the calls that open one library, and report on that."""
+        """Yield the calls that open one library and report on it. A failure ends the fork."""
         report = OpenReport()
         yield from report.state_before.reading_calls()
         yield call(libc.fegetenv, report.float_before)
@@ -157,7 +174,8 @@ class ForkJob:
         yield call(libc.fegetenv, report.float_after)
         yield call(libc.fesetenv, report.float_before)
 
-        # A constructor may have forked, and that second fork must not answer for this one.
+        # A constructor may have forked. That second fork returns here too, and must exit without
+        # reporting.
         yield map(libc._exit, filterfalse(self._own_pid.__contains__, call(os.getpid)))
 
         locale = libc.uselocale(None)
@@ -169,6 +187,7 @@ class ForkJob:
         yield from report.state_after.reading_calls()
         yield call(libc.write, replies, self._header, _size(len(self._header)))
         yield call(libc.write, replies, ctypes.byref(report), _size(REPORT_SIZE))
+        # if not report.handle: _exit(1)
         yield map(libc._exit, filter(None, map(not_, call(getattr, report, "handle"))))
 
 
@@ -185,7 +204,13 @@ def _fork_call() -> Call:
 
 
 def _detach_descriptors(own: Collection[int]) -> Iterable[Call]:
-    """Yield the calls that keep the fork from using up or spoiling what the host has open."""
+    """Yield the calls that replace the descriptors which the fork shares with the host.
+
+    Through a shared descriptor, a library in the fork could consume the host's input, move its file
+    offsets or write to its files. Closing the descriptors would break libraries that still use
+    their numbers. So each number gets the first substitute that opens, with /dev/null as the last
+    resort.
+    """
     null = os.fsencode(os.devnull)
     for descriptor in child.open_descriptors():
         if descriptor <= 2 or descriptor in own:
@@ -205,9 +230,10 @@ def _detach_descriptors(own: Collection[int]) -> Iterable[Call]:
 
 
 def _substitutes_for(descriptor: int) -> tuple[list[Call] | None, int]:
-    """Return the calls that open something better than /dev/null in its place, and its offset.
+    """Return the calls that open a private substitute for a descriptor, and the offset to seek to.
 
-    None leaves the descriptor as it is, because a device or a folder cannot be replaced.
+    An empty list means that /dev/null will do. None means that the descriptor stays shared, because
+    a device or a folder cannot be replaced.
     """
     path, mode = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_mode
     target = os.readlink(path)
@@ -226,7 +252,11 @@ def _substitutes_for(descriptor: int) -> tuple[list[Call] | None, int]:
 
 
 def _run_python(function: Callable[[int, int], object], pipes: Pipes) -> None:
-    """Call a function with copies of the channel. safeload closes the originals in any fork."""
+    """Call a function with the descriptors for requests and replies.
+
+    It gets duplicates, because `process._after_fork` closes the originals. The lifeline is
+    duplicated only to keep it open.
+    """
     ends = pipes.requests[0], pipes.replies[1], pipes.lifeline[0]
     requests, replies, _lifeline = [os.dup(end.fileno()) for end in ends]
     function(requests, replies)

@@ -1,4 +1,4 @@
-"""The rules of ld.so(8). The package's docstring has the contract."""
+"""A model of how ld.so(8) names libraries and searches for them."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def is_file_name(text: str) -> bool:
 
 
 def pattern(stem: str) -> str:
-    """Show which files a short name stands for."""
+    """Return, for messages, a glob for the files that a short name matches."""
     return f"lib{stem}.so*"
 
 
@@ -104,9 +104,10 @@ def is_system(folder: str) -> bool:
 
 
 def may_be_overlooked(folder: str) -> bool:
-    """Say whether a folder may have come into being since the process started.
+    """Say whether the host's loader may skip a folder that a new child's loader would search.
 
-    glibc never looks again in a folder that it once found absent. A new child's loader would.
+    glibc never looks again in a folder that it once found absent. That cannot be queried, so this
+    returns True for any folder that may have appeared at its path since the process started.
     """
     started = startup().time
     is_new = os.stat(folder).st_ctime > started
@@ -127,7 +128,11 @@ def may_be_overlooked(folder: str) -> bool:
 def resolve_all(
     name: str, dependents: Sequence[Binary] = (), is_late: bool = False
 ) -> Iterator[str]:
-    """Yield each file at which ld.so would stop its search for a name."""
+    """Yield each file at which ld.so would stop its search for a name.
+
+    A name with a slash is a path, and is not searched for. Otherwise the order is RPATH,
+    LD_LIBRARY_PATH, RUNPATH, the cache, and the default folders.
+    """
     name = expand_tokens(name, os.path.dirname(dependents[0].path) if dependents else None)
     if "/" in name:
         yield from acceptable([paths.absolute(name)])
@@ -166,13 +171,15 @@ def _folders_before_cache(dependents: Sequence[Binary]) -> list[str]:
 
 
 def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]:
-    """Return a child's environment, and no DLL directories.
+    """Return a child's environment, and an empty list of DLL directories.
 
-    Constructors see the variables as they are now. The loader read its own once, at the start.
+    Constructors in the host see the variables as they are now, but the host's loader read its
+    variables once, at the start. So the child gets the loader's variables as they were then.
     """
     environment = other_variables() | loader_variables()
 
-    # setproctitle wipes the starting environment, and setuid hides it. The loader knows these two.
+    # setproctitle wipes the starting environment, and setuid hides it. So these two variables are
+    # rebuilt from the loader's own state.
     from_loader = {
         "LD_LIBRARY_PATH": startup().library_path,
         "LD_PRELOAD": [path for path in preloaded if " " not in path and ":" not in path],
@@ -185,7 +192,7 @@ def child_settings(preloaded: Iterable[str]) -> tuple[dict[str, str], list[str]]
 
 
 def how_to_add(folder: str) -> str:
-    """Say how to have the loader look in one more folder."""
+    """Return advice on how to make the loader search one more folder."""
     value = ":".join([folder, *startup().library_path])
     return f"start the program with LD_LIBRARY_PATH={shlex.quote(value)}"
 
@@ -211,6 +218,7 @@ def _cache() -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1)
 def _read_cache(stamp: Stamp) -> dict[str, str]:
+    """Parse the cache. `stamp` is only the key for `lru_cache`, so a changed file is read again."""
     data = files.contents(_CACHE_PATH)
     if _CACHE_MAGIC not in data:
         return {}
@@ -227,7 +235,7 @@ def _read_cache(stamp: Stamp) -> dict[str, str]:
 
     rows = _ROW.iter_unpack(data[_HEADER_SIZE : _HEADER_SIZE + _ROW.size * count])
     entries = [(flags, text(name), path) for flags, name, path, hwcap in rows if not hwcap]
-    # The flags stand for an architecture. This process's is that of a libc that it could load.
+    # The flags encode an architecture. To learn this process's flags, find a libc that it can load.
     own_flags = {
         flags for flags, name, path in entries if name == "libc.so.6" and try_read(text(path))
     }

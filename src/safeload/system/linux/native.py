@@ -1,4 +1,4 @@
-"""dlopen(3) and its relatives. The package's docstring has the contract.
+"""Calls into the dynamic loader and libc: dlopen(3) and its relatives.
 
 A program's audit hook may forbid ctypes, and a guarded import must not trip that hook. So once this
 module is imported, the host reaches libc and memory only through `libc`, `view` and `text_at`,
@@ -60,7 +60,12 @@ class LinkMap(ctypes.Structure):
 
 
 class _Program(ctypes.PyDLL):
-    """The global scope's functions. Calls hold the GIL, which constructors may count on."""
+    """The functions of the global scope, which include libc's.
+
+    Calls hold the GIL, as an import does, because a library's constructors may rely on that.
+    Functions are looked up with a direct `dlsym`, because ctypes' own look-up raises an audit
+    event.
+    """
 
     def __init__(self) -> None:
         super().__init__(None)
@@ -149,7 +154,11 @@ def open_library(name: bytes, flags: int) -> int:
 
 
 def _depends_on_caller(name: bytes) -> bool:
-    """Recognise a bare name or $ORIGIN. The loader resolves those from ctypes' own file."""
+    """Say whether the file that a name means depends on which library calls `dlopen`.
+
+    That is so for a bare name, through RPATH, and for $ORIGIN. Such a name is opened through
+    `_ctypes`, so that it resolves as it would for `ctypes.CDLL`.
+    """
     return b"/" not in name or b"$" in name
 
 
@@ -177,7 +186,7 @@ def _handle_if_loaded(name: bytes) -> int | None:
 
 
 def flags_for(caller: str, name: str, flags: int | None) -> int:
-    """Return the flags that reach dlopen, given those that a caller was given."""
+    """Return the flags that reach dlopen when `caller` ("import", ctypes or cffi) gets `flags`."""
     if caller == "import":
         return sys.getdlopenflags()
     flags = flags or 0
@@ -199,17 +208,21 @@ def as_cdll(path: str, handle: int) -> ctypes.CDLL:
 
 
 def add_alias(handle: int, name: bytes) -> bool:
-    """Ask for a library by a name. If the search ends at its file, the loader notes the name."""
+    """Make a loaded library also satisfy dependencies on `name`. Return whether that worked.
+
+    If the loader's search for a name ends at a file that is already loaded, the loader records the
+    name as an alias of that library.
+    """
     return bool(libc.dlopen(name, os.RTLD_NOLOAD | os.RTLD_LAZY) == handle)
 
 
 def close_library(handle: int) -> None:
-    """Give a handle back."""
+    """Release a handle."""
     libc.dlclose(_pointer(handle))
 
 
 def pin(name: str, is_global: bool) -> int | None:
-    """Keep a loaded library for good, and return its handle. None if it is not loaded."""
+    """Prevent a library from being unloaded, and return its handle. None if it is not loaded."""
     flags = os.RTLD_NOLOAD | os.RTLD_LAZY | os.RTLD_NODELETE
     if is_global:
         flags |= os.RTLD_GLOBAL
@@ -258,10 +271,11 @@ def first_link() -> int:
 
 
 def global_scope() -> int | None:
-    """Return the address of glibc's private list of the global scope: a pointer, then a count.
+    """Return the address of glibc's private list of the global scope, or None if it is not found.
 
-    `_rtld_global` starts with the chain, the chain's length and that address. It is believed only
-    if the chain starts with the program itself.
+    The list is a pointer to an array of links, and then a count. `_rtld_global` starts with three
+    words: the first link, the number of links, and the address of that list. The layout is private,
+    so it is trusted only if the first word really is the program's link.
     """
     state = global_address("_rtld_global")
     if not state:
@@ -291,8 +305,9 @@ class _ObjectInfo(ctypes.Structure):
 
 
 _info = _ObjectInfo()
-# The callback runs under the loader's lock. Python code could lose the GIL there, to a thread that
-# waits for that lock. So the callback is memmove, whose result ends the walk.
+# The callback for `dl_iterate_phdr`, which runs under the loader's lock. Python code could lose the
+# GIL there to a thread that waits for that lock, and so deadlock. The callback is therefore
+# memmove: it copies the first entry into `_info`, and its non-zero result ends the iteration.
 _memmove = ctypes.PYFUNCTYPE(_pointer, _pointer, _pointer, _size)(("memmove", libc))
 _copy_info = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, _size)(
     partial(_memmove, ctypes.byref(_info))
@@ -301,7 +316,12 @@ _ever_changing = itertools.count(1 << 40, 1 << 20)
 
 
 def change_counts() -> list[int]:
-    """Count the loads and unloads so far, and the libraries in the global scope."""
+    """Count the loads and unloads so far, and the libraries in the global scope.
+
+    The cost does not grow with the number of libraries, because every entry of `dl_iterate_phdr`
+    carries the loader's two totals. Where those cannot be read, each call returns a new value, so
+    callers assume a change.
+    """
     if not _can_call_back():
         return [next(_ever_changing), 0, 0]
     libc.dl_iterate_phdr(_copy_info, None)
@@ -316,13 +336,13 @@ def _can_call_back() -> bool:
 
 
 class Additions:
-    """Names what one open adds to this process. Make this before the open."""
+    """Finds the libraries that one open adds to this process. Create it before the open."""
 
     def __init__(self) -> None:
         self._loads = change_counts()[0]
 
     def names(self, handle: int) -> list[bytes]:
-        """List the library that was opened, and then what came with it. None may be new."""
+        """List the opened library, and then its new dependencies. Empty if nothing was added."""
         if change_counts()[0] == self._loads:
             return []
         return _names_from(handle)  # a handle is the address of a link, and new links go last
@@ -334,6 +354,7 @@ def library_names() -> list[bytes]:
 
 
 def _names_from(address: int) -> list[bytes]:
+    """List the names in the chain of links, from the link at `address` to the end."""
     names = []
     while address:
         link = view(address, LinkMap)
@@ -377,7 +398,7 @@ def float_mode(fenv: ctypes.Array[ctypes.c_ubyte]) -> object:
 
 
 def thread_stack_size() -> int | None:
-    """Return the size of this thread's stack, or None if a main thread's is no larger."""
+    """Return this thread's stack size if it is smaller than the main thread's, or else None."""
     if _thread.get_native_id() == os.getpid():
         return None
     attributes, size = (_size * 16)(), _size()  # more than any `pthread_attr_t` needs

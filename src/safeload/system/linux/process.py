@@ -1,7 +1,7 @@
-"""A child in a process group of its own. The package's docstring has the contract.
+"""The host's handle on a child, which runs in a process group of its own.
 
 gevent and eventlet replace functions of `os`, `select` and `time` with ones that run their event
-loop. gevent's loop reaps every child, and so would take the signal that a child died of. This file
+loop. gevent's loop reaps every child, which would lose the signal that a child died of. This file
 therefore calls `posix` and libc, which neither of them patches.
 """
 
@@ -41,7 +41,7 @@ _INSTRUCTION_SETS = (
     *("asimd", "sve", "atomics", "bf16", "i8mm", "fphp"),
 )
 
-# Held while pipes are made or closed, so that a fork sees each Process whole.
+# Held while pipes are made or closed, so that a fork never inherits a pipe that it cannot find.
 _pipes_lock = _thread.RLock()
 _live: set[Process] = set()
 _ppoll = ctypes.CDLL(None).ppoll  # unlike `select`, it takes descriptors past 1023
@@ -67,12 +67,16 @@ class Pipes(Record):
 
 
 class Process:
-    """A child, and the host's ends of its pipes."""
+    """A child, and the host's ends of its pipes.
+
+    Ctrl-C may interrupt any method. So each descriptor and the child's id are stored in the same
+    bytecode that creates them (see `c_calls`), and `close` can always find them.
+    """
 
     def __init__(self) -> None:
-        self._pids: list[int] = []  # the child's, from its start until it is reaped
+        self._pids: list[int] = []  # holds the child's id from its start until it is reaped
         self._files: list[FileIO] = []
-        self._inodes: dict[FileIO, int] = {}  # of the pipes that stay open
+        self._inodes: dict[FileIO, int] = {}  # to notice when other code closes a pipe
         self._readable: list[FileIO] = []
         self._unsent = memoryview(b"")
         self._pause = _FIRST_PAUSE
@@ -82,7 +86,7 @@ class Process:
         self.start_with(partial(_spawn, command, environment))
 
     def start_with(self, create: Callable[[Pipes, list[int]], None]) -> None:
-        """Make the pipes, and have `create` make the process and append its id to the list."""
+        """Make the pipes, and have `create` start a process and append its id to the list."""
         with _pipes_lock:
             _live.add(self)
             pipes = Pipes(*[self._pipe() for _ in range(5)])
@@ -98,7 +102,7 @@ class Process:
         os.set_blocking(self._requests.fileno(), False)
 
     def _pipe(self) -> list[FileIO]:
-        """Make a pipe on high descriptors. Programs and libraries count on having the low ones."""
+        """Make a pipe on high descriptors, since programs and libraries may assume low numbers."""
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         lowest = max(min(_FIRST_PIPE_DESCRIPTOR, limit // 2), 3)
         ends = c_calls.pipe()
@@ -112,12 +116,12 @@ class Process:
         return ends
 
     def is_reachable(self) -> bool:
-        """Say whether the host's descriptors still are the child's pipes."""
+        """Say whether the host's descriptors still refer to the child's pipes."""
         forks.reset_if_forked()
         return bool(self._files) and not self._lost_files()
 
     def _lost_files(self) -> list[FileIO]:
-        """List the pipes that other code has closed, as a daemon closes all its descriptors."""
+        """List the pipes that other code has closed, as a daemon does with every descriptor."""
         pipes = self._inodes.items()
         return [file for file, inode in pipes if not file.closed and _inode(file) != inode]
 
@@ -127,11 +131,16 @@ class Process:
             self._unsent = memoryview(bytes(self._unsent) + data)
 
     def receive(self, seconds: float) -> list[bytes]:
-        """Wait up to `seconds`, and return the new bytes of the channel, stdout and stderr."""
+        """Wait up to `seconds`, and return the new bytes of the replies, stdout and stderr.
+
+        The same poll writes queued requests, so a full pipe in either direction cannot deadlock.
+        Once the reply pipe has closed, the child is about to end, and no pipe will signal that
+        moment. The wait is then kept short, so that the caller soon checks `ending` again.
+        """
         waiting = dict.fromkeys(self._readable, POLLIN)
         if self._unsent:
             waiting[self._requests] = POLLOUT
-        if self._streams[0] not in self._readable:  # the channel has closed, so the end is near
+        if self._streams[0] not in self._readable:
             seconds = min(seconds, self._next_pause())
         arrived = dict.fromkeys(self._streams, b"")
         for file in _wait_for(waiting, seconds):
@@ -148,7 +157,7 @@ class Process:
         return self._pause
 
     def ending(self) -> Ending | None:
-        """Return (signal, exit code), or None while the child runs."""
+        """Return (signal, exit code), or None while the child runs. Both are None if unknown."""
         if not self._pids:
             return None, None
         try:
@@ -181,7 +190,9 @@ class Process:
         self._unsent = memoryview(b"")
         lost = self._lost_files()
         for file in self._files:
-            if file in lost:  # its number may be another file's by now, so it is never to be freed
+            if file in lost:
+                # The number may belong to another file by now. Leak the object, because freeing it
+                # would close that file.
                 _add_reference(ctypes.py_object(file))
             else:
                 file.close()
@@ -199,10 +210,11 @@ class Process:
 
 
 def _spawn(command: list[str], environment: dict[str, str], pipes: Pipes, pids: list[int]) -> None:
-    """Spawn a program, and give it the numbers of its channel as arguments.
+    """Spawn a program, and pass the numbers of its requests, replies and lifeline as arguments.
 
-    In the child, each end has the number that the opposite end has in the host. The program has no
-    file under that number, so it cannot have told a library to write there.
+    In the child, each of those ends gets the number that the opposite end has in the host. The
+    host's program has no file of its own under that number. So no setting that the child inherits
+    can tell a library to write there.
     """
     channel = {
         pipes.requests[1].fileno(): pipes.requests[0],
@@ -240,7 +252,10 @@ def _wait_for(events: dict[FileIO, int], seconds: float) -> list[FileIO]:
 
 
 def _after_fork() -> None:
-    """A fork must not keep a lifeline open, nor talk to its parent's children."""
+    """In a fork of the host, close the pipes to the parent's children, and forget their ids.
+
+    An inherited lifeline would keep a child alive after the host has died.
+    """
     global _pipes_lock
     _pipes_lock = _thread.RLock()
     while _live:
@@ -274,7 +289,7 @@ def was_killed(ending: Ending) -> bool:
 
 
 def was_stopped(ending: Ending) -> bool:
-    """Say whether the filter may have ended a watched child.
+    """Say whether the seccomp filter may have ended a watched child.
 
     The child exits with the number of SIGSYS, or dies of that signal if its thread has blocked it.
     """
@@ -307,7 +322,7 @@ def direct_interpreter(environment: dict[str, str]) -> str:
 
 
 def hand_over(command: list[str], environment: dict[str, str]) -> NoReturn:
-    """Become a program, so that its streams, signals and status need no passing on."""
+    """Replace this process with a program, which so inherits its streams and signals."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(command[0], command, environment)

@@ -1,4 +1,7 @@
-"""The messages of glibc and musl. `native` asks for them in English, whatever the locale."""
+"""Turns the `dlerror` messages of glibc and musl into causes.
+
+`native` asks for the messages in English, whatever the locale.
+"""
 
 from __future__ import annotations
 
@@ -114,6 +117,7 @@ def _provider_of(symbol: str, path: str, bindings: Sequence[Binding]) -> str | N
 
 
 def _raise_if_shortage(text: str, path: str) -> None:
+    """Raise OSError if the load failed for lack of memory or descriptors."""
     for number in SHORTAGES:
         with Untranslated():
             words = os.strerror(number)
@@ -121,7 +125,8 @@ def _raise_if_shortage(text: str, path: str) -> None:
             raise OSError(number, text)
     if not any(words in text for words in _NO_MEMORY):
         return
-    # glibc says the same of a noexec mount, and of a segment of absurd size.
+    # glibc gives the same messages for a noexec mount, and for a segment of absurd size. So memory
+    # is blamed only if it is limited and the mount allows execution.
     limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     is_limited = any(limit != resource.RLIM_INFINITY for limit in limits)
     if is_limited and not os.statvfs(path).f_flag & os.ST_NOEXEC:

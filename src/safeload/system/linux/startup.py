@@ -1,4 +1,8 @@
-"""This process's variables: as they are now, and as the loader read them at the start."""
+"""What this process's loader decided at start-up: its variables, subfolders and search path.
+
+The loader reads its settings once. The program may have changed `os.environ` since then, so the
+settings are recovered from /proc and from the loader itself.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +66,7 @@ def _other_variables_in(entries: tuple[bytes, ...]) -> dict[str, str]:
 
 
 def _rejoin_tunables(entries: Iterable[bytes]) -> list[bytes]:
-    """Undo the work of glibc before 2.39, which overwrites the colons in GLIBC_TUNABLES."""
+    """Rejoin GLIBC_TUNABLES, in which glibc before 2.39 overwrites each colon with a NUL."""
     joined = [b""]
     for entry in entries:
         if joined[-1].startswith(f"{_TUNABLES}=".encode()) and entry.startswith(b"glibc."):
@@ -72,13 +76,13 @@ def _rejoin_tunables(entries: Iterable[bytes]) -> list[bytes]:
     return joined
 
 
-# How glibc varies a search folder by machine: glibc-hwcaps, $LIB and $PLATFORM.
+# Folders that vary by machine: glibc-hwcaps, $LIB and $PLATFORM
 #
-# Only the loader knows its values for these. It is asked, once, when a folder first needs them.
+# Only the loader knows these values. It is run once to ask, when a folder first needs one of them.
 
 
 def with_variants(folders: Iterable[str]) -> list[str]:
-    """Put before each folder its subfolders for this processor, as the loader does."""
+    """Insert before each folder its glibc-hwcaps subfolders for this processor, as ld.so does."""
     expanded: list[str] = []
     for folder in folders:
         parent = os.path.join(folder, "glibc-hwcaps")
@@ -106,6 +110,7 @@ def _replace_token(path: str, token: str, value: str) -> str:
 
 
 def _active_hwcaps() -> list[str]:
+    """List the glibc-hwcaps subfolders that the loader searches, best first."""
     names = _diagnostics().get("dl_hwcaps_subdirs", "").split(":")
     active = int(_diagnostics().get("dl_hwcaps_subdirs_active", "0"), 16)
     return [name for bit, name in enumerate(names) if active >> bit & 1]
@@ -131,7 +136,7 @@ def _diagnostics() -> dict[str, str]:
     return {key: value.strip('"') for key, _, value in lines}
 
 
-# What this process's loader decided when the process started.
+# The search path
 
 
 class Startup(Record):
@@ -146,7 +151,7 @@ class Startup(Record):
 
 @functools.cache
 def startup() -> Startup:
-    """Ask the loader for its folders."""
+    """Return the loader's search folders, and the other facts that were fixed at start-up."""
     program = try_read("/proc/self/exe")
     rpath: list[str] = []
     if program and not program.runpath:
@@ -159,12 +164,17 @@ def startup() -> Startup:
 
 
 def _glibc_folders(rpath: list[str]) -> tuple[list[str], list[str]] | None:
-    """Return LD_LIBRARY_PATH's folders and the default ones, or None if this is not glibc."""
+    """Return LD_LIBRARY_PATH's folders and the default ones, or None if this is not glibc.
+
+    `dlinfo` returns the program's RPATH, LD_LIBRARY_PATH and the defaults as one list, with no mark
+    between them. The RPATH is known from the program's file, so it is cut from the front. The
+    defaults are compiled into ld.so as consecutive strings, each ending in a slash. So they are the
+    longest tail of the list that occurs, in that form, in ld.so's file. What remains in the middle
+    is LD_LIBRARY_PATH.
+    """
     folders = _search_path(os.fsencode(loader_path()))
     if folders is None:
         return None
-    # The list joins three, unlabelled: the program's RPATH, LD_LIBRARY_PATH and the defaults.
-    # The defaults are compiled into ld.so, as one run of "folder/\0".
     image = files.contents(loader_path())
     as_compiled = [os.fsencode(folder) + b"/\0" for folder in folders]
     defaults_start = 0
@@ -175,7 +185,7 @@ def _glibc_folders(rpath: list[str]) -> tuple[list[str], list[str]] | None:
 
 
 def _search_path(library: bytes) -> list[str] | None:
-    """List the folders that glibc would search for a library that names none itself."""
+    """List the folders that glibc searches for a library's dependencies. None on musl."""
     handle = libc.dlopen(library, os.RTLD_NOLOAD | os.RTLD_LAZY)
     head = (ctypes.c_char * 64)()  # Dl_serinfo: size, count, then (name, flags) pairs
     if not handle or libc.dlinfo(handle, _RTLD_DI_SERINFOSIZE, head):
@@ -189,7 +199,7 @@ def _search_path(library: bytes) -> list[str] | None:
 
 
 def _musl_folders() -> tuple[list[str], list[str]]:
-    """Return the same two lists for musl, which has no call that tells them."""
+    """Return LD_LIBRARY_PATH's folders and the default ones. musl has no call to list them."""
     library_path = loader_variables().get("LD_LIBRARY_PATH", "")
     configured = os.fsdecode(files.contents(f"/etc/ld-musl-{os.uname().machine}.path"))
     defaults = configured.replace("\n", ":") or _MUSL_DEFAULTS
@@ -203,5 +213,6 @@ def _start_time() -> float:
         raise OSError(errno.ENOENT, "/proc is not mounted")
     seconds_after_boot = int(fields_after_name[19]) / os.sysconf("SC_CLK_TCK")
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - seconds_after_boot
-    # A fork's loader is older than the fork. The time of this module's import may show that.
+    # In a fork, /proc gives the time of the fork, but the loader started earlier. If this module
+    # was imported before the fork, the time of that import is closer.
     return min(time.time() - age, _IMPORT_TIME)

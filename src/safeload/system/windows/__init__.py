@@ -1,1 +1,1 @@
-"""Windows. `system` states the contract."""
+"""Windows. system/__init__.py states the contract that these modules meet."""

@@ -1,4 +1,4 @@
-"""How a process becomes a child, waits and ends. The package's docstring has the contract."""
+"""What a Windows child does to its own process: it starts, checks libraries' effects, and exits."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def set_limits(limits: tuple[()]) -> None:
 
 
 def variables() -> dict[str, str]:
-    """Return the variables that Python knows of. Only those are read in the host, too."""
+    """Return `os.environ`. The host reads the same, so neither sees what native code has set."""
     return dict(os.environ)
 
 
@@ -101,7 +101,7 @@ def observe() -> dict[str, object]:
 
 
 class ReplayEffects:
-    """What is to be put back after a replay."""
+    """Saves process state before the host's libraries are replayed, and restores it afterwards."""
 
     def __init__(self) -> None:
         self._directory = os.getcwd()
@@ -128,7 +128,7 @@ def file_activity() -> object:
 
 
 def lock_files() -> set[str]:
-    """Name what is in the working directory."""
+    """Return the file names in the working directory."""
     return set(os.listdir())
 
 
@@ -157,10 +157,13 @@ def skip_loaded_destructors() -> None:
 def exit_normally(
     libraries: Sequence[tuple[bytes, Sequence[int]]] | None, descriptor: int, data: bytes
 ) -> NoReturn:
-    """Run Python's exit handlers, and the DllMain of `libraries`. None means a whole exit.
+    """Run Python's exit handlers, call the DllMain of each of `libraries`, and exit.
 
-    `data` is not needed, since Windows never loses an exit status. FreeLibrary would not do: it
-    skips a pinned DLL, and unmaps code that a thread may be running.
+    If `libraries` is None, this is an ordinary exit, which notifies every DLL. `data` is not
+    written, since Windows never loses an exit status.
+
+    Calling FreeLibrary instead would not work. It skips a pinned DLL, and it unmaps code that a
+    thread may be running.
     """
     if libraries is None:
         sys.exit()

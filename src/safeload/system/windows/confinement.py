@@ -1,4 +1,4 @@
-"""A write-restricted token. The package's docstring has the contract.
+"""Confines a thread by having it impersonate a write-restricted token.
 
 Under such a token, a write must be allowed both to the user and to one of the restricting groups.
 The token does not cover sockets, nor the threads that the confined thread starts.
@@ -47,7 +47,7 @@ def _restricted_token() -> ctypes.c_void_p:
 
 
 def confine_thread() -> bool:
-    """Have this thread use a write-restricted token. Return False, since none can be watched."""
+    """Give this thread a write-restricted token. Return False: Windows cannot watch a thread."""
     if token := _restricted_token():
         _advapi32.ImpersonateLoggedOnUser(token)
     return False

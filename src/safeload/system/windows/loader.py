@@ -1,6 +1,6 @@
-"""The rules of LoadLibraryExW ("Dynamic-link library search order").
+"""A model of how LoadLibraryExW names DLLs and searches for them.
 
-The package's docstring has the contract.
+The rules are in Microsoft's "Dynamic-link library search order".
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def is_file_name(text: str) -> bool:
 
 
 def pattern(stem: str) -> str:
-    """Show which files a short name stands for."""
+    """Return, for messages, a glob for the files that a short name matches."""
     return f"{stem}*.dll"
 
 
@@ -116,7 +116,7 @@ def _system_directory() -> str:
 
 
 def _dll_directories(flags: int = _SEARCH_APPLICATION_DIR | _SEARCH_USER_DIRS) -> list[str]:
-    """List the program's folder, then those of `os.add_dll_directory`. Only ntdll can tell."""
+    """List the program's folder and those of `os.add_dll_directory`. Only ntdll exposes them."""
     found, unused = ctypes.c_void_p(), ctypes.c_void_p()
     if _ntdll.LdrGetDllPath("any.dll", flags, ctypes.byref(found), ctypes.byref(unused)):
         return [sys.base_prefix]
@@ -134,7 +134,7 @@ def resolve_all(
     """Yield each file at which Windows would stop its search for a name."""
     if is_late:  # a plain LoadLibrary, which does not look beside its caller
         folders = _dll_directories(_SEARCH_APPLICATION_DIR)
-    elif dependents:  # the folder of the DLL that was asked for serves all that the DLL brings in
+    elif dependents:  # the requested DLL's folder is searched for indirect dependencies too
         folders = [*own_folders(dependents[-1]), *_dll_directories()]
     else:
         folders = _dll_directories()
@@ -168,7 +168,7 @@ def variables_at_start() -> dict[str, str]:
 
 
 def how_to_add(folder: str) -> str:
-    """Say how to have the loader look in one more folder."""
+    """Return advice on how to make the loader search one more folder."""
     return f"call os.add_dll_directory({folder!r}) first"
 
 

@@ -1,4 +1,4 @@
-"""LoadLibraryExW and its relatives. The package's docstring has the contract."""
+"""Calls into the Windows loader and the C runtime: LoadLibraryExW and its relatives."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def open_flags(is_global: bool, deepbind: bool = False, lazy: bool = False) -> i
 
 
 def close_library(handle: int) -> None:
-    """Give a handle back."""
+    """Release a handle."""
     kernel32.FreeLibrary(handle)
 
 
@@ -93,7 +93,7 @@ def runs_no_code(name: bytes, flags: int) -> bool:
 
 
 def flags_for(caller: str, name: str, flags: int | None) -> int:
-    """Return the flags that reach LoadLibraryExW, given those that a caller was given."""
+    """Return the flags that reach LoadLibraryExW when `caller` gets `flags`."""
     if caller == "import" or (caller == "cffi" and not flags and os.path.dirname(name)):
         return _SAFE_SEARCH
     return flags or 0
@@ -112,12 +112,12 @@ def as_cdll(path: str, handle: int) -> ctypes.CDLL:
 
 
 def add_alias(handle: int, name: bytes) -> bool:
-    """Return False, since a DLL answers to its file's name alone."""
+    """Return False, since Windows knows a DLL only by its file name."""
     return False
 
 
 def pin(name: str, is_global: bool) -> int | None:
-    """Keep a loaded library for good, and return its handle. None if it is not loaded."""
+    """Prevent a library from being unloaded, and return its handle. None if it is not loaded."""
     handle = _pointer()
     kernel32.GetModuleHandleExW(_PIN, long(name), ctypes.byref(handle))
     return handle.value
@@ -142,13 +142,13 @@ def library_names() -> list[bytes]:
 
 
 class Additions:
-    """Names what one open adds to this process. Make this before the open."""
+    """Finds the libraries that one open adds to this process. Create it before the open."""
 
     def __init__(self) -> None:
         self._before = set(module_handles(THIS_PROCESS))
 
     def names(self, handle: int) -> list[bytes]:
-        """List the library that was opened, and then what came with it. None may be new."""
+        """List the opened library, and then its new dependencies. Empty if nothing was added."""
         added = [each for each in module_handles(THIS_PROCESS) if each not in self._before]
         added.sort(key=lambda each: each != handle)
         return list(map(os.fsencode, module_names(THIS_PROCESS, added)))
@@ -208,7 +208,7 @@ class KeepFloatMode:
 
 
 def thread_stack_size() -> int | None:
-    """Return None, since a child's stack is the program's default, which threads have too."""
+    """Return None, since a thread's default stack is as large as the main thread's."""
     return None
 
 

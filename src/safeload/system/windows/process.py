@@ -1,4 +1,8 @@
-"""A child in a job object of its own. The package's docstring has the contract."""
+"""The host's handle on a child, which runs in a job object of its own.
+
+Windows kills a job's processes when the last handle to the job closes. Only the host has a handle,
+so the child and its descendants die with the host.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +70,7 @@ class Process:
         self._job: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._sender: threading.Thread | None = None
-        self._lock = threading.Lock()  # keeps starting and closing apart
+        self._lock = threading.Lock()  # `close` must not run during `start`
         self._is_closed = False
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
@@ -80,6 +84,12 @@ class Process:
         _call_uninterrupted(spawn)
 
     def _spawn(self, command: list[str], environment: dict[str, str]) -> None:
+        """Create the job, the pipes and the child.
+
+        The child gets the host's id and two handle values as arguments, and duplicates the handles
+        itself. The host keeps both ends of every pipe, so only `ending` shows that the child is
+        gone.
+        """
         self._job = _new_job(_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
         requests, replies, out, err = (self._pipe() for _ in range(4))
         self._requests, self._streams = requests[1], (replies[0], out[0], err[0])
@@ -105,13 +115,13 @@ class Process:
         return self._descriptors[-2:]
 
     def is_reachable(self) -> bool:
-        """Say whether the pipes are open. No program here closes descriptors that it never made."""
+        """Say whether the pipes are open. Windows programs do not close others' descriptors."""
         return bool(self._descriptors)
 
     def send(self, data: bytes) -> None:
         """Queue bytes for the child. A pipe has no write with a deadline, so a thread writes."""
         if self._sender:
-            self._sender.join()  # at once: the child has replied to that message
+            self._sender.join()  # returns at once, since the child has replied to that message
         self._last_heard = time.monotonic()
         self._sender = threading.Thread(target=self._write, args=(data,), daemon=True)
         try:
@@ -135,7 +145,7 @@ class Process:
             if any(sizes) or time.monotonic() >= deadline or self.ending():
                 pairs = zip(self._streams, sizes, strict=True)
                 return [os.read(end, int(size)) if size else b"" for end, size in pairs]
-            # Pipes cannot be waited for. Looking less often as the silence grows costs little.
+            # Anonymous pipes cannot be waited for, so poll. The longer the silence, the less often.
             silence = time.monotonic() - self._last_heard
             _winapi.WaitForSingleObject(self._handle, min(1 + int(silence * 50), 50))
 
@@ -200,7 +210,7 @@ def _new_job(flags: int) -> int:
 
 
 def _call_uninterrupted(function: Callable[[], None]) -> None:
-    """Call a function where Ctrl-C cannot stop it half way: off the main thread."""
+    """Call a function off the main thread, where Ctrl-C cannot interrupt it half way."""
     errors = []
 
     def call() -> None:
@@ -238,7 +248,7 @@ def is_illegal_instruction(ending: Ending) -> bool:
 
 
 def was_killed(ending: Ending) -> bool:
-    """Return False, since TerminateProcess leaves no mark."""
+    """Return False, since TerminateProcess looks like an ordinary exit."""
     return False
 
 

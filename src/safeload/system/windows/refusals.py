@@ -1,4 +1,7 @@
-"""Windows gives a number and no names, so the names come from the import tables."""
+"""Turns the errors of LoadLibraryExW into causes.
+
+Windows gives only a number. The name of a missing DLL or symbol comes from the import tables.
+"""
 
 from __future__ import annotations
 
