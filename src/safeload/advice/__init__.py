@@ -16,12 +16,12 @@ class Explanation(Record):
     status: Status
     problem: str
     remedy: str | None = None
-    finding: str | None = None  # what the search for a culprit added
+    diagnosis: str | None = None  # what the search for a culprit added
 
     @property
     def conclusions(self) -> list[str]:
         """The lines that follow the problem."""
-        lines = [self.finding] if self.finding else []
+        lines = [self.diagnosis] if self.diagnosis else []
         if self.remedy:
             lines.append(f"Fix: {self.remedy}.")
         return lines

@@ -16,7 +16,7 @@ from ..catalog.search import Target, files_in
 from ..engine.request import Request
 from ..engine.verdict import Verdict
 from ..system import headers, loader
-from . import absences
+from . import missing
 from .report import attempts_for, explain
 
 _OUTPUT_LINES = 3
@@ -99,7 +99,7 @@ def _search_report(request: Request) -> list[str]:
     guess = None if is_catalog_name else near_name(target.name, _known_names(target, searched))
     if guess:
         lines.append(f"  Did you mean {guess!r}?")
-    lines.append(f"  Fix: {absences.install(target.entry, target.name, request.cuda)}.")
+    lines.append(f"  Fix: {missing.install_advice(target.entry, target.name, request.cuda)}.")
     return lines
 
 

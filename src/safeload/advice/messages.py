@@ -6,7 +6,7 @@ from ..already_loaded import LoadedLibrary
 from ..base import causes
 from ..system import process
 from . import Explanation, remedies
-from .absences import explain_absence
+from .missing import explain_missing
 from .symbols import explain_symbol
 
 _OTHER_PROCESSOR = "so it was probably built for another processor"
@@ -31,11 +31,6 @@ def explain_caveats(hazards: tuple[str, ...], skipped_preload: str | None) -> Ex
     return Explanation("ok", "; ".join(caveats))
 
 
-def _describe_hazards(hazards: tuple[str, ...]) -> str:
-    described = " and ".join(f"{hazard} ({_HAZARDS[hazard]})" for hazard in hazards)
-    return f"has the {'hazard' if len(hazards) == 1 else 'hazards'} {described}"
-
-
 def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None) -> Explanation:
     """Explain why the candidate at `path` failed. The problem's subject is that file."""
     match cause:
@@ -45,7 +40,7 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
             limits = f"{cause.max_depth} levels or {cause.max_files:,} files"
             return Explanation("load-error", f"has dependencies past the limit of {limits}")
         case causes.MissingDependency():
-            return explain_absence(cause)
+            return explain_missing(cause)
         case causes.UndefinedSymbol():
             return explain_symbol(cause, culprit)
         case causes.StartupException():
@@ -85,6 +80,11 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
         case causes.Interference() if culprit:
             return _interference(cause, path, culprit)
     raise NotImplementedError(cause)
+
+
+def _describe_hazards(hazards: tuple[str, ...]) -> str:
+    described = " and ".join(f"{hazard} ({_HAZARDS[hazard]})" for hazard in hazards)
+    return f"has the {'hazard' if len(hazards) == 1 else 'hazards'} {described}"
 
 
 def _bad_file(cause: causes.BadFile, path: str) -> Explanation:
@@ -145,11 +145,11 @@ def _no_room(cause: causes.NoRoom) -> Explanation:
 
 def _interference(cause: causes.Interference, path: str, culprit: LoadedLibrary) -> Explanation:
     alone = explain_cause(cause.symptom, path, None)
-    finding = f"It works in an empty process, but not beside {remedies.describe(culprit)}"
+    diagnosis = f"It works in an empty process, but not beside {remedies.describe(culprit)}"
     remedy = remedies.keep_apart(cause, culprit)
     if isinstance(cause.symptom, causes.NoRoom):  # the culprit has only used up a reserve
         remedy = f"{remedy}, or {alone.remedy}" if cause.works_if_first else alone.remedy or remedy
-    return alone._replace(finding=finding, remedy=remedy)
+    return alone._replace(diagnosis=diagnosis, remedy=remedy)
 
 
 def _broken_rule(cause: causes.BrokenRule, culprit: LoadedLibrary | None) -> Explanation:

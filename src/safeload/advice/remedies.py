@@ -20,13 +20,6 @@ FOR_THIS_PROCESSOR = "use a build for this processor, or build it from source he
 _SPARE_TLS = 16384  # bytes, for the libraries that are loaded before and after one
 
 
-def describe(library: LoadedLibrary) -> str:
-    """Name a loaded library, with its package and the import that loaded it."""
-    description = catalog.describe(library.intact) if library.intact else library.path
-    importer = importer_of(library)
-    return f"{description}, which import {importer} loaded" if importer else description
-
-
 def reinstall(path: str) -> str:
     """Say how to get a sound copy of a file."""
     owner = owners.installer_of(path) or catalog.owner_of_path(path)
@@ -51,6 +44,22 @@ def replace_crashing(path: str) -> str:
     if owner and owner.file.is_as_recorded():
         return f"the file is just as {owner.package} shipped it, so use another version or build"
     return reinstall(path)
+
+
+def repair(cause: BadFile, is_dependency: bool) -> str | None:
+    """Say what to do about a bad file, if anything is known to help."""
+    match cause.defect:
+        case "damaged" | "other-format":
+            return reinstall(cause.file)
+        case "forbidden":
+            return "let this user read the file"
+        case "unnameable":
+            return "rename that folder"
+        case "wrong-architecture":
+            return "install the build for this processor"
+        case "linker-script" if not is_dependency:
+            return "load the versioned file that the script names"
+    return None
 
 
 def describe_violation(need: Need) -> str:
@@ -82,19 +91,19 @@ def for_unmet(cause: Unmet) -> str | None:
     return None
 
 
+def for_hazards(hazards: tuple[str, ...]) -> str:
+    """Say what to do about a library that a strict load refuses."""
+    if hazards == ("replaced-dependency",):
+        return "restart this process"
+    return "use another build, or accept the hazard with strict=False"
+
+
 def reserve_tls(path: str) -> str:
     """Say how to make room for a library's static thread-local storage."""
     binary = headers.try_read(path)
     size = (binary.tls_size if binary else 0) + _SPARE_TLS
     advice = f"start the program with GLIBC_TUNABLES=glibc.rtld.optional_static_tls={size}"
     return advice + _or_preload(path)
-
-
-def allow_executable_stack(path: str) -> str:
-    """Say how to load a library that asks for an executable stack, which glibc 2.41 refuses."""
-    command = shell_command("patchelf", "--clear-execstack", path)
-    advice = "start the program with GLIBC_TUNABLES=glibc.rtld.execstack=2"
-    return f"{advice}; or, since few libraries really need it, {command}"
 
 
 def _or_preload(path: str) -> str:
@@ -107,27 +116,18 @@ def _or_preload(path: str) -> str:
     return ""
 
 
-def repair(cause: BadFile, is_dependency: bool) -> str | None:
-    """Say what to do about a bad file, if anything is known to help."""
-    match cause.defect:
-        case "damaged" | "other-format":
-            return reinstall(cause.file)
-        case "forbidden":
-            return "let this user read the file"
-        case "unnameable":
-            return "rename that folder"
-        case "wrong-architecture":
-            return "install the build for this processor"
-        case "linker-script" if not is_dependency:
-            return "load the versioned file that the script names"
-    return None
+def allow_executable_stack(path: str) -> str:
+    """Say how to load a library that asks for an executable stack, which glibc 2.41 refuses."""
+    command = shell_command("patchelf", "--clear-execstack", path)
+    advice = "start the program with GLIBC_TUNABLES=glibc.rtld.execstack=2"
+    return f"{advice}; or, since few libraries really need it, {command}"
 
 
-def for_hazards(hazards: tuple[str, ...]) -> str:
-    """Say what to do about a library that a strict load refuses."""
-    if hazards == ("replaced-dependency",):
-        return "restart this process"
-    return "use another build, or accept the hazard with strict=False"
+def describe(library: LoadedLibrary) -> str:
+    """Name a loaded library, with its package and the import that loaded it."""
+    description = catalog.describe(library.intact) if library.intact else library.path
+    importer = importer_of(library)
+    return f"{description}, which import {importer} loaded" if importer else description
 
 
 def call_earlier(culprit: LoadedLibrary) -> str:

@@ -12,10 +12,18 @@ from ..base.text import shell_command
 from ..catalog import owners, requirements
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
-from . import Explanation, absences, remedies
+from . import Explanation, remedies
 
 _MANGLED_START = re.compile(r"_Z(?:T[ISV])?(?:(?P<nested>N[KVRO]*)|(?=\d|St))")
 _NAME_LENGTH = re.compile(r"St(?=\d)|\d{1,4}")
+
+# The libraries that a file most often uses without declaring them.
+_COMMONLY_UNDECLARED = (
+    *("libm.so.6", "libmvec.so.1", "librt.so.1", "libdl.so.2", "libpthread.so.0", "libutil.so.1"),
+    *("libresolv.so.2", "libgcc_s.so.1", "libstdc++.so.6", "libatomic.so.1", "libgomp.so.1"),
+    *("libgfortran.so.5", "libz.so.1", "libbz2.so.1", "liblzma.so.5", "libcrypt.so.1"),
+    *("libuuid.so.1", "libcrypto.so.3", "libssl.so.3", "libblas.so.3", "liblapack.so.3"),
+)
 
 
 def explain_symbol(cause: UndefinedSymbol, culprit: LoadedLibrary | None) -> Explanation:
@@ -39,16 +47,16 @@ def explain_symbol(cause: UndefinedSymbol, culprit: LoadedLibrary | None) -> Exp
     else:
         problem = f"{needs}, which is not defined"
 
-    violation = requirements.violation_behind(cause.dependent, cause.provider)
+    violation = requirements.violation_for_file(cause.dependent, cause.provider)
     if culprit and cause.better_copy:
         remedy = remedies.load_first(cause.better_copy, culprit)
     elif violation:
         problem += f". {remedies.describe_violation(violation)}"
         remedy = remedies.for_violation(violation)
     elif cause.provider:
-        remedy = _upgrade(cause.provider)
+        remedy = _upgrade_advice(cause.provider)
     else:
-        remedy = _supply(cause)
+        remedy = _advice_without_provider(cause)
     return Explanation("undefined-symbol", problem, remedy)
 
 
@@ -70,7 +78,7 @@ def _with_readable_name(symbol: str) -> str:
     return f"{'::'.join(parts)} ({symbol})" if parts else symbol
 
 
-def _upgrade(provider: str) -> str:
+def _upgrade_advice(provider: str) -> str:
     owner = owners.installer_of(provider)
     if owner is None:
         return f"upgrade {provider}"
@@ -81,26 +89,23 @@ def _upgrade(provider: str) -> str:
     return f"{command}, or use a build that was made for {owner.package}"
 
 
-def _supply(cause: UndefinedSymbol) -> str:
+def _advice_without_provider(cause: UndefinedSymbol) -> str:
     """Say how to get a symbol that none of the declared dependencies has."""
     symbol = cause.symbol or ""
     if symbol.startswith(("Py", "_Py")):
         return "use a build for this version of Python"
     for library in filter(None, map(headers.try_read, _likely_definers(cause.dependent))):
         if library.path != cause.dependent and _defines(library, symbol):
-            return f"{library.path} defines it, so first call {_load_globally(library.path)}"
+            call = f"safeload.load({library.path!r}, scope='global')"
+            return f"{library.path} defines it, so first call {call}"
     return "first load the library that defines it, with scope='global', or use another build"
-
-
-def _load_globally(path: str) -> str:
-    return f"safeload.load({path!r}, scope='global')"
 
 
 def _likely_definers(dependent: str) -> Iterator[str]:
     owner = owners.installer_of(dependent)
     if owner:
         yield from (file.path for file in owner.package.files)
-    yield from filter(None, map(loader.resolve, absences.COMMONLY_UNDECLARED))
+    yield from filter(None, map(loader.resolve, _COMMONLY_UNDECLARED))
     yield from (library.path for library in libraries() if not library.is_global)
 
 

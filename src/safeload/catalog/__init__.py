@@ -18,6 +18,14 @@ from .vendor import ImporterOf as ImporterOf
 from .vendor import Layout as Layout
 from .vendor import Vendor as Vendor
 
+# Other projects' libraries whose file names have a number of 0 or 1, or none.
+_OFTEN_BUNDLED = frozenset(
+    {"z", "zlib", "zlib1", "bz2", "lz4", "zstd", "expat", "uuid", "sqlite3", "ssl", "crypto", "ffi"}
+    | {"gomp", "omp", "gcc_s", "quadmath", "atomic", "numa", "openblas", "blas", "lapack", "uv"}
+    | {"jpeg", "png", "png16", "tiff", "sndfile", "portaudio", "msvcp140", "vcruntime140"}
+    | {"webp", "sdl2", "zmq", "curl", "xml2", "freetype", "opus", "ogg", "vorbis", "hdf5"}
+)
+
 _vendors: list[Vendor] = []
 _vendor_by_entry_name: dict[str, Vendor] = {}
 _by_name: dict[str, Entry] = {}
@@ -86,6 +94,18 @@ def vendors_searched_for(entry: Entry | None) -> list[Vendor]:
     return [vendor_of(entry), *searched]
 
 
+def is_private(path: str) -> bool:
+    """Say whether a wheel has renamed a library for its own use."""
+    name = loader.parse_name(os.path.basename(path))
+    return name is not None and name.is_private
+
+
+def is_driver(file_name: str) -> bool:
+    """Say whether a file of this name is part of a driver."""
+    entry = by_file_name(file_name)
+    return entry is not None and entry.is_driver
+
+
 def binding_conflicts(
     bindings: Sequence[Binding], importer_of: ImporterOf = lambda path: None
 ) -> Iterator[Conflict]:
@@ -106,28 +126,7 @@ def driver_too_old_for(cuda: int, ask: AskDriver) -> str | None:
     return next(filter(None, versions), None)
 
 
-def is_private(path: str) -> bool:
-    """Say whether a wheel has renamed a library for its own use."""
-    name = loader.parse_name(os.path.basename(path))
-    return name is not None and name.is_private
-
-
-def is_driver(file_name: str) -> bool:
-    """Say whether a file of this name is part of a driver."""
-    entry = by_file_name(file_name)
-    return entry is not None and entry.is_driver
-
-
 # Which release a file belongs to, as far as that shows without running it. None is "unknown".
-
-
-# Other projects' libraries whose file names have a number of 0 or 1, or none.
-_OFTEN_BUNDLED = frozenset(
-    {"z", "zlib", "zlib1", "bz2", "lz4", "zstd", "expat", "uuid", "sqlite3", "ssl", "crypto", "ffi"}
-    | {"gomp", "omp", "gcc_s", "quadmath", "atomic", "numa", "openblas", "blas", "lapack", "uv"}
-    | {"jpeg", "png", "png16", "tiff", "sndfile", "portaudio", "msvcp140", "vcruntime140"}
-    | {"webp", "sdl2", "zmq", "curl", "xml2", "freetype", "opus", "ogg", "vorbis", "hdf5"}
-)
 
 
 @functools.cache
@@ -138,7 +137,7 @@ def owner_of(binary: Binary) -> Owner | None:
 
 def owner_of_path(path: str) -> Owner | None:
     """Return the package that installed a file, which may be damaged."""
-    owner, entry = owners.owner_of(path), by_file_name(os.path.basename(path))
+    owner, entry = owners.nearest_owner(path), by_file_name(os.path.basename(path))
     if owner is None and entry and vendor_of(entry).layout.wheels_use_prefix:
         return owners.owner_of_data_file(path, entry.package)
     return owner
@@ -162,9 +161,11 @@ def _is_bundled(binary: Binary, package: Package) -> bool:
     file_name = os.path.basename(binary.path)
     if is_private(file_name) or os.path.dirname(binary.path).endswith(".libs"):
         return True
-    name, spelled = loader.parse_name(file_name), package.key.replace("-", "_")
-    stems = [stem.lower() for stem in name.stems] if name else []
-    if name is None or any(stem in (spelled, *spelled.split("_")) for stem in stems):
+    name = loader.parse_name(file_name)
+    if name is None:
+        return False
+    stems = {stem.lower() for stem in name.stems}
+    if stems & {package.key.replace("-", "_"), *package.key.split("-")}:
         return False
     # The name is not the wheel's. But libnvinfer.so.10 fits TensorRT 10, and libarrow.so.2100 fits
     # PyArrow 21.

@@ -10,6 +10,8 @@ from ..base import files
 from ..base.modules import module_path
 from .packages import Owner, Package, RecordedFile, is_native, prefixes_of
 
+_Rows = dict[str, dict[str, Any]]  # what a record says about each file, by its relative path
+
 
 def installed() -> list[Package]:
     """List the packages of each conda environment that this Python uses."""
@@ -42,9 +44,6 @@ def _records_in(prefix: str) -> list[str]:
     return list(files.expand(prefix, "conda-meta/*.json"))
 
 
-_Rows = dict[str, dict[str, Any]]  # what a record says about each file, by its relative path
-
-
 def _parse(record: str) -> tuple[Package, _Rows] | None:
     """Parse a record. None if it is damaged, or if pip has removed or replaced its package."""
     import json  # only a conda environment needs it
@@ -61,7 +60,7 @@ def _parse(record: str) -> tuple[Package, _Rows] | None:
     rows = {relative: by_path.get(relative, {}) for relative in relatives}
 
     info = _info_folder(prefix, relatives)
-    if info and (not os.path.exists(info) or _is_pips_now(prefix, info, rows)):
+    if info and (not os.path.exists(info) or _is_replaced_by_pip(prefix, info, rows)):
         return None
     natives = [
         _recorded_file(prefix, relative, row)
@@ -79,7 +78,7 @@ def _recorded_file(prefix: str, relative: str, row: dict[str, Any]) -> RecordedF
     return RecordedFile(_join(prefix, relative), relative, row.get("size_in_bytes"), sha256, site)
 
 
-def _is_pips_now(prefix: str, info: str, rows: _Rows) -> bool:
+def _is_replaced_by_pip(prefix: str, info: str, rows: _Rows) -> bool:
     """Say whether pip has installed the same version over conda's. Some of conda's name pip too."""
     installer = os.path.join(info, "INSTALLER")
     if files.contents(installer).strip() not in (b"pip", b"uv"):

@@ -20,7 +20,7 @@ def packages() -> list[Package]:
     return sorted([*wheels_by_info.values(), *from_conda], key=lambda package: package.key)
 
 
-def owner_of(path: str) -> Owner | None:
+def nearest_owner(path: str) -> Owner | None:
     """Return the package whose record is nearest above a file, in any environment."""
     # Both spellings: a link may lead into a package, or from a package into an installer's cache.
     for file in dict.fromkeys([paths.real(path), path]):
@@ -45,7 +45,8 @@ def owner_of_data_file(path: str, package: str) -> Owner | None:
 def installer_of(path: str) -> Owner | None:
     """Return the package to install again or to upgrade, if a native file is at fault.
 
-    This is slower than `owner_of`, and differs in two ways. conda's record comes first, since pip
+    This is slower than `nearest_owner`, and differs in two ways.
+    conda's record comes first, since pip
     must not write over conda's Python packages. And a package with no record of the file counts,
     such as an editable one.
     """
@@ -57,4 +58,4 @@ def installer_of(path: str) -> Owner | None:
         for file in package.files
         if file.path == path
     )
-    return next(filter(None, from_conda), None) or owner_of(path) or next(from_disk, None)
+    return next(filter(None, from_conda), None) or nearest_owner(path) or next(from_disk, None)

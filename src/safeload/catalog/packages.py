@@ -158,10 +158,6 @@ class Owner(Record):
     is_intact: bool = True  # False if the file's size shows that something has overwritten it
 
 
-def _starts_a_word_in(name: str, modules: Iterable[str]) -> bool:
-    return any(f"_{name}" in f"_{module}".replace(".", "_") for module in modules)
-
-
 def normalise(name: str) -> str:
     """Return the spelling that every spelling of a package's name shares (PEP 503)."""
     return re.sub(r"[-_.]+", "-", name.strip()).lower()
@@ -176,6 +172,10 @@ def is_native(file_name: str) -> bool:
 def has_init(folder: str) -> bool:
     """Say whether a folder is a regular package, and not a namespace."""
     return any(os.path.isfile(os.path.join(folder, name)) for name in _INIT_FILES)
+
+
+def _starts_a_word_in(name: str, modules: Iterable[str]) -> bool:
+    return any(f"_{name}" in f"_{module}".replace(".", "_") for module in modules)
 
 
 def _module_holding(file: RecordedFile) -> str | None:

@@ -64,7 +64,7 @@ def needs_of(package: Package, installed: Installed) -> list[Need]:
     return needs
 
 
-def needs_behind(path: str) -> list[Need]:
+def needs_of_file(path: str) -> list[Need]:
     """List the requirements of the package that installed a native file."""
     owner = owners.installer_of(path)
     if owner is None:
@@ -73,12 +73,12 @@ def needs_behind(path: str) -> list[Need]:
     return needs_of(owner.package, {package.key: package for package in installed})
 
 
-def violation_behind(path: str, provider_path: str | None = None) -> Need | None:
+def violation_for_file(path: str, provider_path: str | None = None) -> Need | None:
     """Find a violated requirement on a package that has one of a file's dependencies."""
     binary = headers.try_read(path)
     names = [os.path.basename(provider_path)] if provider_path else binary.needed if binary else ()
     keys = set(map(loader.name_key, names))
-    for need in needs_behind(path):
+    for need in needs_of_file(path):
         if need.provider and need.is_violated and any(f.name in keys for f in need.provider.files):
             return need
     return None

@@ -16,6 +16,11 @@ from ..system import headers, loader
 from . import Entry, Layout, wheels
 from .vendor import existing_folders
 
+Place = tuple[str, str]  # a folder, and its `found_via`
+RootFinder = Callable[[Layout, Entry | None], Iterable[Place]]
+
+_PREFIX_FOLDERS = ("Library/bin", "DLLs") if sys.platform == "win32" else ("lib", "lib64")
+
 
 class Target(Record):
     """A short name, a file name or a path, with its catalog entry if it has one."""
@@ -81,55 +86,18 @@ def _has_more_version_numbers(file_name: str, soname: str) -> bool:
     return not file_name.removeprefix(soname).strip(".0123456789")
 
 
-# A target's files within one folder.
-
-
-def files_in(folder: str, target: Target) -> list[str]:
-    """List the target's files in a folder, newest first, and each file under one name."""
-    names = sorted(filter(target.matches, files.listing(folder)))
-    names.sort(key=catalog.release_order, reverse=True)
-    if target.entry and target.entry.is_driver:
-        # The link that has the soname says which file fits the kernel. Any other is a leftover.
-        names = [name for name in names if name.endswith(".so.1")] or names
-    spellings: dict[object, list[str]] = {}
-    for name in names:
-        path = os.path.join(folder, name)
-        spellings.setdefault(files.identity(path) or path, []).append(path)
-    found = [_usual_spelling(links) for links in spellings.values()]
-    if len(found) > 1:
-        _move_soname_copy_first(folder, found)
-    return found
-
-
-def _usual_spelling(links: list[str]) -> str:
-    """Choose libfoo.so.1 over libfoo.so and libfoo.so.1.2.3, as the loader would."""
-    return min(links, key=lambda path: (path.endswith(".so"), len(path)))
-
-
-def _move_soname_copy_first(folder: str, found: list[str]) -> None:
-    """Prefer the copy that dependents will open. A wheel holds copies where links should be."""
-    newest = headers.try_read(found[0])
-    if newest is None or newest.soname is None:
-        return
-    named = os.path.join(folder, newest.soname)
-    copy = headers.try_read(named) if named in found else None
-    if copy and copy.size == newest.size:
-        found.remove(named)
-        found.insert(0, named)
-
-
-def is_stub(path: str) -> bool:
-    """Say whether a file is only for linking against. A stub has the real name and exports."""
-    return os.path.basename(os.path.dirname(paths.real(path))) == "stubs"
-
-
 # The search order. A place is worked out only when the places before it have failed.
 
 
-Place = tuple[str, str]  # a folder, and its `found_via`
-RootFinder = Callable[[Layout, Entry | None], Iterable[Place]]
-
-_PREFIX_FOLDERS = ("Library/bin", "DLLs") if sys.platform == "win32" else ("lib", "lib64")
+def in_search_order(
+    target: Target, search: Iterable[str], in_any_package: bool = True
+) -> Iterator[Candidate]:
+    """Yield candidates in the order of the places that hold them."""
+    if target.file is None:
+        last = package_folders(target) if in_any_package else ()
+        yield from in_folders(target, itertools.chain(library_folders(target, search), last))
+    elif os.path.lexists(paths.long(target.file.path)):
+        yield target.file
 
 
 def library_folders(target: Target, search: Iterable[str]) -> Iterator[Place]:
@@ -220,18 +188,7 @@ def _via(folders: Iterable[str], found_via: str) -> Iterator[Place]:
     return ((folder, found_via) for folder in folders)
 
 
-# The files that might be a target, best first.
-
-
-def in_search_order(
-    target: Target, search: Iterable[str], in_any_package: bool = True
-) -> Iterator[Candidate]:
-    """Yield candidates in the order of the places that hold them."""
-    if target.file is None:
-        last = package_folders(target) if in_any_package else ()
-        yield from in_folders(target, itertools.chain(library_folders(target, search), last))
-    elif os.path.lexists(paths.long(target.file.path)):
-        yield target.file
+# A target's files within one folder.
 
 
 def in_folders(target: Target, folders: Iterable[Place]) -> Iterator[Candidate]:
@@ -247,6 +204,45 @@ def in_folders(target: Target, folders: Iterable[Place]) -> Iterator[Candidate]:
             if file not in seen and not (target.entry and is_stub(path)):
                 seen.add(file)
                 yield Candidate(path, found_via)
+
+
+def files_in(folder: str, target: Target) -> list[str]:
+    """List the target's files in a folder, newest first, and each file under one name."""
+    names = sorted(filter(target.matches, files.listing(folder)))
+    names.sort(key=catalog.release_order, reverse=True)
+    if target.entry and target.entry.is_driver:
+        # The link that has the soname says which file fits the kernel. Any other is a leftover.
+        names = [name for name in names if name.endswith(".so.1")] or names
+    links_by_file: dict[object, list[str]] = {}
+    for name in names:
+        path = os.path.join(folder, name)
+        links_by_file.setdefault(files.identity(path) or path, []).append(path)
+    found = [_preferred_link(links) for links in links_by_file.values()]
+    if len(found) > 1:
+        _move_soname_copy_first(folder, found)
+    return found
+
+
+def _preferred_link(links: list[str]) -> str:
+    """Choose libfoo.so.1 over libfoo.so and libfoo.so.1.2.3, as the loader would."""
+    return min(links, key=lambda path: (path.endswith(".so"), len(path)))
+
+
+def _move_soname_copy_first(folder: str, found: list[str]) -> None:
+    """Prefer the copy that dependents will open. A wheel holds copies where links should be."""
+    newest = headers.try_read(found[0])
+    if newest is None or newest.soname is None:
+        return
+    named = os.path.join(folder, newest.soname)
+    copy = headers.try_read(named) if named in found else None
+    if copy and copy.size == newest.size:
+        found.remove(named)
+        found.insert(0, named)
+
+
+def is_stub(path: str) -> bool:
+    """Say whether a file is only for linking against. A stub has the real name and exports."""
+    return os.path.basename(os.path.dirname(paths.real(path))) == "stubs"
 
 
 def cuda_of_path(path: str) -> int | None:

@@ -13,6 +13,10 @@ from ..system import loader
 from ..system.binary import Binary, Binding
 from .packages import Package
 
+# Given a driver's path and a `version_call`, returns what a child hears. None is "unknown".
+AskDriver = Callable[[str, tuple[str, str]], str | None]
+ImporterOf = Callable[[str], str | None]  # names the import that loaded a path, if that is known
+
 
 class Entry(Record):
     """The facts about a library that its files do not state.
@@ -56,9 +60,6 @@ class Entry(Record):
         if self.symbol_prefix is None:
             return False
         return symbol.lstrip("_").lower().startswith(self.symbol_prefix.lower())
-
-
-# Where a vendor's files lie.
 
 
 class Layout(Record):
@@ -114,29 +115,6 @@ class Layout(Record):
             if site and ("/" in pattern or any(files.expand(site, "*.dist-info"))):
                 return site
         return None
-
-
-def existing_folders(root: str, patterns: Iterable[str]) -> Iterator[str]:
-    """Yield the folders under `root` that match each pattern in turn."""
-    for pattern in patterns:
-        yield from filter(os.path.isdir, files.expand(root, pattern))
-
-
-def _without_ending(path: str, pattern: str) -> str | None:
-    """Remove the end of a path if that end matches a pattern, and otherwise return None."""
-    for part in reversed(pattern.split("/")):
-        path, name = os.path.split(path)
-        if not files.matches(os.path.normcase(name), os.path.normcase(part)):
-            return None
-    return path
-
-
-# The interface between the engine and a vendor.
-
-
-# Given a driver's path and a `version_call`, returns what a child hears. None is "unknown".
-AskDriver = Callable[[str, tuple[str, str]], str | None]
-ImporterOf = Callable[[str], str | None]  # names the import that loaded a path, if that is known
 
 
 class Vendor:
@@ -204,3 +182,18 @@ class Vendor:
     def driver_too_old_for(self, cuda: int, ask: AskDriver) -> str | None:
         """Describe this machine's driver, if that cannot run a CUDA major."""
         return None
+
+
+def existing_folders(root: str, patterns: Iterable[str]) -> Iterator[str]:
+    """Yield the folders under `root` that match each pattern in turn."""
+    for pattern in patterns:
+        yield from filter(os.path.isdir, files.expand(root, pattern))
+
+
+def _without_ending(path: str, pattern: str) -> str | None:
+    """Remove the end of a path if that end matches a pattern, and otherwise return None."""
+    for part in reversed(pattern.split("/")):
+        path, name = os.path.split(path)
+        if not files.matches(os.path.normcase(name), os.path.normcase(part)):
+            return None
+    return path

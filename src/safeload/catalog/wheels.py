@@ -30,7 +30,7 @@ def installed(sites: Iterable[str] | None = None) -> list[Package]:
             by_key.setdefault(package.key, []).append(package)
         for key, copies in by_key.items():
             # `pip install --target --upgrade` leaves the record of the old version behind.
-            found.setdefault(key, min(copies, key=_mismatches) if copies[1:] else copies[0])
+            found.setdefault(key, min(copies, key=_mismatch_count) if copies[1:] else copies[0])
     return list(found.values())
 
 
@@ -42,9 +42,9 @@ def owner_in(site: str, path: str, hint: str) -> Owner | None:
     infos, hint = _info_folders(site), normalise(hint)
     likely = [info for info in infos if hint in normalise(os.path.basename(info))]
     for group in (likely, [info for info in infos if info not in likely]):
-        claims = [claim for info in group for claim in _claims_on(path, info)]
-        if claims:
-            return _best_claim(path, claims)
+        owners = [owner for info in group for owner in _owners_in_record(path, info)]
+        if owners:
+            return _best_owner(path, owners)
     return None
 
 
@@ -61,11 +61,11 @@ def _info_folders(site: str) -> list[str]:
     return [os.path.join(site, name) for name in sorted(names) if not name.startswith("~")]
 
 
-def _mismatches(package: Package) -> int:
+def _mismatch_count(package: Package) -> int:
     return sum(file.is_as_recorded() is False for file in package.files)
 
 
-def _claims_on(path: str, info: str) -> Iterator[Owner]:
+def _owners_in_record(path: str, info: str) -> Iterator[Owner]:
     """Yield an Owner for each row of one record that names a file."""
     record = files.contents(os.path.join(info, "RECORD"))
     name = os.fsencode(os.path.basename(path)).replace(b'"', b'""')  # as CSV writes it
@@ -75,13 +75,13 @@ def _claims_on(path: str, info: str) -> Iterator[Owner]:
             yield Owner(_package(info), file)
 
 
-def _best_claim(path: str, claims: list[Owner]) -> Owner:
+def _best_owner(path: str, owners: list[Owner]) -> Owner:
     """Choose the wheel whose row matches the file. Wheels can overwrite each other's files."""
     size = os.path.getsize(path) if os.path.exists(path) else None
-    matching = [claim for claim in claims if claim.file.size in (None, size)]
+    matching = [owner for owner in owners if owner.file.size in (None, size)]
     if len(matching) > 1:
-        matching = [claim for claim in matching if claim.file.is_as_recorded()] or matching
-    return matching[0] if matching else claims[0]._replace(is_intact=False)
+        matching = [owner for owner in matching if owner.file.is_as_recorded()] or matching
+    return matching[0] if matching else owners[0]._replace(is_intact=False)
 
 
 def _package(info: str) -> Package:
@@ -115,7 +115,7 @@ def _parse_rows(lines: Iterable[bytes], site: str) -> Iterator[RecordedFile]:
         with suppress(csv.Error, ValueError):
             [(spelled, digest, size)] = csv.reader([line.decode("utf-8", "surrogateescape")])
             relative = spelled.replace("\\", "/")
-            path = _place_of(site, relative)
+            path = _installed_path(site, relative)
             if path and "\0" not in path:
                 known_size = int(size) if size.strip().isdecimal() else None
                 sha256 = digest.removeprefix("sha256=") if digest.startswith("sha256=") else None
@@ -123,7 +123,7 @@ def _parse_rows(lines: Iterable[bytes], site: str) -> Iterator[RecordedFile]:
                 yield RecordedFile(path, relative, known_size, sha256, in_site)
 
 
-def _place_of(site: str, relative: str) -> str | None:
+def _installed_path(site: str, relative: str) -> str | None:
     """Return the path of a recorded file. None means that the installer has dropped the file."""
     path = os.path.normpath(os.path.join(site, relative))
     if not relative.startswith("../") or os.path.lexists(path) or prefixes_of(site):

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from ... import catalog
-from ...advice import absences
+from ...advice import missing
 from ...advice.report import explain
 from ...base import causes, paths
 from ...base.results import Conflict
@@ -145,9 +145,9 @@ class RootCauses:
             return self._package_faults[owner.package]
         violation = None
         if isinstance(cause, causes.MissingDependency):
-            violation = absences.violation_behind(cause)
+            violation = missing.violated_requirement(cause)
         elif isinstance(cause, causes.UndefinedSymbol):
-            violation = requirements.violation_behind(blamed, cause.provider)
+            violation = requirements.violation_for_file(blamed, cause.provider)
         if violation:
             return records.violation_root(violation)
         if isinstance(cause, causes.MissingDependency):

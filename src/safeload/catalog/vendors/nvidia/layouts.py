@@ -7,6 +7,8 @@ import sys
 
 from ... import Layout
 
+_WINDOWS = sys.platform == "win32"
+
 # Numbered folders sort first, so nvidia/cu13 comes before CUDA 12's nvidia/cublas.
 _WHEEL_ROOTS = (
     "nvidia/*",
@@ -83,9 +85,6 @@ LAYOUT = Layout(
 
 
 # What NVIDIA ships besides shared libraries. Each name maps to the file that marks it.
-
-
-_WINDOWS = sys.platform == "win32"
 
 
 def _named_alike(*names: str) -> dict[str, str]:

@@ -15,49 +15,6 @@ from .layouts import LAYOUT
 from .libraries import NvidiaEntry
 
 
-def manifest_version(binary: Binary, entry: catalog.Entry) -> str | None:
-    """Return the version that a toolkit's version.json gives for the library's component."""
-    if not isinstance(entry, NvidiaEntry) or not (entry.in_toolkit or entry.is_part):
-        return None
-    root = LAYOUT.root_of(paths.real(binary.path))
-    manifest = files.contents(os.path.join(root, "version.json")) if root else b""
-    if not manifest:
-        return None
-
-    import json
-
-    try:
-        components = json.loads(manifest)
-        component = components.get(f"cuda_{entry.package}") or components[f"lib{entry.package}"]
-        return str(component["version"])
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return None
-
-
-def nvjitlink_version(binary: Binary) -> str | None:
-    """Read nvJitLink's version from its exports. Each release adds one named for itself."""
-    releases = [numbers_in(name) for name in binary.exports() if "_nvJitLinkCreate_" in name]
-    return ".".join(map(str, max(releases))) if releases else None
-
-
-def cupti_order(numbers: tuple[int, ...]) -> tuple[int, ...]:
-    """Return a key that starts with the CUDA major, and sorts CUPTI's files oldest first.
-
-    CUPTI's files were numbered by year until CUDA 13.4, and by CUDA's major since.
-    """
-    if not numbers:
-        return ()
-    if numbers[0] < 2000:
-        return numbers[0], 1, *numbers[1:]
-    if numbers >= (2025, 3):
-        major = 13
-    elif numbers >= (2022, 4):
-        major = 12
-    else:
-        major = 11
-    return major, 0, *numbers
-
-
 def cuda_of(binary: Binary) -> int | None:
     """Return the CUDA major that any file was built for. The surest evidence is tried first."""
     entry = libraries.entry_of(binary)
@@ -131,3 +88,46 @@ def _majors_in_names(file_names: Iterable[str]) -> set[int]:
 
 def _only(majors: set[int]) -> int | None:
     return min(majors) if len(majors) == 1 else None
+
+
+def manifest_version(binary: Binary, entry: catalog.Entry) -> str | None:
+    """Return the version that a toolkit's version.json gives for the library's component."""
+    if not isinstance(entry, NvidiaEntry) or not (entry.in_toolkit or entry.is_part):
+        return None
+    root = LAYOUT.root_of(paths.real(binary.path))
+    manifest = files.contents(os.path.join(root, "version.json")) if root else b""
+    if not manifest:
+        return None
+
+    import json
+
+    try:
+        components = json.loads(manifest)
+        component = components.get(f"cuda_{entry.package}") or components[f"lib{entry.package}"]
+        return str(component["version"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def nvjitlink_version(binary: Binary) -> str | None:
+    """Read nvJitLink's version from its exports. Each release adds one named for itself."""
+    releases = [numbers_in(name) for name in binary.exports() if "_nvJitLinkCreate_" in name]
+    return ".".join(map(str, max(releases))) if releases else None
+
+
+def cupti_order(numbers: tuple[int, ...]) -> tuple[int, ...]:
+    """Return a key that starts with the CUDA major, and sorts CUPTI's files oldest first.
+
+    CUPTI's files were numbered by year until CUDA 13.4, and by CUDA's major since.
+    """
+    if not numbers:
+        return ()
+    if numbers[0] < 2000:
+        return numbers[0], 1, *numbers[1:]
+    if numbers >= (2025, 3):
+        major = 13
+    elif numbers >= (2022, 4):
+        major = 12
+    else:
+        major = 11
+    return major, 0, *numbers

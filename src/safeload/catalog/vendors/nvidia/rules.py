@@ -6,13 +6,12 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 
-from .... import catalog
 from ....base import files
 from ....base.results import Conflict
 from ....base.text import numbers_in
 from ....system import headers, loader
 from ....system.binary import Binary, Binding
-from ... import ImporterOf, describe, origin, owner_of, version_of
+from ... import ImporterOf, describe, origin, owner_of, version_of, warning
 from . import libraries, release
 from .libraries import entry_of
 from .release import cuda_of
@@ -137,29 +136,22 @@ def _package_name(binary: Binary) -> str:
 
 
 def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
-    """Yield a warning for libraries that may not work together, whatever is bound to what."""
-    yield from _majors_side_by_side(binaries)
-    yield from _linker_older_than_compiler(binaries)
-
-
-def _majors_side_by_side(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    """Warn of two CUDA majors in one process, and of an nvJitLink that is older than nvrtc."""
     first = release.first_of_each_major(binaries)
     majors = sorted(first)
     if len(majors) > 1:
-        yield catalog.warning(
+        yield warning(
             "mixed-major",
             [first[major] for major in majors],
             f"CUDA {' and '.join(map(str, majors))} are loaded side by side",
             "nothing, if no handle passes between them; else install one major's packages only",
         )
 
-
-def _linker_older_than_compiler(binaries: Sequence[Binary]) -> Iterator[Conflict]:
     linkers, compilers = libraries.named(binaries, "nvJitLink"), libraries.named(binaries, "nvrtc")
     for linker, compiler in itertools.product(linkers, compilers):
         found, wanted = _major_and_minor(linker), _major_and_minor(compiler)
         if found and found[:1] == wanted[:1] and found < wanted:
-            yield catalog.warning(
+            yield warning(
                 "too-old",
                 [linker, compiler],
                 "nvJitLink is older than nvrtc, so it will refuse nvrtc's LTO output",
@@ -168,4 +160,4 @@ def _linker_older_than_compiler(binaries: Sequence[Binary]) -> Iterator[Conflict
 
 
 def _major_and_minor(binary: Binary) -> tuple[int, ...]:
-    return numbers_in(catalog.version_of(binary) or "")[:2]
+    return numbers_in(version_of(binary) or "")[:2]

@@ -23,13 +23,11 @@ def install_advice(entry: catalog.Entry, name: str, cuda: int | None) -> str:
     if entry.is_driver:
         return "install the NVIDIA driver; in a container, also give it access to the GPU"
     numbers = catalog.release_order(name)
-    cuda = (
-        release.cuda_in_name(name) or dict(entry.majors).get(numbers[0] if numbers else 0) or cuda
-    )
+    cuda_of_number = dict(entry.majors).get(numbers[0]) if numbers else None
+    cuda = release.cuda_in_name(name) or cuda_of_number or cuda
     if _is_component(entry):
-        return (
-            f"{_component(entry, cuda, is_numbered=bool(numbers))}, or set CUDA_PATH to a toolkit"
-        )
+        advice = _component_advice(entry, cuda, is_numbered=bool(numbers))
+        return f"{advice}, or set CUDA_PATH to a toolkit"
 
     is_pinned = numbers and entry.package.endswith(_NUMBERED_BY_RELEASE)
     pin = f"=={numbers[0]}.*" if is_pinned else ""
@@ -41,9 +39,9 @@ def install_advice(entry: catalog.Entry, name: str, cuda: int | None) -> str:
     return f"{advice}, or name its folder in SAFELOAD_PATH"
 
 
-def _component(entry: NvidiaEntry, cuda: int | None, is_numbered: bool) -> str:
+def _component_advice(entry: NvidiaEntry, cuda: int | None, is_numbered: bool) -> str:
     if cuda is None and is_numbered:  # the newest wheel may have another number
-        return f"install the {_wheel(entry)} wheel for your CUDA"
+        return f"install the {_wheel_name(entry)} wheel for your CUDA"
     if cuda is None:
         return shell_command("pip", "install", f"cuda-toolkit[{entry.package}]")
     if cuda < _FIRST_WITH_WHEELS:
@@ -52,17 +50,17 @@ def _component(entry: NvidiaEntry, cuda: int | None, is_numbered: bool) -> str:
         return shell_command("pip", "install", f"cuda-toolkit[{entry.package}]=={cuda}.*")
     if entry.name == "cudla":
         return f"install cuDLA with CUDA {cuda}, which has no wheel for it"
-    wheel = "nvidia-cuda-nvcc" if entry.name == "nvvm" else _wheel(entry)
+    wheel = "nvidia-cuda-nvcc" if entry.name == "nvvm" else _wheel_name(entry)
     return shell_command("pip", "install", f"{wheel}-cu{cuda}")
 
 
 def is_wheel_of(package: str, entry: catalog.Entry) -> bool:
     """Say whether a distribution is a library's wheel, for any CUDA major."""
     name = re.sub(r"-cu\d+$", "", normalise(package))
-    return isinstance(entry, NvidiaEntry) and name == _wheel(entry)
+    return isinstance(entry, NvidiaEntry) and name == _wheel_name(entry)
 
 
-def _wheel(entry: NvidiaEntry) -> str:
+def _wheel_name(entry: NvidiaEntry) -> str:
     if _is_component(entry):
         return f"nvidia-{_WHEELS.get(entry.package, entry.package)}"
     return entry.package
