@@ -12,7 +12,7 @@ from typing import Any
 from ...base import __version__
 from ...base.errors import SafeloadError
 from ...catalog.vendors.nvidia.layouts import FILES
-from . import check, doctor, others
+from . import subcommands
 from .terminal import Terminal
 
 _INTERRUPTED = 130
@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--strict", action="store_true", default=None, help="open only what passed")
     sub.add_argument("--timeout", type=float, metavar="SECONDS", help="for each load")
     sub.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARG...]")
-    sub.set_defaults(run=others.run, json=False)
+    sub.set_defaults(run=subcommands.run, json=False)
 
     def command(name: str, function: object, summary: str) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=summary, description=summary)
@@ -66,21 +66,23 @@ def _parser() -> argparse.ArgumentParser:
     def repeatable(sub: argparse.ArgumentParser, flag: str, **details: Any) -> None:
         sub.add_argument(flag, action="append", default=[], **details)
 
-    sub = command("check", check.run, "check every installed package that has native files")
+    sub = command("check", subcommands.check, "check every installed package that has native files")
     sub.add_argument("packages", nargs="*", metavar="PACKAGE", help="check only these")
     sub.add_argument("--strict", action="store_true", default=None, help="fail on a warning")
     sub.add_argument("--against", metavar="FILE", help="fail only on what this report lacks")
 
-    sub = command("doctor", doctor.run, "probe every NVIDIA library here, and report problems")
+    sub = command(
+        "doctor", subcommands.doctor, "probe every NVIDIA library here, and report problems"
+    )
     repeatable(sub, "--import", dest="modules", metavar="MODULE", help="import it in a child")
 
-    probe = command("probe", others.probe, "say whether libraries would load, and why not")
+    probe = command("probe", subcommands.probe, "say whether libraries would load, and why not")
     probe.add_argument("targets", nargs="+", metavar="TARGET", help="a name, a file or a folder")
     probe.add_argument("--timeout", type=float, metavar="SECONDS", help="for each candidate")
     probe.add_argument("--strict", action="store_true", default=None, help="fail on a hazard")
     probe.add_argument("--recursive", action="store_true", help="look into subfolders too")
 
-    find = command("find", others.find, "print the path that would be tried first")
+    find = command("find", subcommands.find, "print the path that would be tried first")
     find.add_argument("target", metavar="TARGET", help="a name or a soname")
     find.add_argument("--kind", choices=["library", *FILES], default="library")
     find.add_argument("--all", action="store_true", help="print every candidate, best first")
@@ -90,8 +92,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--cuda", type=int, metavar="MAJOR", help="take only this CUDA major")
 
     for sub in (
-        command("loaded", others.loaded, "list the libraries in a running process"),
-        command("conflicts", others.conflicts, "report the conflicts in a running process"),
+        command("loaded", subcommands.loaded, "list the libraries in a running process"),
+        command("conflicts", subcommands.conflicts, "report the conflicts in a running process"),
     ):
         sub.add_argument("--pid", type=int, metavar="N", help="the process (default: this one)")
     return parser

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
+from ...base.results import Conflict
 from ...base.text import printable, printable_lines
 
 _COLOURS = {"ok": 32, "warning": 33, "note": 36, "heading": 1, "bad": 31}
@@ -87,6 +88,12 @@ class Terminal:
             for cell, width in zip(row, widths, strict=True):
                 pieces += [cell, " " * (width - _width(cell) + 2)]
             self.line(*pieces)
+
+    def conflicts(self, found: Iterable[Conflict]) -> None:
+        """Print each conflict with its fix."""
+        for conflict in found:
+            self.line(styled_status(conflict.severity), f" {conflict.kind}: {conflict.message}")
+            self.line(f"  Fix: {conflict.remedy}.")
 
     def progress(self, text: str) -> None:
         """Say on stderr what a long run is doing. Empty text clears the line."""

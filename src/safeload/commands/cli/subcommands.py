@@ -1,0 +1,340 @@
+"""`probe`, `find`, `loaded` and `conflicts`. Each returns whether all was fine."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ... import api
+from ...advice.errors import not_found, trail
+from ...advice.report import explain
+from ...base import files, paths
+from ...base.causes import ChildDeath
+from ...base.errors import NotFoundError
+from ...base.results import Candidate, Conflict, Report
+from ...base.text import plural, printable, shell_command
+from ...catalog.packages import is_native, normalise
+from ...engine import request
+from ...engine.request import Request
+from ...engine.verdict import Verdict
+from ...guarding.launch import guarded_environment
+from ...system import process
+from ..check import check as check_packages
+from ..check.baseline import Baseline
+from ..check.findings import SEVERITIES, are_tolerable
+from ..doctor import (
+    Copy,
+    DoctorReport,
+    ImportReport,
+    LibraryReport,
+    examine_imports,
+    examine_machine,
+)
+from ..locate import locate_all
+from ..probes import ProbeReport, probe_all
+from .terminal import Terminal, styled, styled_status
+
+_CANNOT_RUN, _NOT_FOUND = 126, 127  # the statuses that a shell gives
+_MAX_NOTES = 3
+_MAX_DIFFERENCES = 40
+_OUTPUT_LINES = 12
+
+
+def run(options: Namespace, terminal: Terminal) -> NoReturn:
+    """Hand this process over to the command."""
+    request.require_supported()
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command or not command[0]:
+        raise ValueError("run needs a command, as in: safeload run python app.py")
+    environment = guarded_environment(options.strict, options.timeout)
+    try:
+        process.hand_over(command, environment)
+    except OSError as error:
+        is_absent = isinstance(error, FileNotFoundError)
+        reason = error.strerror
+        if is_absent:
+            is_there = shutil.which(command[0])
+            reason = "its interpreter is missing" if is_there else "there is no such command"
+        print(printable(f"safeload: cannot run {command[0]}: {reason}"), file=sys.stderr)
+        if command[0].endswith(".py") and os.path.isfile(command[0]):
+            advice = shell_command("safeload", "run", "python", command[0])
+            if command[1:]:  # which may hold a secret
+                advice += ", followed by the same arguments"
+            print(printable(f"  Fix: {advice}"), file=sys.stderr)
+        sys.exit(_NOT_FOUND if is_absent else _CANNOT_RUN)
+
+
+def check(options: Namespace, terminal: Terminal) -> bool:
+    """Check the packages, and return whether no problem counts against them."""
+    request.require_supported()
+    is_strict, timeout = request.parse_strict(options.strict), request.parse_timeout(None)
+    baseline = Baseline(paths.tidy(options.against)) if options.against is not None else None
+    report = check_packages(options.packages, is_strict, timeout, terminal.progress)
+
+    new = [each for each in report.problems if not (baseline and baseline.has(each))]
+    differences = list(baseline.differences(report)) if baseline else []
+    report = report._replace(ok=are_tolerable(new, is_strict))
+    if terminal.is_json:
+        against = {"differences": differences, "new_problems": [each.to_dict() for each in new]}
+        terminal.json(report.to_dict() | ({"against": against} if baseline else {}))
+        return report.ok
+
+    if baseline:
+        terminal.line(styled("Differences: ", "heading"), "" if differences else "none")
+        for line in differences[:_MAX_DIFFERENCES]:
+            terminal.line(f"  {line}")
+        if hidden := differences[_MAX_DIFFERENCES:]:
+            terminal.line(f"  ... and {len(hidden)} more, which --json lists")
+    _show_check_problems(new, terminal)
+    terminal.line(_check_summary(report, new))
+    return report.ok
+
+
+def _show_check_problems(problems: Sequence[Conflict], terminal: Terminal) -> None:
+    notes = [each for each in problems if each.severity == "note"]
+    terminal.conflicts([each for each in problems if each not in notes[_MAX_NOTES:]])
+    if notes[_MAX_NOTES:]:
+        terminal.line(f"... and {plural(len(notes) - _MAX_NOTES, 'more note')}, which --json lists")
+
+
+def _check_summary(report: Report, new: Sequence[Conflict]) -> str:
+    counts = [plural(sum(each.severity == word for each in new), word) for word in SEVERITIES]
+    if len(new) < len(report.problems):
+        counts.append(f"{len(report.problems) - len(new)} more in the baseline")
+    troubled = [each for each in report.problems if each.severity != "note"]
+    names = {normalise(name) for each in troubled for name in each.packages}
+    fine = [each for each in report.packages if normalise(each["name"]) not in names]
+    file_count = sum(len(package["files"]) for package in fine)
+    return (
+        f"{', '.join(counts)}. No error or warning in {len(fine)} of "
+        f"{plural(len(report.packages), 'package')}, with {plural(file_count, 'native file')}."
+    )
+
+
+def doctor(options: Namespace, terminal: Terminal) -> bool:
+    """Examine the machine or a run of imports, and return whether all is fine."""
+    request.require_supported()
+    if options.modules:
+        report = examine_imports(options.modules, request.parse_timeout(None), terminal.progress)
+    else:
+        report = examine_machine(terminal.progress)
+    if terminal.is_json:
+        terminal.json(report.to_dict())
+        return report.ok
+
+    for each in report.imports:
+        terminal.line(f"import {each.module}: ", styled_status("failed" if each.error else "ok"))
+    _show_libraries(report, terminal)
+    _show_shadowed(report.libraries, terminal)
+    newest_cuda = f"up to CUDA {report.driver_cuda}" if report.driver_cuda else None
+    driver = ", ".join(filter(None, (report.driver_version, newest_cuda, report.driver_path)))
+    terminal.line(styled("Driver: ", "heading"), driver or "none, so nothing can run on a GPU here")
+    _show_doctor_problems(report, terminal)
+    return report.ok
+
+
+def _show_libraries(report: DoctorReport, terminal: Terminal) -> None:
+    if not report.libraries:
+        terminal.line(f"No NVIDIA library was {'loaded' if report.imports else 'found'}.")
+        return
+    heading = ("LIBRARY", "VERDICT", "VERSION", "CUDA", "FROM", "PATH")
+    terminal.table(heading, map(_library_row, report.libraries))
+    for library in report.libraries:
+        if library.chosen is None and library.expected_failure:
+            terminal.line(_why_unavailable(library.name, library.expected_failure))
+
+
+def _library_row(library: LibraryReport) -> list[str]:
+    copy, status = library.chosen, styled_status("ok")
+    if copy is None:
+        best = library.probe.main_verdict
+        copy = Copy(best.candidate.path, best.candidate.found_via) if best else Copy()
+        if library.expected_failure:
+            status = styled("unavailable", "warning")
+        else:
+            status = styled_status(library.probe.status)
+    facts = (copy.version, copy.cuda, copy.found_via, copy.path)
+    return [library.name, status, *[str(fact or "-") for fact in facts]]
+
+
+def _why_unavailable(name: str, expected_failure: Verdict) -> str:
+    explanation = explain(expected_failure)
+    text = f"{name} is unavailable: {explanation.problem}."
+    return f"{text} To use it: {explanation.remedy}." if explanation.remedy else text
+
+
+def _show_shadowed(libraries: Sequence[LibraryReport], terminal: Terminal) -> None:
+    labels_by_folder = defaultdict(list)
+    for library in libraries:
+        for copy in library.shadowed:
+            folder = f"{os.path.dirname(copy.path or '')} ({copy.found_via})"
+            labels_by_folder[folder].append(f"{library.name} {copy.version or ''}".strip())
+    if labels_by_folder:
+        terminal.line(styled("Shadowed copies:", "heading"))
+    for folder, labels in labels_by_folder.items():
+        terminal.line(f"  {folder}: {', '.join(labels)}")
+
+
+def _show_doctor_problems(report: DoctorReport, terminal: Terminal) -> None:
+    entries: list[tuple[str, str, Sequence[Verdict]]] = []  # severity, summary, verdicts
+    entries += [
+        ("error", _import_failure(each), each.verdicts) for each in report.imports if each.error
+    ]
+    for library in report.libraries:
+        verdicts = library.probe.verdicts
+        if library.has_failed:
+            summary = library.probe.error or "no usable copy"
+            entries.append(("error", f"{library.name}: {summary}", verdicts))
+        elif library.chosen and len(verdicts) > 1:
+            entries.append(("warning", f"{library.name}: a copy was passed over", verdicts))
+        elif library.probe.hazards:
+            entries.append(("warning", f"{library.name}: it has a hazard", verdicts))
+
+    terminal.line(styled("Problems: ", "heading"), "" if entries or report.problems else "none")
+    for severity, summary, shown in entries:
+        headline, _, rest = summary.partition("\n")
+        terminal.line(styled_status(severity), f" {headline}")
+        if rest:
+            terminal.lines(rest)
+        if shown:
+            terminal.lines(trail(shown))
+    terminal.conflicts(report.problems)
+
+
+def _import_failure(report: ImportReport) -> str:
+    """Quote a failed import's exception in full, since that is where a package gives advice."""
+    headline, *rest = (report.error or "").strip().splitlines()
+    if not any(isinstance(verdict.symptom, ChildDeath) for verdict in report.verdicts):
+        rest += report.output.splitlines()[-_OUTPUT_LINES:]  # a death's verdict shows it already
+    quoted = [f"  | {line}" for line in rest if line.strip()]
+    return "\n".join([f"import {report.module}: {headline}", *quoted])
+
+
+def probe(options: Namespace, terminal: Terminal) -> bool:
+    """Probe names, files and the libraries in folders, each in a child of its own."""
+    keywords = {
+        "search": options.search,
+        "cuda": options.cuda,
+        "timeout": options.timeout,
+        "strict": options.strict,
+    }
+    targets = [
+        each
+        for target in options.targets
+        for each in _expand_folder(target, options.recursive, terminal)
+    ]
+    requests = [request.parse(target, **keywords) for target in targets]
+    reports = probe_all(requests, terminal.progress)
+    passed = sum(report.ok for report in reports)
+    if terminal.is_json:
+        pairs = zip(targets, reports, strict=True)
+        terminal.json([{"target": target, **report.to_dict()} for target, report in pairs])
+        return passed == len(targets)
+
+    terminal.table(
+        ("TARGET", "VERDICT", "VERSION", "FROM", "PATH"), map(_probe_row, requests, reports)
+    )
+    for wanted, report in zip(requests, reports, strict=True):
+        if not report.ok or len(report.verdicts) > 1 or report.hazards:
+            terminal.line()
+            terminal.lines(_probe_details(wanted, report))
+    if len(targets) > 1:
+        terminal.line()
+        terminal.line(f"{passed} of {len(targets)} would load")
+    return passed == len(targets)
+
+
+def _expand_folder(target: str, is_recursive: bool, terminal: Terminal) -> list[str]:
+    """Replace a folder with its libraries, each file once. Any other target stays as it is."""
+    folder = paths.tidy(target)
+    if not os.path.isdir(folder):
+        return [target]
+    # A folder that happens to be called "cudnn" must not hide the library.
+    is_also_a_name = not os.path.dirname(folder) and folder not in (os.curdir, os.pardir)
+    if is_also_a_name and api.find(target):
+        return [target]
+    top = paths.absolute(folder)
+    found = [path for path in files.under(top) if is_native(os.path.basename(path))]
+    chosen = found if is_recursive else [path for path in found if os.path.dirname(path) == top]
+    libraries = {files.identity(path) or path: path for path in chosen}
+    skipped = {files.identity(path) or path for path in found} - libraries.keys()
+    notice = f"subfolders of {folder} hold {len(skipped)} more, which --recursive would probe"
+    if not libraries:
+        raise NotFoundError(
+            f"there is no library in the folder {folder}" + (f"; {notice}" if skipped else "")
+        )
+    if skipped:
+        terminal.notice(f"probing {len(libraries)} of the libraries; {notice}")
+    return list(libraries.values())
+
+
+def _probe_row(wanted: Request, report: ProbeReport) -> list[str]:
+    start = [wanted.target.name, styled_status(report.status)]
+    verdict = report.main_verdict
+    if verdict is None:
+        return [*start, "-", "-", "-"]
+    version = verdict.version if report.ok else None
+    return [*start, version or "-", verdict.candidate.found_via, verdict.candidate.path]
+
+
+def _probe_details(wanted: Request, report: ProbeReport) -> str:
+    if report.error or report.verdicts:
+        return f"{wanted.target.name}:\n{report.error or trail(report.verdicts)}"
+    return str(not_found(wanted))
+
+
+def find(options: Namespace, terminal: Terminal) -> bool:
+    """Print the best path for a target, or with `--all` every path."""
+    found = _candidates(options)
+    if terminal.is_json and options.all:
+        terminal.json([candidate.to_dict() for candidate in found])
+    elif terminal.is_json:
+        terminal.json(found[0].to_dict())
+    else:
+        for candidate in found if options.all else found[:1]:
+            terminal.path(candidate.path)
+    return True
+
+
+def _candidates(options: Namespace) -> list[Candidate]:
+    if options.kind != "library":
+        if options.search:
+            raise ValueError("--search is for libraries; name a toolkit in CUDA_PATH instead")
+        return locate_all(options.kind, options.target, request.parse_cuda(options.cuda))
+    found = api.find(options.target, search=options.search, cuda=options.cuda)
+    if not found:
+        raise not_found(request.parse(options.target, options.search, cuda=options.cuda))
+    return found
+
+
+def loaded(options: Namespace, terminal: Terminal) -> bool:
+    """List a process's libraries."""
+    modules = api.loaded(options.pid)
+    if terminal.is_json:
+        terminal.json([module.to_dict() for module in modules])
+        return True
+    rows = []
+    for module in modules:
+        path = f"{module.path} (deleted)" if module.deleted else module.path
+        rows.append((module.soname or "-", path))
+    terminal.table(("SONAME", "PATH"), rows)
+    return True
+
+
+def conflicts(options: Namespace, terminal: Terminal) -> bool:
+    """Report the conflicts in a process. Only an error counts as not fine."""
+    found = api.conflicts(options.pid)
+    errors = sum(conflict.severity == "error" for conflict in found)
+    if terminal.is_json:
+        terminal.json([conflict.to_dict() for conflict in found])
+    elif found:
+        terminal.conflicts(found)
+        terminal.line(f"{plural(errors, 'error')}, {plural(len(found) - errors, 'warning')}")
+    else:
+        terminal.line("No conflicts.")
+    return not errors
