@@ -45,6 +45,12 @@ def conflicts_of_process(pid: int, modules: Sequence[Module]) -> list[Conflict]:
     return conflicts_among(modules, lambda path: None, partial(_is_trusted, pid))
 
 
+def conflicts_of_child(snapshot: Host) -> list[Conflict]:
+    """List the conflicts in a child, whose snapshot has the import that loaded each library."""
+    importers = {library.file: library.importer for library in snapshot.loaded}
+    return conflicts_among([library.to_module() for library in snapshot.loaded], importers.get)
+
+
 def _is_trusted(pid: int, binary: Binary) -> bool:
     """Say whether a file of another process may run here. Another user's own code must not."""
     if sys.platform == "win32":
@@ -53,12 +59,6 @@ def _is_trusted(pid: int, binary: Binary) -> bool:
         user = os.geteuid()
         return os.stat(f"/proc/{pid}").st_uid == user or os.stat(binary.path).st_uid in (0, user)
     return False
-
-
-def conflicts_in(snapshot: Host) -> list[Conflict]:
-    """List the conflicts in a child, whose snapshot has the import that loaded each library."""
-    importers = {library.file: library.importer for library in snapshot.loaded}
-    return conflicts_among([library.to_module() for library in snapshot.loaded], importers.get)
 
 
 def with_packages(conflict: Conflict) -> Conflict:
@@ -104,11 +104,11 @@ def _replaced(modules: Sequence[Module]) -> Iterator[Conflict]:
     for module in modules:
         if module.deleted:
             new_file = headers.try_read(module.path)
-            fate = f"replaced on disk by {catalog.describe(new_file)}" if new_file else "deleted"
+            change = f"replaced on disk by {catalog.describe(new_file)}" if new_file else "deleted"
             yield Conflict(
                 "replaced",
                 "warning",
                 (module.path,),
-                f"{module.path} was {fate} after it was loaded",
+                f"{module.path} was {change} after it was loaded",
                 "restart the process, so that what it loads later fits what it has",
             )

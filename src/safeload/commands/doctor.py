@@ -19,10 +19,9 @@ from ..engine import request
 from ..engine.request import Request
 from ..engine.verdict import Verdict
 from ..system import headers
-from ..system.binary import Binary
 from . import driver_faults, locate
 from .check import findings, records
-from .conflicts import conflicts_among, conflicts_in, with_packages
+from .conflicts import conflicts_among, conflicts_of_child, with_packages
 from .probes import ProbeReport, probe_all
 from .series import ImportSeries, Leftovers, exit_hazard
 
@@ -63,7 +62,8 @@ class LibraryReport:
         entry = libraries.by_name(self.name)
         is_optional = entry is not None and entry.is_optional
         for verdict in self.probe.verdicts:
-            if _lacks_driver(verdict):
+            cause = verdict.cause
+            if isinstance(cause, MissingDependency) and catalog.is_driver(cause.name):
                 return verdict
             if is_optional and explain(verdict).status == "missing-dependency":
                 return verdict
@@ -83,10 +83,6 @@ class LibraryReport:
             **asdict(self.chosen or Copy()),
             "shadowed": [asdict(copy) for copy in self.shadowed],
         }
-
-
-def _lacks_driver(verdict: Verdict) -> bool:
-    return isinstance(verdict.cause, MissingDependency) and catalog.is_driver(verdict.cause.name)
 
 
 @dataclass(frozen=True)
@@ -119,7 +115,7 @@ class DoctorReport:
     imports: Sequence[ImportReport] = ()
     driver_path: str | None = field(default_factory=driver.library)
     driver_version: str | None = field(default_factory=driver.version)
-    driver_cuda: str | None = field(default_factory=lambda: driver_faults.newest_cuda())
+    driver_cuda: str | None = field(default_factory=driver_faults.newest_cuda)
 
     @property
     def ok(self) -> bool:
@@ -158,14 +154,17 @@ def examine_machine(show_progress: Callable[[str], None]) -> DoctorReport:
             requests.append(wanted)
             found.append(copies)
     reports = list(map(_library_report, requests, found, probe_all(requests, show_progress)))
-    in_use = _files_in_use(reports)
+    paths = [report.chosen.path for report in reports if report.chosen and report.chosen.path]
+    in_use = list(filter(None, map(headers.try_read, paths)))
     # Errors of binding are left to the probes, which have chosen each library's dependencies.
     modules = [Module(each.path, each.soname, False) for each in in_use]
-    among = conflicts_among(modules, importer_of=lambda path: None, may_run=lambda binary: False)
+    conflicts = conflicts_among(
+        modules, importer_of=lambda path: None, may_run=lambda binary: False
+    )
     problems = [
-        *driver_faults.of_machine(in_use),
+        *driver_faults.machine_conflicts(in_use),
         *_wheel_problems(),
-        *[conflict for conflict in among if conflict.severity == "warning"],
+        *[conflict for conflict in conflicts if conflict.severity == "warning"],
         *map(with_packages, locate.header_conflicts(in_use)),
     ]
     return DoctorReport(reports, sorted(problems, key=lambda each: each.severity != "error"))
@@ -174,12 +173,12 @@ def examine_machine(show_progress: Callable[[str], None]) -> DoctorReport:
 def _wheel_problems() -> list[Conflict]:
     """Compare NVIDIA's packages with their records, and with what other packages require."""
     installed = owners.packages()
-    nvidias = {package.name for package in installed if _is_nvidias(package)}
+    nvidia_packages = {package.name for package in installed if _is_nvidia_package(package)}
     found = findings.merge(records.examine(installed))
-    return [problem for problem in found if not nvidias.isdisjoint(problem.packages)]
+    return [problem for problem in found if not nvidia_packages.isdisjoint(problem.packages)]
 
 
-def _is_nvidias(package: Package) -> bool:
+def _is_nvidia_package(package: Package) -> bool:
     entries = filter(None, [libraries.by_file_name(file.name) for file in package.files])
     return any(catalog.vendor_of(entry).ships(package, entry) for entry in entries)
 
@@ -196,11 +195,6 @@ def _library_report(wanted: Request, found: list[Candidate], probe: ProbeReport)
     return LibraryReport(wanted.target.name, chosen, probe, shadowed)
 
 
-def _files_in_use(reports: Sequence[LibraryReport]) -> list[Binary]:
-    paths = [report.chosen.path for report in reports if report.chosen and report.chosen.path]
-    return [binary for binary in map(headers.try_read, paths) if binary]
-
-
 # `safeload doctor --import`: imports modules in a fresh process, and reports on that process.
 
 
@@ -213,7 +207,7 @@ def examine_imports(
     with Leftovers() as leftovers, ImportSeries(timeout, leftovers) as series:
         imports = [_try_import(series, name, show_progress) for name in names]
         snapshot = series.snapshot()
-        problems = conflicts_in(snapshot)
+        problems = conflicts_of_child(snapshot)
         show_progress("exiting")
         if series.exit():
             problems += _exit_problems(series, leftovers)

@@ -27,101 +27,8 @@ MayRun = Callable[[Binary], bool]  # says whether a child of this user's may run
 _START_CALL = "status", "cuInit"  # it makes no context
 _NIXOS_FOLDER = "/run/opengl-driver/lib"  # programs there have it in their RUNPATH
 
-
-def newest_cuda() -> str | None:
-    """Return the newest CUDA that this machine's driver runs, such as "12.6"."""
-    path = driver.library()
-    return driver_child.ask(path, driver.NEWEST_CUDA_CALL) if path else None
-
-
-def of_machine(binaries: Sequence[Binary] = ()) -> Iterator[Conflict]:
-    """Start this machine's driver in a child, and say whether it can run some libraries."""
-    path = driver.library()  # unlike the search, this would take a stub, as the system loader does
-    if path is None:
-        yield from conflicts(binaries, lambda library: True)
-    else:
-        yield from _of_driver_at(path, binaries)
-
-    for_linking = loader.resolve("libcuda.so")  # some programs open the driver by this name
-    if for_linking and is_stub(for_linking) and not (path and is_stub(path)):
-        advice = for_stub(for_linking)._replace(severity="warning")
-        yield _conflict(for_linking, for_linking, advice)
-
-
-def _of_driver_at(path: str, binaries: Sequence[Binary]) -> Iterator[Conflict]:
-    try:
-        own = headers.read(path)
-    except BadBinary as error:
-        yield Conflict("driver", "error", (path,), str(error), REINSTALL)
-        return
-    others = [each for each in binaries if each.identity != own.identity]
-    yield from conflicts([own, *others], lambda library: True, always_start=True)
-
-    folder = os.path.dirname(path)
-    if loader.resolve(driver.SONAME) is None and folder != _NIXOS_FOLDER:
-        problem = "is not where the system loader looks, so opening it by name fails"
-        yield _conflict(path, path, Advice(problem, loader.how_to_add(folder), "warning"))
-
-
-def _conflict(path: str, description: str, advice: Advice) -> Conflict:
-    message = f"{description} {advice.problem}"
-    return Conflict("driver", advice.severity, (path,), message, advice.remedy)
-
-
-def conflicts(
-    binaries: Sequence[Binary], may_run: MayRun, always_start: bool = False
-) -> Iterator[Conflict]:
-    """Yield a conflict for a driver that cannot start, or that is too old.
-
-    Without `always_start`, a driver is started only if its file's name leaves a doubt.
-    """
-    drivers = libraries.named(binaries, "cuda")
-    for library in drivers[:1] if driver.is_wsl_pair(drivers) else drivers:
-        advice = _startup_problem(library, may_run, always_start)
-        if advice:
-            yield _conflict(library.path, describe(library), advice)
-
-    path = drivers[0].path if drivers else None
-    ask = partial(driver_child.ask, is_worth_a_child=lambda: all(map(may_run, drivers[:1])))
-    for major, binary in release.first_of_each_major(binaries).items():
-        too_old = driver.too_old_for(major, ask, path)
-        if too_old:
-            branch = driver.BRANCHES.get(major, f"{max(driver.BRANCHES.values())} or later")
-            yield Conflict(
-                "driver",
-                "error",
-                tuple(each.path for each in (binary, *drivers[:1])),
-                f"{describe(binary)} is for CUDA {major}, which {too_old} cannot run",
-                f"upgrade the driver to branch {branch}, or install packages for an older CUDA",
-            )
-
-
-def _startup_problem(library: Binary, may_run: MayRun, always_start: bool) -> Advice | None:
-    path = library.path
-    if is_stub(path):
-        return for_stub(path)
-    version, kernel = driver.version_of(path), driver.kernel_version()
-    is_in_doubt = version is None or kernel not in (None, version)
-    if (always_start or is_in_doubt) and may_run(library):
-        return for_start(driver_child.call(path, _START_CALL, parse_timeout(None)), path)
-    # A library that is newer than the kernel's module may be forward compatibility.
-    is_older = version and kernel and numbers_in(version) < numbers_in(kernel)
-    return for_mismatch(path) if is_older else None
-
-
-# What each way in which the driver fails to start means, and what to do about it.
-
-
-class Advice(Record):
-    """One fault of a driver."""
-
-    problem: str  # in words that follow the driver's name
-    remedy: str
-    severity: str = "error"
-
-
 _STUB, _NO_DEVICE, _MISMATCH, _NO_FORWARD_COMPATIBILITY = 34, 100, 803, 804
-REINSTALL = "install the driver again, and reboot"
+_REINSTALL = "install the driver again, and reboot"
 _SEE_KERNEL_LOG = "look for NVRM in dmesg; then reload the nvidia_uvm module, or reboot"
 # The other results of cuInit that machines give (cuda.h), each with its meaning and its fix.
 _RESULTS = {
@@ -141,7 +48,96 @@ _NVIDIA_ON_PCI, _DISPLAY_CLASS = b"0x10de", b"0x03"
 _WSL_DEVICE, _WSL_DRIVER = "/dev/dxg", "/usr/lib/wsl/lib/libcuda.so.1"
 
 
-def for_start(verdict: Verdict, path: str) -> Advice | None:
+class _Fault(Record):
+    """One fault of a driver."""
+
+    problem: str  # in words that follow the driver's name
+    remedy: str
+    severity: str = "error"
+
+
+def newest_cuda() -> str | None:
+    """Return the newest CUDA that this machine's driver runs, such as "12.6"."""
+    path = driver.library()
+    return driver_child.ask(path, driver.NEWEST_CUDA_CALL) if path else None
+
+
+def machine_conflicts(binaries: Sequence[Binary] = ()) -> Iterator[Conflict]:
+    """Start this machine's driver in a child, and say whether it can run some libraries."""
+    path = driver.library()  # unlike the search, this would take a stub, as the system loader does
+    if path is None:
+        yield from conflicts(binaries, lambda library: True)
+    else:
+        yield from _installed_driver_conflicts(path, binaries)
+
+    for_linking = loader.resolve("libcuda.so")  # some programs open the driver by this name
+    if for_linking and is_stub(for_linking) and not (path and is_stub(path)):
+        fault = _stub_fault(for_linking)._replace(severity="warning")
+        yield _conflict(for_linking, for_linking, fault)
+
+
+def _installed_driver_conflicts(path: str, binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    try:
+        own = headers.read(path)
+    except BadBinary as error:
+        yield Conflict("driver", "error", (path,), str(error), _REINSTALL)
+        return
+    others = [each for each in binaries if each.identity != own.identity]
+    yield from conflicts([own, *others], lambda library: True, always_start=True)
+
+    folder = os.path.dirname(path)
+    if loader.resolve(driver.SONAME) is None and folder != _NIXOS_FOLDER:
+        problem = "is not where the system loader looks, so opening it by name fails"
+        yield _conflict(path, path, _Fault(problem, loader.how_to_add(folder), "warning"))
+
+
+def conflicts(
+    binaries: Sequence[Binary], may_run: MayRun, always_start: bool = False
+) -> Iterator[Conflict]:
+    """Yield a conflict for a driver that cannot start, or that is too old.
+
+    Without `always_start`, a driver is started only if its file's name leaves a doubt.
+    """
+    drivers = libraries.named(binaries, "cuda")
+    for library in drivers[:1] if driver.is_wsl_pair(drivers) else drivers:
+        fault = _find_fault(library, may_run, always_start)
+        if fault:
+            yield _conflict(library.path, describe(library), fault)
+
+    path = drivers[0].path if drivers else None
+    ask = partial(driver_child.ask, is_worth_a_child=lambda: all(map(may_run, drivers[:1])))
+    for major, binary in release.first_of_each_major(binaries).items():
+        too_old = driver.too_old_for(major, ask, path)
+        if too_old:
+            branch = driver.BRANCHES.get(major, f"{max(driver.BRANCHES.values())} or later")
+            yield Conflict(
+                "driver",
+                "error",
+                tuple(each.path for each in (binary, *drivers[:1])),
+                f"{describe(binary)} is for CUDA {major}, which {too_old} cannot run",
+                f"upgrade the driver to branch {branch}, or install packages for an older CUDA",
+            )
+
+
+def _conflict(path: str, description: str, fault: _Fault) -> Conflict:
+    message = f"{description} {fault.problem}"
+    return Conflict("driver", fault.severity, (path,), message, fault.remedy)
+
+
+def _find_fault(library: Binary, may_run: MayRun, always_start: bool) -> _Fault | None:
+    path = library.path
+    if is_stub(path):
+        return _stub_fault(path)
+    version, kernel = driver.version_of(path), driver.kernel_version()
+    may_mismatch = version is None or kernel not in (None, version)
+    if (always_start or may_mismatch) and may_run(library):
+        return _start_fault(driver_child.call(path, _START_CALL, parse_timeout(None)), path)
+    # A library that is newer than the kernel's module may be forward compatibility.
+    is_older = version and kernel and numbers_in(version) < numbers_in(kernel)
+    return _mismatch_fault(path) if is_older else None
+
+
+def _start_fault(verdict: Verdict, path: str) -> _Fault | None:
     """Explain what came of calling cuInit in a child. None means that nothing is wrong."""
     cause = verdict.cause
     if isinstance(cause, ChildDeath):
@@ -149,63 +145,63 @@ def for_start(verdict: Verdict, path: str) -> Advice | None:
         problem = f"cannot start: the child {cause.ending} {when}"
         if cause.status == "timeout":
             slow = "if nvidia-smi answers, the driver may only be slow, so raise SAFELOAD_TIMEOUT"
-            return Advice(problem, f"{slow}; else {_SEE_KERNEL_LOG}")
-        return Advice(problem, REINSTALL)
+            return _Fault(problem, f"{slow}; else {_SEE_KERNEL_LOG}")
+        return _Fault(problem, _REINSTALL)
     if isinstance(cause, CheckFailed):  # on Windows, ctypes catches a crash in a call
-        return Advice(f"cannot start: {cause.detail} in cuInit", REINSTALL)
+        return _Fault(f"cannot start: {cause.detail} in cuInit", _REINSTALL)
     if cause:
-        return Advice(f"does not load: {explain(verdict).problem}", REINSTALL)
+        return _Fault(f"does not load: {explain(verdict).problem}", _REINSTALL)
     answer = verdict.reply(Release) or Release()
     result = int(answer.version or 0)
-    advice = _for_result(result, path) if result else None
-    if advice is None:
+    fault = _result_fault(result, path) if result else None
+    if fault is None:
         return None
-    return advice._replace(problem=f"{advice.problem} (cuInit gives {result})")
+    return fault._replace(problem=f"{fault.problem} (cuInit gives {result})")
 
 
-def _for_result(result: int, path: str) -> Advice | None:
+def _result_fault(result: int, path: str) -> _Fault | None:
     if result == _STUB:
-        return for_stub(path)
+        return _stub_fault(path)
     if result == _MISMATCH:
-        return for_mismatch(path)
+        return _mismatch_fault(path)
     if result == _NO_FORWARD_COMPATIBILITY:
         problem = "is a compatibility package, and this GPU cannot use one"
-        return Advice(problem, _take_off_path(path))
+        return _Fault(problem, _take_off_path(path))
     if result == _NO_DEVICE:
-        return _for_no_device(path)
+        return _no_device_fault(path)
     unknown = "cannot start", "look that result up in cuda.h, and run nvidia-smi"
-    return Advice(*_RESULTS.get(result, unknown))
+    return _Fault(*_RESULTS.get(result, unknown))
 
 
-def for_stub(path: str) -> Advice:
+def _stub_fault(path: str) -> _Fault:
     """Explain a stub that stands in the driver's place."""
-    return Advice("is a stub for linking against, not the driver", _take_off_path(path))
+    return _Fault("is a stub for linking against, not the driver", _take_off_path(path))
 
 
-def for_mismatch(path: str) -> Advice:
+def _mismatch_fault(path: str) -> _Fault:
     """Explain a driver library of another version than the kernel's module."""
     problem = f"does not fit the kernel's driver ({driver.kernel_version() or 'unknown'})"
     folders = os.path.dirname(paths.real(path)).split(os.sep)
     if any(folder.endswith("compat") for folder in folders):
-        return Advice(problem, _take_off_path(path))
-    return Advice(problem, f"reboot if the driver has been upgraded; else {_take_off_path(path)}")
+        return _Fault(problem, _take_off_path(path))
+    return _Fault(problem, f"reboot if the driver has been upgraded; else {_take_off_path(path)}")
 
 
-def _for_no_device(path: str) -> Advice | None:
+def _no_device_fault(path: str) -> _Fault | None:
     """Explain a driver that sees no GPU. On a machine that has none, that is no fault."""
     has_wsl_gpu = os.path.exists(_WSL_DEVICE) and os.path.exists(_WSL_DRIVER)
     if not has_wsl_gpu and not _has_gpu_on_bus():
         return None
     if has_wsl_gpu and files.identity(path) != files.identity(_WSL_DRIVER):
         remedy = "remove the Linux driver, or put /usr/lib/wsl/lib first on LD_LIBRARY_PATH"
-        return Advice("sees no GPU, and hides WSL's own driver", remedy)
+        return _Fault("sees no GPU, and hides WSL's own driver", remedy)
     # CUDA reads the list up to its first invalid entry, and any working machine has a GPU 0.
     first_visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
     if first_visible != "0":
         problem = "sees no GPU, because CUDA_VISIBLE_DEVICES hides them"
-        return Advice(problem, "unset it, if that is not meant", "warning")
+        return _Fault(problem, "unset it, if that is not meant", "warning")
     remedy = "load the nvidia kernel module; in a container, also give it access to the GPU"
-    return Advice("sees no GPU, although this machine has one", remedy)
+    return _Fault("sees no GPU, although this machine has one", remedy)
 
 
 def _has_gpu_on_bus() -> bool:

@@ -61,7 +61,7 @@ def probe_all(
     requests: Sequence[Request], show_progress: Callable[[str], None]
 ) -> list[ProbeReport]:
     """Probe each target in a child of its own."""
-    return run_all(_try_probe, requests, lambda count: show_progress(f"probed {count}"))
+    return run_all(_try_probe, requests, show_progress, "probed {}")
 
 
 def _try_probe(request: Request, is_cancelled: Callable[[], bool]) -> ProbeReport:
@@ -74,25 +74,26 @@ def _try_probe(request: Request, is_cancelled: Callable[[], bool]) -> ProbeRepor
 def run_all(
     work: Callable[[Item, Callable[[], bool]], T],
     items: Sequence[Item],
-    on_progress: Callable[[str], None],
+    show_progress: Callable[[str], None],
+    progress_format: str,
     max_threads: int | None = None,
 ) -> list[T]:
     """Call `work(item, is_cancelled)` for each item, on all cores.
 
-    `on_progress` is given text such as "3 of 8". After Ctrl-C or an error, the rest is cancelled.
+    `progress_format` is filled with a count such as "3 of 8". Ctrl-C or an error cancels the rest.
     """
-    is_over = threading.Event()
+    cancelled = threading.Event()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     executor = futures.ThreadPoolExecutor(min(filter(None, [cores or 1, max_threads])))
     try:
-        results = [executor.submit(work, item, is_over.is_set) for item in items]
+        results = [executor.submit(work, item, cancelled.is_set) for item in items]
         waiting = set(results)
         while waiting:
             done, waiting = futures.wait(waiting, timeout=1, return_when=futures.FIRST_COMPLETED)
             for future in done:
                 future.result()
-            on_progress(f"{len(items) - len(waiting)} of {len(items)}")
+            show_progress(progress_format.format(f"{len(items) - len(waiting)} of {len(items)}"))
         return [future.result() for future in results]
     finally:
-        is_over.set()
+        cancelled.set()
         executor.shutdown(cancel_futures=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import platform
 import re
@@ -24,8 +25,8 @@ from ...engine.verdict import Verdict
 from ...system import headers, loader, process
 from ...system.binary import BadBinary
 from .. import driver_faults
-from ..conflicts import conflicts_in
-from ..probes import Item, T, run_all
+from ..conflicts import conflicts_of_child
+from ..probes import run_all
 from ..series import ImportSeries, Leftovers
 from . import findings, records
 from .findings import Finding
@@ -33,6 +34,14 @@ from .package import PackageCheck, PackageResult
 from .root_causes import RootCauses
 
 _MEMORY_PER_CHILD = 1 << 30  # PyTorch's import takes half of this
+
+# Whole names, because a prefix such as "LD_" could match a variable that holds a secret.
+_VARIABLES = (
+    *("LD_LIBRARY_PATH", "LD_PRELOAD", "LD_BIND_NOW", "LD_AUDIT", "GLIBC_TUNABLES"),
+    *("CUDA_PATH", "CUDA_HOME", "CUDNN_PATH", "NCCL_HOME", "CUDA_MODULE_LOADING"),
+    *("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"),
+    *(["PATH"] if os.name == "nt" else []),
+)
 
 
 def check(
@@ -59,8 +68,9 @@ def check(
             with open_series(is_cancelled) as series:
                 return PackageCheck(package, causes, series).run()
 
-        largest_first = sorted(chosen, key=_size, reverse=True)
-        results = _on_all_cores(alone, largest_first, "checked {} packages", show_progress)
+        largest_first = sorted(chosen, key=_import_cost, reverse=True)
+        progress = "checked {} packages"
+        results = run_all(alone, largest_first, show_progress, progress, _max_children())
 
         # 3. Import all that work alone into one process, in one order and in the other.
         def together(order: list[PackageResult], is_cancelled: Callable[[], bool]) -> list[Finding]:
@@ -72,13 +82,10 @@ def check(
         orders = [working] if working else []
         if len(working) > 1:
             orders.append(working[::-1])
-        joint = _on_all_cores(
-            together, orders, "imported them together in {} orders", show_progress
-        )
+        progress = "imported them together in {} orders"
+        found_together = run_all(together, orders, show_progress, progress, _max_children())
 
-    found = [
-        finding for each in (*[result.findings for result in results], *joint) for finding in each
-    ]
+    found = list(itertools.chain(*[result.findings for result in results], *found_together))
 
     # 4. Start the driver in a child, and make one problem of each root cause.
     found = causes.records_concerning(chosen, found) + found + _driver_findings(chosen)
@@ -93,20 +100,6 @@ def check(
     )
 
 
-def _driver_findings(chosen: Sequence[Package]) -> list[Finding]:
-    """Say whether the driver starts, and can run NVIDIA's libraries among these packages."""
-    paths = [
-        file.path
-        for package in chosen
-        for file in package.files
-        if libraries.by_file_name(file.name)
-    ]
-    binaries = filter(None, map(headers.try_read, paths))
-    # A package's own copy of the driver is not the one in use.
-    users = [each for each in binaries if not catalog.is_driver(each.name)]
-    return list(map(Finding.of, driver_faults.of_machine(users)))
-
-
 def _choose(names: Sequence[str], installed: Sequence[Package]) -> list[Package]:
     if not names:
         return [package for package in installed if package.files]
@@ -114,11 +107,11 @@ def _choose(names: Sequence[str], installed: Sequence[Package]) -> list[Package]
     by_key |= {normalise(each.name): each for each in installed if each.kind == "conda"}
     for name in names:
         if normalise(name) not in by_key:
-            raise ValueError(f"no package named {name!r} is installed{_hint(name, installed)}")
+            raise ValueError(f"no package named {name!r} is installed{_name_hint(name, installed)}")
     return list(dict.fromkeys(by_key[normalise(name)] for name in names))
 
 
-def _hint(name: str, installed: Sequence[Package]) -> str:
+def _name_hint(name: str, installed: Sequence[Package]) -> str:
     for package in installed:
         if name in package.top_modules:
             return f"; the module {name} belongs to {package.name}"
@@ -126,78 +119,13 @@ def _hint(name: str, installed: Sequence[Package]) -> str:
     return f". Did you mean {guess!r}?" if guess else ""
 
 
-def _size(package: Package) -> int:
+def _import_cost(package: Package) -> int:
     return sum(file.size or 0 for file in package.files) if package.modules() else 0
 
 
-def _on_all_cores(
-    work: Callable[[Item, Callable[[], bool]], T],
-    items: Sequence[Item],
-    text: str,
-    show_progress: Callable[[str], None],
-) -> list[T]:
-    most = max(psutil.virtual_memory().available // _MEMORY_PER_CHILD, 1)
-    return run_all(work, items, lambda count: show_progress(text.format(count)), most)
-
-
-# The facts in a report: the machine, and each package's files. They name no user and no host.
-
-
-# Whole names, because a prefix such as "LD_" could match a variable that holds a secret.
-_VARIABLES = (
-    *("LD_LIBRARY_PATH", "LD_PRELOAD", "LD_BIND_NOW", "LD_AUDIT", "GLIBC_TUNABLES"),
-    *("CUDA_PATH", "CUDA_HOME", "CUDNN_PATH", "NCCL_HOME", "CUDA_MODULE_LOADING"),
-    *("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"),
-    *(["PATH"] if os.name == "nt" else []),
-)
-
-
-def _machine_facts() -> dict[str, Any]:
-    """Describe what native code depends on, outside the packages."""
-    glibc, home = loader.glibc_version(), os.path.expanduser("~").rstrip(os.sep)
-    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-    return {
-        "python": platform.python_version(),
-        "safeload": __version__,
-        "system": f"{platform.system()} {platform.release()}",
-        "libc": f"glibc {glibc}" if glibc else None,
-        "processor": platform.machine(),
-        "features": process.processor_features(),
-        "cores": psutil.cpu_count(),
-        "memory_gib": round(psutil.virtual_memory().total / (1 << 30)),
-        "driver": driver.version(),
-        "driver_cuda": driver_faults.newest_cuda(),
-        "variables": {name: _without(home, value) for name, value in variables.items()},
-    }
-
-
-def _without(home: str, value: str) -> str:
-    """Write the home folder as "~" in a list of paths. LD_PRELOAD may have blanks between them."""
-    if not home:
-        return value
-    separators = re.escape(f"{os.pathsep} ")
-    at_start_of_entry = (
-        rf"(?<![^{separators}]){re.escape(home)}(?![^{separators}{re.escape(os.sep)}])"
-    )
-    return re.sub(at_start_of_entry, "~", value)
-
-
-def _package_facts(package: Package) -> dict[str, Any]:
-    """Describe a package, and its native files as they are on disk."""
-    files = list(map(_file_facts, package.files))
-    return {"name": package.name, "version": package.version, "files": files}
-
-
-def _file_facts(file: RecordedFile) -> dict[str, Any]:
-    size = os.path.getsize(file.path) if os.path.isfile(file.path) else None
-    try:
-        build_id = headers.read(file.path).build_id()
-    except BadBinary:
-        build_id = None
-    return {"path": file.relative, "size": size, "build_id": build_id}
-
-
-# Imports every package into one process, to find those that fail after another.
+def _max_children() -> int:
+    """Return how many children fit in the memory that is free now."""
+    return max(psutil.virtual_memory().available // _MEMORY_PER_CHILD, 1)
 
 
 def _import_together(
@@ -214,7 +142,7 @@ def _import_together(
             if not verdict.passed:
                 verdict = series.diagnose(verdict, name)
                 found.append(_order_finding(name, result.package, verdict, causes))
-    return found + list(map(Finding.of, conflicts_in(series.snapshot())))
+    return found + list(map(Finding.of, conflicts_of_child(series.snapshot())))
 
 
 def _order_finding(module: str, package: Package, verdict: Verdict, causes: RootCauses) -> Finding:
@@ -240,3 +168,62 @@ def _order_finding(module: str, package: Package, verdict: Verdict, causes: Root
     owners = [causes.owner_of(path) for path in paths]
     pair = frozenset(owner.package if owner else package for owner in owners)
     return Finding(("import-order", pair), conflict)
+
+
+def _driver_findings(chosen: Sequence[Package]) -> list[Finding]:
+    """Say whether the driver starts, and can run NVIDIA's libraries among these packages."""
+    paths = [
+        file.path
+        for package in chosen
+        for file in package.files
+        if libraries.by_file_name(file.name)
+    ]
+    binaries = filter(None, map(headers.try_read, paths))
+    # A package's own copy of the driver is not the one in use.
+    users = [each for each in binaries if not catalog.is_driver(each.name)]
+    return list(map(Finding.of, driver_faults.machine_conflicts(users)))
+
+
+def _machine_facts() -> dict[str, Any]:
+    """Describe what native code depends on, outside the packages."""
+    glibc, home = loader.glibc_version(), os.path.expanduser("~").rstrip(os.sep)
+    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return {
+        "python": platform.python_version(),
+        "safeload": __version__,
+        "system": f"{platform.system()} {platform.release()}",
+        "libc": f"glibc {glibc}" if glibc else None,
+        "processor": platform.machine(),
+        "features": process.processor_features(),
+        "cores": psutil.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / (1 << 30)),
+        "driver": driver.version(),
+        "driver_cuda": driver_faults.newest_cuda(),
+        "variables": {name: _abbreviate_home(home, value) for name, value in variables.items()},
+    }
+
+
+def _abbreviate_home(home: str, value: str) -> str:
+    """Write the home folder as "~" in a list of paths. LD_PRELOAD may have blanks between them."""
+    if not home:
+        return value
+    separators = re.escape(f"{os.pathsep} ")
+    at_start_of_entry = (
+        rf"(?<![^{separators}]){re.escape(home)}(?![^{separators}{re.escape(os.sep)}])"
+    )
+    return re.sub(at_start_of_entry, "~", value)
+
+
+def _package_facts(package: Package) -> dict[str, Any]:
+    """Describe a package, and its native files as they are on disk."""
+    files = list(map(_file_facts, package.files))
+    return {"name": package.name, "version": package.version, "files": files}
+
+
+def _file_facts(file: RecordedFile) -> dict[str, Any]:
+    size = os.path.getsize(file.path) if os.path.isfile(file.path) else None
+    try:
+        build_id = headers.read(file.path).build_id()
+    except BadBinary:
+        build_id = None
+    return {"path": file.relative, "size": size, "build_id": build_id}

@@ -33,15 +33,15 @@ def merge(found: Iterable[Finding]) -> tuple[Conflict, ...]:
     groups: dict[Hashable, list[Conflict]] = {}
     for finding in found:
         groups.setdefault(finding.root, []).append(finding.conflict)
-    problems = map(_as_one, groups.values())
+    problems = map(_merge_group, groups.values())
     return tuple(sorted(problems, key=lambda each: (_rank(each), each.kind, each.packages)))
 
 
-def _as_one(conflicts: Sequence[Conflict]) -> Conflict:
+def _merge_group(conflicts: Sequence[Conflict]) -> Conflict:
     lead = min(conflicts, key=_rank)
-    alike = [each for each in conflicts if each.kind == lead.kind]
-    paths = tuple(dict.fromkeys(path for each in (lead, *alike) for path in each.paths))
-    packages = tuple(dict.fromkeys(name for each in (lead, *alike) for name in each.packages))
+    same_kind = [each for each in conflicts if each.kind == lead.kind]
+    paths = tuple(dict.fromkeys(path for each in (lead, *same_kind) for path in each.paths))
+    packages = tuple(dict.fromkeys(name for each in (lead, *same_kind) for name in each.packages))
     message = lead.message
     affected = {name for each in conflicts for name in each.packages[:1]} - set(lead.packages)
     if affected:

@@ -24,7 +24,7 @@ from ..series import ImportSeries, exit_hazard
 from .findings import Finding
 from .root_causes import RootCauses
 
-_FOR_LINKING_ONLY = ("stubs", "sysroot")  # the folders of files that nothing ever loads
+_FOR_LINKING_ONLY = {"stubs", "sysroot"}  # the folders of files that nothing ever loads
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class PackageCheck:
         self._causes = causes
         self._series = series
         self._tried: set[str] = set()  # the files that an import has opened, or tried to
+        self._has_opened_any = False  # whether `_open` has run in the current child
 
     def run(self) -> PackageResult:
         """Import the package, open its other files, and exit."""
@@ -67,13 +68,13 @@ class PackageCheck:
         for load in loads_in(verdict.events).values():
             added = load.added_paths
             self._tried.update([paths.absolute(load.call.path), *added])
-            yield from self._hazards(added[0] if added else "", load.hazards, "warning")
+            yield from self._hazard_findings(added[0] if added else "", load.hazards, "warning")
         swallowed = self._series.swallowed_failures(verdict, name)
         own = [each for each in swallowed if self._is_own(each)]
         for each in own:
             yield self._finding(each, "load-failed", "error", f"import {name} fails to open a file")
         if isinstance(verdict.cause, ImportRaised) and not own:
-            yield self._exception(name, verdict.cause, _failed_init(verdict), swallowed)
+            yield self._exception_finding(name, verdict.cause, _failed_init(verdict), swallowed)
 
     def _is_own(self, verdict: Verdict) -> bool:
         """Say whether a failed load was of one of this package's files, which may be gone."""
@@ -83,48 +84,43 @@ class PackageCheck:
         owner = self._causes.owner_of(path)
         return owner is not None and owner.package is self._package
 
-    def _exception(
+    def _exception_finding(
         self, name: str, cause: ImportRaised, failed_init: str | None, swallowed: Sequence[Verdict]
     ) -> Finding:
         """Judge an import that ended in an ordinary exception. Native code may be behind it."""
-        package, occasion = self._package, f"import {name} raises {_headline(cause.text)}"
+        package, prefix = self._package, f"import {name} raises {_one_line(cause.text)}"
         root = self._causes.fault_of(package)
         if swallowed and not root and cause.text.startswith(("ImportError", "OSError")):
-            return self._finding(swallowed[-1], "import-failed", "error", occasion)
+            return self._finding(swallowed[-1], "import-failed", "error", prefix)
 
         remedy = f"use a build of {package.name} that fits this Python and its other packages"
         paths: list[str] = []
         if failed_init:
             paths = [failed_init]
-            occasion += f", in the init function of {paths[0]}"
-        elif all(file.is_for_another_python for file in self._extension_like()):
-            paths = [file.path for file in self._extension_like()]
-            occasion += "; its extension modules are for another Python" if paths else ""
+            prefix += f", in the init function of {paths[0]}"
+        elif not any(file.is_extension for file in package.files):
+            paths = [file.path for file in package.files if file.is_for_another_python]
+            prefix += "; its extension modules are for another Python" if paths else ""
         if not paths:
             remedy = "no native load failed, so go by that message, and run pip check"
         severity = "error" if paths else "note"
         conflict = Conflict(
-            "import-failed", severity, tuple(paths), occasion, remedy, (package.name,)
+            "import-failed", severity, tuple(paths), prefix, remedy, (package.name,)
         )
         return Finding(
             root or ("raised", paths[0] if paths else package), conflict, package, cause.text
         )
 
-    def _extension_like(self) -> list[RecordedFile]:
-        return [
-            file for file in self._package.files if file.is_for_another_python or file.is_extension
-        ]
-
     def _open_the_rest(self) -> Iterator[Finding]:
         rest = [file for file in self._package.files if file.path not in self._tried]
-        verdicts = _UnopenedFiles(self._series).open_all(list(filter(_is_loadable_here, rest)))
+        verdicts = self._open_with_retries(list(filter(_is_loadable_here, rest)))
         for file, verdict in verdicts.items():
             if verdict.passed:
                 severity = "warning" if file.is_extension else "note"
-                yield from self._hazards(file.path, verdict.hazards, severity)
+                yield from self._hazard_findings(file.path, verdict.hazards, severity)
                 continue
-            is_dead = isinstance(verdict.cause, ChildDeath) and verdict.cause.status != "exited"
-            if file.is_extension or is_dead:
+            is_crash = isinstance(verdict.cause, ChildDeath) and verdict.cause.status != "exited"
+            if file.is_extension or is_crash:
                 yield self._finding(
                     verdict, "load-failed", "warning", "a file that no import opens fails"
                 )
@@ -136,53 +132,7 @@ class PackageCheck:
             is_shared_root = self._causes.is_known(finding.root)
             yield finding if is_shared_root else replace(finding, root=("optional", self._package))
 
-    def _hazards(self, path: str, hazards: Sequence[str], severity: str) -> Iterator[Finding]:
-        owner = self._causes.owner_of(path) if hazards else None
-        if hazards:
-            name = owner.package.name if owner else self._package.name
-            message = f"{path} {explain_caveats(tuple(hazards), None).problem}"
-            conflict = Conflict(
-                "hazard", severity, (path,), message, f"use another build of {name}", (name,)
-            )
-            yield Finding(("hazard", name, *hazards), conflict)
-
-    def _exit(self) -> list[Finding]:
-        if self._series.exit() is None:
-            return []
-        # That process had also opened files that a program never would. So exit a second time: the
-        # series starts a new process for that, which has only the imports.
-        death = self._series.exit()
-        if death is None:
-            return []
-        opened = self._series.importers
-        paths = [file.path for file in self._package.files if files.identity(file.path) in opened]
-        conflict = exit_hazard(", ".join(self._series.imported), death, paths)
-        conflict = conflict._replace(packages=(self._package.name,))
-        return [Finding(("exit", self._package), conflict, self._package, ("exit", death.ending))]
-
-    def _finding(self, verdict: Verdict, kind: str, severity: str, occasion: str) -> Finding:
-        return self._causes.finding_for(verdict, self._package, kind, severity, occasion)
-
-
-def _failed_init(verdict: Verdict) -> str | None:
-    """Return the extension module whose init function has ended an import."""
-    number = (verdict.reply(Imported) or Imported()).failed_init
-    load = None if number is None else loads_in(verdict.events).get(number)
-    return load.call.path if load else None
-
-
-def _headline(text: str) -> str:
-    return " ".join(text.split())[:300].rstrip(".")
-
-
-class _UnopenedFiles:
-    """Opens the files that no import has opened, all in the process that has their package."""
-
-    def __init__(self, series: ImportSeries) -> None:
-        self._series = series
-        self._has_opened_any = False  # in the present process
-
-    def open_all(self, unopened: Sequence[RecordedFile]) -> dict[RecordedFile, Verdict]:
+    def _open_with_retries(self, unopened: Sequence[RecordedFile]) -> dict[RecordedFile, Verdict]:
         """Return the verdict on each file.
 
         A file may need a sibling that comes later, or a dependency that its user would preload. So
@@ -222,6 +172,46 @@ class _UnopenedFiles:
         self._has_opened_any = not verdict.is_crash
         return verdict
 
+    def _hazard_findings(
+        self, path: str, hazards: Sequence[str], severity: str
+    ) -> Iterator[Finding]:
+        if hazards:
+            owner = self._causes.owner_of(path)
+            name = owner.package.name if owner else self._package.name
+            message = f"{path} {explain_caveats(tuple(hazards), None).problem}"
+            conflict = Conflict(
+                "hazard", severity, (path,), message, f"use another build of {name}", (name,)
+            )
+            yield Finding(("hazard", name, *hazards), conflict)
+
+    def _exit(self) -> list[Finding]:
+        if self._series.exit() is None:
+            return []
+        # That process had also opened files that a program never would. So exit a second time: the
+        # series starts a new process for that, which has only the imports.
+        death = self._series.exit()
+        if death is None:
+            return []
+        opened = self._series.importers
+        paths = [file.path for file in self._package.files if files.identity(file.path) in opened]
+        conflict = exit_hazard(", ".join(self._series.imported), death, paths)
+        conflict = conflict._replace(packages=(self._package.name,))
+        return [Finding(("exit", self._package), conflict, self._package, ("exit", death.ending))]
+
+    def _finding(self, verdict: Verdict, kind: str, severity: str, prefix: str) -> Finding:
+        return self._causes.finding_for(verdict, self._package, kind, severity, prefix)
+
+
+def _failed_init(verdict: Verdict) -> str | None:
+    """Return the extension module whose init function has ended an import."""
+    number = (verdict.reply(Imported) or Imported()).failed_init
+    load = None if number is None else loads_in(verdict.events).get(number)
+    return load.call.path if load else None
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:300].rstrip(".")
+
 
 def _preloads_for(refused: Sequence[RecordedFile], context: Context) -> list[str]:
     """List what `safeload.load` would preload for some files. An import would do no such thing."""
@@ -235,9 +225,7 @@ def _preloads_for(refused: Sequence[RecordedFile], context: Context) -> list[str
 
 
 def _is_loadable_here(file: RecordedFile) -> bool:
-    if file.is_for_another_python or any(
-        each in file.relative.split("/") for each in _FOR_LINKING_ONLY
-    ):
+    if file.is_for_another_python or not _FOR_LINKING_ONLY.isdisjoint(file.relative.split("/")):
         return False
     binary = headers.try_read(file.path)
     return binary.is_library if binary else file.is_extension

@@ -25,9 +25,9 @@ def examine(installed: Sequence[Package]) -> list[Finding]:
     needs = [need for package in native for need in requirements.needs_of(package, by_key)]
     found = list(_overwritten(native, needs))
     # Uninstalling and installing again, which mends an overwritten file, mends the others too.
-    contested = {name for finding in found for name in finding.conflict.packages}
+    overwriting = {name for finding in found for name in finding.conflict.packages}
     for package in native:
-        if not contested or package.name not in contested:
+        if not overwriting or package.name not in overwriting:
             found += _missing(package)
             found += _damaged(package)
     violated = [
@@ -37,56 +37,56 @@ def examine(installed: Sequence[Package]) -> list[Finding]:
 
 
 def _overwritten(native: Sequence[Package], needs: Sequence[Need]) -> Iterator[Finding]:
-    claims: dict[str, dict[Package, RecordedFile]] = defaultdict(dict)
+    records_by_path: dict[str, dict[Package, RecordedFile]] = defaultdict(dict)
     for package in native:
         for file in package.files:
-            claims[os.path.normcase(file.path)][package] = file
+            records_by_path[os.path.normcase(file.path)][package] = file
     # Three builds of one project may not all have every file, and are still one contest.
-    contests: dict[frozenset[Package], list[str]] = {}
-    for claim in filter(_is_contested, claims.values()):
-        overlapping = [each for each in contests if not each.isdisjoint(claim)]
-        paths = [path for each in overlapping for path in contests.pop(each)]
-        contests[frozenset(claim).union(*overlapping)] = [*paths, next(iter(claim.values())).path]
+    groups: dict[frozenset[Package], list[str]] = {}
+    for records in filter(_records_disagree, records_by_path.values()):
+        overlapping = [each for each in groups if not each.isdisjoint(records)]
+        paths = [path for each in overlapping for path in groups.pop(each)]
+        groups[frozenset(records).union(*overlapping)] = [*paths, next(iter(records.values())).path]
 
-    for group, paths in contests.items():
-        rivals = tuple(sorted(group, key=lambda package: package.key))
-        claim = claims[os.path.normcase(paths[0])]
-        on_disk = next((each for each in claim if claim[each].is_as_recorded()), None)
-        names = tuple(package.name for package in rivals)
-        message = f"{' and '.join(map(str, rivals))} each installed {_some(paths)}"
+    for group, paths in groups.items():
+        packages = tuple(sorted(group, key=lambda package: package.key))
+        records = records_by_path[os.path.normcase(paths[0])]
+        on_disk = next((each for each in records if records[each].is_as_recorded()), None)
+        names = tuple(package.name for package in packages)
+        message = f"{' and '.join(map(str, packages))} each installed {_first_and_count(paths)}"
         if on_disk:
             message += f", and the copy on disk is {on_disk.name}'s"
-        remedy = _keep_one(rivals, _most_wanted(rivals, on_disk, needs))
+        remedy = _advice_to_keep(packages, _package_to_keep(packages, on_disk, needs))
         conflict = Conflict("overwritten", "error", tuple(paths), message, remedy, names)
-        yield Finding(("overwritten", rivals), conflict)
+        yield Finding(("overwritten", packages), conflict)
 
 
-def _is_contested(claim: dict[Package, RecordedFile]) -> bool:
-    hashes = {file.sha256 for file in claim.values()} - {None}
-    sizes = {file.size for file in claim.values()} - {None}
+def _records_disagree(records: dict[Package, RecordedFile]) -> bool:
+    hashes = {file.sha256 for file in records.values()} - {None}
+    sizes = {file.size for file in records.values()} - {None}
     return len(hashes) > 1 or len(sizes) > 1
 
 
-def _most_wanted(
-    rivals: Sequence[Package], on_disk: Package | None, needs: Sequence[Need]
+def _package_to_keep(
+    packages: Sequence[Package], on_disk: Package | None, needs: Sequence[Need]
 ) -> Package:
     """Choose the package that another requires, or a variant such as "-gpu", or the newcomer."""
 
-    def merit(package: Package) -> tuple[bool, ...]:
-        others = [each for each in rivals if each is not package]
+    def priority(package: Package) -> tuple[bool, ...]:
+        others = [each for each in packages if each is not package]
         is_variant = any(package.key.startswith(f"{other.key}-") for other in others)
         is_required = any(need.provider is package for need in needs)
         # The one that a variant is named after gets pulled in by mistake, as a requirement.
         return is_variant, is_required, package is on_disk
 
-    return max(rivals, key=merit)
+    return max(packages, key=priority)
 
 
-def _keep_one(rivals: Sequence[Package], kept: Package) -> str:
+def _advice_to_keep(packages: Sequence[Package], kept: Package) -> str:
     commands = {"wheel": ("pip", "uninstall", "-y"), "conda": ("conda", "remove", "--force")}
     removals = []
     for kind, command in commands.items():
-        names = [package.name for package in rivals if package.kind == kind]
+        names = [package.name for package in packages if package.kind == kind]
         if names:
             removals.append(shell_command(*command, *names))
     install = remedies.reinstall_package(kept)
@@ -96,8 +96,8 @@ def _keep_one(rivals: Sequence[Package], kept: Package) -> str:
 def _missing(package: Package) -> Iterator[Finding]:
     paths = [file.path for file in package.files if files.identity(file.path) is None]
     if paths:
-        message = f"{package} has lost {_some(paths)}"
-        yield _broken(package, "missing-file", paths, message)
+        message = f"{package} has lost {_first_and_count(paths)}"
+        yield _reinstall_finding(package, "missing-file", paths, message)
 
 
 def _damaged(package: Package) -> Iterator[Finding]:
@@ -119,10 +119,10 @@ def _damaged(package: Package) -> Iterator[Finding]:
 
 def damage(package: Package, paths: Sequence[str], detail: str) -> Finding:
     """Make the finding for a package's unusable files."""
-    return _broken(package, "damaged", paths, f"in {package}, {detail}")
+    return _reinstall_finding(package, "damaged", paths, f"in {package}, {detail}")
 
 
-def _broken(package: Package, kind: str, paths: Sequence[str], message: str) -> Finding:
+def _reinstall_finding(package: Package, kind: str, paths: Sequence[str], message: str) -> Finding:
     remedy = remedies.reinstall_package(package)
     conflict = Conflict(kind, "error", tuple(paths), message, remedy, (package.name,))
     return Finding((kind, package), conflict)
@@ -141,5 +141,5 @@ def violation_root(need: Need) -> tuple[str, ...]:
     return "requirement", need.dependent.key, need.provider.key if need.provider else ""
 
 
-def _some(paths: Sequence[str]) -> str:
+def _first_and_count(paths: Sequence[str]) -> str:
     return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"

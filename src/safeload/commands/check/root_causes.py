@@ -78,9 +78,9 @@ class RootCauses:
         return next(filter(None, roots), None)
 
     def finding_for(
-        self, verdict: Verdict, package: Package, kind: str, severity: str, occasion: str
+        self, verdict: Verdict, package: Package, kind: str, severity: str, prefix: str
     ) -> Finding:
-        """Turn a failed load into a finding. `occasion` starts the message."""
+        """Turn a failed load into a finding. `prefix` starts the message."""
         path, cause = verdict.candidate.path, verdict.symptom
         blamed = _blamed_file(cause) or path
         corruption = self._corruption(cause, blamed)
@@ -102,7 +102,7 @@ class RootCauses:
         owner = self.owner_of(blamed)
         names = tuple(dict.fromkeys([package.name, *([owner.package.name] if owner else [])]))
         conflict = Conflict(
-            kind, severity, (blamed, *absent), f"{occasion}: {problem}", remedy, names
+            kind, severity, (blamed, *absent), f"{prefix}: {problem}", remedy, names
         )
         if isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK:
             return Finding(root, conflict, package, symptom=cause.ending)  # no file is to blame
@@ -111,21 +111,17 @@ class RootCauses:
     def blame_requirements(self, found: Sequence[Finding]) -> list[Finding]:
         """Give a finding the root of a required package that fails in the same way."""
         by_symptom = {(each.package, each.symptom): each for each in found if each.symptom}
-        blamed, passed_on = [], []
+        own, inherited = [], []
         for finding in found:
-            required = (
-                self.required_by(finding.package) if finding.package and finding.symptom else []
-            )
-            sources = [
-                by_symptom[each, finding.symptom]
-                for each in required
-                if (each, finding.symptom) in by_symptom
-            ]
-            if sources:
-                passed_on.append(replace(finding, root=sources[-1].root))
+            source = None
+            if finding.package and finding.symptom:
+                for required in self.required_by(finding.package):
+                    source = by_symptom.get((required, finding.symptom), source)
+            if source:
+                inherited.append(replace(finding, root=source.root))
             else:
-                blamed.append(finding)
-        return blamed + passed_on
+                own.append(finding)
+        return own + inherited
 
     def _root_of(self, cause: causes.Cause | None, blamed: str, status: str) -> Hashable:
         suspects = [_key(blamed)]
@@ -143,16 +139,13 @@ class RootCauses:
         owner = self.owner_of(blamed)
         if owner and owner.package in self._package_faults:
             return self._package_faults[owner.package]
-        violation = None
         if isinstance(cause, causes.MissingDependency):
             violation = missing.violated_requirement(cause)
-        elif isinstance(cause, causes.UndefinedSymbol):
-            violation = requirements.violation_for_file(blamed, cause.provider)
-        if violation:
-            return records.violation_root(violation)
-        if isinstance(cause, causes.MissingDependency):
-            return status, cause.name
-        if isinstance(cause, causes.UndefinedSymbol):  # one library that is too old lacks many
+            return records.violation_root(violation) if violation else (status, cause.name)
+        if isinstance(cause, causes.UndefinedSymbol):
+            if violation := requirements.violation_for_file(blamed, cause.provider):
+                return records.violation_root(violation)
+            # The root is not the symbol, because a library that is too old lacks many symbols.
             return status, cause.provider or (owner.package if owner else blamed)
         return status, blamed
 

@@ -128,7 +128,7 @@ def test_a_driver_that_the_loader_cannot_find_is_a_warning(tmp_path, monkeypatch
     need(loader.resolve(driver.SONAME) is None, "a machine with no driver")
     stand_in_driver(tmp_path)
     monkeypatch.setattr(driver, "LAYOUT", driver.LAYOUT._replace(driver_folders=(str(tmp_path),)))
-    (problem,) = [each for each in driver_faults.of_machine() if "by name" in each.message]
+    (problem,) = [each for each in driver_faults.machine_conflicts() if "by name" in each.message]
     assert (problem.severity, f"LD_LIBRARY_PATH={tmp_path}" in problem.remedy) == ("warning", True)
 
 
