@@ -87,6 +87,10 @@ class UnsupportedBinaryError(SafeloadError, ValueError):
     """The name is not one of NVIDIA's tools."""
 
 
+class _PeerAbsentError(SafeloadError, ModuleNotFoundError):
+    """cuda-pathfinder is not installed."""
+
+
 @dataclass
 class LoadedDL:
     """A loaded library."""
@@ -121,20 +125,11 @@ class LocatedBitcodeLib(_LocatedFile):
     """A bitcode library's file."""
 
 
-def _label(found: Candidate, name: str) -> str:
-    """Return cuda-pathfinder's word for where a file was found."""
-    if found.found_via == "toolkit":
-        entry = libraries.by_name(layouts.library_of(name))
-        product = [entry.variable] if entry and entry.variable else []
-        for variable in (*product, *LAYOUT.variables):
-            if any(found.path.startswith(root + os.sep) for root in paths.from_variable(variable)):
-                return variable if variable in product else "CUDA_PATH"
-        return "system-ctk-root"
-    return {
-        "wheel": "site-packages",
-        "conda": "conda",
-        "loaded": "was-already-loaded-from-elsewhere",
-    }.get(found.found_via, "system-search")
+@functools.cache
+def load_nvidia_dynamic_lib(libname: str) -> LoadedDL:
+    """Load one of NVIDIA's libraries in the global scope, once it has passed in a child."""
+    loaded: LoadedDL = _load(libname, sys.modules[__name__])
+    return loaded
 
 
 def _load(libname: str, interface: Any) -> Any:
@@ -151,7 +146,7 @@ def _load(libname: str, interface: Any) -> Any:
         library = api.load(entry.name, scope="local" if entry.interposes else "global")
     except SafeloadError as error:
         raise interface.DynamicLibNotFoundError(str(error)) from error
-    label = _label(Candidate(library.path, library.found_via), entry.name)
+    label = _found_via(Candidate(library.path, library.found_via), entry.name)
     values = library.path, library.reused, library.handle, label
     return interface.LoadedDL(*values[: len(fields(interface.LoadedDL))])  # 1.1 has no `found_via`
 
@@ -159,13 +154,6 @@ def _load(libname: str, interface: Any) -> Any:
 def _error_class(interface: Any, name: str) -> Any:
     """Return one of the errors that cuda-pathfinder has had since 1.4, or else its base."""
     return getattr(interface, name, interface.DynamicLibNotFoundError)
-
-
-@functools.cache
-def load_nvidia_dynamic_lib(libname: str) -> LoadedDL:
-    """Load one of NVIDIA's libraries in the global scope, once it has passed in a child."""
-    loaded: LoadedDL = _load(libname, sys.modules[__name__])
-    return loaded
 
 
 def locate_nvidia_header_directory(libname: str) -> LocatedHeaderDir | None:
@@ -176,7 +164,7 @@ def locate_nvidia_header_directory(libname: str) -> LocatedHeaderDir | None:
         found = api.locate("headers", libname)
     except NotFoundError:
         return None
-    label = "supported_install_dir" if found.found_via == "system" else _label(found, libname)
+    label = "supported_install_dir" if found.found_via == "system" else _found_via(found, libname)
     return LocatedHeaderDir(paths.real(found.path), label)
 
 
@@ -207,7 +195,7 @@ def _locate(
         found = api.locate(kind, name)
     except NotFoundError as error:
         raise absent(str(error)) from error
-    return name, paths.real(found.path), os.path.basename(found.path), _label(found, name)
+    return name, paths.real(found.path), os.path.basename(found.path), _found_via(found, name)
 
 
 def locate_static_lib(name: str) -> LocatedStaticLib:
@@ -244,26 +232,39 @@ def install() -> None:
     Its results and errors keep their own classes, which is how its users recognise them.
     """
     try:
-        peer: Any = importlib.import_module("cuda.pathfinder")
+        package: Any = importlib.import_module("cuda.pathfinder")
     except ModuleNotFoundError as error:
         raise _PeerAbsentError(
             "cuda-pathfinder is not installed, so there is nothing to patch. "
             "The functions of safeload.pathfinder work without it.",
             name="cuda.pathfinder",
         ) from error
-    original = peer.load_nvidia_dynamic_lib
+    original = package.load_nvidia_dynamic_lib
     if original.__module__ == __name__:
         return
 
     @functools.cache
     def load_nvidia_dynamic_lib(libname: str) -> Any:
-        return _load(libname, peer)
+        return _load(libname, package)
 
-    home: Any = sys.modules[original.__module__]
-    peer.load_nvidia_dynamic_lib = home.load_nvidia_dynamic_lib = load_nvidia_dynamic_lib
+    defining_module: Any = sys.modules[original.__module__]
+    package.load_nvidia_dynamic_lib = load_nvidia_dynamic_lib
+    defining_module.load_nvidia_dynamic_lib = load_nvidia_dynamic_lib
     # Those who imported the original earlier keep it, but it does its work through this.
-    home._load_lib_no_cache = load_nvidia_dynamic_lib.__wrapped__
+    defining_module._load_lib_no_cache = load_nvidia_dynamic_lib.__wrapped__
 
 
-class _PeerAbsentError(SafeloadError, ModuleNotFoundError):
-    """cuda-pathfinder is not installed."""
+def _found_via(found: Candidate, name: str) -> str:
+    """Return cuda-pathfinder's word for where a file was found."""
+    if found.found_via == "toolkit":
+        entry = libraries.by_name(layouts.library_of(name))
+        product = [entry.variable] if entry and entry.variable else []
+        for variable in (*product, *LAYOUT.variables):
+            if any(found.path.startswith(root + os.sep) for root in paths.from_variable(variable)):
+                return variable if variable in product else "CUDA_PATH"
+        return "system-ctk-root"
+    return {
+        "wheel": "site-packages",
+        "conda": "conda",
+        "loaded": "was-already-loaded-from-elsewhere",
+    }.get(found.found_via, "system-search")

@@ -13,7 +13,7 @@ import pytest
 
 # What the host and the pytest in a child exchange.
 #
-# The child starts with a Job. The host then sends a Turn for each test, or None for "finish".
+# The child starts with a Job. The host then sends a RunTest for each test, or None for "finish".
 # The child sends `(kind, value)` pairs:
 #
 # report       a test report, as `pytest_report_to_serializable` gives it
@@ -48,7 +48,7 @@ class Job(NamedTuple):
     log_handlers: list[str]  # see `logs.handlers_in_use`
 
 
-class Turn(NamedTuple):
+class RunTest(NamedTuple):
     """One test to run."""
 
     test: Names

@@ -19,7 +19,7 @@ import pytest
 from _pytest._code import filter_traceback
 
 from ..steps.calling import Link
-from . import STDERR, STDOUT, TERMINAL, Job, Names, Turn, logs, names_of
+from . import STDERR, STDOUT, TERMINAL, Job, Names, RunTest, logs, names_of
 from .measuring import Measurement
 
 # What the host does for the whole run, and a child must not do again.
@@ -35,12 +35,14 @@ _OPTIONS: dict[str, object] = {
     "log_file": os.devnull,
 }
 _HOST_PLUGINS = ("lfplugin", "nfplugin", "_cov")
+_GRACE_SECONDS = 2  # for pytest-timeout to end the test in its own way first
+_COLLECTION_SECONDS = 30
 
 
 def run(job: Job, link: Link) -> None:
     """Run pytest, until the host has no more tests for this process."""
     os.chdir(job.start_folder)
-    watchdog = Watchdog(job.timeout)
+    watchdog = _Watchdog(job.timeout)
     plugins: list[object] = [_Runner(job, link, watchdog), _Reporter(link), watchdog]
     if job.coverage:
         plugins.append(Measurement(job.coverage))
@@ -52,7 +54,7 @@ class _Runner:
 
     __name__ = "safeload-child"
 
-    def __init__(self, job: Job, link: Link, watchdog: Watchdog) -> None:
+    def __init__(self, job: Job, link: Link, watchdog: _Watchdog) -> None:
         self._job, self._link, self._watchdog = job, link, watchdog
         self._items: dict[Names, pytest.Item] = {}
 
@@ -86,17 +88,17 @@ class _Runner:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         send_log = partial(self._send, "log")
         forwarder = logs.Forwarder(session.config, self._job.log_handlers, send_log)
-        turn: Turn | None = self._link.receive()
-        while turn and turn.test in self._items:
-            item = self._items[turn.test]
+        command: RunTest | None = self._link.receive()
+        while command and command.test in self._items:
+            item = self._items[command.test]
             # A test that is missing here cannot run here, so any test may stand in for it.
-            following = turn.following and self._items.get(turn.following, item)
+            following = command.following and self._items.get(command.following, item)
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-            if not turn.following or self._watchdog.has_timed_out:
+            if not command.following or self._watchdog.has_timed_out:
                 break
             forwarder.is_on = False  # the host does not read while it runs other tests
             self._send("idle", None)
-            turn = self._link.receive()
+            command = self._link.receive()
             forwarder.is_on = True
         self._tear_down(session)
         forwarder.is_on = False
@@ -169,14 +171,7 @@ class _Reporter:
             self._link.send(("interrupt", None))
 
 
-# Enforces pytest-timeout's limit in a child, even inside a native call that holds the GIL.
-
-
-_GRACE_SECONDS = 2  # for pytest-timeout to end the test in its own way first
-_COLLECTION_SECONDS = 30
-
-
-class Watchdog:
+class _Watchdog:
     """The plugin that ends the process, with a stack, a little after a test's time is up."""
 
     def __init__(self, first_timeout: float | None) -> None:

@@ -156,16 +156,16 @@ def _run_in_process(
     process: PytestProcess, item: pytest.Item, following: pytest.Item | None, relay: Relay
 ) -> None:
     try:
-        trouble = _relay_messages(process, process.run(item, following), relay)
+        failure = _relay_messages(process, process.run(item, following), relay)
     except KeyboardInterrupt:
         process.interrupt()
         raise
     if relay.stop:
         raise relay.stop
-    if trouble and relay.is_complete:
-        relay.late_failures.append(trouble)
-    elif trouble:
-        relay.fail(trouble, process.captured_output())
+    if failure and relay.is_complete:
+        relay.late_failures.append(failure)
+    elif failure:
+        relay.fail(failure, process.captured_output())
     elif not relay.is_complete:
         relay.not_run(process.own_output())
 
@@ -174,9 +174,9 @@ def _finish(group: _Group, relay: Relay) -> None:
     process, group.process = group.process, None
     if process:
         with process:
-            trouble = _relay_messages(process, process.finish(), relay)
-        if trouble:
-            relay.late_failures.append(trouble)
+            failure = _relay_messages(process, process.finish(), relay)
+        if failure:
+            relay.late_failures.append(failure)
 
 
 def _relay_messages(
@@ -185,7 +185,7 @@ def _relay_messages(
     """Pass on a process's messages. Return what cut them short, if anything did."""
     try:
         for kind, value in messages:
-            relay.take(kind, value)
+            relay.handle(kind, value)
     except ChildDiedError as error:
         return process.describe_death(error)
     except Exception as error:  # whatever it is, it concerns this one process

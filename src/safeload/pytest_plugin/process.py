@@ -19,7 +19,7 @@ import pytest
 
 from ..base.errors import ChildDiedError
 from ..commands import isolated
-from . import STDERR, STDOUT, TERMINAL, Job, Turn, child, logs, measuring, names_of
+from . import STDERR, STDOUT, TERMINAL, Job, RunTest, child, logs, measuring, names_of
 from .marker import Marker
 
 _MAX_OUTPUT = 1 << 20
@@ -84,18 +84,18 @@ class PytestProcess(ExitStack):
     def run(self, item: pytest.Item, following: pytest.Item | None) -> Iterator[tuple[str, Any]]:
         """Run a test, and yield the child's messages. Without `following`, the process ends."""
         self._description = item.name
-        return self._exchange(Turn(names_of(item), names_of(following) if following else None))
+        return self._exchange(RunTest(names_of(item), names_of(following) if following else None))
 
     def finish(self) -> Iterator[tuple[str, Any]]:
         """Have an idle process tear down its fixtures, and yield its messages."""
         self._description = f"the module's shared tests, after {self._description},"
         return self._exchange(None)
 
-    def _exchange(self, turn: Turn | None) -> Iterator[tuple[str, Any]]:
+    def _exchange(self, command: RunTest | None) -> Iterator[tuple[str, Any]]:
         if self.is_idle:  # what has been read so far belongs to earlier tests
             self._stderr = b""
         self.is_idle = False
-        self._process.send(turn)
+        self._process.send(command)
         while message := self._process.receive(self._description):
             if message[0] == "idle":
                 self.is_idle = True

@@ -15,9 +15,9 @@ from . import logs
 Phase = Literal["setup", "call", "teardown"]
 
 
-def fail_plainly(trouble: str) -> NoReturn:
+def fail_plainly(message: str) -> NoReturn:
     """Fail with this text alone: no traceback, and no exception that is being handled."""
-    raise pytest.fail.Exception(trouble, pytrace=False) from None
+    raise pytest.fail.Exception(message, pytrace=False) from None
 
 
 class Relay:
@@ -42,7 +42,7 @@ class Relay:
         outcomes: list[str] = [report.outcome for report in self._logged]
         return "rerun" in outcomes
 
-    def take(self, kind: str, value: Any) -> None:
+    def handle(self, kind: str, value: Any) -> None:
         """Act on one of the messages that `protocol` lists."""
         config = self._item.config
         if kind == "report":
@@ -102,10 +102,10 @@ class Relay:
 
         self._add(self._report("setup", raise_skip))
 
-    def reject(self, trouble: str) -> None:
+    def reject(self, message: str) -> None:
         """Fail a test whose marker is wrong. That is not what an `xfail` mark expects."""
         self._item.stash[skipping.xfailed_key] = None
-        self.fail(f"@pytest.mark.safeload: {trouble}")
+        self.fail(f"@pytest.mark.safeload: {message}")
 
     def not_run(self, output: str) -> None:
         """Report a test that the child did not find. `output` is what its pytest printed."""
@@ -120,7 +120,7 @@ class Relay:
                     f"process to the next, give them fixed ids.\n\n{output}"
                 )
 
-    def fail(self, trouble: str, output: dict[str, str] | None = None) -> None:
+    def fail(self, message: str, output: dict[str, str] | None = None) -> None:
         """Fail a test that could not start or was cut short. `output` is what it had printed."""
         if self._awaits_rerun:
             self._end_attempt()
@@ -129,7 +129,7 @@ class Relay:
         phases = [report.when for report in self._logged if type(report) is pytest.TestReport]
         has_result = "call" in phases or not self._logged[0].passed
         phase: Phase = "teardown" if has_result else "call"
-        failed = self._report(phase, partial(fail_plainly, trouble))
+        failed = self._report(phase, partial(fail_plainly, message))
         failed.sections = list(self._logged[-1].sections)
         for stream, text in (output or {}).items():
             if text:
