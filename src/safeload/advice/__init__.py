@@ -1,7 +1,9 @@
 """Turns verdicts into words: a status, a problem and a remedy.
 
-`report` is the way in, and all that a healthy load imports. `messages` words each cause, and
-`errors` builds a failed load's exception.
+`report` is the entry point, and the only module here that a healthy load imports. `errors` builds
+the exception of a failed load. `messages` words each cause, except for the two that need an
+investigation: a `missing` library, and undefined `symbols`. `remedies` has the advice that these
+modules share.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ class Explanation(Record):
     status: Status
     problem: str
     remedy: str | None = None
-    diagnosis: str | None = None  # what the search for a culprit added
+    diagnosis: str | None = None  # the result of the search for a culprit, as a sentence
 
     @property
     def conclusions(self) -> list[str]:

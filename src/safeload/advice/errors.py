@@ -61,7 +61,7 @@ def _details(verdict: Verdict) -> list[str]:
 
 
 def _last_lines(output: str) -> list[str]:
-    # What follows is faulthandler's dump of the child's own Python stack, which says nothing.
+    # Drop faulthandler's dump, which shows only safeload's own frames in the child.
     printed = output.partition("Fatal Python error")[0]
     return [line for line in printed.splitlines() if line.strip()][-_OUTPUT_LINES:]
 
@@ -86,6 +86,7 @@ def not_found(request: Request) -> NotFoundError:
 
 
 def _search_report(request: Request) -> list[str]:
+    """Return the places that were searched, a guess at a misspelled name, and a fix."""
     target = request.target
     searched = list(dict.fromkeys(search.library_folders(target, request.search)))
     lines = describe_places(searched)
@@ -104,7 +105,7 @@ def _search_report(request: Request) -> list[str]:
 
 
 def _known_names(target: Target, searched: Sequence[search.Place]) -> set[str]:
-    """Collect the catalog's names, and those in the searched folders, in the target's form."""
+    """Collect the catalog's names, and the searched folders' stems (file names for a soname)."""
     known = {entry.name for entry in catalog.entries()}
     for folder, _ in searched:
         for file_name in files.listing(folder):

@@ -22,7 +22,7 @@ _HAZARDS = {
 
 
 def explain_caveats(hazards: tuple[str, ...], skipped_preload: str | None) -> Explanation:
-    """Explain what is amiss with a candidate that passed."""
+    """Explain the hazards of a candidate that passed, and a preload that was skipped."""
     caveats = [_describe_hazards(hazards)] if hazards else []
     if skipped_preload:
         caveats.append(
@@ -32,7 +32,7 @@ def explain_caveats(hazards: tuple[str, ...], skipped_preload: str | None) -> Ex
 
 
 def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None) -> Explanation:
-    """Explain why the candidate at `path` failed. The problem's subject is that file."""
+    """Explain why the candidate at `path` failed. That file is the problem's implied subject."""
     match cause:
         case causes.BadFile():
             return _bad_file(cause, path)
@@ -144,10 +144,11 @@ def _no_room(cause: causes.NoRoom) -> Explanation:
 
 
 def _interference(cause: causes.Interference, path: str, culprit: LoadedLibrary) -> Explanation:
+    """Explain a candidate that works in an empty process, but fails beside the culprit."""
     alone = explain_cause(cause.symptom, path, None)
     diagnosis = f"It works in an empty process, but not beside {remedies.describe(culprit)}"
     remedy = remedies.keep_apart(cause, culprit)
-    if isinstance(cause.symptom, causes.NoRoom):  # the culprit has only used up a reserve
+    if isinstance(cause.symptom, causes.NoRoom):  # the culprit only used up a limited resource
         remedy = f"{remedy}, or {alone.remedy}" if cause.works_if_first else alone.remedy or remedy
     return alone._replace(diagnosis=diagnosis, remedy=remedy)
 

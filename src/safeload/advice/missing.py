@@ -13,7 +13,8 @@ from ..catalog.search import Target
 from ..system import headers, loader
 from . import Explanation, remedies
 
-# The soname, then the package on Debian and Ubuntu, and the package on Fedora.
+# The system libraries that wheels most often expect. Each soname maps to its package on Debian and
+# Ubuntu, and its package on Fedora.
 _PACKAGES = {
     "libGL.so.1": ("libgl1", "libglvnd-glx"),
     "libEGL.so.1": ("libegl1", "libglvnd-egl"),
@@ -59,7 +60,15 @@ _VISUAL_CPP = ("msvcp140", "vcruntime140", "vcomp140", "concrt140")
 
 
 def explain_missing(cause: MissingDependency) -> Explanation:
-    """Explain a missing dependency, or a missing library that other code asked the loader for."""
+    """Explain a missing dependency, or a missing library that other code asked the loader for.
+
+    The most specific explanation that applies is given:
+
+    1. An installed package lists the file, and the file has been deleted.
+    2. A violated requirement has brought in a package that lacks the library.
+    3. The library is installed, but in a folder that the system loader does not search.
+    4. The library is not installed.
+    """
     start = f"{cause.dependent} needs {cause.name}, which " if cause.dependent else ""
 
     def explanation(problem: str, remedy: str | None) -> Explanation:
@@ -84,9 +93,11 @@ def explain_missing(cause: MissingDependency) -> Explanation:
 
 
 def violated_requirement(cause: MissingDependency) -> Need | None:
-    """Find a violated requirement on the package that should have brought a missing library.
+    """Find a violated requirement on the package that should have provided a missing library.
 
-    That is a build of the package for another CUDA major, or one with other libraries of its own.
+    Typically the installed package is a build for another CUDA major, or for the CPU only. A
+    violation counts only if the library is in the catalog, or is named like one of that package's
+    files.
     """
     if cause.dependent is None or catalog.is_driver(cause.name):
         return None
@@ -116,7 +127,7 @@ def _install_dependency(cause: MissingDependency, entry: catalog.Entry | None) -
     advice = install_advice(entry, cause.name, catalog.cuda_of(dependent) if dependent else None)
     if entry.is_driver:
         return advice
-    # The dependent's package knows best which release it wants.
+    # Prefer the exact release that the dependent's package requires.
     vendor = catalog.vendor_of(entry)
     for need in requirements.needs_of_file(dependent.path) if dependent else ():
         if need.provider is None and vendor.is_wheel_of(need.requirement.name, entry):
@@ -146,7 +157,11 @@ def _installed_copy(name: str) -> str | None:
 
 
 def _advice_for_loader(path: str, name: str) -> str | None:
-    """Say how to have the loader take a file for a name. Which ways work depends on the file."""
+    """Say how to make the system loader resolve `name` to the file at `path`.
+
+    Preloading works only if the file's soname is `name`. Adding its folder works only if its file
+    name is `name`.
+    """
     key, ways = loader.name_key(name), []
     if loader.name_key(headers.read(path).soname or "") == key:
         ways.append(f"call safeload.load({path!r}) first")

@@ -1,4 +1,4 @@
-"""The advice that the other modules here choose from."""
+"""The remedies that messages end with. Each is a phrase that follows "Fix:"."""
 
 from __future__ import annotations
 
@@ -20,8 +20,11 @@ FOR_THIS_PROCESSOR = "use a build for this processor, or build it from source he
 _SPARE_TLS = 16384  # bytes, for the libraries that are loaded before and after one
 
 
+# For a bad file or package.
+
+
 def reinstall(path: str) -> str:
-    """Say how to get a sound copy of a file."""
+    """Say how to get an undamaged copy of a file."""
     owner = owners.installer_of(path) or catalog.owner_of_path(path)
     return reinstall_package(owner.package) if owner else "replace the file with a sound copy"
 
@@ -75,6 +78,9 @@ def for_violation(need: Need) -> str:
     return f"{command}, or install {other_build} {need.provider.version}"
 
 
+# For a library that fails the caller's conditions.
+
+
 def for_crashed_check(death: ChildDeath) -> str:
     """Say what to do about a caller's check that has killed the child."""
     if death.works_if_global:
@@ -96,6 +102,9 @@ def for_hazards(hazards: tuple[str, ...]) -> str:
     if hazards == ("replaced-dependency",):
         return "restart this process"
     return "use another build, or accept the hazard with strict=False"
+
+
+# For the limits of glibc's loader.
 
 
 def reserve_tls(path: str) -> str:
@@ -123,6 +132,9 @@ def allow_executable_stack(path: str) -> str:
     return f"{advice}; or, since few libraries really need it, {command}"
 
 
+# For a conflict with a library that is already loaded: the culprit.
+
+
 def describe(library: LoadedLibrary) -> str:
     """Name a loaded library, with its package and the import that loaded it."""
     description = catalog.describe(library.intact) if library.intact else library.path
@@ -131,12 +143,12 @@ def describe(library: LoadedLibrary) -> str:
 
 
 def call_earlier(culprit: LoadedLibrary) -> str:
-    """Say how to get ahead of a loaded copy."""
+    """Advise the caller to load the library before the conflicting copy is loaded."""
     return f"make this call before {_origin(culprit)}, or remove that copy"
 
 
 def load_first(better_copy: str, culprit: LoadedLibrary) -> str:
-    """Say how to put a better dependency in the culprit's place."""
+    """Advise the caller to load a better copy of a dependency before the culprit is loaded."""
     return f"call safeload.load({better_copy!r}) before {_origin(culprit)}"
 
 
@@ -151,6 +163,11 @@ def keep_apart(cause: Interference, culprit: LoadedLibrary) -> str:
 
 
 def _go_first(module: str | None, culprit: LoadedLibrary) -> str:
+    """Advise the caller to load a library, or to import `module`, before the culprit is loaded.
+
+    If the culprit's importer runs inside the module's own package, the caller cannot reorder the
+    two imports. The advice is then to load the library itself first.
+    """
     importer = finished_importer_of(culprit)
     if module is None or (importer and is_imported_within(importer, top_package(module))):
         return f"load it before {catalog.origin(culprit.path, importer)}"

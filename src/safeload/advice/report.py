@@ -56,7 +56,7 @@ def _attempt_for(verdict: Verdict) -> Attempt:
 class CallLog:
     """The log of one call, with the level of its routine records and of its failures.
 
-    A call that only asks a question logs its failures at INFO, since its caller gets the answer.
+    A call such as `probe` logs failures at INFO, because it returns them to its caller.
     """
 
     def __init__(self, routine: int = log.INFO, failure: int = log.WARNING) -> None:
@@ -138,7 +138,12 @@ class CallLog:
 
 
 def warn_of_mismatches(choices: Sequence[Choice], host: Host) -> None:
-    """Warn of a loaded library whose file has changed, or whose CUDA major does not fit."""
+    """Warn about libraries that loaded, but that may not be what the caller expects.
+
+    A reused library may have changed on disk since it was loaded. A new library may be for another
+    CUDA major than the rest of the process, or for one that the driver cannot run. There is no
+    warning about a major that the caller asked for. No child is started to ask the driver.
+    """
     majors, ask_no_child = host.cuda_majors(), partial(driver.ask, is_worth_a_child=never)
     for choice in choices:
         name, verdict = choice.request.target.name, choice.chosen

@@ -1,4 +1,4 @@
-"""Explains an undefined symbol: who should have defined it, and why it did not."""
+"""Explains an undefined symbol: which library should define it, and how to get one that does."""
 
 from __future__ import annotations
 
@@ -90,7 +90,11 @@ def _upgrade_advice(provider: str) -> str:
 
 
 def _advice_without_provider(cause: UndefinedSymbol) -> str:
-    """Say how to get a symbol that none of the declared dependencies has."""
+    """Say how to get a symbol that no declared dependency is expected to define.
+
+    The dependent probably uses a library without declaring it. Look for the symbol in the files of
+    the dependent's package, in common system libraries, and in libraries loaded with local scope.
+    """
     symbol = cause.symbol or ""
     if symbol.startswith(("Py", "_Py")):
         return "use a build for this version of Python"

@@ -1,4 +1,11 @@
-"""The registered vendors, and the lookup of their entries."""
+"""The catalog: what safeload knows about a library without running it.
+
+This file is the registry of vendors, and the engine's only way to query them. `vendor` defines what
+a vendor provides, and `vendors` has the implementations. `search` finds a library's files.
+`packages`, `wheels`, `conda`, `owners` and `requirements` read the records of installed packages.
+
+A "part" is a library that only its own family opens, at run time, as nvrtc opens nvrtc-builtins.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +25,8 @@ from .vendor import ImporterOf as ImporterOf
 from .vendor import Layout as Layout
 from .vendor import Vendor as Vendor
 
-# Other projects' libraries whose file names have a number of 0 or 1, or none.
+# Libraries that wheels often bundle, and that `_is_bundled` cannot detect by the number in the file
+# name, because that number is 0, 1 or absent.
 _OFTEN_BUNDLED = frozenset(
     {"z", "zlib", "zlib1", "bz2", "lz4", "zstd", "expat", "uuid", "sqlite3", "ssl", "crypto", "ffi"}
     | {"gomp", "omp", "gcc_s", "quadmath", "atomic", "numa", "openblas", "blas", "lapack", "uv"}
@@ -95,7 +103,7 @@ def vendors_searched_for(entry: Entry | None) -> list[Vendor]:
 
 
 def is_private(path: str) -> bool:
-    """Say whether a wheel has renamed a library for its own use."""
+    """Say whether a wheel has renamed a library for its own use, as auditwheel does."""
     name = loader.parse_name(os.path.basename(path))
     return name is not None and name.is_private
 
@@ -106,10 +114,13 @@ def is_driver(file_name: str) -> bool:
     return entry is not None and entry.is_driver
 
 
+# Rules that every vendor applies.
+
+
 def binding_conflicts(
     bindings: Sequence[Binding], importer_of: ImporterOf = lambda path: None
 ) -> Iterator[Conflict]:
-    """Apply every vendor's rules on which file may serve which dependent."""
+    """Apply every vendor's rules on which provider a dependent may be bound to."""
     for vendor in _vendors:
         yield from vendor.binding_conflicts(bindings, importer_of)
 
@@ -121,22 +132,22 @@ def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
 
 
 def driver_too_old_for(cuda: int, ask: AskDriver) -> str | None:
-    """Describe this machine's driver, if that cannot run a CUDA major."""
+    """Describe this machine's driver if it cannot run a CUDA major, and else return None."""
     versions = (vendor.driver_too_old_for(cuda, ask) for vendor in _vendors)
     return next(filter(None, versions), None)
 
 
-# Which release a file belongs to, as far as that shows without running it. None is "unknown".
+# A file's package and release, found without running the file. None means unknown.
 
 
 @functools.cache
 def owner_of(binary: Binary) -> Owner | None:
-    """Return the package that installed a library. The answer is kept until the file changes."""
+    """Return the package that installed a library. The result is cached until the file changes."""
     return owner_of_path(binary.path)
 
 
 def owner_of_path(path: str) -> Owner | None:
-    """Return the package that installed a file, which may be damaged."""
+    """Return the package that installed a file. The file need not be a valid library."""
     owner, entry = owners.nearest_owner(path), by_file_name(os.path.basename(path))
     if owner is None and entry and vendor_of(entry).layout.wheels_use_prefix:
         return owners.owner_of_data_file(path, entry.package)
@@ -144,7 +155,12 @@ def owner_of_path(path: str) -> Owner | None:
 
 
 def packaged_version(binary: Binary, entry: Entry | None = None) -> str | None:
-    """Return the version of the package that installed a file, if that is the library's own."""
+    """Return the library's version as its installer recorded it.
+
+    A package's version counts only if the package is that library's own: PyTorch 2.5 may bundle
+    cuDNN 9. It does not count if something has overwritten the file since. For a file with no
+    package, the vendor's installer may have left a manifest.
+    """
     entry = entry or entry_of(binary)
     owner = owner_of(binary)
     if owner is None:
@@ -155,7 +171,17 @@ def packaged_version(binary: Binary, entry: Entry | None = None) -> str | None:
 
 
 def _is_bundled(binary: Binary, package: Package) -> bool:
-    """Say whether a wheel merely carries another project's library."""
+    """Guess whether a wheel bundles a library from another project.
+
+    This is for libraries outside the catalog. The first rule that applies decides:
+
+    1. conda gives each project its own package, so a conda package's file is not bundled.
+    2. A file that auditwheel or delvewheel has renamed, or put into `*.libs`, is bundled.
+    3. A file that is named after the wheel, or after a word of the wheel's name, is not bundled.
+    4. A file whose number does not start with the wheel's major version is bundled. So
+       libnvinfer.so.10 belongs to TensorRT 10, and libarrow.so.2100 to PyArrow 21.
+    5. The numbers 0 and 1 are too common to compare, so the list `_OFTEN_BUNDLED` decides the rest.
+    """
     if package.kind == "conda":
         return False
     file_name = os.path.basename(binary.path)
@@ -167,15 +193,13 @@ def _is_bundled(binary: Binary, package: Package) -> bool:
     stems = {stem.lower() for stem in name.stems}
     if stems & {package.key.replace("-", "_"), *package.key.split("-")}:
         return False
-    # The name is not the wheel's. But libnvinfer.so.10 fits TensorRT 10, and libarrow.so.2100 fits
-    # PyArrow 21.
     number, major = str(name.numbers[0] if name.numbers else 0), package.version.partition(".")[0]
     has_other_number = number not in ("0", "1") and not number.startswith(major)
     return has_other_number or not _OFTEN_BUNDLED.isdisjoint(stems)
 
 
 def version_of(binary: Binary, entry: Entry | None = None) -> str | None:
-    """Return the packaged version, or else the version that the file shows by itself."""
+    """Return the packaged version, or else the version in the file's name or symbols."""
     entry = entry or entry_of(binary)
     version = packaged_version(binary, entry)
     if version or entry is None:
@@ -202,19 +226,19 @@ def release_order(file_name: str) -> tuple[int, ...]:
 
 
 def is_part_of(file_name: str, binary: Binary) -> bool:
-    """Say whether a library opens a file of this name, by this name, while it runs."""
+    """Say whether `binary` opens a part named `file_name` at run time."""
     part = by_file_name(file_name)
     if part is None or not part.is_part:
         return False
     entry = entry_of(binary)
     if entry is None or entry.is_part or entry.family != part.family:
         return False
-    # Release 12.9 of a library asks for part 12.9 by name, so part 12.1 does not concern it.
+    # Release 12.9 of a library asks for part 12.9 by name, so it never opens part 12.1.
     release = numbers_in(version_of(binary) or "")[:2] or release_order(binary.soname or "")[:1]
     return all(a == b for a, b in zip(release, release_order(file_name), strict=False))
 
 
-# How vendors' rules, and the engine's messages, speak of a file.
+# Message fragments, for the vendors' rules and for `advice`.
 
 
 def describe(binary: Binary) -> str:
@@ -236,5 +260,5 @@ def warning(kind: str, binaries: Sequence[Binary], problem: str, remedy: str) ->
 
 
 def origin(path: str, importer: str | None) -> str:
-    """Name what loads a library, in words that follow "before"."""
+    """Name the code that loads a library, as the end of "do this before ..."."""
     return f"importing {importer}" if importer else f"whatever loads {path}"

@@ -71,7 +71,7 @@ def _parse(record: str) -> tuple[Package, _Rows] | None:
 
 
 def _recorded_file(prefix: str, relative: str, row: dict[str, Any]) -> RecordedFile:
-    # conda writes the prefix into some files as it installs them.
+    # conda writes the prefix into some files as it installs them, which changes their hash.
     sha256 = row.get("sha256_in_prefix") or row.get("sha256")
     above, in_site, _ = relative.rpartition("site-packages/")
     site = _join(prefix, above + in_site) if in_site else None
@@ -79,7 +79,11 @@ def _recorded_file(prefix: str, relative: str, row: dict[str, Any]) -> RecordedF
 
 
 def _is_replaced_by_pip(prefix: str, info: str, rows: _Rows) -> bool:
-    """Say whether pip has installed the same version over conda's. Some of conda's name pip too."""
+    """Say whether pip has installed the same version over conda's package.
+
+    Some conda packages ship an INSTALLER file that names pip, so the file's hash must differ from
+    conda's record too.
+    """
     installer = os.path.join(info, "INSTALLER")
     if files.contents(installer).strip() not in (b"pip", b"uv"):
         return False

@@ -1,4 +1,4 @@
-"""Wheels and conda's packages together: which are installed, and which one owns a file."""
+"""Lists the installed packages, and finds a file's package, across wheels and conda."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .packages import Owner, Package, ancestors, sites_in
 
 
 def packages() -> list[Package]:
-    """List every package of this environment. One that has records of both kinds is conda's."""
+    """List every package of this environment. One with both kinds of record counts as conda's."""
     wheels_by_info = {package.info: package for package in wheels.installed()}
     from_conda = conda.installed()
     for package in from_conda:
@@ -22,7 +22,7 @@ def packages() -> list[Package]:
 
 def nearest_owner(path: str) -> Owner | None:
     """Return the package whose record is nearest above a file, in any environment."""
-    # Both spellings: a link may lead into a package, or from a package into an installer's cache.
+    # Try both paths: a link may lead into a package, or from a package into an installer's cache.
     for file in dict.fromkeys([paths.real(path), path]):
         for root in ancestors(file):
             top_folder = file[len(root) :].lstrip(os.sep).partition(os.sep)[0]
@@ -43,12 +43,11 @@ def owner_of_data_file(path: str, package: str) -> Owner | None:
 
 
 def installer_of(path: str) -> Owner | None:
-    """Return the package to install again or to upgrade, if a native file is at fault.
+    """Return the package to reinstall or upgrade when a native file is at fault.
 
-    This is slower than `nearest_owner`, and differs in two ways.
-    conda's record comes first, since pip
-    must not write over conda's Python packages. And a package with no record of the file counts,
-    such as an editable one.
+    This is slower than `nearest_owner`, and differs in two ways. conda's record comes first,
+    because pip must not overwrite conda's Python packages. And a package counts even if its record
+    does not list the file, as with an editable install.
     """
     real_path = paths.real(path)
     from_conda = (conda.owner_in(root, real_path) for root in ancestors(real_path))

@@ -76,7 +76,7 @@ class RecordedFile(Record):
         return is_tagged and dot + suffix not in EXTENSION_SUFFIXES
 
     def is_as_recorded(self) -> bool | None:
-        """Compare the file with its record. None means that the record cannot tell."""
+        """Compare the file with its record. Return None if the record has no hash to compare."""
         if not os.path.isfile(self.path) or self.size not in (None, os.path.getsize(self.path)):
             return False
         return files.sha256(self.path) == self.sha256 if self.sha256 else None
@@ -123,12 +123,12 @@ class Package:
 
     @property
     def name(self) -> str:
-        """The name as the package spells it. A healthy load uses `key`, which costs nothing."""
+        """The name as the package spells it. This reads the metadata, and `key` does not."""
         return self._from_metadata("Name") or self._name
 
     @property
     def version(self) -> str:
-        """The version. The name of a record's folder has it, unless it was escaped or left out."""
+        """The version, from the name of the record's folder unless it is escaped or absent."""
         if self._version and "_" not in self._version:
             return self._version
         return self._from_metadata("Version") or self._version
@@ -138,9 +138,13 @@ class Package:
         return values[0].strip() if values else ""
 
     def modules(self) -> list[str]:
-        """List what to import, so that the package loads its native files."""
+        """List the modules to import so that the package loads its native files.
+
+        These are the modules that hold native files, and before them the pure Python modules that
+        seem to wrap them: cffi comes before _cffi_backend. A wrapper may prepare the load, as by
+        adding a DLL directory. If no module holds a native file, every top-level module is listed.
+        """
         native = list(filter(None, map(_module_holding, self.files)))
-        # A public module goes first, as cffi before _cffi_backend. It may prepare the other's load.
         public = [
             name
             for name in self.top_modules
@@ -159,7 +163,7 @@ class Owner(Record):
 
 
 def normalise(name: str) -> str:
-    """Return the spelling that every spelling of a package's name shares (PEP 503)."""
+    """Normalise a package's name (PEP 503)."""
     return re.sub(r"[-_.]+", "-", name.strip()).lower()
 
 

@@ -40,7 +40,7 @@ class Need(Record):
 
 
 def satisfies(version: str, specifier: str) -> bool | None:
-    """Say whether a version fits a PEP 440 specifier. None if the version breaks that standard."""
+    """Say whether a version fits a PEP 440 specifier. Return None if the version is invalid."""
     from packaging.specifiers import SpecifierSet
     from packaging.version import InvalidVersion, Version
 
@@ -51,7 +51,11 @@ def satisfies(version: str, specifier: str) -> bool | None:
 
 
 def needs_of(package: Package, installed: Installed) -> list[Need]:
-    """List a package's requirements, and those that it makes through a metapackage's extras."""
+    """List a package's requirements.
+
+    A requirement such as `cuda-toolkit[cublas]` names a metapackage, which has no native files. The
+    requirements of those extras are listed too, as if the package had declared them.
+    """
     if package.kind == "conda":  # conda's solver has met these, often under other names
         return []
     needs = []
@@ -74,7 +78,11 @@ def needs_of_file(path: str) -> list[Need]:
 
 
 def violation_for_file(path: str, provider_path: str | None = None) -> Need | None:
-    """Find a violated requirement on a package that has one of a file's dependencies."""
+    """Find a violated requirement that may explain why a native file fails to load.
+
+    The requirement is one that the file's package has on a package that provides one of the file's
+    dependencies. If `provider_path` is given, only that dependency counts.
+    """
     binary = headers.try_read(path)
     names = [os.path.basename(provider_path)] if provider_path else binary.needed if binary else ()
     keys = set(map(loader.name_key, names))
@@ -93,5 +101,5 @@ def _requirements(package: Package, extras: Collection[str]) -> Iterator[Require
             marker = requirement.marker
             if marker is None or any(marker.evaluate({"extra": extra}) for extra in extras):
                 yield requirement
-        except (ValueError, KeyError):  # an old package may break today's rules
+        except (ValueError, KeyError):  # an old package may have invalid metadata
             continue

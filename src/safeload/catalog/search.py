@@ -1,4 +1,9 @@
-"""What the caller is asking for, and which file names answer to that."""
+"""Finds the files that may be the library that a caller asked for.
+
+A `Target` is the caller's name, soname or path, and `in_search_order` yields its candidates. The
+search loads nothing. It is lazy: a place is listed only when the caller has rejected every earlier
+candidate.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ from ..system import headers, loader
 from . import Entry, Layout, wheels
 from .vendor import existing_folders
 
-Place = tuple[str, str]  # a folder, and its `found_via`
+Place = tuple[str, str]  # a folder, and the `found_via` of the candidates in it
 RootFinder = Callable[[Layout, Entry | None], Iterable[Place]]
 
 _PREFIX_FOLDERS = ("Library/bin", "DLLs") if sys.platform == "win32" else ("lib", "lib64")
@@ -43,7 +48,7 @@ class Target(Record):
 
     @classmethod
     def for_stem(cls, stem: str) -> Target:
-        """Make the target for any file with this short name, whatever the catalog or a pin says."""
+        """Make the target for any file with this short name, ignoring the catalog and pins."""
         return cls(stem, None, (stem,))
 
     @classmethod
@@ -66,13 +71,13 @@ class Target(Record):
         return f"SAFELOAD_LIB_{name.upper()}"
 
     def matches(self, file_name: str) -> bool:
-        """Say whether a file on disk, or a loaded library, answers to this target."""
+        """Say whether the name of a file, or of a loaded library, matches this target."""
         key = loader.name_key(file_name)
         if self.file_name:
             wanted = loader.name_key(self.file_name)
             return key == wanted or _has_more_version_numbers(key, wanted)
         for stem in map(loader.name_key, self.stems):
-            # The substring test spares most of a folder's names from being parsed.
+            # Parsing is slow, and the substring test rules out most names in a folder.
             name = loader.parse_name(file_name) if stem in key else None
             if name and stem in name.stems:
                 return True
@@ -80,19 +85,23 @@ class Target(Record):
 
 
 def _has_more_version_numbers(file_name: str, soname: str) -> bool:
-    """Match libfoo.so.1.2.3 to libfoo.so.1. An archive that lost its links has only the first."""
+    """Match libfoo.so.1.2.3 to libfoo.so.1, for an archive that was unpacked without its links."""
     if not soname[-1].isdecimal() or not file_name.startswith(f"{soname}."):
         return False
     return not file_name.removeprefix(soname).strip(".0123456789")
 
 
-# The search order. A place is worked out only when the places before it have failed.
+# The search order.
 
 
 def in_search_order(
     target: Target, search: Iterable[str], in_any_package: bool = True
 ) -> Iterator[Candidate]:
-    """Yield candidates in the order of the places that hold them."""
+    """Yield a target's candidates, best first.
+
+    A path or a pin has at most one candidate. A name is looked up in `library_folders`, and then,
+    if `in_any_package` is set, in `package_folders`.
+    """
     if target.file is None:
         last = package_folders(target) if in_any_package else ()
         yield from in_folders(target, itertools.chain(library_folders(target, search), last))
@@ -101,9 +110,21 @@ def in_search_order(
 
 
 def library_folders(target: Target, search: Iterable[str]) -> Iterator[Place]:
-    """Yield every folder in which a target is looked for, in order."""
+    """Yield the folders in which to look for a target, in this order:
+
+    1. The caller's `search`, then SAFELOAD_PATH.
+    2. The vendors' wheels, under each entry of sys.path.
+    3. The active conda environment.
+    4. LD_LIBRARY_PATH, or PATH on Windows.
+    5. The installations that variables such as CUDA_PATH name.
+    6. The system loader's cache and default folders.
+    7. The installation that holds the system's copy of a vendor's landmark, then the usual roots.
+
+    Steps 2, 3, 5 and 7 find roots, and the vendor's `Layout` gives the folders in each root. A
+    driver must match the kernel's module, which a copy in a wheel or a toolkit would not. So the
+    search for a driver skips those steps, and ends with the vendor's `driver_folders`.
+    """
     entry = target.entry
-    # A driver comes with the machine. A copy in a wheel or a toolkit would not fit the kernel.
     is_driver = entry is not None and entry.is_driver
     layouts = [vendor.layout for vendor in catalog.vendors_searched_for(entry)]
 
@@ -166,7 +187,7 @@ def variable_roots(layout: Layout, entry: Entry | None) -> Iterator[Place]:
 
 
 def discovered_roots(layout: Layout, entry: Entry | None) -> Iterator[Place]:
-    """Yield the root around the system's copy of the vendor's landmark, then the usual roots."""
+    """Yield the root of the system's copy of the vendor's landmark, then the usual roots."""
     if layout.landmark:
         root = _root_around_system_copy(layout.landmark, layout)
         if root:
@@ -188,11 +209,14 @@ def _via(folders: Iterable[str], found_via: str) -> Iterator[Place]:
     return ((folder, found_via) for folder in folders)
 
 
-# A target's files within one folder.
+# From folders to candidates.
 
 
 def in_folders(target: Target, folders: Iterable[Place]) -> Iterator[Candidate]:
-    """Yield the candidates in some folders. One file reached twice is one, and a stub is none."""
+    """Yield the candidates in some folders, each file once, however many links lead to it.
+
+    The stubs of catalog libraries are skipped.
+    """
     seen: set[object] = set()
     for folder, found_via in folders:
         identity = files.identity(folder)
@@ -211,7 +235,7 @@ def files_in(folder: str, target: Target) -> list[str]:
     names = sorted(filter(target.matches, files.listing(folder)))
     names.sort(key=catalog.release_order, reverse=True)
     if target.entry and target.entry.is_driver:
-        # The link that has the soname says which file fits the kernel. Any other is a leftover.
+        # The soname's link points to the installed driver. Other files are left from older drivers.
         names = [name for name in names if name.endswith(".so.1")] or names
     links_by_file: dict[object, list[str]] = {}
     for name in names:
@@ -229,7 +253,10 @@ def _preferred_link(links: list[str]) -> str:
 
 
 def _move_soname_copy_first(folder: str, found: list[str]) -> None:
-    """Prefer the copy that dependents will open. A wheel holds copies where links should be."""
+    """Move the file that is named as the soname to the front, because dependents open that file.
+
+    A wheel cannot hold links, so libfoo.so.1 and libfoo.so.1.2.3 may be two equal files.
+    """
     newest = headers.try_read(found[0])
     if newest is None or newest.soname is None:
         return

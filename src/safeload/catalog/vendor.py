@@ -1,4 +1,7 @@
-"""What a vendor can say about one library."""
+"""What a vendor provides: an `Entry` for each library, a `Layout` of folders, and rules.
+
+A vendor subclasses `Vendor`, and passes an instance to `catalog.register`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from ..system import loader
 from ..system.binary import Binary, Binding
 from .packages import Package
 
-# Given a driver's path and a `version_call`, returns what a child hears. None is "unknown".
+# Runs a `version_call` of the driver at a path, in a child. Returns the version, or None.
 AskDriver = Callable[[str, tuple[str, str]], str | None]
 ImporterOf = Callable[[str], str | None]  # names the import that loaded a path, if that is known
 
@@ -28,26 +31,26 @@ class Entry(Record):
     name: str
     package: str = ""  # the wheel or component that installs the library
     files: tuple[str, ...] = ()  # the stems of its file names, if not `name`
-    variable: str | None = None  # names the root of its installation
+    variable: str | None = None  # an environment variable that names its installation's root
 
     # Functions that a child calls. They must not start the driver.
-    version_call: tuple[str, str] | None = None  # a style from child/health.py, and a function
+    version_call: tuple[str, str] | None = None  # a style from steps/health.py, and a function
     cuda_call: str | None = None  # returns the CUDA version that the library was built with
-    # Parts that must be of one release, each with the integer that it exports to say which. If the
-    # first has that integer, the others must be there too.
+    # Pairs of a part and an integer that the part exports to identify its release. If the first
+    # part exports its integer, the other parts must be installed and have the same value.
     stamped_parts: tuple[tuple[str, str], ...] = ()
 
     # If set, a file is rejected unless its soname and an export with this prefix identify it.
     symbol_prefix: str | None = None
     family: str | None = None  # the files of one family must come from one release
-    late: tuple[str, ...] = ()  # catalog libraries that it opens while it runs
-    undeclared: tuple[str, ...] = ()  # system libraries that it uses without saying so
+    late: tuple[str, ...] = ()  # catalog libraries that it opens at run time
+    undeclared: tuple[str, ...] = ()  # system libraries that it uses but does not declare
     deepbind: bool = False  # it must bind to its own symbols first
 
     # A coupled library works only with the libraries that it was released with. A process may
     # hold one copy of its soname, and a dependent gets the copy of its own installation.
     is_coupled: bool = False
-    is_driver: bool = False  # it belongs to the machine, so no package's copy is taken
+    is_driver: bool = False  # it must match the kernel, so copies in packages are ignored
     is_part: bool = False  # only its family opens it, and `name` is just the start of its stem
 
     @property
@@ -74,7 +77,7 @@ class Layout(Record):
     wheel_roots: tuple[str, ...] = ()  # patterns under an entry of sys.path
     wheels_use_prefix: bool = False  # wheels put libraries under sys.prefix, as data files
     usual_roots: tuple[str, ...] = ()  # patterns under "/", or under Program Files
-    landmark: str | None = None  # the root around the system's copy of this library is searched
+    landmark: str | None = None  # if the system has this library, its installation is searched too
     driver_folders: tuple[str, ...] = ()  # searched for a driver, after the system's folders
 
     def folders_in(self, root: str) -> Iterator[str]:
@@ -99,7 +102,7 @@ class Layout(Record):
         return min(filter(None, roots), key=len, default=None)
 
     def roots_around(self, library: str) -> list[str]:
-        """List the root of a library's installation, and then the other wheels beside that."""
+        """List the root of a library's installation, then the roots of its sibling wheels."""
         root = self.root_of(library) or self.root_of(paths.real(library))
         if root is None:
             return []
@@ -109,9 +112,11 @@ class Layout(Record):
         return list(dict.fromkeys([root, *self.roots_in_site(site)]))
 
     def _site_of(self, root: str) -> str | None:
+        """Return the site-packages folder above a root, if the root is a wheel's."""
         for pattern in self.wheel_roots:
             site = _without_ending(root, pattern)
-            # An unpacked archive may have a wheel's folder name, so one part is not proof enough.
+            # An unpacked archive may also be named "cutensor", so a pattern of one part needs
+            # a .dist-info folder as confirmation.
             if site and ("/" in pattern or any(files.expand(site, "*.dist-info"))):
                 return site
         return None
@@ -122,14 +127,14 @@ class Vendor:
 
     entries: tuple[Entry, ...]
     layout: Layout
-    is_searched_for_every_name = False  # and not only for the vendor's own libraries
+    is_searched_for_every_name = False  # search its folders for other vendors' libraries too
 
     def install_advice(self, entry: Entry, name: str, cuda: int | None) -> str:
         """Say how to get a library that was asked for by `name`, perhaps for a CUDA major."""
         return f"install {entry.package}, or name its folder in search= or SAFELOAD_PATH"
 
     def is_wheel_of(self, package: str, entry: Entry) -> bool:
-        """Say whether the distribution of this name is the one that has a library."""
+        """Say whether `package` is the name of the wheel that provides a library."""
         return package.lower() == entry.package
 
     # Rules
@@ -162,7 +167,7 @@ class Vendor:
         return None
 
     def file_version(self, binary: Binary, entry: Entry) -> str | None:
-        """Return the version that a file shows by itself, as libfoo.so.1.2.3 does."""
+        """Return the version in the file's own name, as in libfoo.so.1.2.3."""
         file_name = os.path.basename(paths.real(binary.path))
         name = loader.parse_name(file_name)
         if name and len(name.numbers) >= 3 and ".so." in file_name:
@@ -176,11 +181,11 @@ class Vendor:
     # The `cuda` argument
 
     def cuda_of(self, binary: Binary) -> int | None:
-        """Return the CUDA major that a file was built for. The file may be anyone's."""
+        """Return the CUDA major that a file was built for. The file may be any vendor's."""
         return None
 
     def driver_too_old_for(self, cuda: int, ask: AskDriver) -> str | None:
-        """Describe this machine's driver, if that cannot run a CUDA major."""
+        """Describe this machine's driver if it cannot run a CUDA major, and else return None."""
         return None
 
 

@@ -1,6 +1,6 @@
 """Reads the records of pip and similar installers: .dist-info and .egg-info folders.
 
-`importlib.metadata` would not do. It is slow to import, makes a path object for each row, and
+`importlib.metadata` is not used. It is slow to import, makes a path object for each row, and
 leaves out the files that are gone.
 """
 
@@ -22,7 +22,7 @@ _TOP_MODULE = re.compile(rb"^([^/\\,\n]+)(?:[/\\]__init__)?\.py,", re.MULTILINE)
 
 
 def installed(sites: Iterable[str] | None = None) -> list[Package]:
-    """List the packages of the module path. As for an import, the first of each name counts."""
+    """List the packages on the module path. Of two with one name, the earlier one counts."""
     found: dict[str, Package] = {}
     for site in dict.fromkeys(module_path() if sites is None else sites):
         by_key: dict[str, list[Package]] = {}
@@ -30,6 +30,7 @@ def installed(sites: Iterable[str] | None = None) -> list[Package]:
             by_key.setdefault(package.key, []).append(package)
         for key, copies in by_key.items():
             # `pip install --target --upgrade` leaves the record of the old version behind.
+            # The current record is the one that best matches the files on disk.
             found.setdefault(key, min(copies, key=_mismatch_count) if copies[1:] else copies[0])
     return list(found.values())
 
@@ -76,7 +77,11 @@ def _owners_in_record(path: str, info: str) -> Iterator[Owner]:
 
 
 def _best_owner(path: str, owners: list[Owner]) -> Owner:
-    """Choose the wheel whose row matches the file. Wheels can overwrite each other's files."""
+    """Choose among the wheels that list a file, since one may have overwritten another's copy.
+
+    The recorded size decides if it can, because hashing is slow. If no recorded size matches the
+    file, the first wheel is returned with `is_intact` False.
+    """
     size = os.path.getsize(path) if os.path.exists(path) else None
     matching = [owner for owner in owners if owner.file.size in (None, size)]
     if len(matching) > 1:
@@ -90,6 +95,11 @@ def _package(info: str) -> Package:
 
 @functools.lru_cache(maxsize=8192)
 def _read_package(info: str, change_time: int | None) -> Package:
+    """Read a .dist-info or .egg-info folder. `change_time` is only there to invalidate the cache.
+
+    RECORD gives the native files and the top-level modules. An editable install does not list its
+    files there, and an .egg-info has no RECORD. For those, the modules' folders are scanned.
+    """
     site, folder_name = os.path.split(info)
     name, version, *_ = *folder_name.rpartition(".")[0].split("-"), ""
     record = files.contents(os.path.join(info, "RECORD"))
@@ -100,7 +110,7 @@ def _read_package(info: str, change_time: int | None) -> Package:
 
     direct_url = files.contents(os.path.join(info, "direct_url.json"))
     is_editable = b'"editable":true' in b"".join(direct_url.split())
-    if is_editable or not record:  # then the record does not have the package's files
+    if is_editable or not record:
         top_modules = _declared_modules(info) or [*top_modules, name.lower().partition(".")[0]]
         top_modules = list(dict.fromkeys(top_modules))
         recorded = {file.path for file in natives}
@@ -110,7 +120,7 @@ def _read_package(info: str, change_time: int | None) -> Package:
 
 
 def _parse_rows(lines: Iterable[bytes], site: str) -> Iterator[RecordedFile]:
-    """Parse some lines of a RECORD. A damaged line is skipped, and spoils no other line."""
+    """Parse lines of a RECORD one by one, so that a damaged line affects no other line."""
     for line in lines:
         with suppress(csv.Error, ValueError):
             [(spelled, digest, size)] = csv.reader([line.decode("utf-8", "surrogateescape")])
@@ -146,7 +156,7 @@ def _files_on_disk(site: str, module: str, package: str) -> Iterator[RecordedFil
         places = list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     for place in [paths.absolute(each) for each in places if os.path.exists(each)]:
         parent = os.path.dirname(place)
-        # Packages that share a namespace are named for their own part of it, as zope.interface is.
+        # In a shared namespace, scan only this package's folder, such as zope/interface.
         own_part = os.path.join(parent, *normalise(package).split("-"))
         if own_part.startswith(place) and os.path.isdir(own_part) and not has_init(place):
             place = own_part

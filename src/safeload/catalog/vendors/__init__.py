@@ -1,6 +1,6 @@
 """The vendors that safeload knows. Importing this package adds them to the catalog.
 
-A vendor may import the engine. The engine never imports a vendor.
+The engine never imports a vendor. It reaches vendors only through `catalog`.
 """
 
 from ... import catalog

@@ -25,7 +25,7 @@ class Nvidia(Vendor):
     driver_too_old_for = staticmethod(driver.too_old_for)
 
     def ships(self, package: Package, entry: Entry) -> bool:
-        """Accept NVIDIA's own packages. PyTorch and conda's cudatoolkit only bundle libraries."""
+        """Accept only NVIDIA's own packages. PyTorch and conda's cudatoolkit bundle libraries."""
         product = entry.package.removeprefix("nvidia-").removeprefix("lib")
         return package.key.startswith("nvidia-") or (bool(product) and product in package.key)
 

@@ -19,7 +19,7 @@ NEWEST_CUDA_CALL = "thousands", "cuDriverGetVersion"  # it gives "12.6", say, an
 
 
 def library() -> str | None:
-    """Return the file that the system loader would take, or else one that a load would find."""
+    """Return the driver that the system loader finds, or else one in a known driver folder."""
     in_folders = [os.path.join(folder, SONAME) for folder in LAYOUT.driver_folders]
     return loader.resolve(SONAME) or next(filter(os.path.isfile, in_folders), None)
 
@@ -49,15 +49,20 @@ def _is_version(text: str) -> bool:
 
 
 def too_old_for(cuda: int, ask: AskDriver, path: str | None = None) -> str | None:
-    """Describe a driver that cannot run a CUDA major. An unknown driver counts as able to."""
+    """Describe the driver if it cannot run a CUDA major, and else return None.
+
+    The driver's branch usually shows in its file name, and is compared with `BRANCHES`. On WSL 2,
+    Jetson and Windows the name has no version, so a child asks the driver for the newest CUDA that
+    it runs. If that fails too, the kernel module's version is used. A driver whose version stays
+    unknown is assumed to be new enough.
+    """
     path = path or library()
     named = version_of(path)
-    # On WSL 2, Jetson and Windows the file's name has no version, so the driver is asked.
     newest = ask(path, NEWEST_CUDA_CALL) if path and not named else None
     if newest:
         return f"the driver for CUDA {newest}" if numbers_in(newest)[0] < cuda else None
     known = named or kernel_version()
-    # A major that is still to come needs at least the last known branch.
+    # A future major needs at least the last known branch.
     needed = max((branch for major, branch in BRANCHES.items() if major <= cuda), default=0)
     return f"driver {known}" if known and numbers_in(known)[0] < needed else None
 

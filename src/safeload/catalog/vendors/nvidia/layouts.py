@@ -1,4 +1,4 @@
-"""Where NVIDIA's wheels, installers and archives put their files."""
+"""Where NVIDIA's wheels, installers and archives put libraries, headers and tools."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ LAYOUT = Layout(
 )
 
 
-# What NVIDIA ships besides shared libraries. Each name maps to the file that marks it.
+# What NVIDIA ships besides shared libraries. Each name maps to the file to look for.
 
 
 def _named_alike(*names: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""NVIDIA's libraries, one to a line."""
+"""The catalog entries of NVIDIA's libraries, and lookups that return only those."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class NvidiaEntry(catalog.Entry):
     is_coupled: bool = True
     in_toolkit: bool = False
     numbered_as_cuda: bool = False  # libcublas.so.13 belongs to CUDA 13
-    majors: tuple[tuple[int, int], ...] = ()  # else, known pairs of the file's number and CUDA's
+    majors: tuple[tuple[int, int], ...] = ()  # otherwise, known (soname number, CUDA major) pairs
     interposes: bool = False  # in global scope it would capture other libraries' calls
     linux_only: bool = False
     is_optional: bool = False  # its package does not install everything that it needs
@@ -33,7 +33,7 @@ def _toolkit(name: str, package: str = "", **facts: Any) -> NvidiaEntry:
 
 
 def _math(name: str, package: str = "", **facts: Any) -> NvidiaEntry:
-    """Describe a math library of the toolkit. These number their files in their own way."""
+    """Describe a math library of the toolkit. Its soname number is not the CUDA major."""
     facts.setdefault("call", ("property", f"{name}GetProperty"))
     return _toolkit(name, package, numbered_as_cuda=False, **facts)
 
@@ -133,7 +133,7 @@ def entry_of(binary: Binary) -> NvidiaEntry | None:
 
 
 def named(binaries: Iterable[Binary], name: str) -> list[Binary]:
-    """Pick out the files of one library."""
+    """Return the binaries that are the library with this catalog name."""
     entry = by_name(name)
     return [binary for binary in binaries if entry_of(binary) is entry]
 

@@ -1,4 +1,4 @@
-"""Reads the version and the CUDA major of NVIDIA's files. None is "unknown"."""
+"""Reads the CUDA major and the version of a file without running it. None means unknown."""
 
 from __future__ import annotations
 
@@ -16,7 +16,19 @@ from .libraries import NvidiaEntry
 
 
 def cuda_of(binary: Binary) -> int | None:
-    """Return the CUDA major that any file was built for. The surest evidence is tried first."""
+    """Return the CUDA major that a file was built for. The file may be any vendor's.
+
+    No field of a binary states the major, so it is inferred. The most reliable source comes first:
+
+    1. The file's own name, if the library is numbered as CUDA is: libcublas.so.13.
+    2. The names of its dependencies that are so numbered. If they disagree, the major is unknown.
+       For a file that is not NVIDIA's, the search ends here.
+    3. The conda environment, wheel or folder that holds the file.
+    4. For a toolkit library with its own numbering, the catalog: libcufft.so.11 is for CUDA 12.
+    5. For a toolkit library, the cudart in the same installation.
+
+    The driver serves every major, so it has none.
+    """
     entry = libraries.entry_of(binary)
     if entry and entry.is_driver:
         return None
@@ -38,7 +50,7 @@ def cuda_of(binary: Binary) -> int | None:
 
 
 def first_of_each_major(binaries: Sequence[Binary]) -> dict[int, Binary]:
-    """Map each CUDA major among NVIDIA's files to the first file that is for it."""
+    """Map each CUDA major among NVIDIA's files to the first file that was built for it."""
     first: dict[int, Binary] = {}
     for binary in binaries:
         major = cuda_of(binary) if libraries.entry_of(binary) else None
@@ -90,6 +102,9 @@ def _only(majors: set[int]) -> int | None:
     return min(majors) if len(majors) == 1 else None
 
 
+# Versions that a file's name does not give, or gives in an unusual form.
+
+
 def manifest_version(binary: Binary, entry: catalog.Entry) -> str | None:
     """Return the version that a toolkit's version.json gives for the library's component."""
     if not isinstance(entry, NvidiaEntry) or not (entry.in_toolkit or entry.is_part):
@@ -110,7 +125,7 @@ def manifest_version(binary: Binary, entry: catalog.Entry) -> str | None:
 
 
 def nvjitlink_version(binary: Binary) -> str | None:
-    """Read nvJitLink's version from its exports. Each release adds one named for itself."""
+    """Read nvJitLink's version from its exports. Each release adds __nvJitLinkCreate_X_Y."""
     releases = [numbers_in(name) for name in binary.exports() if "_nvJitLinkCreate_" in name]
     return ".".join(map(str, max(releases))) if releases else None
 

@@ -1,4 +1,8 @@
-"""When a library cannot work with the copy of NVIDIA's library that it is bound to."""
+"""NVIDIA's rules on which libraries work together.
+
+`binding_conflicts` checks each dependent against the copy of a library that it is bound to. Its
+errors stop a load. `process_conflicts` checks a whole process, and only warns.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,12 @@ _FINGERPRINT_SIZE = 1 << 20  # enough of a file to hold its build id and its sym
 
 
 def binding_conflicts(bindings: Sequence[Binding], importer_of: ImporterOf) -> Iterator[Conflict]:
-    """Yield an error for each binding that breaks a rule."""
+    """Yield an error for each binding to one of NVIDIA's libraries that breaks a rule.
+
+    Both files must be for one CUDA major. Files of one family must be of one release. And the
+    provider must export every symbol that the dependent expects of it. Only the first broken rule
+    is reported. Two intact files of one package are assumed to work together.
+    """
     for dependent, provider in bindings:
         entry = entry_of(provider)
         if entry is None or entry.is_driver or _shipped_together(dependent, provider):
@@ -98,6 +107,7 @@ def _same_contents(first: Binary, second: Binary) -> bool:
 def _too_old(
     dependent: Binary, provider: Binary, bindings: Sequence[Binding], importer_of: ImporterOf
 ) -> Conflict | None:
+    """Report a symbol that the provider lacks, unless another dependency exports it."""
     lacking = provider.lacking(_symbols_expected_of(provider, dependent))
     for other_dependent, other_provider in bindings:
         if other_dependent is dependent and other_provider is not provider:
@@ -116,7 +126,8 @@ def _too_old(
 
 def _symbols_expected_of(provider: Binary, dependent: Binary) -> Iterator[str]:
     key = loader.name_key(provider.soname or "")
-    # An import with no version names no library. Between NVIDIA's own libraries, its prefix does.
+    # An unversioned import does not name its library. If the dependent is NVIDIA's too, the
+    # symbol's prefix identifies the library.
     by_prefix = entry_of(provider) if entry_of(dependent) else None
     for library, symbol in dependent.imports():
         if library:
@@ -130,9 +141,6 @@ def _package_name(binary: Binary) -> str:
     owner = owner_of(binary)
     named = owner.package if owner else entry_of(binary)
     return named.name if named else os.path.basename(binary.path)
-
-
-# Problems among NVIDIA's libraries in one process, other than in what is bound to what.
 
 
 def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:

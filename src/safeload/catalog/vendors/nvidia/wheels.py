@@ -13,12 +13,15 @@ from .libraries import NvidiaEntry
 _FIRST_WITH_WHEELS, _FIRST_WITHOUT_SUFFIX = 11, 13
 # The toolkit's components whose wheel is not "nvidia-" and the component's name.
 _WHEELS = {"cudart": "cuda-runtime", "nvrtc": "cuda-nvrtc", "cupti": "cuda-cupti"}
-_FOR_EVERY_MAJOR = ("nvpl-fft",)  # it runs on the processor
+_FOR_EVERY_MAJOR = ("nvpl-fft",)  # a CPU library
 _NUMBERED_BY_RELEASE = ("cudnn", "cutensor")  # libcudnn.so.8 is in release 8 only
 
 
 def install_advice(entry: catalog.Entry, name: str, cuda: int | None) -> str:
-    """Name the driver, the toolkit's component or the product's wheel."""
+    """Say how to install the driver, a component of the toolkit, or a separate product.
+
+    If `name` is a file name whose number implies a CUDA major, that major overrides `cuda`.
+    """
     assert isinstance(entry, NvidiaEntry)
     if entry.is_driver:
         return "install the NVIDIA driver; in a container, also give it access to the GPU"
