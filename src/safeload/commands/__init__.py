@@ -1,1 +1,1 @@
-"""What each public call, and each command, does with the engine. `cli` is the command line."""
+"""The implementation of each public call and each subcommand. `cli` is the command line."""

@@ -1,4 +1,4 @@
-"""Works out the conflicts among a process's libraries, from their files."""
+"""`safeload conflicts`: finds the conflicts among a process's libraries, from their files."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def conflicts_among(
     modules: Sequence[Module], importer_of: ImporterOf, may_run: MayRun = lambda binary: True
 ) -> list[Conflict]:
     """List the conflicts among libraries that are given in load order. Errors come first."""
-    # The file at a replaced path says nothing about the library that is loaded.
+    # Skip a library whose file has been replaced: the file on disk is not the one that is loaded.
     read = [headers.try_read(module.path) for module in modules if not module.deleted]
     binaries = [binary for binary in read if binary]
     found = [
@@ -52,7 +52,11 @@ def conflicts_of_child(snapshot: Host) -> list[Conflict]:
 
 
 def _is_trusted(pid: int, binary: Binary) -> bool:
-    """Say whether a file of another process may run here. Another user's own code must not."""
+    """Say whether a child may run a library that process `pid` has loaded.
+
+    Another user's code must not run with this user's rights. So either the process must be this
+    user's, or the file must belong to this user or to root.
+    """
     if sys.platform == "win32":
         return True
     with suppress(OSError):
@@ -68,6 +72,11 @@ def with_packages(conflict: Conflict) -> Conflict:
 
 
 def _broken_bindings(binaries: Sequence[Binary], importer_of: ImporterOf) -> Iterator[Conflict]:
+    """Reconstruct which library each dependent is bound to, and apply the vendors' rules.
+
+    The loader binds a soname to the first library that was loaded with that soname. Parts that a
+    library opens at run time count as its dependencies too.
+    """
     providers: dict[str, Binary] = {}
     for binary in binaries:
         if binary.soname:

@@ -1,4 +1,8 @@
-"""What `safeload doctor` finds. Each `to_dict` gives its part of the JSON."""
+"""`safeload doctor`: reports on NVIDIA's libraries and on the driver.
+
+`examine_machine` probes every library that is installed. `examine_imports` serves `--import`, and
+reports on the libraries that some imports load. Both return a `DoctorReport`.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +53,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class LibraryReport:
-    """A library's usable copy if it has one, the probes, and the copies that were not reached."""
+    """One library: its usable copy if any, its probe, and the copies that were not tried."""
 
     name: str
     chosen: Copy | None
@@ -58,7 +62,7 @@ class LibraryReport:
 
     @property
     def expected_failure(self) -> Verdict | None:
-        """A failure that any healthy machine with these packages and no GPU would have too."""
+        """A failure for lack of a driver or of an optional dependency, which is not a problem."""
         entry = libraries.by_name(self.name)
         is_optional = entry is not None and entry.is_optional
         for verdict in self.probe.verdicts:
@@ -87,12 +91,12 @@ class LibraryReport:
 
 @dataclass(frozen=True)
 class ImportReport:
-    """How one import went. It has verdicts only if it failed, and native code had a part."""
+    """The outcome of one import. It has verdicts only if native code made the import fail."""
 
     module: str
     error: str | None = None
     verdicts: Sequence[Verdict] = ()
-    output: str = ""  # the last of what the import printed
+    output: str = ""  # the end of the import's output
 
     def to_dict(self) -> dict[str, Any]:
         """Return an item of "imports"."""
@@ -156,7 +160,7 @@ def examine_machine(show_progress: Callable[[str], None]) -> DoctorReport:
     reports = list(map(_library_report, requests, found, probe_all(requests, show_progress)))
     paths = [report.chosen.path for report in reports if report.chosen and report.chosen.path]
     in_use = list(filter(None, map(headers.try_read, paths)))
-    # Errors of binding are left to the probes, which have chosen each library's dependencies.
+    # Keep only the warnings. The probes chose each library's dependencies, and report bad bindings.
     modules = [Module(each.path, each.soname, False) for each in in_use]
     conflicts = conflicts_among(
         modules, importer_of=lambda path: None, may_run=lambda binary: False
@@ -188,7 +192,7 @@ def _library_report(wanted: Request, found: list[Candidate], probe: ProbeReport)
     if probe.ok:
         verdict = probe.verdicts[-1]
         chosen = Copy.read(verdict.candidate.path, verdict.candidate.found_via)
-        chosen = replace(chosen, version=verdict.version)  # which the library may have reported
+        chosen = replace(chosen, version=verdict.version)  # the probe may have a better version
     tried = {files.identity(verdict.candidate.path) for verdict in probe.verdicts}
     untried = [candidate for candidate in found if files.identity(candidate.path) not in tried]
     shadowed = [Copy.read(candidate.path, candidate.found_via) for candidate in untried]
@@ -201,7 +205,7 @@ def _library_report(wanted: Request, found: list[Candidate], probe: ProbeReport)
 def examine_imports(
     names: Sequence[str], timeout: float, show_progress: Callable[[str], None]
 ) -> DoctorReport:
-    """Import modules in order, and report on a process that has all those that import."""
+    """Import modules in order in a fresh process, leaving out those that fail, and report on it."""
     for name in names:
         request.check_module_name(name)
     with Leftovers() as leftovers, ImportSeries(timeout, leftovers) as series:

@@ -1,4 +1,8 @@
-"""Whether the driver can serve a set of libraries. This is only reported, and stops no load."""
+"""Reports an NVIDIA driver that cannot start, or that is too old for a set of libraries.
+
+`check`, `doctor` and `conflicts` show these faults. A fault never stops a load. The driver's code
+runs only in a child.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +26,16 @@ from ..steps.health import Release
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
 
-MayRun = Callable[[Binary], bool]  # says whether a child of this user's may run a file's code
+MayRun = Callable[[Binary], bool]  # says whether it is safe to run a file's code in a child
 
-_START_CALL = "status", "cuInit"  # it makes no context
+_START_CALL = "status", "cuInit"  # cuInit creates no CUDA context
 _NIXOS_FOLDER = "/run/opengl-driver/lib"  # programs there have it in their RUNPATH
 
+# The results of cuInit (cuda.h) whose explanation depends on the machine.
 _STUB, _NO_DEVICE, _MISMATCH, _NO_FORWARD_COMPATIBILITY = 34, 100, 803, 804
 _REINSTALL = "install the driver again, and reboot"
 _SEE_KERNEL_LOG = "look for NVRM in dmesg; then reload the nvidia_uvm module, or reboot"
-# The other results of cuInit that machines give (cuda.h), each with its meaning and its fix.
+# The other results that occur in practice, each with its meaning and its fix.
 _RESULTS = {
     2: ("is out of memory", "free some memory, or raise the limit on the address space"),
     3: ("cannot initialise", _SEE_KERNEL_LOG),
@@ -63,8 +68,8 @@ def newest_cuda() -> str | None:
 
 
 def machine_conflicts(binaries: Sequence[Binary] = ()) -> Iterator[Conflict]:
-    """Start this machine's driver in a child, and say whether it can run some libraries."""
-    path = driver.library()  # unlike the search, this would take a stub, as the system loader does
+    """Start this machine's driver in a child, and check that it can run `binaries`."""
+    path = driver.library()  # may be a stub: the system loader does not skip stubs
     if path is None:
         yield from conflicts(binaries, lambda library: True)
     else:
@@ -94,9 +99,10 @@ def _installed_driver_conflicts(path: str, binaries: Sequence[Binary]) -> Iterat
 def conflicts(
     binaries: Sequence[Binary], may_run: MayRun, always_start: bool = False
 ) -> Iterator[Conflict]:
-    """Yield a conflict for a driver that cannot start, or that is too old.
+    """Yield a conflict if a driver among `binaries` cannot start, or if the driver is too old.
 
-    Without `always_start`, a driver is started only if its file's name leaves a doubt.
+    The driver must support the CUDA major of each of NVIDIA's libraries among `binaries`. If those
+    include no driver, the machine's driver is used for that comparison.
     """
     drivers = libraries.named(binaries, "cuda")
     for library in drivers[:1] if driver.is_wsl_pair(drivers) else drivers:
@@ -125,6 +131,12 @@ def _conflict(path: str, description: str, fault: _Fault) -> Conflict:
 
 
 def _find_fault(library: Binary, may_run: MayRun, always_start: bool) -> _Fault | None:
+    """Find out whether a driver library can start.
+
+    The only sure test is to call cuInit in a child, which is slow. Unless `always_start` is set,
+    that call is made only if the file's name has no version, or has another version than the
+    kernel's module. If the file may not run, the two versions alone decide.
+    """
     path = library.path
     if is_stub(path):
         return _stub_fault(path)
@@ -132,13 +144,16 @@ def _find_fault(library: Binary, may_run: MayRun, always_start: bool) -> _Fault 
     may_mismatch = version is None or kernel not in (None, version)
     if (always_start or may_mismatch) and may_run(library):
         return _start_fault(driver_child.call(path, _START_CALL, parse_timeout(None)), path)
-    # A library that is newer than the kernel's module may be forward compatibility.
+    # A newer library may be a forward compatibility package, so only an older one is a fault.
     is_older = version and kernel and numbers_in(version) < numbers_in(kernel)
     return _mismatch_fault(path) if is_older else None
 
 
+# The meaning and the remedy of each way in which a driver fails to start.
+
+
 def _start_fault(verdict: Verdict, path: str) -> _Fault | None:
-    """Explain what came of calling cuInit in a child. None means that nothing is wrong."""
+    """Explain the verdict on a child's call of cuInit. Return None if nothing is wrong."""
     cause = verdict.cause
     if isinstance(cause, ChildDeath):
         when = "in cuInit" if cause.check else "while loading it"
@@ -174,7 +189,7 @@ def _result_fault(result: int, path: str) -> _Fault | None:
 
 
 def _stub_fault(path: str) -> _Fault:
-    """Explain a stub that stands in the driver's place."""
+    """Explain a stub that the loader finds instead of the driver."""
     return _Fault("is a stub for linking against, not the driver", _take_off_path(path))
 
 

@@ -21,13 +21,18 @@ from ..system.binary import Binary
 
 
 def locate_all(kind: str, name: str, cuda: int | None) -> list[Candidate]:
-    """List every copy, best first. Raises NotFoundError if there is none."""
+    """List every copy, best first. Raises NotFoundError if there is none.
+
+    Headers and tools should match the libraries in use, so the installations of loaded libraries
+    are searched first. With `cuda`, copies for other majors are dropped. Without it, copies for
+    another major than the loaded libraries' come last.
+    """
     name = _canonical_name(kind, name)
     entry = libraries.by_name(library_of(name))
     loaded = _loaded_libraries_to_follow(entry)
     roots = _roots(entry, loaded)
 
-    # One site-packages can hold two majors, so lying near a loaded library is not enough.
+    # One site-packages can hold two majors, so a copy beside a loaded library may not match it.
     preferred = cuda or next(filter(None, map(release.cuda_of, loaded)), None)
     fitting, other_majors = [], []
     seen = set()
@@ -92,7 +97,7 @@ def _roots(entry: catalog.Entry | None, loaded: list[Binary]) -> list[Place]:
 
 
 def _matches(kind: str, name: str, roots: Iterable[Place]) -> Iterator[tuple[str, Candidate]]:
-    """Yield each matching file, with the answer for it. For a header, that is its folder."""
+    """Yield each matching file, and its candidate. A header's candidate is its folder."""
     for root, found_via in roots:
         for folder in existing_folders(root, FOLDERS[kind]):
             for pattern in FILES[kind][name]:
@@ -113,11 +118,11 @@ def _not_found(kind: str, name: str, cuda: int | None, roots: list[Place]) -> No
     return NotFoundError(printable_lines(lines))
 
 
-# Whether the headers that `locate` gives are of the release of nvrtc, which will compile them.
+# For `doctor`: nvrtc compiles the headers that `locate` returns, so their releases should match.
 
 
 def header_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
-    """Warn if nvrtc and the runtime's headers differ in their major or minor."""
+    """Warn if nvrtc and the runtime's headers differ in their major or minor version."""
     for compiler in libraries.named(binaries, "nvrtc"):
         header = _runtime_header(release.cuda_of(compiler)) or _runtime_header(None)
         defined = re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", files.contents(header or ""))

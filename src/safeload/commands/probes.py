@@ -1,4 +1,4 @@
-"""Many probes at once, one for each core. A target with no verdict does not stop the rest."""
+"""Runs probes in parallel, one for each core. A target with no verdict does not stop the rest."""
 
 from __future__ import annotations
 

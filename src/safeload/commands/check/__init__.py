@@ -1,4 +1,9 @@
-"""The environment check, from start to end."""
+"""`safeload check`: finds out whether the native code of the installed packages works.
+
+`check` runs four stages, and each stage produces `findings`. `records` needs no child, and
+`package` imports one package alone. `root_causes` gives each finding a root, so that one fault is
+reported once, however many packages it breaks. `baseline` compares the report with a saved one.
+"""
 
 from __future__ import annotations
 
@@ -33,9 +38,10 @@ from .findings import Finding
 from .package import PackageCheck, PackageResult
 from .root_causes import RootCauses
 
-_MEMORY_PER_CHILD = 1 << 30  # PyTorch's import takes half of this
+_MEMORY_PER_CHILD = 1 << 30  # importing PyTorch takes half of this
 
-# Whole names, because a prefix such as "LD_" could match a variable that holds a secret.
+# The variables that a report includes. They are listed in full, because a prefix such as "LD_"
+# could match a variable that holds a secret.
 _VARIABLES = (
     *("LD_LIBRARY_PATH", "LD_PRELOAD", "LD_BIND_NOW", "LD_AUDIT", "GLIBC_TUNABLES"),
     *("CUDA_PATH", "CUDA_HOME", "CUDNN_PATH", "NCCL_HOME", "CUDA_MODULE_LOADING"),
@@ -55,7 +61,7 @@ def check(
     chosen = _choose(names, installed)
 
     # 1. Compare the files with their records, and the versions with the requirements. This covers
-    # every package, because a chosen one may fail through another's fault.
+    # every package, because a fault in any package may break a chosen one.
     show_progress("reading the packages' records")
     causes = RootCauses(installed, records.examine(installed))
 
@@ -63,7 +69,7 @@ def check(
         open_series = partial(ImportSeries, timeout, leftovers)
 
         # 2. Import each package in a fresh process, and open its other native files there.
-        # The largest go first, so that no core is left with one of them at the end.
+        # The largest go first, so that the run does not end waiting for one slow import.
         def alone(package: Package, is_cancelled: Callable[[], bool]) -> PackageResult:
             with open_series(is_cancelled) as series:
                 return PackageCheck(package, causes, series).run()
@@ -72,7 +78,7 @@ def check(
         progress = "checked {} packages"
         results = run_all(alone, largest_first, show_progress, progress, _max_children())
 
-        # 3. Import all that work alone into one process, in one order and in the other.
+        # 3. Import the working packages into one process, in alphabetical order and in reverse.
         def together(order: list[PackageResult], is_cancelled: Callable[[], bool]) -> list[Finding]:
             with open_series(is_cancelled) as series:
                 return _import_together(order, causes, series)
@@ -131,9 +137,10 @@ def _max_children() -> int:
 def _import_together(
     working: Sequence[PackageResult], causes: RootCauses, series: ImportSeries
 ) -> list[Finding]:
-    """Import, in this order, packages that each work alone. One that fails is left out.
+    """Import packages that each work alone into one process, and report those that fail there.
 
-    Then apply the rules of `safeload conflicts` to the process.
+    A module that fails is left out, and the rest continue. At the end, the rules of `safeload
+    conflicts` are applied to the process.
     """
     found = []
     for result in working:
@@ -164,7 +171,8 @@ def _order_finding(module: str, package: Package, verdict: Verdict, causes: Root
     conflict = Conflict(
         "import-order", "warning", tuple(paths), message, remedy or "", tuple(packages)
     )
-    # Every package that imports the failing file fails with it. So may the same pair, reversed.
+    # The root is the unordered pair of packages that own the two files. That merges all packages
+    # that import the failing file, and the same conflict as seen in the reverse order.
     owners = [causes.owner_of(path) for path in paths]
     pair = frozenset(owner.package if owner else package for owner in owners)
     return Finding(("import-order", pair), conflict)
@@ -182,6 +190,9 @@ def _driver_findings(chosen: Sequence[Package]) -> list[Finding]:
     # A package's own copy of the driver is not the one in use.
     users = [each for each in binaries if not catalog.is_driver(each.name)]
     return list(map(Finding.of, driver_faults.machine_conflicts(users)))
+
+
+# The report's description of the machine and the packages. It names no user and no host.
 
 
 def _machine_facts() -> dict[str, Any]:
@@ -204,7 +215,7 @@ def _machine_facts() -> dict[str, Any]:
 
 
 def _abbreviate_home(home: str, value: str) -> str:
-    """Write the home folder as "~" in a list of paths. LD_PRELOAD may have blanks between them."""
+    """Write the home folder as "~" in a list of paths. LD_PRELOAD may separate them by spaces."""
     if not home:
         return value
     separators = re.escape(f"{os.pathsep} ")

@@ -41,7 +41,10 @@ class Baseline:
             )
 
     def has(self, problem: Conflict) -> bool:
-        """Say whether the saved report has a problem, on no fewer files and no less severe."""
+        """Say whether the saved report already has a problem.
+
+        A problem is new if it has become more severe, or involves another file or package.
+        """
         kind, rank, names = _identity(problem.to_dict())
         return any(
             kind == old_kind and rank >= old_rank and names <= old_names
@@ -79,7 +82,11 @@ def _describe_file(file: Mapping[str, Any]) -> str | None:
 
 
 def _identity(problem: Mapping[str, Any]) -> tuple[object, int, set[str]]:
-    """Reduce a problem to what is the same in any folder, on any system and in any release."""
+    """Return a problem's kind, severity and names, in a form that is stable across machines.
+
+    File names lose their folders and their suffixes, which hold versions and Python's tag. A path
+    with no folder is the name of a missing library, and that counts as a different kind.
+    """
     names = {f"package {normalise(name)}" for name in problem["packages"]}
     names |= {re.split(r"[/\\]", path)[-1].partition(".")[0] for path in problem["paths"]}
     lacks_a_library = any(not re.search(r"[/\\]", path) for path in problem["paths"])

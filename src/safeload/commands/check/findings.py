@@ -1,4 +1,8 @@
-"""What the stages of a check find, and how findings become problems."""
+"""Findings, and how they are merged into the problems of a report.
+
+One fault often causes many failures: a deleted library breaks every package that imports it. So
+each finding has a `root`, a hashable key for its root cause, and each root is reported once.
+"""
 
 from __future__ import annotations
 
@@ -13,23 +17,23 @@ SEVERITIES = ("error", "warning", "note")  # worst first
 
 @dataclass(frozen=True)
 class Finding:
-    """One symptom. Findings that have the same `root` are one problem."""
+    """One failure or fault. Findings that have the same `root` become one problem."""
 
     root: Hashable
     conflict: Conflict
     package: Package | None = None  # the one that was being checked
-    # Set if no file is to blame. A required package that has the same symptom is then the root.
+    # What went wrong, if no file can be blamed. See `RootCauses.blame_requirements`.
     symptom: Hashable = None
 
     @classmethod
     def of(cls, conflict: Conflict) -> Finding:
-        """Wrap a broken rule. All that ask the same of the driver are one problem."""
+        """Make a finding of a conflict. Driver conflicts with the same remedy share a root."""
         detail = conflict.remedy if conflict.kind == "driver" else frozenset(conflict.paths)
         return cls((conflict.kind, detail), conflict)
 
 
 def merge(found: Iterable[Finding]) -> tuple[Conflict, ...]:
-    """Make one problem of each root cause, worst first. The first of its worst findings leads."""
+    """Make one problem of each root cause, and sort the problems worst first."""
     groups: dict[Hashable, list[Conflict]] = {}
     for finding in found:
         groups.setdefault(finding.root, []).append(finding.conflict)
@@ -38,6 +42,12 @@ def merge(found: Iterable[Finding]) -> tuple[Conflict, ...]:
 
 
 def _merge_group(conflicts: Sequence[Conflict]) -> Conflict:
+    """Merge the conflicts that have one root.
+
+    The most severe conflict, or the first of several, gives the kind, the message and the remedy.
+    Conflicts of the same kind add their paths and packages. The message then names the other
+    packages that are affected, or else counts the files.
+    """
     lead = min(conflicts, key=_rank)
     same_kind = [each for each in conflicts if each.kind == lead.kind]
     paths = tuple(dict.fromkeys(path for each in (lead, *same_kind) for path in each.paths))
@@ -56,6 +66,6 @@ def _rank(conflict: Conflict) -> int:
 
 
 def are_tolerable(problems: Iterable[Conflict], is_strict: bool) -> bool:
-    """Say whether no problem is an error, nor a warning in a strict check."""
+    """Say whether a check passes. An error fails it, and in a strict check so does a warning."""
     failing = SEVERITIES[:2] if is_strict else SEVERITIES[:1]
     return not any(problem.severity in failing for problem in problems)

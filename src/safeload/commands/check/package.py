@@ -1,4 +1,4 @@
-"""Imports one package in a fresh process, and opens there the files that the import did not."""
+"""Checks one package: imports it in a fresh process, then opens its other native files there."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _FOR_LINKING_ONLY = {"stubs", "sysroot"}  # the folders of files that nothing ev
 
 @dataclass(frozen=True)
 class PackageResult:
-    """What came of one package."""
+    """The result of checking one package."""
 
     package: Package
     findings: list[Finding]
@@ -37,7 +37,7 @@ class PackageResult:
 
 
 class PackageCheck:
-    """The check of one package, in a series of its own."""
+    """The check of one package. `series` is a process that has imported nothing yet."""
 
     def __init__(self, package: Package, causes: RootCauses, series: ImportSeries) -> None:
         self._package = package
@@ -50,13 +50,18 @@ class PackageCheck:
         """Import the package, open its other files, and exit."""
         modules, series = self._package.modules(), self._series
         found = [finding for name in modules for finding in self._import(name)]
-        # Without its package, a file may fail for lack of what the import would have done.
+        # A file may depend on what the import sets up, so stop here if an import has failed.
         if series.imported == modules:
             found += self._open_the_rest()
             found += self._exit() if series.imported else []
         return PackageResult(self._package, found, series.imported)
 
     def _import(self, name: str) -> Iterator[Finding]:
+        """Import one module, and yield what went wrong.
+
+        A crash or a hang is an error. So is a failure to open one of the package's own files, even
+        if the package catches that failure. A call of `exit` is treated as an exception.
+        """
         verdict = self._series.try_import(name)
         if any(isinstance(event, ExitCalled) for event in verdict.events):
             verdict = verdict._replace(cause=ImportRaised(f"SystemExit: {verdict.output[-200:]}"))
@@ -87,7 +92,12 @@ class PackageCheck:
     def _exception_finding(
         self, name: str, cause: ImportRaised, failed_init: str | None, swallowed: Sequence[Verdict]
     ) -> Finding:
-        """Judge an import that ended in an ordinary exception. Native code may be behind it."""
+        """Make the finding for an import that raised an exception.
+
+        It is an error if native code is the likely cause: a load failed before an ImportError or an
+        OSError, an extension's init function failed, or all extensions are for another Python. Any
+        other exception is a note.
+        """
         package, prefix = self._package, f"import {name} raises {_one_line(cause.text)}"
         root = self._causes.fault_of(package)
         if swallowed and not root and cause.text.startswith(("ImportError", "OSError")):
@@ -112,6 +122,11 @@ class PackageCheck:
         )
 
     def _open_the_rest(self) -> Iterator[Finding]:
+        """Open the native files that no import has opened.
+
+        A failure is a warning if the file is an extension module, or if it crashes or hangs. Any
+        other failure is a note. A package's notes merge into one, unless they have a known root.
+        """
         rest = [file for file in self._package.files if file.path not in self._tried]
         verdicts = self._open_with_retries(list(filter(_is_loadable_here, rest)))
         for file, verdict in verdicts.items():
@@ -125,7 +140,7 @@ class PackageCheck:
                     verdict, "load-failed", "warning", "a file that no import opens fails"
                 )
                 continue
-            # A plug-in may count on a library, or on symbols, that only its own user supplies.
+            # A plug-in may need a library, or symbols, that only the program that uses it supplies.
             finding = self._finding(
                 verdict, "load-failed", "note", "an optional library does not load"
             )
@@ -133,10 +148,10 @@ class PackageCheck:
             yield finding if is_shared_root else replace(finding, root=("optional", self._package))
 
     def _open_with_retries(self, unopened: Sequence[RecordedFile]) -> dict[RecordedFile, Verdict]:
-        """Return the verdict on each file.
+        """Open each file, and return its verdict.
 
         A file may need a sibling that comes later, or a dependency that its user would preload. So
-        the refused files are tried again, for as long as each round helps at least one.
+        those dependencies are opened, and the refused files are retried until a round fixes none.
         """
         verdicts = self._open_each(unopened)
         refused = [file for file in verdicts if verdicts[file].refusal]
@@ -158,7 +173,7 @@ class PackageCheck:
             verdict = self._open(file.path, context)
             death = verdict.cause
             if isinstance(death, ChildDeath) and death.status != "timeout" and not was_alone:
-                # Another of these files may have caused that. The new process has none of them.
+                # An earlier file may have caused the crash. Retry in the new child, which has none.
                 verdicts[file] = verdict  # which stands if the new process gives none
                 verdict = self._open(file.path, context)
             if isinstance(verdict.cause, ImportRaised):
@@ -203,7 +218,7 @@ class PackageCheck:
 
 
 def _failed_init(verdict: Verdict) -> str | None:
-    """Return the extension module whose init function has ended an import."""
+    """Return the path of the extension module whose init function made an import fail."""
     number = (verdict.reply(Imported) or Imported()).failed_init
     load = None if number is None else loads_in(verdict.events).get(number)
     return load.call.path if load else None
@@ -214,7 +229,7 @@ def _one_line(text: str) -> str:
 
 
 def _preloads_for(refused: Sequence[RecordedFile], context: Context) -> list[str]:
-    """List what `safeload.load` would preload for some files. An import would do no such thing."""
+    """List the dependencies that `safeload.load` would preload. Extension modules get none."""
     preloads, finder = [], DependencyFinder(in_any_package=True)
     for file in refused:
         if not file.is_extension:

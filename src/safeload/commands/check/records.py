@@ -1,4 +1,7 @@
-"""What the packages' records show, with no code run: damage, loss, overwriting, requirements."""
+"""Finds the faults that show in the packages' records, without running any code.
+
+These are files that are overwritten, missing or damaged, and violated requirements.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,8 @@ def examine(installed: Sequence[Package]) -> list[Finding]:
     by_key = {package.key: package for package in installed}
     needs = [need for package in native for need in requirements.needs_of(package, by_key)]
     found = list(_overwritten(native, needs))
-    # Uninstalling and installing again, which mends an overwritten file, mends the others too.
+    # The fix for an overwritten file is to reinstall. That also restores missing and damaged files,
+    # so those are not reported for the same packages.
     overwriting = {name for finding in found for name in finding.conflict.packages}
     for package in native:
         if not overwriting or package.name not in overwriting:
@@ -37,11 +41,19 @@ def examine(installed: Sequence[Package]) -> list[Finding]:
 
 
 def _overwritten(native: Sequence[Package], needs: Sequence[Need]) -> Iterator[Finding]:
+    """Find the packages that have installed different files at the same path.
+
+    Installers allow this, as with onnxruntime and onnxruntime-gpu, and the last one wins. The
+    records alone show it: two packages list one path with different hashes or sizes.
+
+    Packages that share any such path form a group, and groups that share a package are joined. So
+    three builds of one project are one finding, even if no file is in all three. Only the group's
+    first file is hashed, to find out whose copy is on disk.
+    """
     records_by_path: dict[str, dict[Package, RecordedFile]] = defaultdict(dict)
     for package in native:
         for file in package.files:
             records_by_path[os.path.normcase(file.path)][package] = file
-    # Three builds of one project may not all have every file, and are still one contest.
     groups: dict[frozenset[Package], list[str]] = {}
     for records in filter(_records_disagree, records_by_path.values()):
         overlapping = [each for each in groups if not each.isdisjoint(records)]
@@ -70,13 +82,17 @@ def _records_disagree(records: dict[Package, RecordedFile]) -> bool:
 def _package_to_keep(
     packages: Sequence[Package], on_disk: Package | None, needs: Sequence[Need]
 ) -> Package:
-    """Choose the package that another requires, or a variant such as "-gpu", or the newcomer."""
+    """Choose which of the packages that overwrite each other the user should keep.
+
+    A variant such as onnxruntime-gpu comes first: the user chose it, whereas the plain package is
+    usually pulled in as a requirement. Next comes a package that another package requires, and then
+    the package whose file is on disk.
+    """
 
     def priority(package: Package) -> tuple[bool, ...]:
         others = [each for each in packages if each is not package]
         is_variant = any(package.key.startswith(f"{other.key}-") for other in others)
         is_required = any(need.provider is package for need in needs)
-        # The one that a variant is named after gets pulled in by mistake, as a requirement.
         return is_variant, is_required, package is on_disk
 
     return max(packages, key=priority)
@@ -137,7 +153,7 @@ def _violation(need: Need) -> Finding:
 
 
 def violation_root(need: Need) -> tuple[str, ...]:
-    """Return the root of all that a violated requirement causes."""
+    """Return the root that a violated requirement shares with the failures that it causes."""
     return "requirement", need.dependent.key, need.provider.key if need.provider else ""
 
 

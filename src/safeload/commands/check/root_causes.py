@@ -23,7 +23,11 @@ _NO_DRIVER = "no driver"
 
 
 class RootCauses:
-    """The installed packages, and the faults that their records show."""
+    """Assigns roots to failures, using the faults that the packages' records have revealed.
+
+    The errors among `from_records` are indexed by file and by package. A later failure that
+    involves such a file or package gets the same root, and so merges with that error.
+    """
 
     def __init__(self, installed: Sequence[Package], from_records: Sequence[Finding]) -> None:
         self._from_records = from_records
@@ -47,13 +51,13 @@ class RootCauses:
         return self._files.get(_key(path))
 
     def required_by(self, package: Package) -> list[Package]:
-        """List all that a package requires, directly or not, each before what it requires."""
+        """List a package's direct and indirect requirements, each before its own requirements."""
 
         def providers(dependent: Package) -> list[Package]:
             needs = requirements.needs_of(dependent, self._by_key)
             return [need.provider for need in needs if need.provider]
 
-        return dependencies_first([package], providers)[-2::-1]
+        return dependencies_first([package], providers)[-2::-1]  # reversed, without `package`
 
     def records_concerning(
         self, chosen: Sequence[Package], found: Sequence[Finding]
@@ -80,7 +84,7 @@ class RootCauses:
     def finding_for(
         self, verdict: Verdict, package: Package, kind: str, severity: str, prefix: str
     ) -> Finding:
-        """Turn a failed load into a finding. `prefix` starts the message."""
+        """Turn a failed load into a finding. The message starts with `prefix`."""
         path, cause = verdict.candidate.path, verdict.symptom
         blamed = _blamed_file(cause) or path
         corruption = self._corruption(cause, blamed)
@@ -97,7 +101,7 @@ class RootCauses:
         root = self._root_of(cause, blamed, explanation.status)
         if root == _NO_DRIVER:
             kind, severity = "load-failed", "note"
-        # An absent library has no path, so its name stands for it in a baseline.
+        # A missing library has no path, so a baseline identifies it by its name.
         absent = [cause.name] if isinstance(cause, causes.MissingDependency) else []
         owner = self.owner_of(blamed)
         names = tuple(dict.fromkeys([package.name, *([owner.package.name] if owner else [])]))
@@ -109,7 +113,13 @@ class RootCauses:
         return Finding(root, conflict, package)
 
     def blame_requirements(self, found: Sequence[Finding]) -> list[Finding]:
-        """Give a finding the root of a required package that fails in the same way."""
+        """Merge failures that a package only inherits from a package that it requires.
+
+        If importing numpy raises, then importing scipy raises the same exception, and no file can
+        be blamed for either. A finding whose `symptom` also occurs in a required package takes that
+        package's root. If several match, the deepest requirement wins. Inherited findings are moved
+        to the end, so that `merge` takes the message from the original one.
+        """
         by_symptom = {(each.package, each.symptom): each for each in found if each.symptom}
         own, inherited = [], []
         for finding in found:
@@ -124,6 +134,15 @@ class RootCauses:
         return own + inherited
 
     def _root_of(self, cause: causes.Cause | None, blamed: str, status: str) -> Hashable:
+        """Return the root of a failed load. The first of these that applies is the root:
+
+        1. The lack of a driver.
+        2. A recorded fault in the blamed file, in the missing library, or, for an undefined
+           symbol, in one of the blamed file's dependencies.
+        3. A recorded fault in the package that owns the blamed file.
+        4. A violated requirement that explains a missing library or an undefined symbol.
+        5. The failure itself: its status, with the library, package or file that is at fault.
+        """
         suspects = [_key(blamed)]
         if isinstance(cause, causes.MissingDependency):
             if catalog.is_driver(cause.name):
@@ -150,7 +169,10 @@ class RootCauses:
         return status, blamed
 
     def _corruption(self, cause: causes.Cause | None, blamed: str) -> Finding | None:
-        """Hash a file that has crashed. Only now does it matter that it differs from its record."""
+        """Report a file that has crashed as damaged, if its hash differs from its record.
+
+        Files are not hashed up front: that is slow, and a patched file that works is no problem.
+        """
         owner = self.owner_of(blamed)
         is_crash = isinstance(cause, causes.ChildDeath | causes.StartupException)
         if owner is None or not is_crash or owner.package in self._package_faults:

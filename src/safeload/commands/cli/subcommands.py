@@ -1,4 +1,4 @@
-"""`probe`, `find`, `loaded` and `conflicts`. Each returns whether all was fine."""
+"""The subcommands. Each prints its result, and returns False for an exit status of 1."""
 
 from __future__ import annotations
 
@@ -45,8 +45,11 @@ _MAX_DIFFERENCES = 40
 _OUTPUT_LINES = 12
 
 
+# safeload run
+
+
 def run(options: Namespace, terminal: Terminal) -> NoReturn:
-    """Hand this process over to the command."""
+    """Replace this process with a command, in which every Python process is guarded."""
     request.require_supported()
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command or not command[0]:
@@ -63,14 +66,17 @@ def run(options: Namespace, terminal: Terminal) -> NoReturn:
         print(printable(f"safeload: cannot run {command[0]}: {reason}"), file=sys.stderr)
         if command[0].endswith(".py") and os.path.isfile(command[0]):
             advice = shell_command("safeload", "run", "python", command[0])
-            if command[1:]:  # which may hold a secret
+            if command[1:]:  # not repeated, since an argument may be a secret
                 advice += ", followed by the same arguments"
             print(printable(f"  Fix: {advice}"), file=sys.stderr)
         sys.exit(_NOT_FOUND if is_absent else _CANNOT_RUN)
 
 
+# safeload check
+
+
 def check(options: Namespace, terminal: Terminal) -> bool:
-    """Check the packages, and return whether no problem counts against them."""
+    """Check the packages. With a baseline, only the problems that it lacks are shown or count."""
     request.require_supported()
     is_strict, timeout = request.parse_strict(options.strict), request.parse_timeout(None)
     baseline = Baseline(paths.tidy(options.against)) if options.against is not None else None
@@ -116,8 +122,11 @@ def _check_summary(report: Report, new: Sequence[Conflict]) -> str:
     )
 
 
+# safeload doctor
+
+
 def doctor(options: Namespace, terminal: Terminal) -> bool:
-    """Examine the machine or a run of imports, and return whether all is fine."""
+    """Examine the machine, or with `--import` some imports, and print the report."""
     request.require_supported()
     if options.modules:
         report = examine_imports(options.modules, request.parse_timeout(None), terminal.progress)
@@ -210,9 +219,12 @@ def _import_failure(report: ImportReport) -> str:
     """Quote a failed import's exception in full, since that is where a package gives advice."""
     headline, *rest = (report.error or "").strip().splitlines()
     if not any(isinstance(verdict.symptom, ChildDeath) for verdict in report.verdicts):
-        rest += report.output.splitlines()[-_OUTPUT_LINES:]  # a death's verdict shows it already
+        rest += report.output.splitlines()[-_OUTPUT_LINES:]  # a crash's verdict shows the output
     quoted = [f"  | {line}" for line in rest if line.strip()]
     return "\n".join([f"import {report.module}: {headline}", *quoted])
+
+
+# safeload probe
 
 
 def probe(options: Namespace, terminal: Terminal) -> bool:
@@ -288,6 +300,9 @@ def _probe_details(wanted: Request, report: ProbeReport) -> str:
     return str(not_found(wanted))
 
 
+# safeload find
+
+
 def find(options: Namespace, terminal: Terminal) -> bool:
     """Print the best path for a target, or with `--all` every path."""
     found = _candidates(options)
@@ -312,6 +327,9 @@ def _candidates(options: Namespace) -> list[Candidate]:
     return found
 
 
+# safeload loaded, and safeload conflicts
+
+
 def loaded(options: Namespace, terminal: Terminal) -> bool:
     """List a process's libraries."""
     modules = api.loaded(options.pid)
@@ -327,7 +345,7 @@ def loaded(options: Namespace, terminal: Terminal) -> bool:
 
 
 def conflicts(options: Namespace, terminal: Terminal) -> bool:
-    """Report the conflicts in a process. Only an error counts as not fine."""
+    """Report the conflicts in a process. Warnings do not change the exit status."""
     found = api.conflicts(options.pid)
     errors = sum(conflict.severity == "error" for conflict in found)
     if terminal.is_json:

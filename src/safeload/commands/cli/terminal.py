@@ -109,7 +109,7 @@ class Terminal:
             print(printable(text), file=sys.stderr, flush=True)
 
     def notice(self, text: str) -> None:
-        """Tell a person something that is no part of the result, and so stays out of JSON."""
+        """Print a remark that is not part of the result. With `--json` it goes to stderr."""
         if not self.is_json:
             self.line(text)
         elif sys.stderr:
