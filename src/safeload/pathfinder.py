@@ -133,7 +133,10 @@ def load_nvidia_dynamic_lib(libname: str) -> LoadedDL:
 
 
 def _load(libname: str, interface: Any) -> Any:
-    """Load a library. The caller expects the classes of the module `interface`."""
+    """Load a library, and return or raise the classes of the module `interface`.
+
+    That module is this one, or the real `cuda.pathfinder` after `install`.
+    """
     entry = libraries.by_name(libname) if isinstance(libname, str) else None
     if entry is None:
         known = ", ".join(entry.name for entry in _AVAILABLE)
@@ -152,7 +155,7 @@ def _load(libname: str, interface: Any) -> Any:
 
 
 def _error_class(interface: Any, name: str) -> Any:
-    """Return one of the errors that cuda-pathfinder has had since 1.4, or else its base."""
+    """Return an error class by name. Before 1.4, cuda-pathfinder has only the base class."""
     return getattr(interface, name, interface.DynamicLibNotFoundError)
 
 
@@ -250,12 +253,12 @@ def install() -> None:
     defining_module: Any = sys.modules[original.__module__]
     package.load_nvidia_dynamic_lib = load_nvidia_dynamic_lib
     defining_module.load_nvidia_dynamic_lib = load_nvidia_dynamic_lib
-    # Those who imported the original earlier keep it, but it does its work through this.
+    # Modules that have already imported the original function keep it, so patch what it calls.
     defining_module._load_lib_no_cache = load_nvidia_dynamic_lib.__wrapped__
 
 
 def _found_via(found: Candidate, name: str) -> str:
-    """Return cuda-pathfinder's word for where a file was found."""
+    """Translate a candidate's `found_via` into cuda-pathfinder's term."""
     if found.found_via == "toolkit":
         entry = libraries.by_name(layouts.library_of(name))
         product = [entry.variable] if entry and entry.variable else []

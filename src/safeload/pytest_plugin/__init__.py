@@ -1,7 +1,21 @@
-"""The two sides of a marked test. The hooks that lead here are in `_safeload_pytest`.
+"""Runs a test that has the `safeload` marker in a fresh process.
 
-In the host, `host` picks a `process` for the test's `marker`, and `relay` reports what happens.
-In that process, `child` runs pytest again. `protocol` lists what the two sides exchange.
+The pytest hooks that call this package are in `_safeload_pytest`. In the host, `marker` parses the
+test's marks, `host` picks a `process` for the test, and `relay` reports the results. In that
+process, `child` runs pytest again. `logs` and `measuring` carry logging and coverage across.
+
+This file defines the protocol. The child starts with a `Job`. The host then sends a `RunTest` for
+each test, or None to end the child. The child sends `(kind, value)` pairs:
+
+    report       a test report, as `pytest_report_to_serializable` gives it
+    warning      the text, category name, file and line of a warning
+    log          see `logs.Forwarder`
+    uncollected  "skipped" or "failed", and the reason, if the module could not be collected
+    failure      the error of a fixture that was torn down after its last test had ended
+    exit         the arguments of `pytest.exit`
+    interrupt    None: the test raised KeyboardInterrupt
+    idle         None: the test is over, and the child waits for another
+    ending       None: all fixtures are torn down, so nothing that follows concerns a test
 """
 
 from __future__ import annotations
@@ -10,22 +24,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
-
-# What the host and the pytest in a child exchange.
-#
-# The child starts with a Job. The host then sends a RunTest for each test, or None for "finish".
-# The child sends `(kind, value)` pairs:
-#
-# report       a test report, as `pytest_report_to_serializable` gives it
-# warning      the text, category name, file and line of a warning
-# log          see `logs.Forwarder`
-# uncollected  "skipped" or "failed", and why, if that is how the module's import ended
-# failure      the error of a fixture that was torn down after its last test had ended
-# exit         the arguments of `pytest.exit`
-# interrupt    None: the test raised KeyboardInterrupt
-# idle         None: the test is over, and the child waits for another
-# ending       None: all fixtures are torn down, so nothing that follows concerns a test
-
 
 Names = tuple[str, ...]
 
@@ -37,7 +35,7 @@ class Job(NamedTuple):
     """What a child needs to collect the tests of one file."""
 
     arguments: list[str]
-    options: dict[str, object]  # those that the arguments alone do not decide
+    options: dict[str, object]  # values that a plugin chose at random, such as a seed
     start_folder: Path  # where pytest was started, which its arguments are relative to
     file: Path
     folder: Path  # for output that must outlive a crash
@@ -52,7 +50,7 @@ class RunTest(NamedTuple):
     """One test to run."""
 
     test: Names
-    following: Names | None  # the test whose fixtures stay up. None ends the process afterwards
+    following: Names | None  # pytest's `nextitem`. None ends the process after this test
 
 
 def names_of(item: pytest.Item) -> Names:

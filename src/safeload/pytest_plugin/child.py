@@ -22,7 +22,7 @@ from ..steps.calling import Link
 from . import STDERR, STDOUT, TERMINAL, Job, Names, RunTest, logs, names_of
 from .measuring import Measurement
 
-# What the host does for the whole run, and a child must not do again.
+# These turn off what the host does once for the whole run, such as reports and distribution.
 _OPTIONS: dict[str, object] = {
     **dict.fromkeys(("xmlpath", "pastebin", "debug", "numprocesses"), None),
     **dict.fromkeys(("usepdb", "trace", "cacheclear", "looponfail", "distload"), False),
@@ -68,7 +68,7 @@ class _Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        # The host prints the results. The child's are worth having only if a test never runs.
+        # The host prints the results. The child's output is kept in case a test never runs.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             terminal._tw._file = (self._job.folder / TERMINAL).open("w", 1, "utf-8")
         for name in _HOST_PLUGINS:
@@ -79,7 +79,8 @@ class _Runner:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
         collected = list(items)
         result = yield
-        # The host does the selecting, whatever a second selection says. Hooks may rename tests.
+        # The host selects the tests, so undo any deselection. Index the tests only now, because a
+        # hook may have renamed them.
         self._items = {names_of(item): item for item in (*collected, *items)}
         items[:] = self._items.values()
         return result
@@ -91,7 +92,7 @@ class _Runner:
         command: RunTest | None = self._link.receive()
         while command and command.test in self._items:
             item = self._items[command.test]
-            # A test that is missing here cannot run here, so any test may stand in for it.
+            # If the next test was not collected here, it will not run, so any `nextitem` will do.
             following = command.following and self._items.get(command.following, item)
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             if not command.following or self._watchdog.has_timed_out:
@@ -123,11 +124,11 @@ class _Runner:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if item.config.option.capture == "fd":
             self._capture_into_named_files()
-        # Other tests may have run elsewhere since the last one, and left its class.
+        # The previous test's `nextitem` was a guess. Tear down what this test does not share.
         item.session._setupstate.teardown_exact(item)
 
     def _capture_into_named_files(self) -> None:
-        """Put files under pytest's capture that outlive a crash."""
+        """Redirect pytest's capture into named files, which the host can read after a crash."""
         for number, stream, name in ((1, sys.stdout, STDOUT), (2, sys.stderr, STDERR)):
             with (self._job.folder / name).open("w+b") as file:
                 os.dup2(file.fileno(), stream.fileno())
@@ -172,7 +173,11 @@ class _Reporter:
 
 
 class _Watchdog:
-    """The plugin that ends the process, with a stack, a little after a test's time is up."""
+    """The plugin that enforces pytest-timeout's limit inside native calls.
+
+    pytest-timeout needs the GIL, which a hung native call may hold. faulthandler's timer does not.
+    So that timer is set a little later, and prints the stacks and ends the process.
+    """
 
     def __init__(self, first_timeout: float | None) -> None:
         self.has_timed_out = False
@@ -188,7 +193,7 @@ class _Watchdog:
 
     @contextmanager
     def limit(self) -> Iterator[None]:
-        """Give work outside any test as long as the last test had."""
+        """Apply the last test's timeout to work outside any test."""
         self._arm(_GRACE_SECONDS)
         yield
         faulthandler.cancel_dump_traceback_later()

@@ -35,7 +35,7 @@ class _Group:
     marks: list[pytest.Mark]
     marker: Marker
     process: PytestProcess | None = None
-    start_error: Exception | None = None  # kept, since another try may hang just as long
+    start_error: Exception | None = None  # not retried for each test, since it may be a timeout
 
 
 class _Host:
@@ -80,14 +80,18 @@ class _Host:
     def pytest_runtest_teardown(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, Any, Any]:
-        """Look after an unmarked test too, which may be the last of its module."""
+        """Run `_after_test` for an unmarked test too, which may be the last of its module."""
         try:
             return (yield)
         finally:
             self._after_test(item, nextitem, Relay(item))
 
     def _after_test(self, item: pytest.Item, nextitem: pytest.Item | None, relay: Relay) -> None:
-        """End the module's processes after its last test, which gets the errors as in pytest."""
+        """End the shared processes after a module's last test.
+
+        As in plain pytest, errors in the teardown of the module's fixtures are reported on that
+        test.
+        """
         is_stopping = item.session.shouldfail or item.session.shouldstop
         if is_stopping or nextitem is None or nextitem.path != item.path:
             while self._groups:
@@ -125,7 +129,7 @@ def _run_in_group(
     timeout: float | None,
     relay: Relay,
 ) -> None:
-    if group.process and group.process.has_died_idle:  # through no fault of this test's
+    if group.process and group.process.has_died_idle:  # not this test's fault, so start another
         _finish(group, relay)
     if group.process is None and group.start_error is None:
         try:
@@ -171,6 +175,7 @@ def _run_in_process(
 
 
 def _finish(group: _Group, relay: Relay) -> None:
+    """Have a group's process tear down its fixtures and exit."""
     process, group.process = group.process, None
     if process:
         with process:
@@ -182,13 +187,13 @@ def _finish(group: _Group, relay: Relay) -> None:
 def _relay_messages(
     process: PytestProcess, messages: Iterator[tuple[str, Any]], relay: Relay
 ) -> str | None:
-    """Pass on a process's messages. Return what cut them short, if anything did."""
+    """Pass on a process's messages. Return a description of the error that ended them, if any."""
     try:
         for kind, value in messages:
             relay.handle(kind, value)
     except ChildDiedError as error:
         return process.describe_death(error)
-    except Exception as error:  # whatever it is, it concerns this one process
+    except Exception as error:  # fail this test, and not the whole run
         return _describe(error)
     return None
 

@@ -21,7 +21,7 @@ def marks_of(item: pytest.Item) -> list[pytest.Mark]:
 
 
 class Marker:
-    """What all the marks of a test ask for. Targets add up, and else the closest mark wins.
+    """The combined marks of a test. Targets add up. For `per` and `env`, the closest mark wins.
 
     A bad argument raises TypeError or ValueError.
     """
@@ -46,7 +46,7 @@ class Marker:
                     patch.delenv(name, raising=False)
                 else:
                     patch.setenv(name, value)
-            # A child takes on `sys.path`, which would otherwise undo the variable.
+            # A child copies the host's `sys.path`, which would override PYTHONPATH.
             module_folders = paths.split_list(self._variables.get("PYTHONPATH") or "")
             patch.setattr(sys, "path", [*module_folders, *sys.path])
             yield

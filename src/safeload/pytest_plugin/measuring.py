@@ -30,7 +30,7 @@ def share_measurement() -> dict[str, Any] | None:
     _expect_partial_data(coverage)
     arguments = {name: coverage.get_option(f"run:{name}") or None for name in _OPTIONS}
     arguments["config_file"] = coverage.config.config_file or False
-    # With its own suffix, coverage would take two files for equal if their first save was.
+    # With its default suffix, coverage treats two files as duplicates if their first saves match.
     arguments["data_suffix"] = f"safeload.{os.urandom(8).hex()}"
     return arguments
 

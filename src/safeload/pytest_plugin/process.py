@@ -26,12 +26,15 @@ _MAX_OUTPUT = 1 << 20
 _EXIT_SECONDS = 2  # for `atexit` handlers and destructors
 _INTERRUPT_SECONDS = 10  # for tearing down after Ctrl-C
 _RESOLVED_OPTIONS = ("randomly_seed",)  # plugins choose these anew in each process
-# In faulthandler's stack, the hook call that ran a test or fixture, and all the callers of that.
+# Matches pytest's own frames in faulthandler's stack: the innermost hook call, and its callers.
 _PYTEST_FRAMES = re.compile(r'^  File ".*[/\\]pluggy[/\\].*\n(  File .*\n)*', re.MULTILINE)
 
 
 class PytestProcess(ExitStack):
-    """Starts with the marker's targets loaded, or raises what `load_all` does. `close` kills it."""
+    """The host's handle on a child that runs pytest. `close` kills the child.
+
+    The constructor loads the marker's targets in the child, and raises what `load_all` would.
+    """
 
     def __init__(self, marker: Marker, item: pytest.Item, timeout: float | None) -> None:
         super().__init__()
@@ -54,7 +57,7 @@ class PytestProcess(ExitStack):
         arguments = list(config.invocation_params.args)
         if config.pluginmanager.has_plugin("_cov"):  # it would erase the host's data
             arguments.insert(0, "--no-cov")
-        # Under the host's, so that `tmp_path` is kept and cleaned as usual.
+        # The child's basetemp is under the host's, so `tmp_path` is kept and cleaned as usual.
         factory = getattr(config, "_tmp_path_factory", None)
         return Job(
             arguments=arguments,
@@ -107,7 +110,7 @@ class PytestProcess(ExitStack):
         self._process.child.exit(_EXIT_SECONDS)
 
     def _await_end(self, seconds: float) -> None:
-        """Wait for pytest to return. Its last hooks may count on things that only the host has."""
+        """Wait for pytest to return. Ignore errors: its last hooks may need the host's state."""
         deadline = time.monotonic() + seconds
         with suppress(Exception):
             while self._process.receive(self._description, deadline - time.monotonic()):
@@ -126,7 +129,7 @@ class PytestProcess(ExitStack):
         # pytest-timeout's thread method prints to the terminal before it ends the process.
         _, banner, stacks = self._text_of(TERMINAL).partition("+ Timeout +")
         summary = error._summary
-        if banner or "Timeout (" in stack:  # faulthandler's own words
+        if banner or "Timeout (" in stack:  # faulthandler prints this
             summary = f"the process for {self._description} timed out"
         return f"{summary}\n\n{stack or error.output}{banner}{stacks}"
 

@@ -16,12 +16,20 @@ Phase = Literal["setup", "call", "teardown"]
 
 
 def fail_plainly(message: str) -> NoReturn:
-    """Fail with this text alone: no traceback, and no exception that is being handled."""
+    """Fail with this message alone: no traceback, and no chained exception."""
     raise pytest.fail.Exception(message, pytrace=False) from None
 
 
 class Relay:
-    """Passes a child's messages about one test on to the host's hooks."""
+    """Passes a child's messages about one test on to the host's hooks.
+
+    Reporters expect a setup report, a call report if the setup passed, and exactly one teardown
+    report. The child's setup and call reports are logged as they arrive. Its teardown report is
+    held back, because the host has fixtures of its own to tear down, and `finish` merges the two.
+    If the child dies or never starts, `fail` makes up the missing reports.
+
+    A plugin such as pytest-rerunfailures repeats the phases. Each repetition is an "attempt".
+    """
 
     def __init__(self, item: pytest.Item) -> None:
         self.late_failures: list[str] = []  # of fixtures that outlived their last test
@@ -29,8 +37,7 @@ class Relay:
         self._item = item
         self._logged: list[pytest.TestReport] = []  # of this attempt, if a plugin reruns the test
         self._uncollected: tuple[str, str] | None = None
-        # Held back, because the host's own teardown, which comes later, may replace it.
-        self._teardown: pytest.TestReport | None = None
+        self._teardown: pytest.TestReport | None = None  # the child's, not yet logged
 
     @property
     def is_complete(self) -> bool:
@@ -43,7 +50,7 @@ class Relay:
         return "rerun" in outcomes
 
     def handle(self, kind: str, value: Any) -> None:
-        """Act on one of the messages that `protocol` lists."""
+        """Act on one of the messages that this package's docstring lists."""
         config = self._item.config
         if kind == "report":
             report = config.hook.pytest_report_from_serializable(config=config, data=value)
@@ -88,7 +95,10 @@ class Relay:
         )
 
     def apply_skip_marks(self) -> bool:
-        """Say whether the test is to run. Applied here, `xfail` also covers a crash."""
+        """Evaluate `skip` and `xfail` marks, and return whether the test is to run.
+
+        This is done in the host, so that `xfail` also covers a crash of the child.
+        """
         report = self._report("setup", partial(skipping.pytest_runtest_setup, self._item))
         if not report.passed:
             self._add(report)
@@ -103,7 +113,7 @@ class Relay:
         self._add(self._report("setup", raise_skip))
 
     def reject(self, message: str) -> None:
-        """Fail a test whose marker is wrong. That is not what an `xfail` mark expects."""
+        """Fail a test whose marker is invalid, even if the test has an `xfail` mark."""
         self._item.stash[skipping.xfailed_key] = None
         self.fail(f"@pytest.mark.safeload: {message}")
 
@@ -121,7 +131,11 @@ class Relay:
                 )
 
     def fail(self, message: str, output: dict[str, str] | None = None) -> None:
-        """Fail a test that could not start or was cut short. `output` is what it had printed."""
+        """Fail a test that could not start or was cut short. `output` is what it had printed.
+
+        The failure is reported for the call phase, after a passed setup if none has been logged. If
+        the test already has a result, the failure is reported for the teardown instead.
+        """
         if self._awaits_rerun:
             self._end_attempt()
         if not self._logged:
@@ -152,6 +166,6 @@ class Relay:
         call = pytest.CallInfo.from_call(action, phase, (pytest.exit.Exception, KeyboardInterrupt))
         try:
             report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
-        except Exception:  # a hook that counts on fixtures, which were set up only in the child
+        except Exception:  # a hook may need fixtures, which were set up only in the child
             return pytest.TestReport.from_item_and_call(item, call)
         return report
