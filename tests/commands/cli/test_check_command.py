@@ -42,7 +42,11 @@ def test_the_screen_has_the_worst_first_and_only_counts_what_is_fine(site):
     done = cli("check", "fast", "old", "quiet", env={"PYTHONPATH": site})
     starts = [line.split()[0] for line in done.stdout.splitlines()]
     assert (done.returncode, starts) == (1, ["error", "Fix:", "warning", "Fix:", "1"])
-    assert ("quiet" in done.stdout, "1 of 3 packages" in done.stdout) == (False, True)
+    assert "quiet" not in done.stdout
+    assert done.stdout.splitlines()[-1] == (
+        "1 error, 1 warning, 0 notes. "
+        "Checked 3 packages with 3 native files: 2 packages have an error or a warning."
+    )
 
 
 @pytest.mark.portable

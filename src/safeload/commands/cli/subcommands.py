@@ -112,14 +112,13 @@ def _check_summary(report: Report, new: Sequence[Conflict]) -> str:
     counts = [plural(sum(each.severity == word for each in new), word) for word in SEVERITIES]
     if len(new) < len(report.problems):
         counts.append(f"{len(report.problems) - len(new)} more in the baseline")
-    troubled = [each for each in report.problems if each.severity != "note"]
-    names = {normalise(name) for each in troubled for name in each.packages}
-    fine = [each for each in report.packages if normalise(each["name"]) not in names]
-    file_count = sum(len(package["files"]) for package in fine)
-    return (
-        f"{', '.join(counts)}. No error or warning in {len(fine)} of "
-        f"{plural(len(report.packages), 'package')}, with {plural(file_count, 'native file')}."
-    )
+    serious = [each for each in report.problems if each.severity != "note"]
+    names = {normalise(name) for each in serious for name in each.packages}
+    affected = sum(normalise(package["name"]) in names for package in report.packages)
+    file_count = sum(len(package["files"]) for package in report.packages)
+    checked = f"{plural(len(report.packages), 'package')} with {plural(file_count, 'native file')}"
+    outcome = f"{affected} packages have" if affected > 1 else f"{affected or 'no'} package has"
+    return f"{', '.join(counts)}. Checked {checked}: {outcome} an error or a warning."
 
 
 # safeload doctor
