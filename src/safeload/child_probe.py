@@ -43,7 +43,8 @@ class Server:
                 self.send(reply)
                 if isinstance(reply, Failed):
                     break
-        child.leave()  # an idle child has only the host's libraries, whose destructors never run
+        # An idle child has only the host's libraries, whose destructors must never run.
+        child.exit_immediately()
 
     def _has_request_in_time(self) -> bool:
         seconds = self._session.idle_seconds
@@ -52,7 +53,7 @@ class Server:
     def _receive(self) -> list[Step]:
         """Wait for the host's next steps. Leave if the host is gone, or in a forked process."""
         if os.getpid() != self._session.pid or not self._requests.peek(1):
-            child.leave()
+            child.exit_immediately()
         steps = []
         for module, name, fields in marshal.load(self._requests):
             step_type = getattr(__import__(f"{__package__}.steps.{module}", fromlist=[name]), name)
@@ -76,7 +77,7 @@ class Server:
     def send(self, reply: Reply) -> None:
         """Write a reply or an event."""
         if os.getpid() != self._session.pid:  # a constructor forked, and the fork returned here
-            child.leave()
+            child.exit_immediately()
         unsent = memoryview(pack(reply))
         while unsent:
             unsent = unsent[os.write(self._session.replies, unsent) :]

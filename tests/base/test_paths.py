@@ -10,7 +10,7 @@ pytestmark = pytest.mark.linux
 
 def test_two_leading_slashes_are_one():
     assert paths.absolute("//usr/lib") == "/usr/lib"
-    assert not loader.may_be_overlooked("//usr/lib")
+    assert not loader.may_be_cached_as_absent("//usr/lib")
 
 
 def test_a_link_is_resolved_only_for_a_real_parent_step(tmp_path):

@@ -45,7 +45,7 @@ def explain_cause(cause: causes.Cause, path: str, culprit: LoadedLibrary | None)
             return explain_symbol(cause, culprit)
         case causes.StartupException():
             return _startup_exception(cause)
-        case causes.NoRoom():
+        case causes.LoaderLimit():
             return _no_room(cause)
         case causes.LoaderRefusal():
             return Explanation(cause.status, cause.text)
@@ -135,7 +135,7 @@ def _startup_exception(cause: causes.StartupException) -> Explanation:
     return Explanation("crashed", problem)
 
 
-def _no_room(cause: causes.NoRoom) -> Explanation:
+def _no_room(cause: causes.LoaderLimit) -> Explanation:
     if cause.resource == "static-tls":
         problem = f"{cause.file}: cannot allocate memory in static TLS block"
         return Explanation("load-error", problem, remedies.reserve_tls(cause.file))
@@ -148,7 +148,7 @@ def _interference(cause: causes.Interference, path: str, culprit: LoadedLibrary)
     alone = explain_cause(cause.symptom, path, None)
     diagnosis = f"It works in an empty process, but not beside {remedies.describe(culprit)}"
     remedy = remedies.keep_apart(cause, culprit)
-    if isinstance(cause.symptom, causes.NoRoom):  # the culprit only used up a limited resource
+    if isinstance(cause.symptom, causes.LoaderLimit):  # the culprit only used up a limited resource
         remedy = f"{remedy}, or {alone.remedy}" if cause.works_if_first else alone.remedy or remedy
     return alone._replace(diagnosis=diagnosis, remedy=remedy)
 
@@ -172,9 +172,9 @@ def _unmet(cause: causes.Unmet) -> str:
             return f"is version {cause.found}, and {cause.wanted} was asked for"
         case causes.MissingExports():
             return f"does not export {', '.join(cause.symbols)}"
-        case causes.Impostor(soname=None):
+        case causes.WrongLibrary(soname=None):
             return f"is not {cause.name}: it exports no {cause.symbol_prefix}* function"
-        case causes.Impostor():
+        case causes.WrongLibrary():
             return f"is not {cause.name}: it calls itself {cause.soname}"
         case causes.CheckFailed():
             return f"failed its {cause.check}: {cause.detail}"

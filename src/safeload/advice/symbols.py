@@ -116,6 +116,6 @@ def _likely_definers(dependent: str) -> Iterator[str]:
 @functools.lru_cache(maxsize=4096)  # a failure is explained for the log, and again for the error
 def _defines(library: Binary, symbol: str) -> bool:
     try:
-        return library.is_library and not library.lacking([symbol])
+        return library.is_library and not library.missing_exports([symbol])
     except BadBinary:
         return False

@@ -26,11 +26,11 @@ def importer_of(library: LoadedLibrary) -> str | None:
     identities = [each.identity for each in loaded]
     if library.identity not in identities:
         return None
-    opened, keys = library, set(library.served_keys)
+    opened, keys = library, set(library.provided_names)
     for earlier in reversed(loaded[: identities.index(library.identity)]):
         if not keys.isdisjoint(earlier.needs):
             opened = earlier
-            keys.update(earlier.served_keys)
+            keys.update(earlier.provided_names)
     owners = _Owners().of(opened)
     return _public_name(owners[0]) if owners else None
 

@@ -45,7 +45,7 @@ class LoadedLibrary(Record):
         return loader.name_key(self.soname or os.path.basename(self.path))
 
     @property
-    def served_keys(self) -> list[str]:
+    def provided_names(self) -> list[str]:
         """The dependency names that the loader satisfies with this library, without a search."""
         if self.aliases is None:
             return [self.key]

@@ -101,7 +101,7 @@ class StartupException(Cause):
     code: int | None  # None for an access violation, which the loader reports in its own way
 
 
-class NoRoom(Cause):
+class LoaderLimit(Cause):
     """glibc has run out of static TLS, or cannot make the stack executable."""
 
     file: str
@@ -165,7 +165,7 @@ class MissingExports(Unmet):
     symbols: tuple[str, ...]
 
 
-class Impostor(Unmet):
+class WrongLibrary(Unmet):
     """The file has the name of a catalog library, but is a different library."""
 
     name: str

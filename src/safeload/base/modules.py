@@ -57,7 +57,7 @@ def imported_spec(name: str) -> ModuleSpec | None:
         return None
 
 
-def lineage(name: str) -> list[str]:
+def with_parents(name: str) -> list[str]:
     """Return ["a", "a.b"] for "a.b"."""
     parts = name.split(".")
     return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
@@ -65,7 +65,7 @@ def lineage(name: str) -> list[str]:
 
 def top_package(name: str) -> str:
     """Return the outermost package of a module, skipping a namespace such as `google`."""
-    for package in lineage(name):
+    for package in with_parents(name):
         spec = imported_spec(package)
         if spec is None or spec.origin:
             return package
@@ -82,4 +82,4 @@ def is_imported_within(inner: str, outer: str) -> bool:
 
 def is_being_imported(name: str) -> bool:
     """Say whether a module, or a package above it, has begun to run and not yet finished."""
-    return any(getattr(imported_spec(each), "_initializing", False) for each in lineage(name))
+    return any(getattr(imported_spec(each), "_initializing", False) for each in with_parents(name))

@@ -64,7 +64,7 @@ class RecordedFile(Record):
         if dot + suffix not in EXTENSION_SUFFIXES:
             return False
         try:
-            return not headers.read(self.path).lacking([f"PyInit_{module}"])
+            return not headers.read(self.path).missing_exports([f"PyInit_{module}"])
         except BadBinary:
             return "." in suffix  # a tag such as "abi3" shows what the file was meant to be
 

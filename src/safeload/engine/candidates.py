@@ -9,13 +9,13 @@ from functools import partial
 
 from .. import catalog
 from ..base.causes import (
-    Impostor,
     MissingDependency,
     MissingExports,
     SonameTaken,
     Unmet,
     Unusable,
     WrongCuda,
+    WrongLibrary,
     WrongVersion,
 )
 from ..base.errors import ProbeUnavailableError
@@ -261,8 +261,8 @@ def unmet_by_exports(request: Request, binary: Binary, entry: catalog.Entry | No
     if entry and entry.symbol_prefix:
         is_renamed = binary.soname not in (None, os.path.basename(binary.path))
         if is_renamed and catalog.entry_of(binary) != entry:
-            return Impostor(entry.name, soname=binary.soname)
+            return WrongLibrary(entry.name, soname=binary.soname)
         if not any(map(entry.owns, binary.exports())):
-            return Impostor(entry.name, symbol_prefix=entry.symbol_prefix)
-    missing = binary.lacking(request.symbols, current_only=True)
+            return WrongLibrary(entry.name, symbol_prefix=entry.symbol_prefix)
+    missing = binary.missing_exports(request.symbols, current_only=True)
     return MissingExports(tuple(missing)) if missing else None

@@ -13,8 +13,8 @@ from ..base.causes import (
     ChildDeath,
     ImportRaised,
     Interference,
+    LoaderLimit,
     LoaderRefusal,
-    NoRoom,
     StartupException,
     UndefinedSymbol,
     Unusable,
@@ -197,5 +197,5 @@ def _may_be_the_hosts_fault(cause: Cause) -> bool:
     if isinstance(cause, LoaderRefusal):
         return cause.status in ("undefined-symbol", "load-error")
     return isinstance(
-        cause, ChildDeath | StartupException | UndefinedSymbol | NoRoom | ImportRaised
+        cause, ChildDeath | StartupException | UndefinedSymbol | LoaderLimit | ImportRaised
     )

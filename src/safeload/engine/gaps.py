@@ -105,11 +105,11 @@ def needed_by(files: Iterable[Binary]) -> list[str]:
 
 def _names_that_lead_to(libraries: Sequence[LoadedLibrary], host: Host) -> set[str]:
     """Return the names of some libraries, and of all that need those directly or not."""
-    names = {name for library in libraries for name in library.served_keys}
+    names = {name for library in libraries for name in library.provided_names}
     if names:
         for library in host.with_dependencies(host.loaded):  # dependencies come first
             if not names.isdisjoint(library.needs):
-                names.update(library.served_keys)
+                names.update(library.provided_names)
     return names
 
 

@@ -156,7 +156,7 @@ class Host:
         """The library that serves each name. The first copy does, whatever a RUNPATH says."""
         if self._by_key is None:
             last_first = reversed(self.libraries)
-            self._by_key = {key: each for each in last_first for key in each.served_keys}
+            self._by_key = {key: each for each in last_first for key in each.provided_names}
         return self._by_key
 
     def settings(self) -> Settings:
@@ -210,7 +210,7 @@ class Host:
                 library.key,
                 os.path.basename(library.path),
                 os.path.basename(library.file),
-                *library.served_keys,
+                *library.provided_names,
             }
             if any(map(target.matches, names)):
                 copies.append(library)

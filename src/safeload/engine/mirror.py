@@ -202,10 +202,10 @@ class Mirror:
         if mode == FREE and self._is_wholly_watched:
             self.end_child()
         runs_python = host.is_fresh or bool(host.imports) or any(s.runs_python for s in steps)
-        memory_kills = None
+        kills_before = None
         for attempt in range(MAX_SIGKILL_ATTEMPTS):
             if attempt:
-                memory_kills = process.memory_kills()
+                kills_before = process.oom_kill_count()
             child = self._follow(host, runs_python, max(timeout, MIN_REPLAY_SECONDS), mode)
             actual_mode = self._choose_mode(mode, steps)
             if actual_mode is None:
@@ -221,7 +221,7 @@ class Mirror:
                 was_killed(death) or is_replays_doing or isinstance(outcome.failed_step, Begin)
             ):
                 break
-        _raise_if_out_of_memory(death, memory_kills)
+        _raise_if_out_of_memory(death, kills_before)
         return None if death.is_stopped and mode == WATCHED else outcome
 
     def _choose_mode(self, wanted: str, steps: Sequence[Step]) -> str | None:
@@ -321,7 +321,7 @@ class Mirror:
             was_new = child.state is State.NEW
             if not was_new and self._is_current(host, runs_python):
                 return child
-            memory_kills = process.memory_kills() if deaths else None
+            kills_before = process.oom_kill_count() if deaths else None
 
             subject, death = None, self._send_settings(child, host.settings(), seconds)
             if death is None and not host.is_fresh and not self._is_in_sync(host):
@@ -336,7 +336,7 @@ class Mirror:
             self._kill_child()
             if not was_new or death.is_stopped:
                 continue
-            _raise_if_out_of_memory(death, memory_kills)
+            _raise_if_out_of_memory(death, kills_before)
             deaths = deaths + 1 if subject == suspect else 1
             suspect = subject
             if deaths >= _max_attempts(death):
@@ -467,7 +467,7 @@ def exit_sparing_host(child: Child, replayed: Collection[str], seconds: float) -
 
 def destructors_of(files: Sequence[Binary]) -> Destructors:
     """List those of some files that the host has not loaded, each before its dependencies."""
-    new = [binary for binary in files if not native.runs_no_code(os.fsencode(binary.path), 0)]
+    new = [binary for binary in files if not native.is_already_loaded(os.fsencode(binary.path), 0)]
     by_name = {loader.name_key(binary.name): binary for binary in new}
 
     def dependencies_of(binary: Binary) -> list[Binary]:
@@ -506,5 +506,5 @@ def _raise_if_refused(failure: StepFailure | None) -> None:
 
 
 def _raise_if_out_of_memory(failure: StepFailure | None, kills_before: int | None) -> None:
-    if was_killed(failure) and kills_before is not None and process.memory_kills() > kills_before:
+    if was_killed(failure) and kills_before is not None and process.oom_kill_count() > kills_before:
         raise OSError(errno.ENOMEM, "the system ran out of memory and killed the child")

@@ -210,7 +210,7 @@ def _for_undefined_symbol(cause: UndefinedSymbol, plan: Plan, host: Host) -> Ver
 
 def _exports(binary: Binary | None, symbol: str | None) -> bool:
     with suppress(Unusable):
-        return binary is not None and symbol is not None and not binary.lacking([symbol])
+        return binary is not None and symbol is not None and not binary.missing_exports([symbol])
     return False
 
 

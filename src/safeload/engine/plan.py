@@ -11,7 +11,7 @@ import sys
 from importlib.machinery import ModuleSpec
 
 from ..base import paths
-from ..base.modules import find_spec, lineage
+from ..base.modules import find_spec, with_parents
 from ..base.record import Record
 from ..base.results import Candidate
 from ..steps import Step
@@ -102,7 +102,7 @@ def _file_of(spec: ModuleSpec) -> str:
 def _specs_along(name: str) -> list[ModuleSpec]:
     """List the specs of a module's parents and of the module, as far as no import is needed."""
     specs: list[ModuleSpec] = []
-    for dotted in lineage(name):
+    for dotted in with_parents(name):
         try:
             folders = list(specs[-1].submodule_search_locations or ()) if specs else None
             spec = getattr(sys.modules.get(dotted), "__spec__", None) or find_spec(dotted, folders)

@@ -85,18 +85,18 @@ def damage_among(library_paths: Iterable[str]) -> BadFile | None:
 def ambiguity_of(plan: Plan, added: Iterable[str], host: Host) -> AmbiguousDependency | None:
     """Find out whether the host's loader might take other files than the child's has taken.
 
-    That needs a folder which is newer than the host; see `loader.may_be_overlooked`. `added` are
-    the files that a foreign plan has brought into the child.
+    That needs a folder which is newer than the host; see `loader.may_be_cached_as_absent`. `added`
+    are the files that a foreign plan has brought into the child.
     """
     path = plan.candidate.path
     is_searched = plan.candidate.found_via != "path" and os.path.isabs(path)
-    if is_searched and loader.may_be_overlooked(os.path.dirname(path)):
+    if is_searched and loader.may_be_cached_as_absent(os.path.dirname(path)):
         for other in loader.resolve_all(plan.opens[-1].path):
             if files.identity(other) != files.identity(path):
                 return AmbiguousDependency(path, other)
 
     _, *dependencies = added or [path]
-    if any(map(loader.may_be_overlooked, set(map(os.path.dirname, dependencies)))):
+    if any(map(loader.may_be_cached_as_absent, set(map(os.path.dirname, dependencies)))):
         try:
             with_files(plan, host)
         except Unusable as error:  # any other fault of the files has not stopped the child
@@ -216,7 +216,7 @@ class DependencyGraph:
     def _host_may_overlook(self, path: str, dependent: Binary) -> bool:
         """Say whether the host's loader might skip a file that a child's loader would take."""
         folder = os.path.dirname(path)
-        if not loader.may_be_overlooked(folder):
+        if not loader.may_be_cached_as_absent(folder):
             return False
         if folder != os.path.dirname(dependent.path):
             return True

@@ -170,7 +170,7 @@ def _lazily_bound(libraries: Sequence[LoadedLibrary]) -> set[str]:
     for library in reversed(libraries):
         if library.is_lazy or not lazy_keys.isdisjoint(library.needs):
             lazy_paths.add(library.path)
-            lazy_keys.update(library.served_keys)
+            lazy_keys.update(library.provided_names)
     return lazy_paths
 
 
@@ -221,7 +221,7 @@ def _left_out(
 
 
 def _served_by(libraries: Iterable[LoadedLibrary]) -> set[str]:
-    return {key for library in libraries for key in library.served_keys}
+    return {key for library in libraries for key in library.provided_names}
 
 
 def give_up_on(subject: Subject, death: ChildDeath, host: Host, seconds: float) -> None:

@@ -166,7 +166,7 @@ def _audit(call: Open) -> None:
 def _needs_no_probe(call: Open, policy: Policy) -> bool:
     """Say whether a call only gives back a loaded library, or must go ahead with no verdict."""
     try:
-        return native.runs_no_code(call.name, call.flags)
+        return native.is_already_loaded(call.name, call.flags)
     except Exception as error:
         if _can_call_libc():  # so a signal handler has raised the error
             raise

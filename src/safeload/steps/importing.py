@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from ..base.causes import IMPORT_CHECK
-from ..base.modules import lineage
+from ..base.modules import with_parents
 from ..base.text import text_of
 from ..system import CONFINED, child, native
 from . import MAX_TEXT, REIMPORT_VARIABLE, Reply, Step, hooks
@@ -110,11 +110,11 @@ class Import(Step):
     runs_python = True
 
     def perform(self, session: Session) -> Reply:
-        for dotted, origin in zip(lineage(self.name), self.origins, strict=False):
+        for dotted, origin in zip(with_parents(self.name), self.origins, strict=False):
             if origin and dotted not in sys.modules:
                 _find_as_the_host_does(dotted, os.fsdecode(origin))
 
-        recorder, files_before = _Recorder(session), child.lock_files()
+        recorder, files_before = _Recorder(session), child.files_in_lock_folders()
         reply = Imported()
         try:
             importlib.import_module(self.name)
@@ -131,7 +131,7 @@ class Import(Step):
             )
         finally:
             recorder.stop()
-        new_files = child.lock_files() - files_before - {"__pycache__"}
+        new_files = child.files_in_lock_folders() - files_before - {"__pycache__"}
         return reply._replace(has_made_files=bool(new_files))
 
 
@@ -214,7 +214,7 @@ class _Recorder:
     @contextmanager
     def _record(self, call: Open) -> Iterator[None]:
         """Open a library ahead of its caller, which tells the loader's errors from a module's."""
-        if call.module is None and native.runs_no_code(call.name, call.flags):
+        if call.module is None and native.is_already_loaded(call.name, call.flags):
             yield
             return
         load = NativeLoad(

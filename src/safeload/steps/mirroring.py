@@ -148,7 +148,7 @@ class Exit(Step):
             for destructor in child.destructors(self.libraries or ()):
                 destructor()
             session.send(Reply())
-            child.leave()
+            child.exit_immediately()
         if session.is_mirror:
             gc.freeze()  # collecting a large package's objects would double the time of the exit
         child.exit_normally(self.libraries, session.replies, pack(Reply()))

@@ -72,12 +72,12 @@ class Open(Step):
             with float_mode:
                 return native.open_library(self.name, self.flags)
 
-        before, additions = _observe(session.mode), native.Additions()
+        before, new_libraries = _observe(session.mode), native.NewLibraries()
         handle = session.call(open_library, session.mode, session.stack_size)
         effects = [name for name, value in _observe(session.mode).items() if value != before[name]]
         if float_mode.changed:
             effects.append("floating-point")
-        return Opened(effects=tuple(effects), added=join_names(additions.names(handle)))
+        return Opened(effects=tuple(effects), added=join_names(new_libraries.names(handle)))
 
 
 def _observe(mode: str) -> dict[str, object]:
@@ -101,7 +101,7 @@ class StartReplay(Step):
     reports_state = False
 
     def perform(self, session: Session) -> Reply:
-        session.replay_effects = child.ReplayEffects()
+        session.replay_effects = child.SavedState()
         return Reply()
 
 

@@ -41,7 +41,7 @@ class Session:
         self.runs_python = False
 
         # What one step leaves for a later one
-        self.replay_effects: child.ReplayEffects | None = None
+        self.replay_effects: child.SavedState | None = None
         self.missing_aliases: list[tuple[int, bytes]] = []  # each with its library's handle
         self.check: Callable[[Any], object] | None = None
 

@@ -8,17 +8,17 @@ native: calls into the system loader. Both the host and the child use it.
 - `open_library(name, flags)` returns a handle, or raises `LoaderError`. `close_library` undoes it.
 - `open_flags` returns the flags for safeload's own loads. `flags_for` returns the flags that an
   import, ctypes or cffi would use. `has_global_flag` tests either.
-- `runs_no_code(name, flags)` is True if the load would only return an already loaded library.
+- `is_already_loaded(name, flags)` is True if the load would only return an already loaded library.
 - `pin` prevents a library from being unloaded. `as_cdll` wraps a handle for ctypes.
 - `change_counts()` changes when a library is loaded, unloaded or made global.
-- `library_names()` lists the loaded libraries. `Additions` lists those that one open has added.
+- `library_names()` lists the loaded libraries. `NewLibraries` lists those that one open has added.
 - `KeepFloatMode` undoes a library's change to the thread's floating-point mode.
 - Also `add_alias`, `has_global_symbol`, `thread_stack_size` and `main_stack_size`.
 
 loader: a model of the system loader, which predicts a load without making it.
 
 - Names: `parse_name`, `is_file_name`, `pattern`, `name_key`, `is_virtual` and `is_runtime`.
-- Folders: `library_path`, `system_folders`, `own_folders`, `is_system`, `may_be_overlooked`,
+- Folders: `library_path`, `system_folders`, `own_folders`, `is_system`, `may_be_cached_as_absent`,
   `with_variants` and `expand_tokens`.
 - `resolve_all(name, dependents, is_late)` yields the files that the loader could open for `name`,
   in search order. `dependents[0]` needs `name`, `dependents[1]` needs `dependents[0]`, and so on.
@@ -42,7 +42,7 @@ process: the host's handle on a child. A child never outlives the host.
   interrupted, a second call completes the work.
 - An `Ending` is (signal, exit code). `is_crash`, `is_illegal_instruction`, `was_killed`,
   `was_stopped` and `describe` interpret one.
-- Also `memory_kills`, `processor_features`, `direct_interpreter` and `hand_over`.
+- Also `oom_kill_count`, `processor_features`, `direct_interpreter` and `exec_program`.
 
 child: what a child does to its own process.
 
@@ -50,11 +50,11 @@ child: what a child does to its own process.
   replies. `await_request` waits for the next request.
 - `set_limits` applies the result of the host's `read_limits()`. `set_dll_directories` and
   `variables` cover the other settings.
-- `observe()` returns the state that each hazard would change. `ReplayEffects` undoes such changes
+- `observe()` returns the state that each hazard would change. `SavedState` undoes such changes
   when the host's own libraries make them. `reset_crash_handlers` removes libraries' handlers.
-- `descriptor_count`, `file_activity` and `lock_files` are compared before and after unwatched code
-  runs. A difference suggests that the code has left a descriptor or a file behind.
-- `exit_normally` exits and runs destructors, and `leave` exits without them.
+- `descriptor_count`, `file_activity` and `files_in_lock_folders` are compared before and after
+  unwatched code runs. A difference suggests that the code has left a descriptor or a file behind.
+- `exit_normally` exits and runs destructors, and `exit_immediately` exits without them.
   `skip_loaded_destructors` makes a later exit skip those of the libraries loaded so far.
 
 confinement: keeps one thread of a child from affecting anything outside the child. This guards

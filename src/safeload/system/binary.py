@@ -240,7 +240,7 @@ class Binary:
         """Yield the exports that a look-up by name finds, without old versions of symbols."""
         return self.exports()
 
-    def lacking(self, symbols: Iterable[str], current_only: bool = False) -> list[str]:
+    def missing_exports(self, symbols: Iterable[str], current_only: bool = False) -> list[str]:
         """Return those of `symbols` that the library does not export."""
         missing = dict.fromkeys(symbols)
         if not missing:

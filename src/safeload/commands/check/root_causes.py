@@ -185,7 +185,7 @@ class RootCauses:
 
 def _blamed_file(cause: causes.Cause | None) -> str | None:
     match cause:
-        case causes.BadFile() | causes.ChildDeath() | causes.NoRoom():
+        case causes.BadFile() | causes.ChildDeath() | causes.LoaderLimit():
             return cause.file
         case causes.MissingDependency() | causes.UndefinedSymbol():
             return cause.dependent

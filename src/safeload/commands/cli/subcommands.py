@@ -56,7 +56,7 @@ def run(options: Namespace, terminal: Terminal) -> NoReturn:
         raise ValueError("run needs a command, as in: safeload run python app.py")
     environment = guarded_environment(options.strict, options.timeout)
     try:
-        process.hand_over(command, environment)
+        process.exec_program(command, environment)
     except OSError as error:
         is_absent = isinstance(error, FileNotFoundError)
         reason = error.strerror

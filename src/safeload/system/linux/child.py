@@ -91,7 +91,7 @@ def _die_with_host(lifeline: int) -> None:
         os.read(lifeline, 1)
     except BlockingIOError:
         return
-    leave()  # end of file: the host died before the lifeline was armed
+    exit_immediately()  # end of file: the host died before the lifeline was armed
 
 
 def _close_inherited_descriptors() -> None:
@@ -206,7 +206,7 @@ def observe() -> dict[str, object]:
     return values | {"signals": (values["signals"], _armed_posix_timers())}
 
 
-class ReplayEffects:
+class SavedState:
     """Saves process state before the host's libraries are replayed, and restores it afterwards."""
 
     def __init__(self) -> None:
@@ -258,7 +258,7 @@ def file_activity() -> object:
     return times, _proc_values("io", b"syscw:")
 
 
-def lock_files() -> set[str]:
+def files_in_lock_folders() -> set[str]:
     """Return the file names in the working directory and in the usual folders for lock files."""
     readable = [folder for folder in (os.curdir, *_LOCK_FOLDERS) if os.access(folder, os.R_OK)]
     return {name for folder in readable for name in os.listdir(folder)}
@@ -382,6 +382,6 @@ def exit_normally(libraries: Sequence[Library] | None, descriptor: int, data: by
     sys.exit()
 
 
-def leave() -> NoReturn:
+def exit_immediately() -> NoReturn:
     """End this process without running destructors."""
     os._exit(0)

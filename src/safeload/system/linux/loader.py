@@ -103,7 +103,7 @@ def is_system(folder: str) -> bool:
     return identity is not None and identity in map(files.identity, [*cached, *startup().defaults])
 
 
-def may_be_overlooked(folder: str) -> bool:
+def may_be_cached_as_absent(folder: str) -> bool:
     """Say whether the host's loader may skip a folder that a new child's loader would search.
 
     glibc never looks again in a folder that it once found absent. That cannot be queried, so this

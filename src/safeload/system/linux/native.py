@@ -162,7 +162,7 @@ def _depends_on_caller(name: bytes) -> bool:
     return b"/" not in name or b"$" in name
 
 
-def runs_no_code(name: bytes, flags: int) -> bool:
+def is_already_loaded(name: bytes, flags: int) -> bool:
     """Say whether `open_library` could only give back a library that is already loaded."""
     if flags & os.RTLD_NOLOAD:
         return True
@@ -335,7 +335,7 @@ def _can_call_back() -> bool:
     return bool(_callbacks_thread_state() == _running_thread_state())
 
 
-class Additions:
+class NewLibraries:
     """Finds the libraries that one open adds to this process. Create it before the open."""
 
     def __init__(self) -> None:

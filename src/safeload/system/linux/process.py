@@ -310,7 +310,7 @@ def describe(ending: Ending) -> str:
 # The machine, and running other programs
 
 
-def memory_kills() -> int:
+def oom_kill_count() -> int:
     """Count the kills of the kernel's out-of-memory killer since boot."""
     words = files.contents("/proc/vmstat").partition(b"\noom_kill ")[2].split()
     return int(words[0]) if words else 0
@@ -321,7 +321,7 @@ def direct_interpreter(environment: dict[str, str]) -> str:
     return sys.executable
 
 
-def hand_over(command: list[str], environment: dict[str, str]) -> NoReturn:
+def exec_program(command: list[str], environment: dict[str, str]) -> NoReturn:
     """Replace this process with a program, which so inherits its streams and signals."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)

@@ -20,9 +20,9 @@ import resource
 from ...base import paths
 from ...base.causes import (
     Cause,
+    LoaderLimit,
     LoaderRefusal,
     MissingDependency,
-    NoRoom,
     StepError,
     UndefinedSymbol,
 )
@@ -78,7 +78,7 @@ def interpret(
     for words, resource_name in _NO_ROOM_FOR.items():
         file, found_words, _ = text.partition(f": {words}")
         if found_words:
-            return NoRoom(_path_of(file, bindings), resource_name)
+            return LoaderLimit(_path_of(file, bindings), resource_name)
     if "wrong ELF class" in text:
         return LoaderRefusal("wrong-architecture", text)
     if any(words in text for words in _BAD_FILE):

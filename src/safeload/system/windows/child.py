@@ -100,7 +100,7 @@ def observe() -> dict[str, object]:
     }
 
 
-class ReplayEffects:
+class SavedState:
     """Saves process state before the host's libraries are replayed, and restores it afterwards."""
 
     def __init__(self) -> None:
@@ -127,7 +127,7 @@ def file_activity() -> object:
     return os.stat(os.curdir).st_mtime_ns
 
 
-def lock_files() -> set[str]:
+def files_in_lock_folders() -> set[str]:
     """Return the file names in the working directory."""
     return set(os.listdir())
 
@@ -173,10 +173,10 @@ def exit_normally(
         if base and entry_point:
             with suppress(OSError):  # the loader would catch an exception too
                 _DllMain(base + entry_point)(base, _PROCESS_DETACH, _PROCESS_IS_ENDING)
-    leave()
+    exit_immediately()
 
 
-def leave() -> NoReturn:
+def exit_immediately() -> NoReturn:
     """End this process without running destructors."""
     kernel32.TerminateProcess(THIS_PROCESS, 0)  # os._exit would wait for every DllMain
     raise last_error()

@@ -104,7 +104,7 @@ def is_system(folder: str) -> bool:
     return folder.lower() == _system_directory().lower()
 
 
-def may_be_overlooked(folder: str) -> bool:
+def may_be_cached_as_absent(folder: str) -> bool:
     """Return False, since Windows looks in every folder each time."""
     return False
 

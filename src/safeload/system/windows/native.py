@@ -86,7 +86,7 @@ def open_library(name: bytes, flags: int) -> int:
     return handle
 
 
-def runs_no_code(name: bytes, flags: int) -> bool:
+def is_already_loaded(name: bytes, flags: int) -> bool:
     """Say whether `open_library` could only give back a library that is already loaded."""
     handle = ctypes.byref(_pointer())
     return bool(kernel32.GetModuleHandleExW(_UNCHANGED_REFCOUNT, os.fsdecode(name), handle))
@@ -141,7 +141,7 @@ def library_names() -> list[bytes]:
     return list(map(os.fsencode, module_names(THIS_PROCESS, module_handles(THIS_PROCESS)[1:])))
 
 
-class Additions:
+class NewLibraries:
     """Finds the libraries that one open adds to this process. Create it before the open."""
 
     def __init__(self) -> None:

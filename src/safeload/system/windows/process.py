@@ -268,7 +268,7 @@ def describe(ending: Ending) -> str:
 # The machine, and running other programs
 
 
-def memory_kills() -> int:
+def oom_kill_count() -> int:
     """Return 0, since Windows has no out-of-memory killer."""
     return 0
 
@@ -281,7 +281,7 @@ def direct_interpreter(environment: dict[str, str]) -> str:
     return real
 
 
-def hand_over(command: list[str], environment: dict[str, str]) -> NoReturn:
+def exec_program(command: list[str], environment: dict[str, str]) -> NoReturn:
     """Run a program and exit with its status, since Windows cannot replace a process."""
     import shutil  # this loads zlib, bz2 and lzma, which a healthy load must not do
 

@@ -75,7 +75,9 @@ def _missing_import(bindings: Sequence[Binding]) -> UndefinedSymbol | None:
     for dependent, provider in bindings:
         name = os.path.basename(provider.path).lower()
         imports = dependent.imports()
-        lacking = provider.lacking(symbol for dll, symbol in imports if dll and dll.lower() == name)
+        lacking = provider.missing_exports(
+            symbol for dll, symbol in imports if dll and dll.lower() == name
+        )
         if lacking:
             return UndefinedSymbol(dependent.path, lacking[0], provider=provider.path)
     return None

@@ -108,10 +108,10 @@ def _too_old(
     dependent: Binary, provider: Binary, bindings: Sequence[Binding], importer_of: ImporterOf
 ) -> Conflict | None:
     """Report a symbol that the provider lacks, unless another dependency exports it."""
-    lacking = provider.lacking(_symbols_expected_of(provider, dependent))
+    lacking = provider.missing_exports(_symbols_expected_of(provider, dependent))
     for other_dependent, other_provider in bindings:
         if other_dependent is dependent and other_provider is not provider:
-            lacking = other_provider.lacking(lacking)
+            lacking = other_provider.missing_exports(lacking)
     if not lacking:
         return None
     return Conflict(
