@@ -63,6 +63,7 @@ LARGE = {
     "nccl12": ["nvidia-nccl-cu12==2.27.7"],
     "cupy": ["cupy-cuda13x", "cuda-pathfinder==1.10.2"],
     "ucx": ["--no-deps", "libucx-cu12==1.22.0"],
+    "uv": ["uv"],
     "service": ["fastapi", "uvicorn", "libclang"],
 }
 LARGE_WINDOWS = {"math13": ["nvidia-cublas==13.*", "nvidia-cudnn-cu13==9.*"]}

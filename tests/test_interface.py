@@ -22,7 +22,7 @@ FUNCTIONS = {
     "probe": LOAD,
     "load_all": LOAD_ALL,
     "load_first": LOAD_ALL,
-    "check_environment": "(packages=(), *, strict=None)",
+    "check_environment": "(packages=(), *, strict=None, imports=())",
     "find": "(target, *, search=(), cuda=None)",
     "locate": "(kind, name)",
     "loaded": "(pid=None)",
@@ -39,7 +39,7 @@ RESULTS = {
     "Candidate": "path found_via",
     "Module": "path soname deleted",
     "Conflict": "kind severity paths message remedy packages",
-    "Report": "format ok machine packages problems",
+    "Report": "format ok machine packages problems environment failures",
 }
 ERRORS = {  # the base classes, and the attributes
     "SafeloadError": ("Exception", ""),
@@ -51,9 +51,9 @@ ERRORS = {  # the base classes, and the attributes
 }
 FLAGS = {
     "run": "--strict --timeout",
-    "doctor": "--json --import",
+    "doctor": "--json --import --python",
     "probe": "--json --search --cuda --timeout --strict --recursive",
-    "check": "--json --strict --against",
+    "check": "--json --strict --against --import --python",
     "find": "--json --kind --all --search --cuda",
     "loaded": "--json --pid",
     "conflicts": "--json --pid",
@@ -156,7 +156,7 @@ def test_doctor_keeps_its_json_keys(tmp_path):
     imported = as_json("doctor", "--import", "user", env={"PYTHONPATH": path})
     copy = {"path", "found_via", "version", "cuda", "package"}
     for report in (machine, imported):
-        assert set(report) == {"ok", "driver", "libraries", "imports", "problems"}
+        assert set(report) == {"ok", "environment", "driver", "libraries", "imports", "problems"}
         assert set(report["driver"]) == {"path", "version", "cuda"}
         assert set(report["libraries"][0]) == copy | {"name", "ok", "attempts", "error", "shadowed"}
     assert set(machine["libraries"][0]["shadowed"][0]) == copy

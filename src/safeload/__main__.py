@@ -4,4 +4,4 @@ import sys
 
 from .commands.cli import main
 
-sys.exit(main())
+sys.exit(main(is_script=False))

@@ -174,19 +174,23 @@ def conflicts(pid: int | None = None) -> list[Conflict]:
         return conflicts_of_process(pid or os.getpid(), modules)
 
 
-def check_environment(packages: Names = (), *, strict: bool | None = None) -> Report:
+def check_environment(
+    packages: Names = (), *, strict: bool | None = None, imports: Names = ()
+) -> Report:
     """Check that the installed packages' native code works. Nothing is loaded in this process.
 
-    `packages` names the distributions to check; the default is all that have native files.
+    `packages` names the distributions to check; the default is all that have native code.
+    `imports` names further modules to import, such as the program's own.
     The report is `ok` unless it has an error or, with `strict`, a warning.
     """
     request.require_supported()
     names = request.parse_names(packages, "packages")
+    modules = request.parse_names(imports, "imports")
     is_strict, timeout = request.parse_strict(strict), request.parse_timeout(None)
     with own_errors_as_unavailable():
         from .commands.check import check
 
-        return check(names, is_strict, timeout)
+        return check(names, modules, is_strict, timeout).report
 
 
 def guard(*, strict: bool | None = None, timeout: float | None = None) -> Guard:

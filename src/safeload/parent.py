@@ -36,7 +36,7 @@ MAX_OUTPUT = 8192
 MAX_EVENTS = 100_000
 MAX_DEPTH = 6  # children of children; a marked test that isolates a function that loads needs 3
 MIN_START_SECONDS = 5  # a short timeout is meant for the library, not for Python's start
-_MAX_ITEMS = 16  # of a map or an array in a reply
+_MAX_ITEMS = 24  # of a map or an array in a reply
 _TICK = 0.05  # how soon a cancellation, or a death that closed no pipe, is noticed
 _GRACE_SECONDS = 1  # for reading what is already in the pipe at the deadline
 

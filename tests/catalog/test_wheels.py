@@ -3,12 +3,13 @@
 import os
 import sys
 import types
-from importlib.machinery import PathFinder
+from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 
 import pytest
 
 import safeload
 from safeload.catalog import requirements, wheels
+from safeload.catalog.packages import is_native
 from support import build, extension, file_name, native_package, native_wheel, touch, wheel
 
 
@@ -151,3 +152,20 @@ def test_a_damaged_row_hides_no_other(site):
     record.write_bytes(b'"open.so,\n\0.so,,\nshort.so\n' + record.read_bytes())
     assert str(library) in paths(only(site))
     assert safeload.probe(library).version == "1.0"
+
+
+@pytest.mark.linux
+def test_a_version_may_have_letters():
+    libraries = ["libcrypto-bdaed0ea.so.1.1.1k", "libLLVM.so.22.0git", "libhip.so.7.1-4179531dcd"]
+    others = ["libstdc++.so.6.0.30-gdb.py", "libssl.so.3.hmac", "libz.so.debug"]
+    assert list(filter(is_native, libraries + others)) == libraries
+
+
+def test_a_compiled_package_and_a_module_of_pep_793_are_extensions(site):
+    suffix = EXTENSION_SUFFIXES[-1]
+    build(site / f"fast/__init__{suffix}", "void PyInit_fast(void) {}")
+    build(site / f"fast/new{suffix}", "void PyModExport_new(void) {}")
+    build(site / f"fast/plain{suffix}")
+    wheel(site, "fast", "1", site / "fast")
+    (package,) = wheels.installed([str(site)])
+    assert {file.module for file in package.files if file.is_extension} == {"fast", "fast.new"}

@@ -28,13 +28,22 @@ def import_privately(package: str, module: str) -> Any:
 
     The program's own import of that package is unaffected, even if it finds another version.
     """
-    spec = find_spec(package)
-    if spec is None or spec.submodule_search_locations is None:
-        raise ModuleNotFoundError(f"safeload needs the package {package}", name=package)
     name = f"_safeload_{package}"
-    sys.modules[name] = ModuleType(name)
-    sys.modules[name].__path__ = list(spec.submodule_search_locations)
+    if name not in sys.modules:
+        stand_in = ModuleType(name)
+        stand_in.__path__ = [folder_of(package)]
+        sys.modules.setdefault(name, stand_in)
     return importlib.import_module(f"{name}.{module}")
+
+
+def folder_of(package: str) -> str:
+    """Return the folder of a dependency, which may be lent by another environment."""
+    if stand_in := sys.modules.get(f"_safeload_{package}"):
+        return stand_in.__path__[0]
+    spec = find_spec(package)
+    if spec is None or not spec.submodule_search_locations:
+        raise ModuleNotFoundError(f"safeload needs the package {package}", name=package)
+    return paths.absolute(spec.submodule_search_locations[0])
 
 
 def module_path() -> Iterator[str]:

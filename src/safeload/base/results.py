@@ -125,3 +125,5 @@ class Report(_Result):
     machine: dict[str, Any]
     packages: tuple[dict[str, Any], ...]
     problems: tuple[Conflict, ...]
+    environment: str = ""  # its folder, and its version of Python
+    failures: tuple[dict[str, Any], ...] = ()  # each that the problems merge, for a baseline

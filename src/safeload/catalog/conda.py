@@ -54,12 +54,14 @@ def _parse(record: str) -> tuple[Package, _Rows] | None:
         name, version = fields["name"], fields["version"]
         details = (fields.get("paths_data") or {}).get("paths") or []
         by_path = {row.get("_path", "").replace("\\", "/"): row for row in details}
+        depends = [each.split()[0] for each in fields.get("depends") or ()]
         relatives = [each.replace("\\", "/") for each in fields["files"] or ()]
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
     rows = {relative: by_path.get(relative, {}) for relative in relatives}
 
-    info = _info_folder(prefix, relatives)
+    infos = _info_folders(prefix, relatives)
+    info = infos[0] if infos else None
     if info and (not os.path.exists(info) or _is_replaced_by_pip(prefix, info, rows)):
         return None
     natives = [
@@ -67,7 +69,10 @@ def _parse(record: str) -> tuple[Package, _Rows] | None:
         for relative, row in rows.items()
         if is_native(relative) and row.get("path_type") != "softlink"  # its target has a row too
     ]
-    return Package("conda", name, version, prefix, info, natives), rows
+    package = Package("conda", name, version, prefix, info, natives)
+    package.all_infos = infos
+    package.conda_depends = [each for each in depends if not each.startswith("__")]  # as __glibc
+    return package, rows
 
 
 def _recorded_file(prefix: str, relative: str, row: dict[str, Any]) -> RecordedFile:
@@ -91,13 +96,14 @@ def _is_replaced_by_pip(prefix: str, info: str, rows: _Rows) -> bool:
     return files.sha256(installer) != rows.get(relative, {}).get("sha256")
 
 
-def _info_folder(prefix: str, relatives: list[str]) -> str | None:
+def _info_folders(prefix: str, relatives: list[str]) -> list[str]:
+    infos = []
     for relative in relatives:
         above, in_site, below = relative.partition("site-packages/")
         folder = below.partition("/")[0]
         if folder.endswith((".dist-info", ".egg-info")):
-            return _join(prefix, above + in_site + folder)
-    return None
+            infos.append(above + in_site + folder)
+    return [_join(prefix, info) for info in dict.fromkeys(infos)]
 
 
 def _join(prefix: str, relative: str) -> str:

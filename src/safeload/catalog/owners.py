@@ -14,8 +14,8 @@ def packages() -> list[Package]:
     wheels_by_info = {package.info: package for package in wheels.installed()}
     from_conda = conda.installed()
     for package in from_conda:
-        as_wheel = wheels_by_info.pop(package.info, None)
-        if as_wheel:
+        as_wheels = [wheels_by_info.pop(info, None) for info in package.all_infos]
+        if as_wheel := next(filter(None, as_wheels), None):
             package.key, package.top_modules = as_wheel.key, as_wheel.top_modules
     return sorted([*wheels_by_info.values(), *from_conda], key=lambda package: package.key)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING
 from ..base import files
 from ..base.record import Record
 from ..system import headers, loader
-from ..system.binary import BadBinary
+from ..system.binary import BadBinary, Binary
 
 if TYPE_CHECKING:
     from email.message import Message
@@ -28,7 +29,7 @@ else:
         "lib/python*/dist-packages",
     )
 _INIT_FILES = ("__init__.py", "__init__.pyc", *[f"__init__{each}" for each in EXTENSION_SUFFIXES])
-_NEVER_IMPORTED = ("test", "tests", "testing", "doc", "docs", "example", "examples", "benchmarks")
+NEVER_IMPORTED = ("test", "tests", "testing", "doc", "docs", "example", "examples", "benchmarks")
 
 
 class RecordedFile(Record):
@@ -58,13 +59,19 @@ class RecordedFile(Record):
             return None
 
     @property
+    def module(self) -> str:
+        """The dotted name by which the file would be imported."""
+        in_site = self.relative.rpartition("site-packages/")[2]
+        return in_site.partition(".")[0].replace("/", ".").removesuffix(".__init__")
+
+    @property
     def is_extension(self) -> bool:
         """Whether this Python could import the file."""
-        module, dot, suffix = os.path.basename(self.path).partition(".")
+        _, dot, suffix = os.path.basename(self.path).partition(".")
         if dot + suffix not in EXTENSION_SUFFIXES:
             return False
         try:
-            return not headers.read(self.path).missing_exports([f"PyInit_{module}"])
+            return _has_entry_point(headers.read(self.path), module_name(self.path))
         except BadBinary:
             return "." in suffix  # a tag such as "abi3" shows what the file was meant to be
 
@@ -105,6 +112,9 @@ class Package:
         self.info = info
         self.files = tuple(natives)
         self.top_modules = list(top_modules)
+        self.all_infos = [info] if info else []  # a conda package may have several
+        self.conda_depends: list[str] = []  # the names of the conda packages that it requires
+        self.has_own_finder = False  # an editable whose files only an import can reveal
         self._name, self._version = name, version
         self._metadata: Message | None = None
 
@@ -151,7 +161,7 @@ class Package:
             if not native or normalise(name) == self.key or _starts_a_word_in(name, native)
         ]
         public.sort(key=native.__contains__)
-        return [name for name in dict.fromkeys(public + native) if name not in _NEVER_IMPORTED]
+        return [name for name in dict.fromkeys(public + native) if name not in NEVER_IMPORTED]
 
 
 class Owner(Record):
@@ -169,8 +179,23 @@ def normalise(name: str) -> str:
 
 def is_native(file_name: str) -> bool:
     """Say whether a file is named as this system's libraries and extension modules are."""
-    after_version = file_name.partition(".so.")[2].strip(".0123456789")  # as in libfoo.so.1-gdb.py
-    return loader.is_file_name(file_name) and not (after_version and sys.platform != "win32")
+    version = "" if sys.platform == "win32" else file_name.partition(".so.")[2]
+    # Each part of a version starts with a digit. "1.1.1k" is a version, and "1-gdb.py" is not.
+    is_version = all(part[:1].isdigit() for part in version.split("."))
+    return loader.is_file_name(file_name) and (is_version or not version)
+
+
+def module_name(path: str) -> str:
+    """Return the last part of the name of a file's module. An `__init__` has its folder's name."""
+    folder, file_name = os.path.split(path)
+    stem = file_name.partition(".")[0]
+    return os.path.basename(folder) if stem == "__init__" else stem
+
+
+@functools.lru_cache(maxsize=8192)
+def _has_entry_point(binary: Binary, module: str) -> bool:
+    entry_points = [f"PyInit_{module}", f"PyModExport_{module}"]  # the second is PEP 793's
+    return binary.missing_exports(entry_points) != entry_points
 
 
 def has_init(folder: str) -> bool:

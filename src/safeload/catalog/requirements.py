@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from ..base.modules import module_path
+from ..base.modules import import_privately, module_path
 from ..base.record import Record
 from ..system import headers, loader
 from . import owners, wheels
@@ -41,12 +41,11 @@ class Need(Record):
 
 def satisfies(version: str, specifier: str) -> bool | None:
     """Say whether a version fits a PEP 440 specifier. Return None if the version is invalid."""
-    from packaging.specifiers import SpecifierSet
-    from packaging.version import InvalidVersion, Version
-
+    specifiers = import_privately("packaging", "specifiers").SpecifierSet(specifier)
+    versions = import_privately("packaging", "version")
     try:
-        return SpecifierSet(specifier).contains(Version(version), prereleases=True)
-    except InvalidVersion:
+        return bool(specifiers.contains(versions.Version(version), prereleases=True))
+    except versions.InvalidVersion:
         return None
 
 
@@ -93,11 +92,10 @@ def violation_for_file(path: str, provider_path: str | None = None) -> Need | No
 
 
 def _requirements(package: Package, extras: Collection[str]) -> Iterator[Requirement]:
-    from packaging.requirements import Requirement
-
+    parse = import_privately("packaging", "requirements").Requirement
     for text in package.fields("Requires-Dist"):
         try:
-            requirement = Requirement(text)
+            requirement = parse(text)
             marker = requirement.marker
             if marker is None or any(marker.evaluate({"extra": extra}) for extra in extras):
                 yield requirement

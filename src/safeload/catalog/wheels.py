@@ -10,8 +10,10 @@ import csv
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from importlib.machinery import ModuleSpec
 
 from ..base import files, paths
 from ..base.modules import find_spec, module_path
@@ -19,6 +21,7 @@ from .packages import Owner, Package, RecordedFile, has_init, is_native, normali
 
 _MAY_BE_NATIVE = re.compile(rb"\.so|\.dll|\.pyd", re.IGNORECASE)
 _TOP_MODULE = re.compile(rb"^([^/\\,\n]+)(?:[/\\]__init__)?\.py,", re.MULTILINE)
+_QUOTED_WORD = re.compile(rb"""['"](\w+)['"]""")
 
 
 def installed(sites: Iterable[str] | None = None) -> list[Package]:
@@ -110,13 +113,18 @@ def _read_package(info: str, change_time: int | None) -> Package:
 
     direct_url = files.contents(os.path.join(info, "direct_url.json"))
     is_editable = b'"editable":true' in b"".join(direct_url.split())
+    served = _modules_of_own_finder(site, record) if is_editable else []
     if is_editable or not record:
-        top_modules = _declared_modules(info) or [*top_modules, name.lower().partition(".")[0]]
-        top_modules = list(dict.fromkeys(top_modules))
+        guess = name.lower().partition(".")[0]
+        exists = os.path.isdir(os.path.join(site, guess)) or _find_spec(guess, None)
+        guesses = [*top_modules, guess] if exists else top_modules
+        top_modules = list(dict.fromkeys(_declared_modules(info) or served or guesses))
         recorded = {file.path for file in natives}
         found = [file for module in top_modules for file in _files_on_disk(site, module, name)]
         natives += [file for file in found if file.path not in recorded]
-    return Package("wheel", name.replace("_", "-"), version, site, info, natives, top_modules)
+    package = Package("wheel", name.replace("_", "-"), version, site, info, natives, top_modules)
+    package.has_own_finder = bool(served)
+    return package
 
 
 def _parse_rows(lines: Iterable[bytes], site: str) -> Iterator[RecordedFile]:
@@ -148,12 +156,31 @@ def _declared_modules(info: str) -> list[str]:
     return [name for name in text.split() if name.isidentifier()]
 
 
+def _modules_of_own_finder(site: str, record: bytes) -> list[str]:
+    """List the top-level modules of an editable that has put a finder on `sys.meta_path`.
+
+    A finder cannot be asked for a list. But its source file spells out the modules' names, so the
+    finder is asked for each word that is quoted there.
+    """
+    recorded = [module.decode(errors="replace") for module in _TOP_MODULE.findall(record)]
+    served = []
+    for finder in sys.meta_path:
+        if getattr(finder, "__module__", None) in recorded:
+            source = files.contents(os.path.join(site, f"{finder.__module__}.py"))
+            words = sorted({word.decode() for word in _QUOTED_WORD.findall(source)})
+            with suppress(ImportError):  # meson-python rebuilds the project now, which may fail
+                served += [word for word in words if finder.find_spec(word, None)]
+    return served
+
+
 def _files_on_disk(site: str, module: str, package: str) -> Iterator[RecordedFile]:
     """Yield the native files of a top-level module, wherever the import system finds it."""
     places = [os.path.join(site, module)]
     if not os.path.isdir(places[0]):
-        spec = find_spec(module) if module.isidentifier() else None
+        spec = _find_spec(module, None)
         places = list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+        if spec and not any(map(os.path.exists, places)):
+            yield from _files_of_finder(spec)
     for place in [paths.absolute(each) for each in places if os.path.exists(each)]:
         parent = os.path.dirname(place)
         # In a shared namespace, scan only this package's folder, such as zope/interface.
@@ -164,3 +191,23 @@ def _files_on_disk(site: str, module: str, package: str) -> Iterator[RecordedFil
             yield RecordedFile(
                 path, os.path.relpath(path, parent).replace(os.sep, "/"), site=parent
             )
+
+
+def _files_of_finder(spec: ModuleSpec) -> Iterator[RecordedFile]:
+    """Yield the extension modules of a package whose folder exists only for its finder."""
+    import pkgutil  # only such an editable needs it
+
+    if spec.origin and is_native(os.path.basename(spec.origin)):
+        folders = spec.name.split(".")[: None if spec.submodule_search_locations else -1]
+        yield RecordedFile(spec.origin, "/".join([*folders, os.path.basename(spec.origin)]))
+    locations = list(spec.submodule_search_locations or ())
+    for module in pkgutil.iter_modules(locations, f"{spec.name}."):
+        if inner := _find_spec(module.name, locations):
+            yield from _files_of_finder(inner)
+
+
+def _find_spec(name: str, folders: list[str] | None) -> ModuleSpec | None:
+    try:
+        return find_spec(name, folders) if name.replace(".", "_").isidentifier() else None
+    except (ImportError, KeyError):  # a rebuild has failed, or the finder needs a parent imported
+        return None

@@ -20,14 +20,16 @@ from ..catalog import owners, search
 from ..catalog.packages import Package
 from ..catalog.vendors.nvidia import driver, libraries
 from ..engine import request
+from ..engine.outcomes import has_alternative
 from ..engine.request import Request
 from ..engine.verdict import Verdict
 from ..system import headers
 from . import driver_faults, locate
 from .check import findings, records
 from .conflicts import conflicts_among, conflicts_of_child, with_packages
+from .facts import describe_environment
 from .probes import ProbeReport, probe_all
-from .series import ImportSeries, Leftovers, exit_hazard
+from .series import ImportSeries, Leftovers, exit_hazard, import_plan
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ class DoctorReport:
     libraries: Sequence[LibraryReport]
     problems: Sequence[Conflict]
     imports: Sequence[ImportReport] = ()
+    environment: str = field(default_factory=describe_environment)
     driver_path: str | None = field(default_factory=driver.library)
     driver_version: str | None = field(default_factory=driver.version)
     driver_cuda: str | None = field(default_factory=driver_faults.newest_cuda)
@@ -134,6 +137,7 @@ class DoctorReport:
         """Return the whole JSON value."""
         return {
             "ok": self.ok,
+            "environment": self.environment,
             "driver": {
                 "path": self.driver_path,
                 "version": self.driver_version,
@@ -228,9 +232,10 @@ def _try_import(
 
     show_progress(f"finding out why {name} failed")
     if isinstance(verdict.cause, ImportRaised):
-        verdicts = series.swallowed_failures(verdict, name)
+        refused = series.refused_loads(verdict, name)
+        verdicts = [each for each in refused if not has_alternative(each, verdict)]
     else:
-        verdicts = [series.diagnose(verdict, name)]
+        verdicts = [series.diagnose(verdict, import_plan(name))]
     error = verdict.exception
     if error is None and isinstance(verdict.cause, ChildDeath):
         error = f"the process {verdict.cause.ending}"

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import psutil
 
-from .. import already_loaded
-from ..already_loaded import LoadedLibrary, importers
-from ..base import files
+from ..base import files, paths
 from ..base.causes import ChildDeath
-from ..base.errors import ChildDiedError
 from ..base.results import Conflict
 from ..engine import outcomes
 from ..engine.diagnose import diagnose
-from ..engine.host import Host, Imports, note_importer, with_importers
+from ..engine.host import Host, note_importer, with_importers
 from ..engine.mirror import Mirror
 from ..engine.plan import Plan
 from ..engine.trial import MAX_EXIT_SECONDS, Context, try_plan
 from ..engine.verdict import Verdict
 from ..parent import never
-from ..steps import calling
 from ..steps.importing import folders_in, loads_in
-from ..system import FREE
-from .isolated import result_of
+from ..steps.listing import Listing, ListLibraries
+from ..steps.opening import Open
+from ..system import FREE, native
 
 _MARK_VARIABLE = "_SAFELOAD_STARTED_BY"
 
@@ -63,32 +61,49 @@ class ImportSeries:
 
     def try_import(self, name: str) -> Verdict:
         """Import a module. If it passes, it stays."""
-        plan = Plan.for_import(name)
-        verdict = try_plan(plan, self.context())
+        plan = import_plan(name)
+        verdict = self._try_and_keep(plan)
         if verdict.passed:
-            self._plans.append(plan)
             self.imported.append(name)
             self.dll_directories += folders_in(verdict.events)
             for load in loads_in(verdict.events).values():
                 note_importer(self.importers, load.added_paths, load.importer or name)
         return verdict
 
-    def diagnose(self, verdict: Verdict, name: str) -> Verdict:
-        """Find the culprit of a failed import among the libraries of the earlier ones."""
-        context = self.context()._replace(host=self.snapshot())
-        return diagnose(verdict, Plan.for_import(name), context)
+    def try_open(self, plan: Plan) -> Verdict:
+        """Try a plan from `open_plan`. If it passes, the file stays."""
+        verdict = self._try_and_keep(plan)
+        note_importer(self.importers, verdict.added, plan.module or "")
+        return verdict
 
-    def swallowed_failures(self, verdict: Verdict, name: str) -> list[Verdict]:
-        """Judge each load that was refused during an import, and that never succeeded later."""
-        return outcomes.swallowed_failures(verdict, Plan.for_import(name), self.context().host)
+    def _try_and_keep(self, plan: Plan) -> Verdict:
+        verdict = try_plan(plan, self.context())
+        if verdict.passed:
+            self._plans.append(plan)
+        return verdict
+
+    def open_plan(self, path: str, importer: str | None = None) -> Plan:
+        """Return the plan that opens a file as an import would, but runs no init function."""
+        flags = native.flags_for("import", path, None)
+        call = Open(os.fsencode(paths.long(path)), flags, importer=importer)
+        return Plan.for_call(call, self.dll_directories)
+
+    def diagnose(self, verdict: Verdict, plan: Plan) -> Verdict:
+        """Find the culprit of a failed plan among the libraries of the earlier ones."""
+        return diagnose(verdict, plan, self.context()._replace(host=self.snapshot()))
+
+    def refused_loads(self, verdict: Verdict, name: str) -> list[Verdict]:
+        """Judge each load that was refused during an import, unless that file loaded later."""
+        return outcomes.refused_loads(verdict, import_plan(name), self.context().host)
 
     def snapshot(self) -> Host:
         """Return the process as it is, or as it last was if a thread has crashed it since."""
-        call = calling.Call(calling.pickled(_describe_process, "listing"))
-        outcome = self._mirror.run(self.context().host, [call], self.timeout, FREE)
+        outcome = self._mirror.run(self.context().host, [ListLibraries()], self.timeout, FREE)
         assert outcome is not None
-        with suppress(ChildDiedError):
-            loaded, imports = result_of(outcome, "listing")
+        if outcome.failure is None:
+            listing = outcome.replies[-1][1]
+            assert isinstance(listing, Listing)
+            loaded, imports = listing.parse()
             self._snapshot = Host.of(with_importers(loaded, self.importers), imports)
         return self._snapshot
 
@@ -98,16 +113,16 @@ class ImportSeries:
         return self._mirror.exit_child(MAX_EXIT_SECONDS, runs_all_destructors=True)
 
 
+def import_plan(name: str) -> Plan:
+    """Return the plan that imports a module in a fresh process."""
+    return Plan.for_import(name, is_fresh=True)
+
+
 def exit_hazard(module: str, death: ChildDeath, library_paths: Sequence[str]) -> Conflict:
     """Describe an import after which a normal exit fails."""
     message = f"fails-at-exit: after import {module}, the process {death.ending} in a normal exit"
     remedy = f"use another build of {module}, or end the program with os._exit"
     return Conflict("hazard", "warning", tuple(library_paths), message, remedy)
-
-
-def _describe_process() -> tuple[list[LoadedLibrary], Imports]:
-    loaded = already_loaded.libraries()
-    return loaded, importers.modules_by_library(loaded)
 
 
 class Leftovers:

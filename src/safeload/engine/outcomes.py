@@ -80,23 +80,51 @@ def _from_replies(replies: list[Reply], events: Sequence[Reply], plan: Plan, hos
 # The loads within an import
 
 
-def swallowed_failures(verdict: Verdict, plan: Plan, host: Host) -> list[Verdict]:
-    """Judge each load that was refused during an import, and that never succeeded later."""
-    loads = loads_in(verdict.events).values()
-    loaded = {os.path.basename(name) for load in loads for name in load.added_paths}
+def refused_loads(verdict: Verdict, plan: Plan, host: Host) -> list[Verdict]:
+    """Judge each load that was refused during an import, unless that very file loaded later.
+
+    Programs often go on after a `find_library` that finds nothing. Such a lookup counts only if no
+    load comes after it.
+    """
+    loads = list(loads_in(verdict.events).values())
+    loads = [load for load in loads if not load.is_lookup or load is loads[-1]]
+    opened = {load.call.path for load in loads if load.is_open}
+    for load in loads:
+        opened.update(load.added_paths, map(os.path.basename, load.added_paths))
     refused = {load.call.path: load for load in loads if load.refusal is not None}
     return [
         _for_failed_load(_refusal_of(load), load, verdict.events, plan, host)
         for name, load in refused.items()
-        if os.path.basename(name) not in loaded
+        if name not in opened
     ]
+
+
+def swallowed_failures(verdict: Verdict, plan: Plan, host: Host) -> list[Verdict]:
+    """Judge each load that was refused during an import, and for which nothing else stood in."""
+    refused = refused_loads(verdict, plan, host)
+    return [each for each in refused if not has_alternative(each, verdict)]
+
+
+def has_alternative(refused: Verdict, whole: Verdict) -> bool:
+    """Say whether the call or the name of a refused load then succeeded with another file."""
+    failed = refused.failed_load
+    assert failed is not None
+    return any(
+        load.caller == failed.caller or _base_name(load) == _base_name(failed)
+        for load in loads_in(whole.events).values()
+        if load.is_open and load.number > failed.number
+    )
+
+
+def _base_name(load: NativeLoad) -> str:
+    return load.module.rpartition(".")[2] if load.module else os.path.basename(load.call.path)
 
 
 def host_before(failed: NativeLoad, events: Sequence[Reply], host: Host) -> Host:
     """Return the host as the child had it when one of an import's loads began."""
     plans = []
     for load in loads_in(events).values():
-        if load.number < failed.number:
+        if load.number < failed.number and not load.is_lookup:
             added = [path for path in load.added_paths if not host.library_at(path)]
             binaries = map(headers.try_read, added)
             plans.append(Plan.for_call(load.call)._replace(files=tuple(filter(None, binaries))))

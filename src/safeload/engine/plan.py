@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 
 from ..base import paths
@@ -54,9 +55,12 @@ class Plan(Record):
         return cls(candidate, (call,), finder=LoaderChoice(dll_directories))
 
     @classmethod
-    def for_import(cls, name: str) -> Plan:
-        """Return the plan that imports a module. The candidate is the innermost file found."""
-        origins = [_file_of(spec) for spec in _specs_along(name)]
+    def for_import(cls, name: str, is_fresh: bool = False) -> Plan:
+        """Return the plan that imports a module. The candidate is the innermost file found.
+
+        A fresh process takes no account of the modules that this process has imported.
+        """
+        origins = [_file_of(spec) for spec in _specs_along(name, {} if is_fresh else sys.modules)]
         candidate = Candidate(next(filter(None, reversed(origins)), name), "path")
         return cls(candidate, checks=(Import(name, tuple(map(os.fsencode, origins))),))
 
@@ -99,13 +103,13 @@ def _file_of(spec: ModuleSpec) -> str:
     return os.path.abspath(spec.origin) if spec.origin and spec.has_location else ""
 
 
-def _specs_along(name: str) -> list[ModuleSpec]:
+def _specs_along(name: str, imported: Mapping[str, object]) -> list[ModuleSpec]:
     """List the specs of a module's parents and of the module, as far as no import is needed."""
     specs: list[ModuleSpec] = []
     for dotted in with_parents(name):
         try:
             folders = list(specs[-1].submodule_search_locations or ()) if specs else None
-            spec = getattr(sys.modules.get(dotted), "__spec__", None) or find_spec(dotted, folders)
+            spec = getattr(imported.get(dotted), "__spec__", None) or find_spec(dotted, folders)
         except (ImportError, KeyError, AttributeError):  # some finders need the parent imported
             break
         if spec is None:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from ..base import paths
 from ..base.errors import NotFoundError, ProbeUnavailableError, own_errors_as_unavailable
+from ..base.modules import import_privately
 from ..base.record import Record
 from ..catalog.search import Target
 from ..system import loader
@@ -235,10 +236,10 @@ def _parse_version(version: str | None) -> str | None:
         raise TypeError(f"version must be a string such as '>=12.4,<13', not {version!r}")
 
     with own_errors_as_unavailable():
-        from packaging.specifiers import InvalidSpecifier, SpecifierSet
+        specifiers = import_privately("packaging", "specifiers")
     try:
-        is_valid = len(SpecifierSet(version)) > 0
-    except InvalidSpecifier:
+        is_valid = len(specifiers.SpecifierSet(version)) > 0
+    except specifiers.InvalidSpecifier:
         is_valid = False
     if not is_valid:
         raise ValueError(f"version must be a specifier such as '>=12.4,<13', not {version!r}")

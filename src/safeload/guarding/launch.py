@@ -2,35 +2,43 @@
 
 `startup/` goes first on PYTHONPATH, and has two modules that Python imports as it starts.
 `encodings` starts the guard before `site` runs the .pth files, in the Python that ran the command.
-`sitecustomize` starts it in any other Python, which finds its own safeload only through `site`.
+`sitecustomize` starts it in any other Python, since only `site` shows whether that Python has a
+safeload of its own. A Python that has none is lent this one.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from importlib.machinery import PathFinder
 
+from ..base.modules import folder_of
 from ..steps import RUN_VARIABLE
 from ..system import loader
 from . import guard
 
-_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+_PYTHON = re.compile(r"python[\d.]*[dtw]?(\.exe)?", re.IGNORECASE)
+_SHORT_OPTIONS = re.compile(r"-(?=\w)(?P<flags>[^cmWX]*)(?P<with_value>[cmWX]?)")
 
 
-def guarded_environment(strict: bool | None, timeout: float | None) -> dict[str, str]:
-    """Return this process's variables, and those that turn the guard on."""
+def guarded_environment(
+    command: Sequence[str], strict: bool | None, timeout: float | None
+) -> dict[str, str]:
+    """Return this process's variables, and those that turn the guard on for a command."""
     settled = guard.resolve(strict, timeout)
-    # Before `site` has run, msgpack is not on the module path.
-    msgpack_site = os.path.dirname(os.path.abspath(sys.modules["_safeload_msgpack"].__path__[0]))
-    for folder in (_STARTUP_FOLDER, msgpack_site):
+    if settled.is_strict and (option := _option_that_bars_the_guard(command)):
+        raise ValueError(f"a Python that is started with -{option} cannot be guarded")
+    dependencies = [folder_of("msgpack"), folder_of("packaging")]
+    for folder in (STARTUP_FOLDER, *dependencies):
         if os.pathsep in folder:
             raise ValueError(f"PYTHONPATH cannot name {folder}: install safeload elsewhere")
-    settings = f"{settled.is_strict:d},{settled.timeout!r}", msgpack_site, sys.executable
+    settings = f"{settled.is_strict:d},{settled.timeout!r}", *dependencies, sys.executable
     inherited = os.environ.get("PYTHONPATH")
     entries = inherited.split(os.pathsep) if inherited else []
-    entries = [_STARTUP_FOLDER, *[entry for entry in entries if entry != _STARTUP_FOLDER]]
+    entries = [STARTUP_FOLDER, *[entry for entry in entries if entry != STARTUP_FOLDER]]
     variables = os.environ | {
         "PYTHONPATH": os.pathsep.join(entries),
         RUN_VARIABLE: os.pathsep.join(settings),
@@ -40,6 +48,24 @@ def guarded_environment(strict: bool | None, timeout: float | None) -> dict[str,
     if "LC_CTYPE" in loader.variables_at_start():
         variables["LC_CTYPE"] = loader.variables_at_start()["LC_CTYPE"]
     return variables
+
+
+def _option_that_bars_the_guard(command: Sequence[str]) -> str | None:
+    """Find -I, -E or -S among the options of a command that is a Python."""
+    if not _PYTHON.fullmatch(os.path.basename(command[0])):
+        return None
+    words = iter(command[1:])
+    for word in words:
+        option = _SHORT_OPTIONS.match(word)
+        if option is None:  # the program's name
+            break
+        if barring := re.search("[IES]", option["flags"]):
+            return barring[0]
+        if option["with_value"] in ("c", "m"):  # the rest belongs to the program
+            break
+        if option["with_value"] and option.end() == len(word):
+            next(words, None)
+    return None
 
 
 def start_guard(modules_before: Collection[str]) -> None:

@@ -54,10 +54,10 @@ def install(intercept: Intercept) -> Callable[[], None]:
     patches.replace(ExtensionFileLoader, "create_module", create_module)
     for module, name in _CTYPES_FUNCTIONS:
         patches.wrap(module, name, _intercepted(_describe_ctypes, intercept))
-    cffi_hooks = _CffiHooks(patches, intercept)
+    cffi_watcher = ImportWatcher([_IN_LINE, _OUT_OF_LINE], _CffiHooks(patches, intercept).patch)
 
     def uninstall() -> None:
-        cffi_hooks.stop_waiting()
+        cffi_watcher.stop()
         patches.undo()
 
     return uninstall
@@ -109,7 +109,7 @@ def _describe_cffi(name: object, flags: int = 0) -> Open:
 def _describe(caller: str, name: object, flags: int) -> Open:
     text = _checked(name)
     flags = native.flags_for(caller, text, operator.index(flags))
-    return Open(os.fsencode(text), flags, None, _package_being_imported(), caller == "ctypes")
+    return Open(os.fsencode(text), flags, None, package_being_imported(), caller == "ctypes")
 
 
 def _checked(name: Any) -> str:
@@ -119,7 +119,8 @@ def _checked(name: Any) -> str:
     return text
 
 
-def _package_being_imported() -> str | None:
+def package_being_imported() -> str | None:
+    """Return the package whose module is running its top-level code on this thread."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
@@ -129,7 +130,7 @@ def _package_being_imported() -> str | None:
     return top_package(name)
 
 
-# cffi, whether it is imported already or later
+# cffi
 
 
 class _Stop(Exception):
@@ -137,42 +138,14 @@ class _Stop(Exception):
 
 
 class _CffiHooks:
-    """An import finder that patches cffi's modules once they have run."""
+    """Patches cffi's modules."""
 
     def __init__(self, patches: Patches, intercept: Intercept) -> None:
         self._patches = patches
         self._load = _intercepted(_describe_cffi, intercept)
         self._load_method = _intercepted(lambda ffi, *rest: _describe_cffi(*rest), intercept)
-        sys.meta_path.insert(0, self)
-        for name in (_IN_LINE, _OUT_OF_LINE):
-            if name in sys.modules:
-                self._patch(name, sys.modules[name])
 
-    def stop_waiting(self) -> None:
-        """Leave the import system."""
-        with suppress(ValueError):
-            sys.meta_path.remove(self)
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        """Find one of cffi's modules as usual, and arrange to patch it."""
-        spec = PathFinder.find_spec(name, path) if name in (_IN_LINE, _OUT_OF_LINE) else None
-        if spec is None:
-            return None
-
-        loader_patch = Patches()
-
-        def run_and_patch(exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
-            exec_module(module)
-            if module.__name__ == name:  # a loader for an archive serves other modules too
-                loader_patch.undo()
-                self._patch(name, module)
-
-        loader_patch.wrap(spec.loader, "exec_module", run_and_patch)
-        return spec
-
-    def _patch(self, name: str, module: ModuleType) -> None:
+    def patch(self, name: str, module: ModuleType) -> None:
         if name == _IN_LINE:
             self._patches.wrap(module, "_load_backend_lib", self._search)
         else:
@@ -202,6 +175,41 @@ class _CffiHooks:
 
 
 # Replacing functions
+
+
+class ImportWatcher:
+    """An import finder that has some modules patched once they have run, or now if they have."""
+
+    def __init__(self, names: Sequence[str], patch: Callable[[str, ModuleType], None]) -> None:
+        self._names, self._patch = names, patch
+        sys.meta_path.insert(0, self)
+        for name in names:
+            if name in sys.modules:
+                patch(name, sys.modules[name])
+
+    def stop(self) -> None:
+        """Leave the import system."""
+        with suppress(ValueError):
+            sys.meta_path.remove(self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """Find one of the modules as usual, and arrange to patch it."""
+        spec = PathFinder.find_spec(name, path) if name in self._names else None
+        if spec is None:
+            return None
+
+        loader_patch = Patches()
+
+        def run_and_patch(exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
+            exec_module(module)
+            if module.__name__ == name:  # a loader for an archive serves other modules too
+                loader_patch.undo()
+                self._patch(name, module)
+
+        loader_patch.wrap(spec.loader, "exec_module", run_and_patch)
+        return spec
 
 
 class Patches:

@@ -63,6 +63,8 @@ class NativeLoad(Opened):
     flags: int = 0
     module: str | None = None
     importer: str | None = None
+    caller: int = 0  # the same for loads that are made from the same Python stack
+    is_lookup: bool = False  # not a load, but a `ctypes.util.find_library` that found nothing
     is_open: bool = False
     refusal: str | None = None  # the loader's error
     code: int | None = None
@@ -180,6 +182,7 @@ class _Recorder:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._numbers = itertools.count()
+        self._callers: dict[object, int] = {}  # a number for each Python stack
         self._modules: dict[str | None, NativeLoad] = {}  # the load of each extension module
         self._refusals: dict[str, int] = {}  # the text of the exception, and the load's number
         self._init_errors: list[tuple[Exception, int]] = []  # the innermost module's first
@@ -187,8 +190,11 @@ class _Recorder:
         self._patches = hooks.Patches()
         self._patches.wrap(_imp, "exec_dynamic", self._run_second_phase)
         self._patches.wrap(os, "add_dll_directory", self._add_folder)
+        # Importing `ctypes.util` here could load zlib, ahead of the package's own copy.
+        self._watcher = hooks.ImportWatcher(["ctypes.util"], self._patch_find_library)
 
     def stop(self) -> None:
+        self._watcher.stop()
         self._patches.undo()
         self._uninstall()
 
@@ -223,6 +229,7 @@ class _Recorder:
             flags=call.flags,
             module=call.module,
             importer=call.importer,
+            caller=self._caller(),
         )
         self.send(load)
         try:
@@ -254,6 +261,31 @@ class _Recorder:
             return run(module)
         with self._running(load):
             return run(module)
+
+    def _caller(self) -> int:
+        stack, frame = [], sys._getframe().f_back
+        while frame:
+            stack.append((frame.f_code.co_filename, frame.f_lineno))
+            frame = frame.f_back
+        return self._callers.setdefault(tuple(stack), len(self._callers) + 1)
+
+    def _patch_find_library(self, _: str, module: ModuleType) -> None:
+        self._patches.wrap(module, "find_library", self._find_library)
+
+    def _find_library(self, find: Callable[[str], str | None], name: str) -> str | None:
+        found = find(name)
+        if found is None and isinstance(name, str) and name.isprintable():
+            file_name = f"{name}.dll" if sys.platform == "win32" else f"lib{name}.so"
+            lookup = NativeLoad(
+                number=next(self._numbers),
+                name=os.fsencode(file_name),
+                importer=hooks.package_being_imported(),
+                is_lookup=True,
+                refusal=f"find_library found no {name}",
+                is_running=False,
+            )
+            self.send(lookup)
+        return found
 
     def _add_folder(self, add: Callable[[str], object], path: str) -> object:
         cookie = add(path)

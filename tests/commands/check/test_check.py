@@ -193,7 +193,7 @@ def test_a_violated_requirement_is_a_warning_or_the_root_of_an_error(site, tmp_p
 
 @pytest.mark.portable
 @pytest.mark.quick
-def test_files_that_no_import_opens_are_warnings_or_notes(site, tmp_path):
+def test_files_that_no_import_opens_are_notes_unless_they_crash(site, tmp_path):
     outside = [build(tmp_path / name, PART) for name in (file_name("mpi", 999), DRIVER)]
     for number, library in enumerate([*outside, outside[0]]):
         build(site / "fast/plugins" / file_name(f"plugin{number}"), USES_PART, library)
@@ -206,7 +206,7 @@ def test_files_that_no_import_opens_are_warnings_or_notes(site, tmp_path):
 
     lazy = extension(site / "fast", "_lazy", ABORTS)
     wheel(site, "fast", "1.0", site / "fast")
-    assert [each.paths for each in problems("fast") if each.severity != "note"] == [(str(lazy),)]
+    assert [each.paths for each in problems("fast") if each.severity == "error"] == [(str(lazy),)]
 
 
 @pytest.mark.portable

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from safeload.commands.facts import describe_environment
 from support import (
     PART,
     USES_PART,
@@ -41,12 +42,20 @@ def test_the_screen_has_the_worst_first_and_only_counts_what_is_fine(site):
     native_wheel(site, "fast", requires=["old>1"])
     done = cli("check", "fast", "old", "quiet", env={"PYTHONPATH": site})
     starts = [line.split()[0] for line in done.stdout.splitlines()]
-    assert (done.returncode, starts) == (1, ["error", "Fix:", "warning", "Fix:", "1"])
+    assert (done.returncode, starts) == (1, ["error", "Fix:", "warning", "Fix:", "Failed:"])
     assert "quiet" not in done.stdout
     assert done.stdout.splitlines()[-1] == (
-        "1 error, 1 warning, 0 notes. "
-        "Checked 3 packages with 3 native files: 2 packages have an error or a warning."
+        "Failed: 1 error, 1 warning, 0 notes. "
+        f"Checked 3 packages with 3 native files in {describe_environment()}."
     )
+
+
+@pytest.mark.portable
+def test_a_log_has_no_line_of_progress_twice(site):
+    native_wheel(site, "old"), native_wheel(site, "fast")
+    (site / "old/__init__.py").write_text("import time; time.sleep(5)")
+    lines = check(site).stderr.splitlines()
+    assert len(lines) == len(set(lines)) > 0
 
 
 @pytest.mark.portable
@@ -98,7 +107,9 @@ def test_a_report_of_format_1_is_still_read(site, saved):
     ("text", "words"),
     [
         (None, "cannot read"),
-        ("", "is not a report"),
+        ("", "it is empty"),
+        ('{\n"format": 1,\n<<<<<<< HEAD', "line 3, column 1: Expecting property name"),
+        ('{"format": 1}', "lacks the key 'machine'"),
         ("[1]", "is not a report"),
         ('{"format": 1, "machine": {}, "packages": [{}], "problems": []}', "is not a report"),
         ('{"format": 2}', "has format 2"),
@@ -118,3 +129,36 @@ def test_a_crash_is_new_where_a_library_was_missing(site, tmp_path):
     (tmp_path / "saved.json").write_text(check(site, "--json").stdout)
     native_wheel(site, "old", ABORTS)
     assert check(site, "--against", tmp_path / "saved.json").returncode == 1
+
+
+@pytest.mark.portable
+def test_an_oversize_baseline_is_refused(tmp_path):
+    (tmp_path / "saved.json").write_bytes(b" " * (33 << 20))
+    done = cli("check", "--against", tmp_path / "saved.json")
+    assert (done.returncode, "limit of 32 MiB" in done.stderr) == (2, True)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("has_failures", [True, False])
+def test_another_death_of_the_same_file_is_new(site, saved, has_failures):
+    native_wheel(site, "old", on_load("*(volatile int *)0 = 0;"))
+    assert check(site, "--against", saved if has_failures else FORMAT_1).returncode == 1
+
+
+@pytest.mark.portable
+def test_an_old_root_cause_hides_no_newly_broken_package(site, saved):
+    (site / "fast/__init__.py").write_text("import old")
+    against = json.loads(check(site, "--json", "--against", saved).stdout)["against"]
+    assert [each["packages"][0] for each in against["new_problems"]] == ["fast"]
+
+
+@pytest.mark.portable
+def test_an_old_report_excuses_an_extension_of_which_it_only_warned(site, tmp_path):
+    extension(site / "old", "_lazy", ABORTS)
+    native_wheel(site, "old"), native_wheel(site, "fast")
+    report = json.loads(check(site, "--json").stdout)
+    del report["failures"], report["environment"]
+    assert report["problems"][0]["severity"] == "error"
+    report["problems"][0]["severity"] = "warning"
+    (tmp_path / "saved.json").write_text(json.dumps(report))
+    assert check(site, "--strict", "--against", tmp_path / "saved.json").returncode == 0

@@ -114,14 +114,6 @@ def test_a_crash_that_cannot_be_prevented_leaves_a_stack(app):
 
 
 @linux
-def test_a_python_without_safeload_runs_with_one_warning(tmp_path):
-    venv.create(tmp_path / "bare", symlinks=True)
-    done = cli("run", tmp_path / "bare/bin/python", "-c", "print('ran')")
-    (warning,) = done.stderr.splitlines()
-    assert (done.returncode, done.stdout, "runs unguarded" in warning) == (0, "ran\n", True)
-
-
-@linux
 @pytest.mark.parametrize("is_the_commands", [True, False])
 def test_a_pth_file_is_guarded_or_leaves_a_stack(tmp_path, is_the_commands):
     venv.create(tmp_path / "env", symlinks=True)

@@ -6,49 +6,92 @@ Users keep these files, so every release must read every format that a release h
 from __future__ import annotations
 
 import json
+import os
+import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from ...base.results import REPORT_FORMAT, Conflict, Report
 from ...catalog.packages import normalise
-from .findings import SEVERITIES
+from .findings import SEVERITIES, Finding, merge
+from .root_causes import RootCauses
 
-_MAX_SIZE = 256 << 20
+_MAX_MIB = 32  # room for about 200,000 native files
+_WRONG_SHAPE = "a value is of the wrong kind"
+_DEATHS = re.compile(r"\b(?:SIG[A-Z]+|hung|exited)\b")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How one file fails for one package, in terms that are the same on every machine."""
+
+    severity: str
+    kind: str
+    package: str
+    file: str
+    how: str
+
+
+def failures_of(finding: Finding, causes: RootCauses) -> list[Failure]:
+    """List a finding's failures, one for each of its files."""
+    conflict = finding.conflict
+    package = normalise(conflict.packages[0]) if conflict.packages else ""
+    names = [_stable_name(path, causes) for path in conflict.paths if os.path.dirname(path)]
+    return [
+        Failure(conflict.severity, conflict.kind, package, name, finding.how)
+        for name in names or [""]
+    ]
+
+
+def _stable_name(path: str, causes: RootCauses) -> str:
+    """Name a file by its place in its package. The suffix holds versions and Python's tag."""
+    owner = causes.owner_of(path)
+    relative = owner.file.relative.rpartition("site-packages/")[2] if owner else ""
+    folder = posixpath.dirname(relative)
+    return posixpath.join(folder, os.path.basename(path).partition(".")[0])
 
 
 class Baseline:
     """A saved report. Raises ValueError if the file is not one that this release can read."""
 
     def __init__(self, path: str) -> None:
+        saved = _read_json(path)
         try:
-            with Path(path).open("rb") as file:
-                saved = json.loads(file.read(_MAX_SIZE))
             is_newer = saved["format"] > REPORT_FORMAT
             if not is_newer:
                 self._machine = dict(saved["machine"])
                 self._packages = _by_name(saved["packages"])
-                self._problems = list(map(_identity, saved["problems"]))
-        except OSError as error:
-            raise ValueError(f"cannot read the baseline {path}: {error.strerror}") from None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise ValueError(f"{path} is not a report of `safeload check --json`") from None
+                self._problems = list(map(_Outline.of, saved["problems"]))
+                self._has_failures = "failures" in saved  # version 0.2.0 did not list them
+                self._excused = {
+                    replace(failure, severity=milder)
+                    for failure in map(_parse_failure, saved.get("failures", ()))
+                    for milder in SEVERITIES[SEVERITIES.index(failure.severity) :]
+                }
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            reason = f"it lacks the key {error}" if isinstance(error, KeyError) else _WRONG_SHAPE
+            raise _not_a_report(path, reason) from None
         if is_newer:
             raise ValueError(
                 f"{path} has format {saved['format']}, and this safeload reads up to "
                 f"{REPORT_FORMAT}: upgrade safeload"
             )
 
-    def has(self, problem: Conflict) -> bool:
-        """Say whether the saved report already has a problem.
+    def new_problems(self, failures: Mapping[Finding, Sequence[Failure]]) -> tuple[Conflict, ...]:
+        """Merge the findings that the saved report does not excuse.
 
-        A problem is new if it has become more severe, or involves another file or package.
+        The report excuses a file that fails as it did then, for the same package, and no more
+        severely. A report that lists only its problems excuses those that look the same.
         """
-        kind, rank, names = _identity(problem.to_dict())
-        return any(
-            kind == old_kind and rank >= old_rank and names <= old_names
-            for old_kind, old_rank, old_names in self._problems
+        if self._has_failures:
+            return merge(each for each in failures if not self._excused.issuperset(failures[each]))
+        return tuple(
+            problem
+            for problem in merge(failures)
+            if not any(old.covers(_Outline.of(problem.to_dict())) for old in self._problems)
         )
 
     def differences(self, report: Report) -> Iterator[str]:
@@ -62,6 +105,35 @@ class Baseline:
                 yield _change(key, *versions)
             else:
                 yield from _compare(f"{key}: ", old["files"], new["files"])
+
+
+def _read_json(path: str) -> Any:
+    limit = _MAX_MIB << 20
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the baseline {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise ValueError(f"the baseline {path} is larger than the limit of {_MAX_MIB} MiB")
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        reason = f"line {error.lineno}, column {error.colno}: {error.msg}"
+        raise _not_a_report(path, reason if data else "it is empty") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise _not_a_report(path, f"line {line} is not valid {error.encoding}") from None
+    except (ValueError, RecursionError) as error:
+        raise _not_a_report(path, str(error)) from None
+
+
+def _not_a_report(path: str, reason: str) -> ValueError:
+    return ValueError(f"{path} is not a report of `safeload check --json`: {reason}")
+
+
+def _parse_failure(saved: Mapping[str, str]) -> Failure:
+    return Failure(*[saved[field.name] for field in fields(Failure)])
 
 
 def _by_name(packages: Any) -> dict[str, dict[str, Any]]:
@@ -81,16 +153,35 @@ def _describe_file(file: Mapping[str, Any]) -> str | None:
     return f"{file['size']:,} bytes{build}"
 
 
-def _identity(problem: Mapping[str, Any]) -> tuple[object, int, set[str]]:
-    """Return a problem's kind, severity and names, in a form that is stable across machines.
+@dataclass(frozen=True)
+class _Outline:
+    """What a merged problem says that is the same on every machine."""
 
-    File names lose their folders and their suffixes, which hold versions and Python's tag. A path
-    with no folder is the name of a missing library, and that counts as a different kind.
-    """
-    names = {f"package {normalise(name)}" for name in problem["packages"]}
-    names |= {re.split(r"[/\\]", path)[-1].partition(".")[0] for path in problem["paths"]}
-    lacks_a_library = any(not re.search(r"[/\\]", path) for path in problem["paths"])
-    return (problem["kind"], lacks_a_library), SEVERITIES.index(problem["severity"]), names
+    kind: str
+    rank: int
+    names: frozenset[str]  # of its packages, its files and its absent libraries
+    lacks_a_library: bool
+    deaths: frozenset[str]  # the words of its message that say how a child ended
+
+    @classmethod
+    def of(cls, problem: Mapping[str, Any]) -> _Outline:
+        names = {f"package {normalise(name)}" for name in problem["packages"]}
+        names |= {re.split(r"[/\\]", path)[-1].partition(".")[0] for path in problem["paths"]}
+        lacks_a_library = any(not re.search(r"[/\\]", path) for path in problem["paths"])
+        deaths = frozenset(_DEATHS.findall(problem["message"]))
+        rank = SEVERITIES.index(problem["severity"])
+        return cls(problem["kind"], rank, frozenset(names), lacks_a_library, deaths)
+
+    def covers(self, new: _Outline) -> bool:
+        """Say whether a problem that version 0.2.0 has listed is the same as a present one."""
+        # That version warned of any failing extension module. It may be an error today.
+        was_extension = (self.kind, SEVERITIES[self.rank]) == ("load-failed", "warning")
+        if was_extension:
+            is_same_kind = new.kind in ("load-failed", "import-failed")
+        else:
+            is_same_kind = new.kind == self.kind and new.rank >= self.rank
+        is_same_way = (new.lacks_a_library, new.deaths) == (self.lacks_a_library, self.deaths)
+        return is_same_kind and is_same_way and new.names <= self.names
 
 
 def _compare(start: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

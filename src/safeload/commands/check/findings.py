@@ -2,6 +2,7 @@
 
 One fault often causes many failures: a deleted library breaks every package that imports it. So
 each finding has a `root`, a hashable key for its root cause, and each root is reported once.
+A baseline compares the findings themselves, so that merging hides nothing from it.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ class Finding:
     package: Package | None = None  # the one that was being checked
     # What went wrong, if no file can be blamed. See `RootCauses.blame_requirements`.
     symptom: Hashable = None
+    how: str = ""  # how its files fail, in words that are the same on every machine
 
     @classmethod
     def of(cls, conflict: Conflict) -> Finding:
@@ -54,10 +56,11 @@ def _merge_group(conflicts: Sequence[Conflict]) -> Conflict:
     packages = tuple(dict.fromkeys(name for each in (lead, *same_kind) for name in each.packages))
     message = lead.message
     affected = {name for each in conflicts for name in each.packages[:1]} - set(lead.packages)
+    file_count = len({each.paths[:1] for each in same_kind})
     if affected:
         message += f". It also affects {', '.join(sorted(affected))}"
-    elif len(paths) > len(lead.paths):
-        message += f". {len(paths)} files have such a problem"
+    elif file_count > 1 and lead.kind != "import-order":  # whose files are two sides of one clash
+        message += f". {file_count} files have such a problem"
     return lead._replace(paths=paths, packages=packages, message=message)
 
 

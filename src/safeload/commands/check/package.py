@@ -3,37 +3,43 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...advice.messages import explain_caveats
 from ...base import files, paths
-from ...base.causes import ChildDeath, ImportRaised, MissingDependency, Unusable
-from ...base.results import Candidate, Conflict
-from ...catalog.packages import Package, RecordedFile
-from ...engine.dependencies import DependencyFinder
-from ...engine.plan import Plan
-from ...engine.planner import make_plan
-from ...engine.trial import Context, try_plan
+from ...base.causes import ChildDeath, ImportRaised, MissingDependency
+from ...base.modules import with_parents
+from ...base.results import Conflict
+from ...base.text import shell_command
+from ...catalog.packages import Package, RecordedFile, module_name
+from ...engine.outcomes import has_alternative
 from ...engine.verdict import Verdict
 from ...steps.importing import ExitCalled, Imported, loads_in
-from ...steps.opening import Open
-from ...system import headers, native
-from ..series import ImportSeries, exit_hazard
+from ..series import ImportSeries, exit_hazard, import_plan
+from . import sources
 from .findings import Finding
-from .root_causes import RootCauses
+from .root_causes import RootCauses, how_it_fails, one_line, paths_of
+from .unopened import UnopenedFiles
 
-_FOR_LINKING_ONLY = {"stubs", "sysroot"}  # the folders of files that nothing ever loads
+_UNOPENED = "a file that no import opens fails"
+_REFUSED_EXTENSION = "an extension module does not load"
+_OPTIONAL_EXTENSION = "an optional extension module does not load"
+# An exception that has these words is about a library, whatever its type.
+_ABOUT_A_LIBRARY = re.compile(r"librar|undefined symbol|\.so\b|\.dll\b", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class PackageResult:
     """The result of checking one package."""
 
     package: Package
-    findings: list[Finding]
-    imported: list[str]  # the modules that import alone
+    findings: list[Finding] = field(default_factory=list)
+    imported: list[str] = field(default_factory=list)  # the modules that import alone
+    extensions: list[RecordedFile] = field(default_factory=list)  # others that open after those
+    exits_normally: bool = True
+    has_native_code: bool = False  # it has native files, or its import has asked for a library
 
 
 class PackageCheck:
@@ -43,43 +49,64 @@ class PackageCheck:
         self._package = package
         self._causes = causes
         self._series = series
+        self._result = PackageResult(package, has_native_code=bool(package.files))
         self._tried: set[str] = set()  # the files that an import has opened, or tried to
-        self._has_opened_any = False  # whether `_open` has run in the current child
+        self._loaded: set[str] = set()  # those of them that it has opened
+        self._refused_extensions: list[Verdict] = []
+        self._submodule_errors: dict[str, list[Finding]] = {}
+        self._first_note: Finding | None = None
 
-    def run(self) -> PackageResult:
-        """Import the package, open its other files, and exit."""
-        modules, series = self._package.modules(), self._series
-        found = [finding for name in modules for finding in self._import(name)]
+    def run(self, modules: Sequence[str]) -> PackageResult:
+        """Import some modules, open the package's other files, and exit."""
+        result = self._result
+        for name in modules:
+            result.findings += self._import(name)
+        result.imported = list(self._series.imported)
         # A file may depend on what the import sets up, so stop here if an import has failed.
-        if series.imported == modules:
-            found += self._open_the_rest()
-            found += self._exit() if series.imported else []
-        return PackageResult(self._package, found, series.imported)
+        if result.imported == modules:
+            result.findings += self._open_the_rest()
+            result.findings += self._exit() if result.imported or result.extensions else []
+        for verdict in list(self._refused_extensions):
+            result.findings += self._judge_refused_extension(verdict)
+        return result
+
+    # Imports
 
     def _import(self, name: str) -> Iterator[Finding]:
         """Import one module, and yield what went wrong.
 
-        A crash or a hang is an error. So is a failure to open one of the package's own files, even
-        if the package catches that failure. A call of `exit` is treated as an exception.
+        A crash or a hang is an error. A call of `exit` is treated as an exception.
         """
         verdict = self._series.try_import(name)
+        loads = list(loads_in(verdict.events).values())
+        self._result.has_native_code |= any(each.importer in with_parents(name) for each in loads)
         if any(isinstance(event, ExitCalled) for event in verdict.events):
             verdict = verdict._replace(cause=ImportRaised(f"SystemExit: {verdict.output[-200:]}"))
         if not (verdict.passed or isinstance(verdict.cause, ImportRaised)):
-            verdict = self._series.diagnose(verdict, name)
+            verdict = self._series.diagnose(verdict, import_plan(name))
             yield self._finding(verdict, "import-failed", "error", f"import {name} fails")
             return
 
-        for load in loads_in(verdict.events).values():
+        for load in loads:
             added = load.added_paths
+            self._loaded.update(added)
             self._tried.update([paths.absolute(load.call.path), *added])
             yield from self._hazard_findings(added[0] if added else "", load.hazards, "warning")
-        swallowed = self._series.swallowed_failures(verdict, name)
-        own = [each for each in swallowed if self._is_own(each)]
-        for each in own:
-            yield self._finding(each, "load-failed", "error", f"import {name} fails to open a file")
-        if isinstance(verdict.cause, ImportRaised) and not own:
-            yield self._exception_finding(name, verdict.cause, _failed_init(verdict), swallowed)
+
+        refused = self._series.refused_loads(verdict, name)
+        swallowed = [each for each in refused if not has_alternative(each, verdict)]
+        for each in filter(self._is_own, refused):
+            assert each.failed_load is not None
+            if each not in swallowed:
+                note = self._optional_finding(each, f"import {name} takes another file instead")
+                yield replace(note, conflict=note.conflict._replace(remedy="none is needed"))
+            elif verdict.passed and each.failed_load.module:
+                self._refused_extensions.append(each)
+            else:  # the package has no working module to fall back on, even if it says nothing
+                prefix = f"import {name} fails to open a file"
+                yield self._finding(each, "load-failed", "error", prefix)
+        if not (verdict.passed or any(map(self._is_own, swallowed))):
+            yield self._exception_finding(name, verdict, swallowed)
 
     def _is_own(self, verdict: Verdict) -> bool:
         """Say whether a failed load was of one of this package's files, which may be gone."""
@@ -90,22 +117,24 @@ class PackageCheck:
         return owner is not None and owner.package is self._package
 
     def _exception_finding(
-        self, name: str, cause: ImportRaised, failed_init: str | None, swallowed: Sequence[Verdict]
+        self, name: str, verdict: Verdict, swallowed: Sequence[Verdict]
     ) -> Finding:
         """Make the finding for an import that raised an exception.
 
-        It is an error if native code is the likely cause: a load failed before an ImportError or an
-        OSError, an extension's init function failed, or all extensions are for another Python. Any
-        other exception is a note.
+        It is an error if native code is the likely cause: a failed load led to the exception, an
+        extension's init function failed, or all extensions are for another Python. Any other
+        exception is a note.
         """
-        package, prefix = self._package, f"import {name} raises {_one_line(cause.text)}"
-        root = self._causes.fault_of(package)
-        if swallowed and not root and cause.text.startswith(("ImportError", "OSError")):
+        assert isinstance(verdict.cause, ImportRaised)
+        package, exception = self._package, verdict.cause.text
+        prefix = f"import {name} raises {one_line(exception)}"
+        root = self._causes.fault_behind(package, exception)
+        if swallowed and not root and _has_led_to(exception, swallowed[-1], verdict):
             return self._finding(swallowed[-1], "import-failed", "error", prefix)
 
         remedy = f"use a build of {package.name} that fits this Python and its other packages"
         paths: list[str] = []
-        if failed_init:
+        if failed_init := _failed_init(verdict):
             paths = [failed_init]
             prefix += f", in the init function of {paths[0]}"
         elif not any(file.is_extension for file in package.files):
@@ -117,75 +146,69 @@ class PackageCheck:
         conflict = Conflict(
             "import-failed", severity, tuple(paths), prefix, remedy, (package.name,)
         )
-        return Finding(
-            root or ("raised", paths[0] if paths else package), conflict, package, cause.text
-        )
+        root = root or ("raised", paths[0] if paths else package)
+        return Finding(root, conflict, package, exception, how_it_fails(verdict))
+
+    def _judge_refused_extension(self, verdict: Verdict) -> Iterator[Finding]:
+        """Find out whether the package needs an extension module that the loader has refused.
+
+        The modules that mention the extension are imported. If one of them fails because of native
+        code, that is an error. If they do without the extension, the refusal is a note. If no
+        module mentions it, only a user's program can import it, and the refusal is a warning.
+
+        conda splits a project's optional libraries off into packages, such as libarrow-flight. So a
+        missing library is optional if conda has installed all that the package requires.
+        """
+        path = verdict.candidate.path
+        if self._causes.is_settled(self._causes.root_of(verdict)):
+            yield self._finding(verdict, "load-failed", "note", _REFUSED_EXTENSION)
+            return
+        is_missing = isinstance(verdict.cause, MissingDependency)
+        if is_missing and self._causes.is_complete_conda_package(self._package):
+            yield self._optional_finding(verdict, _OPTIONAL_EXTENSION)
+            return
+        modules = sources.modules_mentioning(self._package, module_name(path))
+        errors = next(filter(None, map(self._errors_of_submodule, modules)), [])
+        if errors:
+            yield from errors
+            yield self._finding(verdict, "load-failed", "note", _REFUSED_EXTENSION)
+        elif not modules and verdict.failed_load is None:
+            yield self._finding(verdict, "load-failed", "warning", _UNOPENED)
+        elif path not in self._loaded:  # or else a module has prepared what the file needs
+            yield self._optional_finding(verdict, _OPTIONAL_EXTENSION)
+
+    def _errors_of_submodule(self, name: str) -> list[Finding]:
+        if name not in self._submodule_errors:
+            found = [] if name in self._series.imported else list(self._import(name))
+            self._submodule_errors[name] = [f for f in found if f.conflict.severity == "error"]
+        return self._submodule_errors[name]
+
+    # The files that no import opens
 
     def _open_the_rest(self) -> Iterator[Finding]:
         """Open the native files that no import has opened.
 
-        A failure is a warning if the file is an extension module, or if it crashes or hangs. Any
-        other failure is a note. A package's notes merge into one, unless they have a known root.
+        An extension module that crashes or hangs is an error, and a library that does is a warning.
+        A library that the loader refuses is a note: a plug-in may need a library, or symbols, that
+        only the program that uses it supplies.
         """
         rest = [file for file in self._package.files if file.path not in self._tried]
-        verdicts = self._open_with_retries(list(filter(_is_loadable_here, rest)))
+        opener = UnopenedFiles(self._series)
+        verdicts = opener.open_all(rest)
+        self._result.extensions = opener.extensions
         for file, verdict in verdicts.items():
+            is_crash = isinstance(verdict.cause, ChildDeath) and verdict.cause.status != "exited"
             if verdict.passed:
                 severity = "warning" if file.is_extension else "note"
                 yield from self._hazard_findings(file.path, verdict.hazards, severity)
-                continue
-            is_crash = isinstance(verdict.cause, ChildDeath) and verdict.cause.status != "exited"
-            if file.is_extension or is_crash:
-                yield self._finding(
-                    verdict, "load-failed", "warning", "a file that no import opens fails"
-                )
-                continue
-            # A plug-in may need a library, or symbols, that only the program that uses it supplies.
-            finding = self._finding(
-                verdict, "load-failed", "note", "an optional library does not load"
-            )
-            is_shared_root = self._causes.is_known(finding.root)
-            yield finding if is_shared_root else replace(finding, root=("optional", self._package))
-
-    def _open_with_retries(self, unopened: Sequence[RecordedFile]) -> dict[RecordedFile, Verdict]:
-        """Open each file, and return its verdict.
-
-        A file may need a sibling that comes later, or a dependency that its user would preload. So
-        those dependencies are opened, and the refused files are retried until a round fixes none.
-        """
-        verdicts = self._open_each(unopened)
-        refused = [file for file in verdicts if verdicts[file].refusal]
-        context = self._series.context()
-        for path in _preloads_for(refused, context):
-            self._open(path, context)
-        while refused:
-            verdicts |= self._open_each(refused)
-            if not any(verdicts[file].passed for file in refused):
-                break
-            refused = [file for file in refused if verdicts[file].refusal]
-        # The first finding leads a merged problem, and a crash says more than a refusal.
-        return dict(sorted(verdicts.items(), key=lambda item: item[1].refusal is not None))
-
-    def _open_each(self, unopened: Sequence[RecordedFile]) -> dict[RecordedFile, Verdict]:
-        verdicts, context = {}, self._series.context()
-        for file in unopened:
-            was_alone = not self._has_opened_any
-            verdict = self._open(file.path, context)
-            death = verdict.cause
-            if isinstance(death, ChildDeath) and death.status != "timeout" and not was_alone:
-                # An earlier file may have caused the crash. Retry in the new child, which has none.
-                verdicts[file] = verdict  # which stands if the new process gives none
-                verdict = self._open(file.path, context)
-            if isinstance(verdict.cause, ImportRaised):
-                break  # a new process cannot import the package, so no file can be judged there
-            verdicts[file] = verdict
-        return verdicts
-
-    def _open(self, path: str, context: Context) -> Verdict:
-        call = Open(os.fsencode(paths.long(path)), native.flags_for("import", path, None))
-        verdict = try_plan(Plan.for_call(call, self._series.dll_directories), context)
-        self._has_opened_any = not verdict.is_crash
-        return verdict
+            elif file.is_extension and verdict.is_dangerous:
+                yield self._finding(verdict, "load-failed", "error", "an extension module fails")
+            elif file.is_extension:
+                self._refused_extensions.append(verdict)
+            elif is_crash:
+                yield self._finding(verdict, "load-failed", "warning", _UNOPENED)
+            else:
+                yield self._optional_finding(verdict, "an optional library does not load")
 
     def _hazard_findings(
         self, path: str, hazards: Sequence[str], severity: str
@@ -197,21 +220,45 @@ class PackageCheck:
             conflict = Conflict(
                 "hazard", severity, (path,), message, f"use another build of {name}", (name,)
             )
-            yield Finding(("hazard", name, *hazards), conflict)
+            yield Finding(("hazard", name, *hazards), conflict, how=" ".join(hazards))
+
+    # The exit, and findings of any stage
 
     def _exit(self) -> list[Finding]:
         if self._series.exit() is None:
             return []
+        self._result.extensions = []
         # That process had also opened files that a program never would. So exit a second time: the
         # series starts a new process for that, which has only the imports.
         death = self._series.exit()
         if death is None:
             return []
+        self._result.exits_normally = False
         opened = self._series.importers
         paths = [file.path for file in self._package.files if files.identity(file.path) in opened]
         conflict = exit_hazard(", ".join(self._series.imported), death, paths)
         conflict = conflict._replace(packages=(self._package.name,))
-        return [Finding(("exit", self._package), conflict, self._package, ("exit", death.ending))]
+        root, symptom = ("exit", self._package), ("exit", death.ending)
+        return [Finding(root, conflict, self._package, symptom, "fails-at-exit")]
+
+    def _optional_finding(self, verdict: Verdict, prefix: str) -> Finding:
+        """Make a note. A package's notes merge into one, unless they have a known root.
+
+        Only the first of those is shown, so only the first is worth the search for a remedy.
+        """
+        if self._causes.is_known(self._causes.root_of(verdict)):
+            return self._finding(verdict, "load-failed", "note", prefix)
+        if self._first_note is None:
+            finding = self._finding(verdict, "load-failed", "note", prefix)
+            self._first_note = replace(finding, root=("optional", self._package))
+            return self._first_note
+        paths, how = paths_of(verdict), how_it_fails(verdict)
+        conflict = self._first_note.conflict._replace(
+            paths=paths,
+            message=f"{prefix}: {paths[0]} ({how})",
+            remedy=f"to see why, run {shell_command('safeload', 'probe', paths[0])}",
+        )
+        return replace(self._first_note, conflict=conflict, how=how)
 
     def _finding(self, verdict: Verdict, kind: str, severity: str, prefix: str) -> Finding:
         return self._causes.finding_for(verdict, self._package, kind, severity, prefix)
@@ -224,23 +271,15 @@ def _failed_init(verdict: Verdict) -> str | None:
     return load.call.path if load else None
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())[:300].rstrip(".")
+def _has_led_to(exception: str, refused: Verdict, whole: Verdict) -> bool:
+    """Judge whether a failed load is the reason for an exception that does not quote its error.
 
-
-def _preloads_for(refused: Sequence[RecordedFile], context: Context) -> list[str]:
-    """List the dependencies that `safeload.load` would preload. Extension modules get none."""
-    preloads, finder = [], DependencyFinder(in_any_package=True)
-    for file in refused:
-        if not file.is_extension:
-            with suppress(Unusable):
-                plan = make_plan(Candidate(file.path, "path"), False, context.host, finder)
-                preloads += [call.path for call in plan.opens[:-1]]
-    return list(dict.fromkeys(preloads))
-
-
-def _is_loadable_here(file: RecordedFile) -> bool:
-    if file.is_for_another_python or not _FOR_LINKING_ONLY.isdisjoint(file.relative.split("/")):
-        return False
-    binary = headers.try_read(file.path)
-    return binary.is_library if binary else file.is_extension
+    An ImportError or an OSError is taken to be that. Any other exception must speak of a library,
+    and must follow the failure with no other load between.
+    """
+    if exception.startswith(("ImportError", "OSError")):
+        return True
+    assert refused.failed_load is not None
+    is_latest = refused.failed_load.number == max(loads_in(whole.events))
+    is_absent_module = exception.startswith("ModuleNotFoundError")
+    return is_latest and not is_absent_module and bool(_ABOUT_A_LIBRARY.search(exception))

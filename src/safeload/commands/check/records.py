@@ -149,7 +149,7 @@ def _violation(need: Need) -> Finding:
     names = need.dependent.name, need.provider.name
     message = remedies.describe_violation(need)
     conflict = Conflict("requirement", "warning", (), message, remedies.for_violation(need), names)
-    return Finding(violation_root(need), conflict)
+    return Finding(violation_root(need), conflict, how=f"requires {need.provider.key}")
 
 
 def violation_root(need: Need) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from ...advice.report import explain
 from ...base import causes, paths
 from ...base.results import Conflict
 from ...catalog import requirements
-from ...catalog.packages import Owner, Package
+from ...catalog.packages import Owner, Package, normalise
 from ...engine.host import dependencies_first
 from ...engine.verdict import Verdict
 from ...system import headers, loader
@@ -20,31 +21,35 @@ from . import records
 from .findings import Finding
 
 _NO_DRIVER = "no driver"
+_PATH_OR_ADDRESS = re.compile(r"\S*([/\\]|0x)\S*")
 
 
 class RootCauses:
     """Assigns roots to failures, using the faults that the packages' records have revealed.
 
-    The errors among `from_records` are indexed by file and by package. A later failure that
-    involves such a file or package gets the same root, and so merges with that error.
+    A later failure that involves a lost or damaged file gets that file's root, and so merges with
+    the error about the file. Packages that have overwritten each other are a mixture, Python files
+    included, so every failure of theirs gets that root.
     """
 
     def __init__(self, installed: Sequence[Package], from_records: Sequence[Finding]) -> None:
         self._from_records = from_records
         self._by_key = {package.key: package for package in installed}
         self._by_name = {package.name: package for package in installed if package.files}
+        self._conda_packages = {each.name: each for each in installed if each.kind == "conda"}
         self._files = {
             _key(file.path): Owner(each, file) for each in installed for file in each.files
         }
         self._file_faults: dict[str, Hashable] = {}  # by a file's path, and by its name
-        self._package_faults: dict[Package, Hashable] = {}
+        self._overwritten: dict[Package, Hashable] = {}
         for finding in from_records:
             if finding.conflict.severity == "error":
                 for path in finding.conflict.paths:
                     self._file_faults[_key(path)] = finding.root
                     self._file_faults[loader.name_key(os.path.basename(path))] = finding.root
+            if finding.conflict.kind == "overwritten":
                 for name in finding.conflict.packages:
-                    self._package_faults.setdefault(self._by_name[name], finding.root)
+                    self._overwritten[self._by_name[name]] = finding.root
 
     def owner_of(self, path: str) -> Owner | None:
         """Return the package that has recorded a file, and its record of that file."""
@@ -58,6 +63,18 @@ class RootCauses:
             return [need.provider for need in needs if need.provider]
 
         return dependencies_first([package], providers)[-2::-1]  # reversed, without `package`
+
+    def is_complete_conda_package(self, package: Package) -> bool:
+        """Say whether a package is conda's, and has all its direct and indirect requirements."""
+
+        def providers(dependent: Package) -> list[Package]:
+            return list(filter(None, map(self._conda_packages.get, dependent.conda_depends)))
+
+        required = dependencies_first([package], providers)
+        names = {name for each in required for name in each.conda_depends}
+        return bool(names) and all(
+            name in self._conda_packages or normalise(name) in self._by_key for name in names
+        )
 
     def records_concerning(
         self, chosen: Sequence[Package], found: Sequence[Finding]
@@ -74,19 +91,34 @@ class RootCauses:
         """Say whether a root is the lack of a driver, or a fault that the records show."""
         return root == _NO_DRIVER or any(root == each.root for each in self._from_records)
 
-    def fault_of(self, package: Package) -> Hashable:
-        """Return the root of a fault in the files of a package, or of one that it requires."""
-        if not self._package_faults:
+    def is_settled(self, root: Hashable) -> bool:
+        """Say whether a root's severity is beyond doubt: the lack of a driver, or a faulty file."""
+        return root == _NO_DRIVER or root in self._file_faults.values()
+
+    def fault_behind(self, package: Package, exception: str) -> Hashable:
+        """Return the root of a recorded fault that explains the exception of a package's import.
+
+        The fault is in the package, or in one that it requires. A lost or damaged file counts only
+        if the exception names that file's module.
+        """
+        if not self._file_faults:
             return None
-        roots = map(self._package_faults.get, [package, *self.required_by(package)])
-        return next(filter(None, roots), None)
+        words = set(re.findall(r"\w+", exception))
+        for suspect in (package, *self.required_by(package)):
+            if suspect in self._overwritten:
+                return self._overwritten[suspect]
+            for file in suspect.files:
+                root = self._file_faults.get(_key(file.path))
+                if root and os.path.basename(file.path).partition(".")[0] in words:
+                    return root
+        return None
 
     def finding_for(
         self, verdict: Verdict, package: Package, kind: str, severity: str, prefix: str
     ) -> Finding:
         """Turn a failed load into a finding. The message starts with `prefix`."""
         path, cause = verdict.candidate.path, verdict.symptom
-        blamed = _blamed_file(cause) or path
+        blamed = paths_of(verdict)[0]
         corruption = self._corruption(cause, blamed)
         if corruption:
             return corruption
@@ -98,19 +130,18 @@ class RootCauses:
         remedy = explanation.remedy or f"use another version or build of {package.name}"
         if isinstance(cause, causes.ChildDeath) and cause.status == "timeout":
             remedy = "if it is only slow, raise SAFELOAD_TIMEOUT"
-        root = self._root_of(cause, blamed, explanation.status)
+        root = self.root_of(verdict)
         if root == _NO_DRIVER:
             kind, severity = "load-failed", "note"
-        # A missing library has no path, so a baseline identifies it by its name.
-        absent = [cause.name] if isinstance(cause, causes.MissingDependency) else []
         owner = self.owner_of(blamed)
         names = tuple(dict.fromkeys([package.name, *([owner.package.name] if owner else [])]))
         conflict = Conflict(
-            kind, severity, (blamed, *absent), f"{prefix}: {problem}", remedy, names
+            kind, severity, paths_of(verdict), f"{prefix}: {problem}", remedy, names
         )
+        finding = Finding(root, conflict, package, how=how_it_fails(verdict))
         if isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK:
-            return Finding(root, conflict, package, symptom=cause.ending)  # no file is to blame
-        return Finding(root, conflict, package)
+            return replace(finding, symptom=cause.ending)  # no file is to blame
+        return finding
 
     def blame_requirements(self, found: Sequence[Finding]) -> list[Finding]:
         """Merge failures that a package only inherits from a package that it requires.
@@ -133,16 +164,18 @@ class RootCauses:
                 own.append(finding)
         return own + inherited
 
-    def _root_of(self, cause: causes.Cause | None, blamed: str, status: str) -> Hashable:
+    def root_of(self, verdict: Verdict) -> Hashable:
         """Return the root of a failed load. The first of these that applies is the root:
 
         1. The lack of a driver.
         2. A recorded fault in the blamed file, in the missing library, or, for an undefined
            symbol, in one of the blamed file's dependencies.
-        3. A recorded fault in the package that owns the blamed file.
+        3. The overwriting of the package that owns the blamed file.
         4. A violated requirement that explains a missing library or an undefined symbol.
-        5. The failure itself: its status, with the library, package or file that is at fault.
+        5. The failure itself: its kind, with the library, package or file that is at fault.
         """
+        cause = verdict.symptom
+        kind, blamed = type(cause).__name__, paths_of(verdict)[0]
         suspects = [_key(blamed)]
         if isinstance(cause, causes.MissingDependency):
             if catalog.is_driver(cause.name):
@@ -156,17 +189,17 @@ class RootCauses:
                 return self._file_faults[suspect]
 
         owner = self.owner_of(blamed)
-        if owner and owner.package in self._package_faults:
-            return self._package_faults[owner.package]
+        if owner and owner.package in self._overwritten:
+            return self._overwritten[owner.package]
         if isinstance(cause, causes.MissingDependency):
             violation = missing.violated_requirement(cause)
-            return records.violation_root(violation) if violation else (status, cause.name)
+            return records.violation_root(violation) if violation else (kind, cause.name)
         if isinstance(cause, causes.UndefinedSymbol):
             if violation := requirements.violation_for_file(blamed, cause.provider):
                 return records.violation_root(violation)
             # The root is not the symbol, because a library that is too old lacks many symbols.
-            return status, cause.provider or (owner.package if owner else blamed)
-        return status, blamed
+            return kind, cause.provider or (owner.package if owner else blamed)
+        return kind, blamed
 
     def _corruption(self, cause: causes.Cause | None, blamed: str) -> Finding | None:
         """Report a file that has crashed as damaged, if its hash differs from its record.
@@ -175,12 +208,42 @@ class RootCauses:
         """
         owner = self.owner_of(blamed)
         is_crash = isinstance(cause, causes.ChildDeath | causes.StartupException)
-        if owner is None or not is_crash or owner.package in self._package_faults:
+        if owner is None or not is_crash:
             return None
+        if owner.package in self._overwritten or _key(blamed) in self._file_faults:
+            return None  # the records have shown that already
         if owner.file.is_as_recorded() is False:
             detail = f"{blamed} does not load, and is no longer the file that was installed"
             return records.damage(owner.package, [blamed], detail)
         return None
+
+
+def paths_of(verdict: Verdict) -> tuple[str, ...]:
+    """Return the file that is to blame for a failure, and the name of a library that is absent."""
+    cause = verdict.symptom
+    absent = [cause.name] if isinstance(cause, causes.MissingDependency) else []
+    return _blamed_file(cause) or verdict.candidate.path, *absent
+
+
+def how_it_fails(verdict: Verdict) -> str:
+    """Describe a failure for a baseline, without anything that varies between machines."""
+    match verdict.symptom:
+        case causes.ChildDeath(status="timeout"):
+            return "hangs"
+        case causes.ChildDeath(ending=ending):
+            return ending
+        case causes.MissingDependency(name=name):
+            return f"needs {os.path.basename(name)}"
+        case causes.UndefinedSymbol(symbol=symbol, version=version):
+            return f"needs {symbol or version}"
+        case causes.ImportRaised(text=text):
+            return f"raises {one_line(_PATH_OR_ADDRESS.sub('', text))}"
+    return explain(verdict).status
+
+
+def one_line(exception: str) -> str:
+    """Shorten an exception's text for a message."""
+    return " ".join(exception.split())[:300].rstrip(".")
 
 
 def _blamed_file(cause: causes.Cause | None) -> str | None:

@@ -12,18 +12,31 @@ from typing import Any
 from ...base import __version__
 from ...base.errors import SafeloadError
 from ...catalog.vendors.nvidia.layouts import FILES
-from . import subcommands
+from . import other_python, subcommands
 from .terminal import Terminal
 
 _INTERRUPTED = 130
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit status."""
+def main(
+    arguments: Sequence[str] | None = None, is_script: bool = True, is_lent: bool = False
+) -> int:
+    """Run the command, and return its exit status.
+
+    `is_script` is False for `python -m safeload`, which always means that Python.
+    `is_lent` is True in the Python that `--python` has chosen.
+    """
+    arguments = sys.argv[1:] if arguments is None else arguments
     options = _parser().parse_args(arguments)
     terminal = Terminal(options.json)
     try:
         try:
+            if "python" in options and not is_lent:
+                python = options.python
+                if python is None and is_script:
+                    python = other_python.active_environment()
+                if python is not None:
+                    other_python.run_there(python, arguments)
             is_fine = options.run(options, terminal)
         except (SafeloadError, ValueError) as error:
             terminal.fail(error)
@@ -66,15 +79,17 @@ def _parser() -> argparse.ArgumentParser:
     def repeatable(sub: argparse.ArgumentParser, flag: str, **details: Any) -> None:
         sub.add_argument(flag, action="append", default=[], **details)
 
-    sub = command("check", subcommands.check, "check every installed package that has native files")
-    sub.add_argument("packages", nargs="*", metavar="PACKAGE", help="check only these")
-    sub.add_argument("--strict", action="store_true", default=None, help="fail on a warning")
-    sub.add_argument("--against", metavar="FILE", help="fail only on what this report lacks")
+    check = command("check", subcommands.check, "check every installed package's native code")
+    check.add_argument("packages", nargs="*", metavar="PACKAGE", help="check only these")
+    check.add_argument("--strict", action="store_true", default=None, help="fail on a warning")
+    check.add_argument("--against", metavar="FILE", help="fail only on what this report lacks")
 
-    sub = command(
+    doctor = command(
         "doctor", subcommands.doctor, "probe every NVIDIA library here, and report problems"
     )
-    repeatable(sub, "--import", dest="modules", metavar="MODULE", help="import it in a child")
+    for sub in (check, doctor):
+        repeatable(sub, "--import", dest="modules", metavar="MODULE", help="import it in a child")
+        sub.add_argument("--python", metavar="PATH", help="another Python, or its environment")
 
     probe = command("probe", subcommands.probe, "say whether libraries would load, and why not")
     probe.add_argument("targets", nargs="+", metavar="TARGET", help="a name, a file or a folder")

@@ -16,9 +16,10 @@ from ...advice.report import explain
 from ...base import files, paths
 from ...base.causes import ChildDeath
 from ...base.errors import NotFoundError
+from ...base.modules import find_spec
 from ...base.results import Candidate, Conflict, Report
 from ...base.text import plural, printable, shell_command
-from ...catalog.packages import is_native, normalise
+from ...catalog.packages import is_native
 from ...engine import request
 from ...engine.request import Request
 from ...engine.verdict import Verdict
@@ -54,7 +55,7 @@ def run(options: Namespace, terminal: Terminal) -> NoReturn:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command or not command[0]:
         raise ValueError("run needs a command, as in: safeload run python app.py")
-    environment = guarded_environment(options.strict, options.timeout)
+    environment = guarded_environment(command, options.strict, options.timeout)
     try:
         process.exec_program(command, environment)
     except OSError as error:
@@ -80,9 +81,13 @@ def check(options: Namespace, terminal: Terminal) -> bool:
     request.require_supported()
     is_strict, timeout = request.parse_strict(options.strict), request.parse_timeout(None)
     baseline = Baseline(paths.tidy(options.against)) if options.against is not None else None
-    report = check_packages(options.packages, is_strict, timeout, terminal.progress)
+    _find_modules_here(options.modules)
+    examined = check_packages(
+        options.packages, options.modules, is_strict, timeout, terminal.progress
+    )
 
-    new = [each for each in report.problems if not (baseline and baseline.has(each))]
+    report = examined.report
+    new = baseline.new_problems(examined.failures) if baseline else report.problems
     differences = list(baseline.differences(report)) if baseline else []
     report = report._replace(ok=are_tolerable(new, is_strict))
     if terminal.is_json:
@@ -97,8 +102,14 @@ def check(options: Namespace, terminal: Terminal) -> bool:
         if hidden := differences[_MAX_DIFFERENCES:]:
             terminal.line(f"  ... and {len(hidden)} more, which --json lists")
     _show_check_problems(new, terminal)
-    terminal.line(_check_summary(report, new))
+    terminal.line(_check_summary(report, new, options.modules))
     return report.ok
+
+
+def _find_modules_here(modules: Sequence[str]) -> None:
+    """Let `--import` find a program in the working directory, as `python -m safeload` does."""
+    if any(find_spec(name.partition(".")[0]) is None for name in modules if name):
+        sys.path.append(os.getcwd())
 
 
 def _show_check_problems(problems: Sequence[Conflict], terminal: Terminal) -> None:
@@ -108,17 +119,16 @@ def _show_check_problems(problems: Sequence[Conflict], terminal: Terminal) -> No
         terminal.line(f"... and {plural(len(notes) - _MAX_NOTES, 'more note')}, which --json lists")
 
 
-def _check_summary(report: Report, new: Sequence[Conflict]) -> str:
+def _check_summary(report: Report, new: Sequence[Conflict], modules: Sequence[str]) -> str:
     counts = [plural(sum(each.severity == word for each in new), word) for word in SEVERITIES]
     if len(new) < len(report.problems):
         counts.append(f"{len(report.problems) - len(new)} more in the baseline")
-    serious = [each for each in report.problems if each.severity != "note"]
-    names = {normalise(name) for each in serious for name in each.packages}
-    affected = sum(normalise(package["name"]) in names for package in report.packages)
     file_count = sum(len(package["files"]) for package in report.packages)
     checked = f"{plural(len(report.packages), 'package')} with {plural(file_count, 'native file')}"
-    outcome = f"{affected} packages have" if affected > 1 else f"{affected or 'no'} package has"
-    return f"{', '.join(counts)}. Checked {checked}: {outcome} an error or a warning."
+    if modules:
+        checked += f", and import {', '.join(modules)},"
+    result = "Passed" if report.ok else "Failed"
+    return f"{result}: {', '.join(counts)}. Checked {checked} in {report.environment}."
 
 
 # safeload doctor
@@ -128,6 +138,7 @@ def doctor(options: Namespace, terminal: Terminal) -> bool:
     """Examine the machine, or with `--import` some imports, and print the report."""
     request.require_supported()
     if options.modules:
+        _find_modules_here(options.modules)
         report = examine_imports(options.modules, request.parse_timeout(None), terminal.progress)
     else:
         report = examine_machine(terminal.progress)
@@ -135,6 +146,7 @@ def doctor(options: Namespace, terminal: Terminal) -> bool:
         terminal.json(report.to_dict())
         return report.ok
 
+    terminal.line(styled("Environment: ", "heading"), report.environment)
     for each in report.imports:
         terminal.line(f"import {each.module}: ", styled_status("failed" if each.error else "ok"))
     _show_libraries(report, terminal)

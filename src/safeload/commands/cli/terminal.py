@@ -53,7 +53,7 @@ class Terminal:
         if sys.platform == "win32":  # its older console prints escape codes as they are
             self._has_colour &= "WT_SESSION" in os.environ
         self._last_progress = time.monotonic()
-        self._progress_width = 0
+        self._progress_text = ""  # the latest that was shown
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
 
@@ -99,13 +99,14 @@ class Terminal:
         """Say on stderr what a long run is doing. Empty text clears the line."""
         if _is_terminal(sys.stderr):
             text = printable(text)[: shutil.get_terminal_size().columns - 1]
-            if text or self._progress_width:
-                print(
-                    f"\r{' ' * self._progress_width}\r{text}", end="", file=sys.stderr, flush=True
-                )
-            self._progress_width = len(text)
-        elif text and sys.stderr and time.monotonic() - self._last_progress > _QUIET_SECONDS:
-            self._last_progress = time.monotonic()
+            if text or self._progress_text:
+                blank = " " * len(self._progress_text)
+                print(f"\r{blank}\r{text}", end="", file=sys.stderr, flush=True)
+            self._progress_text = text
+            return
+        is_due = time.monotonic() - self._last_progress > _QUIET_SECONDS
+        if is_due and sys.stderr and text not in ("", self._progress_text):
+            self._last_progress, self._progress_text = time.monotonic(), text
             print(printable(text), file=sys.stderr, flush=True)
 
     def notice(self, text: str) -> None:
