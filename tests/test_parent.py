@@ -37,7 +37,7 @@ def test_damaged_replies_give_a_result_or_our_error(no_huge_allocation):
 @pytest.mark.parametrize(
     "data",
     [
-        pack(Opened(effects=("signals",) * 17)),
+        pack(Opened(effects=("signals",) * 25)),
         pack(Opened(effects=reduce(lambda inner, _: (inner,), range(100), "signals"))),
         b"\x91" * 100_000,
         pack(Result(pickled=bytes(MAX_REPLY))),
