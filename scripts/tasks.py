@@ -37,6 +37,7 @@ SMALL_LINUX = {
     **{f"peer{each}": [f"cuda-pathfinder=={each}.*"] for each in ("1.1", "1.3")},
     **{f"pytest{each}": [f"pytest=={each}.*"] for each in (6, 7)},
     "bindings": ["--no-deps", "cuda-bindings==13.*"],
+    "uv": ["uv"],
 }
 LARGE = {
     "all13": ["cuda-toolkit[all]==13.5.*", "nvidia-cudnn-cu13==9.29.*", "cutensor-cu13"],
@@ -63,7 +64,6 @@ LARGE = {
     "nccl12": ["nvidia-nccl-cu12==2.27.7"],
     "cupy": ["cupy-cuda13x", "cuda-pathfinder==1.10.2"],
     "ucx": ["--no-deps", "libucx-cu12==1.22.0"],
-    "uv": ["uv"],
     "service": ["fastapi", "uvicorn", "libclang"],
 }
 LARGE_WINDOWS = {"math13": ["nvidia-cublas==13.*", "nvidia-cudnn-cu13==9.*"]}

@@ -14,6 +14,7 @@ from support import (
     SEGFAULT,
     USES_PART,
     WINDOWS,
+    as_json,
     build,
     c_string,
     command,
@@ -74,11 +75,7 @@ def test_an_extension_for_another_release_quotes_the_requirement(site, tmp_path)
     error = failure(core) if WINDOWS else failed_import("vision")
     assert "tensor::old (" in str(error)
     assert "vision 0.20 requires tensor<2.6,>=2.5, and tensor 2.14 is installed" in str(error)
-    assert shlex.split(fix_in(error).partition(", or ")[0]) == [
-        "pip",
-        "install",
-        "tensor<2.6,>=2.5",
-    ]
+    assert "tensor<2.6,>=2.5" in fix_in(error).partition(", or ")[0]
 
 
 @pytest.mark.quick
@@ -87,7 +84,7 @@ def test_a_lost_dependency_is_installed_again_with_its_package(site):
     part = build(site / "fast" / file_name("part"), PART)
     native_wheel(site, "fast", USES_PART, part)
     part.unlink()
-    assert fix_in(failed_import("fast")) == "pip install --force-reinstall --no-deps fast==1.0"
+    assert fix_in(failed_import("fast")).endswith(" --force-reinstall --no-deps fast==1.0")
 
 
 @pytest.mark.portable
@@ -159,3 +156,94 @@ def test_a_check_that_needs_the_global_scope(copies):
 
     assert "scope='global'" in fix_in(failure(copies.first, check=check))
     assert isinstance(safeload.load(copies.first, check=check, scope="global").cdll, ctypes.CDLL)
+
+
+def fix_of_check(*names, **variables):
+    (problem,) = as_json("check", *names, status=1, env=variables)["problems"]
+    return problem["message"], problem["remedy"]
+
+
+@linux
+@pytest.mark.parametrize("has_newer_copy", [True, False])
+def test_an_older_copy_on_the_library_path_is_named(site, tmp_path, has_newer_copy):
+    newer = build(tmp_path / "system" / file_name("part"), PART)
+    older = build(tmp_path / "legacy" / newer.name)
+    native_wheel(site, "adapter", USES_PART, newer)
+    folders = [older.parent, newer.parent] if has_newer_copy else [older.parent]
+    env = {"PYTHONPATH": site, "LD_LIBRARY_PATH": ":".join(map(str, folders))}
+    message, fix = fix_of_check("adapter", **env)
+    assert str(older) in message
+    assert "from LD_LIBRARY_PATH" in message
+    assert ("tried in a child" in fix) == has_newer_copy
+    if has_newer_copy:
+        (variables,) = advised_variables(fix)
+        python("import adapter", env=env | variables)
+        python(f"{advised_call(fix)}; import adapter", env=env)
+
+
+@linux
+def test_a_newer_copy_goes_before_the_import_that_loads_the_older(site, tmp_path):
+    newer = build(site / "solver" / file_name("part"), PART)
+    native_wheel(site, "solver", USES_PART, newer)
+    native_wheel(site, "legacy", "", build(site / "legacy" / newer.name))
+    error = command(
+        "-c", "import legacy, safeload; safeload.import_module('solver')", cwd=site
+    ).stderr
+    assert "import solver before legacy" in fix_in(error)
+    python("import solver, legacy", cwd=site)
+    python(f"{advised_call(error)}; import legacy, solver", cwd=site)
+
+
+@linux
+def test_two_libraries_that_need_each_other_get_no_advice(site):
+    core = build(site / "math/libcore.so", "void thread(void), *p = thread; void core(void) {}")
+    build(site / "math/libthread.so", "void core(void), *q = core; void thread(void) {}")
+    wheel(site, "math-libs", "1.0", site / "math")
+    error = str(failure(core))
+    assert ("libthread.so first does not help" in error, "Fix:" in error) == (True, False)
+
+
+@linux
+def test_an_order_of_imports_that_fails_too_is_not_advised(site):
+    declarations = (
+        "void *PySys_GetObject(char *), *PyErr_NoMemory(void); extern char _Py_NoneStruct;"
+    )
+    register = 'if (PySys_GetObject("point")) return PyErr_NoMemory(); PySys_SetObject("point", &_Py_NoneStruct)'
+    for name in ("geo", "mesh"):
+        native_wheel(site, name, declarations, on_init=register)
+    (problem,) = safeload.check_environment(["geo", "mesh"]).problems
+    assert (problem.kind, "before" in problem.remedy) == ("import-order", False)
+
+
+@linux
+def test_every_library_is_looked_for_before_a_folder_is_advised(site, tmp_path):
+    base = build(site / "base" / file_name("base"))
+    part = build(site / "parts" / file_name("part"), PART, base)
+    native_wheel(site, "fast", USES_PART, part)
+    wheel(site, "parts", "1.0", part)
+    message, fix = fix_of_check("fast", PYTHONPATH=site)
+    assert (f"needs {base.name}, which was not found" in message, "tried" in fix) == (True, False)
+
+    wheel(site, "base", "1.0", base)
+    (variables,) = advised_variables(fix_of_check("fast", PYTHONPATH=site)[1])
+    python("import fast", cwd=site, env=variables)
+
+
+@linux
+def test_a_plug_in_whose_dependency_the_loader_does_not_find(site):
+    wheel(site, "parts", "1.0", part := build(site / "parts" / file_name("part"), PART))
+    plug_in = build(site / "runtime" / file_name("provider"), USES_PART, part)
+    native_wheel(site, "runtime")
+    (problem,) = safeload.check_environment("runtime").problems
+    assert (problem.severity, f"is at {part}" in problem.message) == ("note", True)
+    (variables,) = advised_variables(problem.remedy)
+    python("import ctypes; ctypes.CDLL(sys.argv[1])", plug_in, env=variables)
+
+
+@linux
+@pytest.mark.parametrize("has_fitting_copy", [True, False])
+def test_an_earlier_call_is_advised_only_if_it_finds_a_copy_that_fits(copies, has_fitting_copy):
+    ctypes.CDLL(str(copies.build()))
+    build(copies.second, PART if has_fitting_copy else "")
+    error = failure("widget", search=copies.search, symbols=["part"])
+    assert ("Fix: load it before whatever loads" in str(error)) == has_fitting_copy

@@ -9,7 +9,7 @@ from safeload.advice.errors import trail
 from safeload.advice.report import attempts_for, explain
 from safeload.already_loaded import LoadedLibrary
 from safeload.base import causes
-from safeload.engine.verdict import Verdict
+from safeload.engine.verdict import Remedy, Verdict
 from safeload.system import loader
 from support import WINDOWS, file_name, touch, wheel
 
@@ -18,8 +18,8 @@ OLD = LoadedLibrary("/old/dep.so", "/old/dep.so", "/old/dep.so", (1, 1), "dep.so
 CRASH = causes.ChildDeath("crashed", "died of SIGSEGV", signal=11, file=LIB)
 RULE = Conflict("too-old", "error", (LIB, DEP), "the rule's words", "the rule's fix")
 REPLACE = "replace the file with a sound copy"
-LOAD_NEW = "call safeload.load('/new/dep.so') before whatever loads /old/dep.so"
-EARLIER = "make this call before whatever loads /old/dep.so, or remove that copy"
+ANOTHER = "use another version or build of it"
+FIRST = Remedy(is_early=True)
 APART = "use it in a process of its own, as with safeload.run_isolated"
 
 # fmt: off
@@ -35,20 +35,23 @@ ALONE = [
     (causes.TooManyDependencies(64, 2048), "load-error", "has dependencies past the limit of 64 levels or 2,048 files", None),
     (causes.BrokenRule(RULE), "rejected", "the rule's words", "the rule's fix"),
     (causes.MissingDependency(LIB, "x.so"), "missing-dependency", f"{LIB} needs x.so, which was not found", "install x.so, or name its folder in search= or SAFELOAD_PATH"),
-    (causes.UndefinedSymbol(LIB, "f", "V2", DEP), "undefined-symbol", f"{LIB} needs f, version V2, which {DEP} lacks", f"upgrade {DEP}"),
-    (causes.UndefinedSymbol(LIB, None, "V2", DEP), "undefined-symbol", f"{LIB} needs version V2, which {DEP} lacks", f"upgrade {DEP}"),
-    (causes.UndefinedSymbol(LIB, "f"), "undefined-symbol", f"{LIB} needs f, which is not defined", "first load the library that defines it, with scope='global', or use another build"),
+    (causes.UndefinedSymbol(LIB, "f", "V2", DEP), "undefined-symbol", f"{LIB} needs f, version V2, which {DEP} lacks", f"upgrade {DEP}, or use a build that was made for that version"),
+    (causes.UndefinedSymbol(LIB, None, "V2", DEP), "undefined-symbol", f"{LIB} needs version V2, which {DEP} lacks", f"upgrade {DEP}, or use a build that was made for that version"),
+    (causes.UndefinedSymbol(LIB, "f"), "undefined-symbol", f"{LIB} needs f, which is not defined", None),
     (causes.StartupException(None), "crashed", "its start-up code raised an access violation", None),
     (causes.StartupException(0xC0000094), "crashed", "its start-up code raised exception 0xc0000094", None),
-    (causes.LoaderLimit(LIB, "static-tls"), "load-error", f"{LIB}: cannot allocate memory in static TLS block", "start the program with GLIBC_TUNABLES=glibc.rtld.optional_static_tls=16384"),
-    (causes.LoaderLimit(LIB, "executable-stack"), "load-error", f"{LIB} asks for an executable stack, which this system does not grant later", f"start the program with GLIBC_TUNABLES=glibc.rtld.execstack=2; or, since few libraries really need it, patchelf --clear-execstack {LIB}"),
-    (causes.UndefinedSymbol(LIB, "_ZN2at4_ops5zeros4callEv"), "undefined-symbol", f"{LIB} needs at::_ops::zeros::call (_ZN2at4_ops5zeros4callEv), which is not defined", "first load the library that defines it, with scope='global', or use another build"),
+    (causes.LoaderLimit(LIB, "static-tls"), "load-error", f"{LIB}: cannot allocate memory in static TLS block", None),
+    (causes.LoaderLimit(LIB, "executable-stack"), "load-error", f"{LIB} asks for an executable stack, which this system does not grant later", f"since few libraries really need one, patchelf --clear-execstack {LIB}"),
+    (causes.UndefinedSymbol(LIB, "_ZN2at4_ops5zeros4callEv"), "undefined-symbol", f"{LIB} needs at::_ops::zeros::call (_ZN2at4_ops5zeros4callEv), which is not defined", None),
     (causes.UndefinedSymbol(LIB, "_PyGen_Send"), "undefined-symbol", f"{LIB} needs _PyGen_Send, which is not defined", "use a build for this version of Python"),
     (causes.MissingDependency(LIB, "libodbc.so.2"), "missing-dependency", f"{LIB} needs libodbc.so.2, which was not found", "apt-get install libodbc2 on Debian or Ubuntu, or dnf install unixODBC on Fedora"),
+    (causes.MissingDependency(LIB, "libasound.so.2", absent=("libasound.so.2", "libGL.so.1")), "missing-dependency", f"{LIB} needs libasound.so.2 and libGL.so.1, which were not found", "apt-get install libgl1 libasound2t64 on Debian or Ubuntu (libgl1 libasound2 before Debian 13 and Ubuntu 24.04), or dnf install libglvnd-glx alsa-lib on Fedora"),
+    (causes.InitRaised(LIB, "ValueError: no"), "load-error", f"the init function of {LIB} raises ValueError: no", None),
+    (causes.ForeignBuild(LIB), "bad-file", "is for another Python", None),
     (causes.LoaderRefusal("load-error", "no TLS"), "load-error", "no TLS", None),
-    (CRASH, "crashed", "the child died of SIGSEGV while loading it", REPLACE),
-    (CRASH._replace(file=DEP), "crashed", f"the child died of SIGSEGV while loading {DEP}", REPLACE),
-    (CRASH._replace(check="health check"), "crashed", "the child died of SIGSEGV in its health check", REPLACE),
+    (CRASH, "crashed", "the child died of SIGSEGV while loading it", ANOTHER),
+    (CRASH._replace(file=DEP), "crashed", f"the child died of SIGSEGV while loading {DEP}", ANOTHER),
+    (CRASH._replace(check="health check"), "crashed", "the child died of SIGSEGV in its health check", ANOTHER),
     (CRASH._replace(check=causes.IMPORT_CHECK), "crashed", "the child died of SIGSEGV while importing it", None),
     (causes.ChildDeath("timeout", "hung for 3 s", file=LIB), "timeout", "the child hung for 3 s while loading it", "if it is only slow, raise the timeout"),
     (causes.WrongCuda(13, 12), "rejected", "is for CUDA 13, and CUDA 12 was asked for", None),
@@ -69,14 +72,10 @@ ALONE = [
 ]
 WITH_A_CULPRIT = [
     (causes.BrokenRule(RULE), "conflict", "the rule's words", "the rule's fix"),
-    (causes.BrokenRule(RULE, "/new/dep.so"), "conflict", "the rule's words", LOAD_NEW),
-    (causes.SonameTaken("dep.so"), "conflict", "another dep.so is already in this process: /old/dep.so", EARLIER),
-    (causes.UndefinedSymbol(LIB, "f", None, OLD.path, "/new/dep.so"), "undefined-symbol", f"{LIB} needs f, which the dep.so already in this process lacks: /old/dep.so", LOAD_NEW),
-    (causes.LoadedCopyUnfit(causes.MissingExports(("f",))), "conflict", "is already in this process, but does not export f", EARLIER),
-    (causes.Interference(CRASH, True), "crashed", "the child died of SIGSEGV while loading it", "load it before whatever loads /old/dep.so"),
-    (causes.Interference(CRASH, True, "mod"), "crashed", "the child died of SIGSEGV while loading it", "import mod before whatever loads /old/dep.so"),
-    (causes.Interference(CRASH, False), "crashed", "the child died of SIGSEGV while loading it", f"they fail in either order, so {APART}"),
-    (causes.Interference(CRASH, None), "crashed", "the child died of SIGSEGV while loading it", APART),
+    (causes.SonameTaken("dep.so"), "conflict", "another dep.so is already in this process: /old/dep.so", "remove one of the copies"),
+    (causes.UndefinedSymbol(LIB, "f", None, DEP), "undefined-symbol", f"{LIB} needs f, which the dep.so already in this process lacks: /old/dep.so", f"upgrade {DEP}, or use a build that was made for that version"),
+    (causes.LoadedCopyUnfit(causes.MissingExports(("f",))), "conflict", "is already in this process, but does not export f", None),
+    (causes.Interference(CRASH), "crashed", "the child died of SIGSEGV while loading it", APART),
     (causes.UnreplayableLibrary(), "conflict", "cannot be probed: a child cannot load /old/dep.so", None),
     (causes.LoadedFileGone(), "conflict", "cannot be probed: the file that was loaded is gone", None),
 ]
@@ -106,33 +105,42 @@ def test_every_kind_of_cause_is_in_the_tables():
     assert {type(case[1]) for case in CASES} == leaves - {causes.StepError}  # no verdict has that
 
 
+def tried(remedy, result=None):
+    """The `trials` of a verdict, for one remedy. It has worked unless `result` is a cause."""
+    return ((remedy, verdict(result)),)
+
+
 def test_an_attempt_keeps_the_signal_the_output_and_the_culprit():
-    (attempt,) = attempts_for([verdict(causes.Interference(CRASH, True), OLD, output="said")])
+    failure = verdict(causes.Interference(CRASH), OLD, output="said", trials=tried(FIRST))
+    (attempt,) = attempts_for([failure])
     assert (attempt.signal, attempt.output, attempt.culprit) == (11, "said", OLD.path)
     assert attempt.message.splitlines() == [
         "the child died of SIGSEGV while loading it",
         "It works in an empty process, but not beside /old/dep.so",
-        "Fix: load it before whatever loads /old/dep.so.",
+        "Fix: load it before whatever loads /old/dep.so (tried in a child).",
     ]
 
 
+def test_a_remedy_that_has_failed_is_a_fact_and_no_fix():
+    found = explain(verdict(causes.Interference(CRASH), OLD, trials=tried(FIRST, CRASH)))
+    assert found.facts[-1] == f"The other order does not help: {found.problem}"
+    assert found.remedy == APART
+
+
 @pytest.mark.parametrize(
-    ("cause", "remedy"),
+    ("remedy", "words"),
     [
-        (causes.Interference(CRASH, True, "late"), "import late before early"),
-        (
-            causes.Interference(CRASH, True, "early.x"),
-            "import early.x before whatever loads /old/dep.so",
-        ),
-        (causes.Interference(CRASH, True), "load it before importing early"),
-        (
-            causes.SonameTaken("dep.so"),
-            "make this call before importing early, or remove that copy",
-        ),
+        (FIRST._replace(module="late"), "import late before early"),
+        (FIRST._replace(module="early.x"), "import early.x before whatever loads /old/dep.so"),
+        (FIRST, "load it before importing early"),
+        (FIRST._replace(preloads=(DEP,)), f"call safeload.load('{DEP}') before importing early"),
+        (Remedy((LIB, DEP)), f"call safeload.load_all(['{LIB}', '{DEP}']) first"),
+        (Remedy(variable=("LD_LIBRARY_PATH", "")), "start the program without LD_LIBRARY_PATH"),
     ],
 )
-def test_a_remedy_names_the_import_that_loaded_the_culprit(cause, remedy):
-    assert explain(verdict(cause, OLD._replace(importer="early"))).remedy == remedy
+def test_a_remedy_that_has_worked_says_so(remedy, words):
+    failure = verdict(causes.Interference(CRASH), OLD._replace(importer="early"))
+    assert explain(failure._replace(trials=tried(remedy))).remedy == f"{words} (tried in a child)"
 
 
 def test_a_librarys_own_words_cannot_pass_for_a_remedy():
@@ -146,8 +154,9 @@ def test_a_librarys_own_words_cannot_pass_for_a_remedy():
 def test_a_damaged_dependency_is_reinstalled_and_not_its_dependent(tmp_path):
     dependency = touch(tmp_path / "pkg" / file_name("dep"))
     wheel(tmp_path, "pkg", "1!2.0", dependency)
+    dependency.write_text("")
     remedy = explain(verdict(causes.BadFile(str(dependency), "damaged", "is empty"))).remedy
-    assert shlex.split(remedy) == ["pip", "install", "--force-reinstall", "--no-deps", "pkg==1!2.0"]
+    assert shlex.split(remedy)[-3:] == ["--force-reinstall", "--no-deps", "pkg==1!2.0"]
     assert ("'pkg==1!2.0'" in remedy) != WINDOWS  # bash would expand the "!"
 
 
@@ -163,4 +172,4 @@ def test_a_damaged_dependency_is_reinstalled_and_not_its_dependent(tmp_path):
 def test_the_advised_wheel_has_the_needed_major_and_is_quoted(name, number, package):
     remedy = explain(verdict(causes.MissingDependency(LIB, file_name(name, number)))).remedy
     quoted = package if WINDOWS else shlex.quote(package)
-    assert remedy == f"pip install {quoted}, or set CUDA_PATH to a toolkit"
+    assert remedy.endswith(f" install {quoted}, or set CUDA_PATH to a toolkit")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from safeload.advice import remedies
+from safeload.advice import packages
 from support import native_wheel, truncate
 
 
@@ -26,6 +26,10 @@ def test_advice_on_condas_python_package_goes_by_condas_record(tmp_path):
     }
     (tmp_path / "conda-meta").mkdir()
     (tmp_path / "conda-meta/py-fast-2.3-0.json").write_text(json.dumps(record))
-    assert "just as py-fast 2.3 shipped it" in remedies.replace_crashing(str(core))
+    assert "just as py-fast 2.3 shipped it" in packages.replace_file(
+        str(core), is_defect_seen=False
+    )
     truncate(core)
-    assert remedies.replace_crashing(str(core)).startswith("conda install --force-reinstall")
+    assert packages.replace_file(str(core), is_defect_seen=False).startswith(
+        "conda install --yes --prefix"
+    )

@@ -42,7 +42,8 @@ def test_its_rule_stops_a_load_and_is_reported(tmp_path):
     rocket = build(tmp_path / LIB / file_name("rocket"), USES_PART, anvil)
     (attempt,) = failure("rocket").attempts
     assert (attempt.status, attempt.culprit) == ("conflict", str(anvil))
-    assert attempt.message == "it was recalled\nFix: return it."
+    problem, *_, fix = attempt.message.splitlines()
+    assert (problem, fix) == ("it was recalled", "Fix: return it.")
     preload(rocket)
     assert [conflict.kind for conflict in safeload.conflicts()] == ["recalled"]
 

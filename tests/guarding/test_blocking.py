@@ -199,7 +199,7 @@ def test_an_error_is_logged_after_the_program_has_configured_logging(copies):
         try: ctypes.CDLL(sys.argv[1])
         except OSError: pass
     """
-    assert "Fix: replace the file" in python(code, copies.build(ABORTS), copies.second)
+    assert "Fix: use another version" in python(code, copies.build(ABORTS), copies.second)
 
 
 @pytest.mark.portable

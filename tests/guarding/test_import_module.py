@@ -182,7 +182,7 @@ def test_a_clash_between_packages_names_both(site, when):
     __import__("early")
     (attempt,) = unsafe("late").attempts
     assert (attempt.path, attempt.culprit) == (str(late), str(early))
-    assert "they fail in either order" in attempt.message
+    assert "The other order does not help" in attempt.message
 
 
 @pytest.mark.portable
@@ -202,7 +202,7 @@ def test_the_advised_order_of_imports_works(site):
             site, name, "", build(site / name / file_name("state"), state), on_init=on_init
         )
     __import__("setter")
-    assert "Fix: import fussy before setter." in str(unsafe("fussy"))
+    assert "Fix: import fussy before setter (tried in a child)." in str(unsafe("fussy"))
     assert python("import fussy, setter; print('fine')", env={"PYTHONPATH": site}) == "fine"
 
 

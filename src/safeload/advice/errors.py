@@ -19,7 +19,7 @@ from ..system import headers, loader
 from . import missing
 from .report import attempts_for, explain
 
-_OUTPUT_LINES = 3
+_LAST_WORDS, _ADVICE_LINES = 3, 10  # lines of a child's output
 _OUTPUT_WIDTH = 200
 
 
@@ -55,15 +55,23 @@ def _details(verdict: Verdict) -> list[str]:
     explanation = explain(verdict)
     status, problem = explanation.status, explanation.problem
     lines = [f"{status}: {problem}" if problem else status]
-    if status in ("crashed", "exited", "timeout"):
-        lines += [f"| {line[:_OUTPUT_WIDTH]}" for line in _last_lines(verdict.output)]
+    lines += [f"| {line}" for line in printed_lines(verdict)]
     return lines + explanation.conclusions
 
 
-def _last_lines(output: str) -> list[str]:
-    # Drop faulthandler's dump, which shows only safeload's own frames in the child.
-    printed = output.partition("Fatal Python error")[0]
-    return [line for line in printed.splitlines() if line.strip()][-_OUTPUT_LINES:]
+def printed_lines(verdict: Verdict) -> list[str]:
+    """Pick the lines of a child's output that bear on a failure.
+
+    A library explains a crash in its last words. A package that fails to import may print advice,
+    and then a traceback. faulthandler's dump shows only safeload's own frames.
+    """
+    lines = verdict.output.partition("Fatal Python error")[0].splitlines()
+    lines = [line[:_OUTPUT_WIDTH] for line in lines if line.strip()]
+    if verdict.is_crash:
+        return lines[-_LAST_WORDS:]
+    if verdict.exception:
+        return [line for line in lines if not line.startswith((" ", "Traceback"))][:_ADVICE_LINES]
+    return []
 
 
 def not_found(request: Request) -> NotFoundError:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from .. import catalog
 from ..base.causes import MissingDependency
-from ..base.text import shell_command
-from ..catalog import requirements, search, wheels
+from ..base.text import listed
+from ..catalog import installers, requirements, wheels
+from ..catalog.packages import Package
 from ..catalog.requirements import Need
-from ..catalog.search import Target
+from ..engine.verdict import Verdict
 from ..system import headers, loader
-from . import Explanation, remedies
+from . import Explanation, packages, remedies
 
 # The system libraries that wheels most often expect. Each soname maps to its package on Debian and
-# Ubuntu, and its package on Fedora.
+# Ubuntu, and its package on Fedora. Debian 13 and Ubuntu 24.04 added the ending "t64".
 _PACKAGES = {
     "libGL.so.1": ("libgl1", "libglvnd-glx"),
     "libEGL.so.1": ("libegl1", "libglvnd-egl"),
@@ -22,22 +24,24 @@ _PACKAGES = {
     "libGLU.so.1": ("libglu1-mesa", "mesa-libGLU"),
     "libvulkan.so.1": ("libvulkan1", "vulkan-loader"),
     "libOpenCL.so.1": ("ocl-icd-libopencl1", "ocl-icd"),
-    "libglib-2.0.so.0": ("libglib2.0-0", "glib2"),
-    "libgthread-2.0.so.0": ("libglib2.0-0", "glib2"),
-    "libgobject-2.0.so.0": ("libglib2.0-0", "glib2"),
+    "libglib-2.0.so.0": ("libglib2.0-0t64", "glib2"),
+    "libgthread-2.0.so.0": ("libglib2.0-0t64", "glib2"),
+    "libgobject-2.0.so.0": ("libglib2.0-0t64", "glib2"),
     "libX11.so.6": ("libx11-6", "libX11"),
     "libXext.so.6": ("libxext6", "libXext"),
     "libXrender.so.1": ("libxrender1", "libXrender"),
     "libSM.so.6": ("libsm6", "libSM"),
     "libICE.so.6": ("libice6", "libICE"),
     "libxcb.so.1": ("libxcb1", "libxcb"),
+    "libxcb-cursor.so.0": ("libxcb-cursor0", "xcb-util-cursor"),
+    "libxkbcommon-x11.so.0": ("libxkbcommon-x11-0", "libxkbcommon-x11"),
     "libxkbcommon.so.0": ("libxkbcommon0", "libxkbcommon"),
     "libdbus-1.so.3": ("libdbus-1-3", "dbus-libs"),
     "libfontconfig.so.1": ("libfontconfig1", "fontconfig"),
     "libfreetype.so.6": ("libfreetype6", "freetype"),
     "libcairo.so.2": ("libcairo2", "cairo"),
     "libpango-1.0.so.0": ("libpango-1.0-0", "pango"),
-    "libasound.so.2": ("libasound2", "alsa-lib"),
+    "libasound.so.2": ("libasound2t64", "alsa-lib"),
     "libsndfile.so.1": ("libsndfile1", "libsndfile"),
     "libportaudio.so.2": ("libportaudio2", "portaudio"),
     "libgomp.so.1": ("libgomp1", "libgomp"),
@@ -46,50 +50,70 @@ _PACKAGES = {
     "libstdc++.so.6": ("libstdc++6", "libstdc++"),
     "libnuma.so.1": ("libnuma1", "numactl-libs"),
     "libibverbs.so.1": ("libibverbs1", "libibverbs"),
-    "librdmacm.so.1": ("librdmacm1", "librdmacm"),
+    "librdmacm.so.1": ("librdmacm1t64", "librdmacm"),
     "libz.so.1": ("zlib1g", "zlib"),
     "libexpat.so.1": ("libexpat1", "expat"),
     "libcrypt.so.1": ("libcrypt1", "libxcrypt-compat"),
     "libsqlite3.so.0": ("libsqlite3-0", "sqlite-libs"),
     "libpq.so.5": ("libpq5", "libpq"),
     "libodbc.so.2": ("libodbc2", "unixODBC"),
-    "libmagic.so.1": ("libmagic1", "file-libs"),
+    "libmagic.so.1": ("libmagic1t64", "file-libs"),
+    "libzbar.so.0": ("libzbar0t64", "zbar-libs"),
     "libusb-1.0.so.0": ("libusb-1.0-0", "libusb1"),
 }
 _VISUAL_CPP = ("msvcp140", "vcruntime140", "vcomp140", "concrt140")
 
 
-def explain_missing(cause: MissingDependency) -> Explanation:
-    """Explain a missing dependency, or a missing library that other code asked the loader for.
+def explain_missing(cause: MissingDependency, verdict: Verdict) -> Explanation:
+    """Explain missing dependencies, or a missing library that other code asked the loader for.
 
     The most specific explanation that applies is given:
 
     1. An installed package lists the file, and the file has been deleted.
     2. A violated requirement has brought in a package that lacks the library.
-    3. The library is installed, but in a folder that the system loader does not search.
-    4. The library is not installed.
+    3. The library belongs to another build of an installed package.
+    4. All the libraries are installed, but in folders that the system loader does not search.
+    5. Some of the libraries are not installed.
     """
-    start = f"{cause.dependent} needs {cause.name}, which " if cause.dependent else ""
 
-    def explanation(problem: str, remedy: str | None) -> Explanation:
-        return Explanation("missing-dependency", start + problem, remedy)
+    def explanation(
+        names: Sequence[str], state: str, remedy: str | None, *facts: str
+    ) -> Explanation:
+        start = f"{cause.dependent} needs {listed(names)}, which " if cause.dependent else ""
+        return Explanation("missing-dependency", start + state, remedy, facts)
 
-    deleted = _deleted_file(cause.name)
-    if deleted:
-        return explanation(f"is gone from {os.path.dirname(deleted)}", remedies.reinstall(deleted))
+    absent = cause.absent_names
+    for name in (cause.name, *absent):
+        if deleted := _deleted_file(name):
+            remedy = packages.replace_file(deleted, is_defect_seen=True)
+            return explanation([name], f"is gone from {os.path.dirname(deleted)}", remedy)
     if os.path.dirname(cause.name):
-        return explanation("was not found", None)
+        return explanation([cause.name], "was not found", None)
 
-    entry = catalog.by_file_name(cause.name)
-    violation = violated_requirement(cause)
-    if violation:
-        problem = f"was not found. {remedies.describe_violation(violation)}"
-        return explanation(problem, remedies.for_violation(violation))
-    elsewhere = _installed_copy(cause.name) if cause.is_loaders_search else None
-    if elsewhere:
-        problem = f"is at {elsewhere}, where the system loader does not look"
-        return explanation(problem, _advice_for_loader(elsewhere, cause.name))
-    return explanation("was not found", _install_dependency(cause, entry))
+    names = absent or [cause.name]
+    not_found = "were not found" if names[1:] else "was not found"
+    if violation := violated_requirement(cause):
+        state = f"{not_found}. {packages.describe_violation(violation)}"
+        return explanation(names, state, packages.for_violation(violation))
+    for name in absent:
+        if peer := _package_whose_other_build_has(name, verdict):
+            fact = f"{name} is named like the files of {peer}, but that build lacks it"
+            remedy = (
+                f"use a build that was made for {peer}, or a build of {peer.name} that has {name}"
+            )
+            return explanation(names, not_found, remedy, fact)
+
+    others = [path for path in cause.elsewhere if absent or not _is_copy_of(path, cause.name)]
+    facts = [f"The system loader would also miss {listed(others)}"] if others else []
+    if absent:
+        return explanation(absent, not_found, _install_all(absent, cause), *facts)
+    path = next((each for each in cause.elsewhere if each not in others), cause.elsewhere[-1])
+    state = f"is at {path}, where the system loader does not look"
+    return explanation(names, state, remedies.tried(verdict), *facts)
+
+
+def _is_copy_of(path: str, name: str) -> bool:
+    return loader.name_key(os.path.basename(path)).startswith(loader.name_key(name))
 
 
 def violated_requirement(cause: MissingDependency) -> Need | None:
@@ -104,36 +128,71 @@ def violated_requirement(cause: MissingDependency) -> Need | None:
     need = requirements.violation_for_file(cause.dependent)
     if need is None or need.provider is None:
         return None
-    stems = tuple(file.name.partition(".")[0] for file in need.provider.files)
-    is_related = loader.name_key(cause.name).startswith(stems)  # as libc10_cuda is to libc10
-    return need if catalog.by_file_name(cause.name) or is_related else None
+    names = cause.name, *cause.absent
+    is_related = any(
+        catalog.by_file_name(each) or _is_named_like(each, need.provider) for each in names
+    )
+    return need if is_related else None
+
+
+def _package_whose_other_build_has(name: str, verdict: Verdict) -> Package | None:
+    """Find a wheel that the failing file uses or requires, and whose files are named like this one.
+
+    conda does not count, since it splits one project's libraries over several packages.
+    """
+    if catalog.by_file_name(name):
+        return None
+    required = [need.provider for need in requirements.needs_of_file(verdict.blamed_file)]
+    for peer in (*packages.peers_of(verdict), *filter(None, required)):
+        if peer.kind == "wheel" and _is_named_like(name, peer):
+            return peer
+    return None
+
+
+def _is_named_like(name: str, package: Package) -> bool:
+    """Say whether a name extends one of a package's, as libc10_cuda.so does libc10.so."""
+    stem = loader.name_key(name).partition(".")[0]
+    own_stems = [file.name.partition(".")[0] for file in package.files]
+    return any(stem == each or stem.startswith(f"{each}_") for each in own_stems)
 
 
 def install_advice(entry: catalog.Entry | None, name: str, cuda: int | None = None) -> str:
     """Say how to get a library that safeload's own search did not find."""
     if entry:
-        return catalog.vendor_of(entry).install_advice(entry, name, cuda)
-    advice = _system_package_advice(name)
-    return advice or f"install {name}, or name its folder in search= or SAFELOAD_PATH"
+        return catalog.vendor_of(entry).install_advice(entry, name, cuda, installers.add)
+    return (
+        _system_advice([name]) or f"install {name}, or name its folder in search= or SAFELOAD_PATH"
+    )
 
 
-def _install_dependency(cause: MissingDependency, entry: catalog.Entry | None) -> str:
-    if entry is None:
-        if cause.is_loaders_search and not _system_package_advice(cause.name):
-            return f"install {cause.name}, or if it is installed, {loader.HOW_TO_ADD_A_FOLDER}"
-        return install_advice(None, cause.name)
+def _install_all(names: Sequence[str], cause: MissingDependency) -> str:
+    """Say how to install every library that is absent."""
+    in_catalog = {name: entry for name in names if (entry := catalog.by_file_name(name))}
+    advice = [_install_from_vendor(name, entry, cause) for name, entry in in_catalog.items()]
+    of_system = [name for name in names if name not in in_catalog and _system_advice([name])]
+    advice += filter(None, [_system_advice(of_system)])
+    if unknown := [name for name in names if name not in (*in_catalog, *of_system)]:
+        if cause.is_loaders_search:
+            which = "one" if unknown[1:] else "it"
+            otherwise = f"if {which} is installed, {loader.HOW_TO_ADD_A_FOLDER}"
+            advice.append(f"install {listed(unknown)}, or {otherwise}")
+        else:
+            advice.append(install_advice(None, listed(unknown)))
+    return "; and ".join(dict.fromkeys(advice))
 
+
+def _install_from_vendor(name: str, entry: catalog.Entry, cause: MissingDependency) -> str:
     dependent = headers.try_read(cause.dependent) if cause.dependent else None
-    advice = install_advice(entry, cause.name, catalog.cuda_of(dependent) if dependent else None)
+    advice = install_advice(entry, name, catalog.cuda_of(dependent) if dependent else None)
     if entry.is_driver:
         return advice
     # Prefer the exact release that the dependent's package requires.
     vendor = catalog.vendor_of(entry)
     for need in requirements.needs_of_file(dependent.path) if dependent else ():
         if need.provider is None and vendor.is_wheel_of(need.requirement.name, entry):
-            return shell_command("pip", "install", need.specification)
+            return installers.add(need.specification)
     if cause.is_loaders_search:
-        return f"{advice}; then call safeload.load({cause.name!r}) first"
+        return f"{advice}; then call safeload.load({name!r}) first"
     return advice
 
 
@@ -147,34 +206,18 @@ def _deleted_file(name: str) -> str | None:
     return None
 
 
-def _installed_copy(name: str) -> str | None:
-    if not loader.is_file_name(name):
-        return None
-    for found in search.in_search_order(Target.for_file_name(name), ()):
-        if headers.try_read(found.path):
-            return found.path
-    return None
-
-
-def _advice_for_loader(path: str, name: str) -> str | None:
-    """Say how to make the system loader resolve `name` to the file at `path`.
-
-    Preloading works only if the file's soname is `name`. Adding its folder works only if its file
-    name is `name`.
-    """
-    key, ways = loader.name_key(name), []
-    if loader.name_key(headers.read(path).soname or "") == key:
-        ways.append(f"call safeload.load({path!r}) first")
-    if loader.name_key(os.path.basename(path)) == key:
-        ways.append(loader.how_to_add(os.path.dirname(path)))
-    return ", or ".join(ways) or None
-
-
-def _system_package_advice(file_name: str) -> str | None:
-    """Say how to install a well-known system library."""
-    if file_name in _PACKAGES:
-        debian, fedora = _PACKAGES[file_name]
-        return f"apt-get install {debian} on Debian or Ubuntu, or dnf install {fedora} on Fedora"
-    if loader.name_key(file_name).startswith(_VISUAL_CPP):
+def _system_advice(names: Sequence[str]) -> str | None:
+    """Say how to install well-known system libraries. A name may lack its version."""
+    if any(loader.name_key(name).startswith(_VISUAL_CPP) for name in names):
         return "install Microsoft's Visual C++ Redistributable"
-    return None
+    sonames = [each for each in _PACKAGES if each in names or each.rpartition(".")[0] in names]
+    if not sonames:
+        return None
+    debian = " ".join(dict.fromkeys(_PACKAGES[each][0] for each in sonames))
+    fedora = " ".join(dict.fromkeys(_PACKAGES[each][1] for each in sonames))
+    older = (
+        f" ({debian.replace('t64', '')} before Debian 13 and Ubuntu 24.04)"
+        if "t64" in debian
+        else ""
+    )
+    return f"apt-get install {debian} on Debian or Ubuntu{older}, or dnf install {fedora} on Fedora"

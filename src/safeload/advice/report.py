@@ -28,7 +28,7 @@ def explain(verdict: Verdict) -> Explanation:
     from . import messages  # a healthy load does not need it
 
     if verdict.cause:
-        return messages.explain_cause(verdict.cause, verdict.candidate.path, verdict.culprit)
+        return messages.explain_failure(verdict)
     return messages.explain_caveats(verdict.hazards, verdict.skipped_preload)
 
 

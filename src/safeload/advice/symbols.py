@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import functools
+import os
 import re
-from collections.abc import Iterator
+import sys
 
-from ..already_loaded import LoadedLibrary, libraries
+from ..base import files
 from ..base.causes import UndefinedSymbol
-from ..base.text import shell_command
-from ..catalog import owners, requirements
+from ..base.text import listed
+from ..catalog import installers, requirements
+from ..engine.verdict import Verdict
 from ..system import headers, loader
-from ..system.binary import BadBinary, Binary
-from . import Explanation, remedies
+from . import Explanation, packages, remedies
 
+_PATH_VARIABLE = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
+_MAX_LISTED = 6
+_FOR_AN_OLDER_GLIBC = (
+    "use a build for an older glibc, build it from source, or move to a newer image"
+)
 _MANGLED_START = re.compile(r"_Z(?:T[ISV])?(?:(?P<nested>N[KVRO]*)|(?=\d|St))")
 _NAME_LENGTH = re.compile(r"St(?=\d)|\d{1,4}")
 
-# The libraries that a file most often uses without declaring them.
-_COMMONLY_UNDECLARED = (
-    *("libm.so.6", "libmvec.so.1", "librt.so.1", "libdl.so.2", "libpthread.so.0", "libutil.so.1"),
-    *("libresolv.so.2", "libgcc_s.so.1", "libstdc++.so.6", "libatomic.so.1", "libgomp.so.1"),
-    *("libgfortran.so.5", "libz.so.1", "libbz2.so.1", "liblzma.so.5", "libcrypt.so.1"),
-    *("libuuid.so.1", "libcrypto.so.3", "libssl.so.3", "libblas.so.3", "liblapack.so.3"),
-)
 
-
-def explain_symbol(cause: UndefinedSymbol, culprit: LoadedLibrary | None) -> Explanation:
+def explain_symbol(cause: UndefinedSymbol, verdict: Verdict) -> Explanation:
     """Explain a symbol, or a symbol version, that nothing in the process defines."""
     needed = [_with_readable_name(cause.symbol)] if cause.symbol else []
     if cause.version:
@@ -36,28 +33,70 @@ def explain_symbol(cause: UndefinedSymbol, culprit: LoadedLibrary | None) -> Exp
     glibc = loader.glibc_version()
     if glibc and re.fullmatch(r"GLIBC_[\d.]+", cause.version or ""):
         problem = f"{needs}, and this system has glibc {glibc}"
-        remedy = "use a build for an older glibc, build it from source, or move to a newer image"
-        return Explanation("undefined-symbol", problem, remedy)
+        return Explanation("undefined-symbol", problem, _FOR_AN_OLDER_GLIBC)
 
-    if culprit:
-        problem = f"{needs}, which the {culprit.key} already in this process lacks: "
-        problem += remedies.describe(culprit)
-    elif cause.provider:
-        problem = f"{needs}, which {cause.provider} lacks"
-    else:
-        problem = f"{needs}, which is not defined"
-
+    problem = f"{needs}, which {_who_lacks_it(cause, verdict)}"
+    chooser = _chooser_of(cause.provider, verdict) if cause.provider else None
+    facts = (f"That copy comes from {chooser}",) if chooser else ()
     violation = requirements.violation_for_file(cause.dependent, cause.provider)
-    if culprit and cause.better_copy:
-        remedy = remedies.load_first(cause.better_copy, culprit)
-    elif violation:
-        problem += f". {remedies.describe_violation(violation)}"
-        remedy = remedies.for_violation(violation)
-    elif cause.provider:
-        remedy = _upgrade_advice(cause.provider)
-    else:
-        remedy = _advice_without_provider(cause)
-    return Explanation("undefined-symbol", problem, remedy)
+    if violation:
+        problem += f". {packages.describe_violation(violation)}"
+    remedy = remedies.tried(verdict)
+    if remedy is None:
+        remedy = packages.for_violation(violation) if violation else _other_versions(cause, verdict)
+    return Explanation("undefined-symbol", problem, remedy, facts)
+
+
+def _who_lacks_it(cause: UndefinedSymbol, verdict: Verdict) -> str:
+    if culprit := verdict.culprit:
+        return f"the {culprit.key} already in this process lacks: {remedies.describe(culprit)}"
+    if cause.provider:
+        return f"{cause.provider} lacks"
+    suspects = []
+    for path in _suspects(cause, verdict):
+        chooser = _chooser_of(path, verdict)
+        suspects.append(f"{path} (from {chooser})" if chooser else path)
+    return f"none of its dependencies defines: {listed(suspects)}" if suspects else "is not defined"
+
+
+def _suspects(cause: UndefinedSymbol, verdict: Verdict) -> list[str]:
+    """List the dependencies that may be of the wrong version. A package's own files are not."""
+    package = packages.package_of(cause.dependent)
+    own = {files.identity(file.path) for file in package.files} if package else set()
+    others = [each.path for each in packages.dependencies_of(verdict) if each.identity not in own]
+    return [] if _is_pythons(cause) else others[:_MAX_LISTED]
+
+
+def _is_pythons(cause: UndefinedSymbol) -> bool:
+    return (cause.symbol or "").startswith(("Py", "_Py"))
+
+
+def _chooser_of(path: str, verdict: Verdict) -> str | None:
+    """Say what has led the loader to a dependency's file."""
+    if verdict.culprit and verdict.culprit.preloaded:
+        return "LD_PRELOAD"
+    folder, dependent = os.path.dirname(path), headers.try_read(verdict.blamed_file)
+    has_rpath = dependent and (dependent.runpath or dependent.rpath)
+    own_folders = loader.own_folders(dependent) if dependent and has_rpath else []
+    if files.identity(folder) in map(files.identity, own_folders):
+        return f"the RPATH of {os.path.basename(verdict.blamed_file)}"
+    if files.identity(folder) in map(files.identity, loader.library_path()):
+        return _PATH_VARIABLE
+    return "the system's folders" if loader.is_system(folder) else None
+
+
+def _other_versions(cause: UndefinedSymbol, verdict: Verdict) -> str | None:
+    """Say what to install, given that no installed file helps."""
+    if _is_pythons(cause):
+        return "use a build for this version of Python"
+    if cause.provider and (package := packages.package_of(cause.provider)):
+        return f"{installers.change_version(package)}, or use a build that was made for {package}"
+    if cause.provider:
+        return f"upgrade {cause.provider}, or use a build that was made for that version"
+    if either := packages.change_either_side(cause.dependent, packages.peers_of(verdict)):
+        return either
+    names = list(map(os.path.basename, _suspects(cause, verdict)))
+    return f"use the version of {listed(names)} that it was built for" if names else None
 
 
 def _with_readable_name(symbol: str) -> str:
@@ -76,46 +115,3 @@ def _with_readable_name(symbol: str) -> str:
         if not start["nested"]:
             break
     return f"{'::'.join(parts)} ({symbol})" if parts else symbol
-
-
-def _upgrade_advice(provider: str) -> str:
-    owner = owners.installer_of(provider)
-    if owner is None:
-        return f"upgrade {provider}"
-    upgrade = (
-        ("conda", "update") if owner.package.kind == "conda" else ("pip", "install", "--upgrade")
-    )
-    command = shell_command(*upgrade, owner.package.name)
-    return f"{command}, or use a build that was made for {owner.package}"
-
-
-def _advice_without_provider(cause: UndefinedSymbol) -> str:
-    """Say how to get a symbol that no declared dependency is expected to define.
-
-    The dependent probably uses a library without declaring it. Look for the symbol in the files of
-    the dependent's package, in common system libraries, and in libraries loaded with local scope.
-    """
-    symbol = cause.symbol or ""
-    if symbol.startswith(("Py", "_Py")):
-        return "use a build for this version of Python"
-    for library in filter(None, map(headers.try_read, _likely_definers(cause.dependent))):
-        if library.path != cause.dependent and _defines(library, symbol):
-            call = f"safeload.load({library.path!r}, scope='global')"
-            return f"{library.path} defines it, so first call {call}"
-    return "first load the library that defines it, with scope='global', or use another build"
-
-
-def _likely_definers(dependent: str) -> Iterator[str]:
-    owner = owners.installer_of(dependent)
-    if owner:
-        yield from (file.path for file in owner.package.files)
-    yield from filter(None, map(loader.resolve, _COMMONLY_UNDECLARED))
-    yield from (library.path for library in libraries() if not library.is_global)
-
-
-@functools.lru_cache(maxsize=4096)  # a failure is explained for the log, and again for the error
-def _defines(library: Binary, symbol: str) -> bool:
-    try:
-        return library.is_library and not library.missing_exports([symbol])
-    except BadBinary:
-        return False

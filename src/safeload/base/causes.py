@@ -21,6 +21,7 @@ Defect = Literal[
     "over-limit",  # a table is larger than any real library's
     "ruled-out",  # the file has already failed, or breaks a set
     "unnameable",  # the loader would take its path to mean another file
+    "wheel",
     "wrong-architecture",
 ]
 
@@ -65,7 +66,6 @@ class BrokenRule(Cause):
     """A vendor's rule forbids one of the bindings that the load would make."""
 
     conflict: Conflict
-    better_copy: str | None = None  # a copy that would work if the culprit were not loaded
 
 
 class SonameTaken(Cause):
@@ -83,6 +83,14 @@ class MissingDependency(Cause):
     dependent: str | None  # None if the caller asked the loader for `name` directly
     name: str
     is_loaders_search: bool = False  # only the system loader looked, and not safeload
+    # `diagnose` sorts all the libraries that the load lacks into these two.
+    absent: tuple[str, ...] = ()  # the names of those that are not installed
+    elsewhere: tuple[str, ...] = ()  # the paths of those that the loader does not find
+
+    @property
+    def absent_names(self) -> tuple[str, ...]:
+        """The names of the libraries that are not installed, as far as that is known."""
+        return self.absent if self.absent or self.elsewhere else (self.name,)
 
 
 class UndefinedSymbol(Cause):
@@ -92,7 +100,6 @@ class UndefinedSymbol(Cause):
     symbol: str | None  # None if a whole version is missing
     version: str | None = None
     provider: str | None = None  # the file that should have defined it
-    better_copy: str | None = None  # a copy that would work if the culprit were not loaded
 
 
 class StartupException(Cause):
@@ -135,7 +142,23 @@ class ChildDeath(Cause):
     file: str | None = None  # the file that the child was loading, checking or importing
     check: str | None = None  # the name of the check that was running, if the file had loaded
     is_stopped: bool = False  # the system call filter may have ended a watched child
-    works_if_global: bool = False  # the caller's check passes with the library in the global scope
+
+
+# Why an import raises, although no load has failed
+
+
+class InitRaised(Cause):
+    """The init function of an extension module raised an exception."""
+
+    file: str
+    text: str
+    loaded: tuple[str, ...] = ()  # the libraries that the process had by then
+
+
+class ForeignBuild(Cause):
+    """A package has an extension module only for another Python, processor or system."""
+
+    file: str
 
 
 # The library loads, but does not meet the request
@@ -205,8 +228,6 @@ class Interference(Cause):
     """The candidate works in an empty process, and fails beside the culprit."""
 
     symptom: Cause
-    works_if_first: bool | None  # None if there was no time to find out
-    module: str | None = None  # the import that opens the candidate, if one does
 
 
 # Why there is no verdict

@@ -41,6 +41,17 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def listed(words: Iterable[object]) -> str:
+    """Return "a", "a and b", or "a, b and c"."""
+    *others, last = map(str, words)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def one_line(text: str, limit: int = 1000) -> str:
+    """Shorten another program's text for a sentence."""
+    return " ".join(text.split())[:limit].rstrip(".")
+
+
 def near_name(name: str, known: Iterable[str]) -> str | None:
     """Return the known name that `name` is probably a misspelling of."""
     import difflib
@@ -55,7 +66,12 @@ def shell_command(*words: str) -> str:
     if sys.platform == "win32":
         import subprocess  # on Linux this would load extension modules into the host
 
-        return subprocess.list2cmdline(words)
+        # list2cmdline quotes for the program, and not for cmd, to which "<" is a redirection.
+        quoted = [subprocess.list2cmdline([word]) for word in words]
+        is_bare = [each[0] != '"' and not set("<>&|^(),;").isdisjoint(each) for each in quoted]
+        return " ".join(
+            f'"{each}"' if bare else each for each, bare in zip(quoted, is_bare, strict=True)
+        )
     import shlex
 
     return shlex.join(words)

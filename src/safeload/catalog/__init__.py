@@ -19,6 +19,7 @@ from ..system import loader
 from ..system.binary import BadBinary, Binary, Binding
 from . import owners
 from .packages import Owner, Package
+from .vendor import AddWheel as AddWheel
 from .vendor import AskDriver as AskDriver
 from .vendor import Entry as Entry
 from .vendor import ImporterOf as ImporterOf

@@ -70,7 +70,7 @@ def _parse(record: str) -> tuple[Package, _Rows] | None:
         if is_native(relative) and row.get("path_type") != "softlink"  # its target has a row too
     ]
     package = Package("conda", name, version, prefix, info, natives)
-    package.all_infos = infos
+    package.all_infos, package.conda_record = infos, record
     package.conda_depends = [each for each in depends if not each.startswith("__")]  # as __glibc
     return package, rows
 

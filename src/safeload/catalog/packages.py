@@ -29,6 +29,7 @@ else:
         "lib/python*/dist-packages",
     )
 _INIT_FILES = ("__init__.py", "__init__.pyc", *[f"__init__{each}" for each in EXTENSION_SUFFIXES])
+_EXTENSIONS = (".so", ".pyd")
 NEVER_IMPORTED = ("test", "tests", "testing", "doc", "docs", "example", "examples", "benchmarks")
 
 
@@ -79,7 +80,7 @@ class RecordedFile(Record):
     def is_for_another_python(self) -> bool:
         """Whether the file's name has the tag of another Python, or of another system."""
         _, dot, suffix = os.path.basename(self.path).partition(".")
-        is_tagged = suffix.startswith(("cpython-", "cp3", "pypy"))
+        is_tagged = suffix.startswith(("cpython-", "cp3", "pypy")) and suffix.endswith(_EXTENSIONS)
         return is_tagged and dot + suffix not in EXTENSION_SUFFIXES
 
     def is_as_recorded(self) -> bool | None:
@@ -113,6 +114,7 @@ class Package:
         self.files = tuple(natives)
         self.top_modules = list(top_modules)
         self.all_infos = [info] if info else []  # a conda package may have several
+        self.conda_record: str | None = None  # the path of its file in conda-meta
         self.conda_depends: list[str] = []  # the names of the conda packages that it requires
         self.has_own_finder = False  # an editable whose files only an import can reveal
         self._name, self._version = name, version
@@ -134,7 +136,8 @@ class Package:
     @property
     def name(self) -> str:
         """The name as the package spells it. This reads the metadata, and `key` does not."""
-        return self._from_metadata("Name") or self._name
+        spelled = self._from_metadata("Name")
+        return spelled if is_valid_name(spelled) else self._name
 
     @property
     def version(self) -> str:
@@ -175,6 +178,11 @@ class Owner(Record):
 def normalise(name: str) -> str:
     """Normalise a package's name (PEP 503)."""
     return re.sub(r"[-_.]+", "-", name.strip()).lower()
+
+
+def is_valid_name(name: str) -> bool:
+    """Say whether text is a package's name, for a wheel or for conda."""
+    return re.fullmatch(r"\w[\w.-]*", name) is not None
 
 
 def is_native(file_name: str) -> bool:

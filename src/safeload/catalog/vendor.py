@@ -19,6 +19,7 @@ from .packages import Package
 # Runs a `version_call` of the driver at a path, in a child. Returns the version, or None.
 AskDriver = Callable[[str, tuple[str, str]], str | None]
 ImporterOf = Callable[[str], str | None]  # names the import that loaded a path, if that is known
+AddWheel = Callable[[str], str]  # from a requirement to the command that installs it here
 
 
 class Entry(Record):
@@ -129,7 +130,7 @@ class Vendor:
     layout: Layout
     is_searched_for_every_name = False  # search its folders for other vendors' libraries too
 
-    def install_advice(self, entry: Entry, name: str, cuda: int | None) -> str:
+    def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> str:
         """Say how to get a library that was asked for by `name`, perhaps for a CUDA major."""
         return f"install {entry.package}, or name its folder in search= or SAFELOAD_PATH"
 

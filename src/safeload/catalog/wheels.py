@@ -107,7 +107,7 @@ def _read_package(info: str, change_time: int | None) -> Package:
     name, version, *_ = *folder_name.rpartition(".")[0].split("-"), ""
     record = files.contents(os.path.join(info, "RECORD"))
     rows = _parse_rows(filter(_MAY_BE_NATIVE.search, record.splitlines()), site)
-    natives = [file for file in rows if is_native(os.path.basename(file.path))]
+    natives = [file for file in rows if is_native(file.name) or file.is_for_another_python]
     top_modules = [module.decode(errors="replace") for module in _TOP_MODULE.findall(record)]
     top_modules = [each for each in top_modules if each.isidentifier() and "_editable" not in each]
 

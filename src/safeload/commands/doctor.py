@@ -20,7 +20,6 @@ from ..catalog import owners, search
 from ..catalog.packages import Package
 from ..catalog.vendors.nvidia import driver, libraries
 from ..engine import request
-from ..engine.outcomes import has_alternative
 from ..engine.request import Request
 from ..engine.verdict import Verdict
 from ..system import headers
@@ -231,11 +230,9 @@ def _try_import(
         return ImportReport(name, output=verdict.output)
 
     show_progress(f"finding out why {name} failed")
-    if isinstance(verdict.cause, ImportRaised):
-        refused = series.refused_loads(verdict, name)
-        verdicts = [each for each in refused if not has_alternative(each, verdict)]
-    else:
-        verdicts = [series.diagnose(verdict, import_plan(name))]
+    failure = series.with_native_cause(verdict, name)
+    is_native = not isinstance(failure.cause, ImportRaised)
+    verdicts = [series.diagnose(failure, import_plan(name))] if is_native else []
     error = verdict.exception
     if error is None and isinstance(verdict.cause, ChildDeath):
         error = f"the process {verdict.cause.ending}"

@@ -13,8 +13,9 @@ from ..base import files, paths
 from ..base.causes import ChildDeath
 from ..base.results import Conflict
 from ..engine import outcomes
-from ..engine.diagnose import diagnose
+from ..engine.diagnose import diagnose, find_remedies
 from ..engine.host import Host, note_importer, with_importers
+from ..engine.import_errors import with_native_cause
 from ..engine.mirror import Mirror
 from ..engine.plan import Plan
 from ..engine.trial import MAX_EXIT_SECONDS, Context, try_plan
@@ -89,8 +90,19 @@ class ImportSeries:
         return Plan.for_call(call, self.dll_directories)
 
     def diagnose(self, verdict: Verdict, plan: Plan) -> Verdict:
-        """Find the culprit of a failed plan among the libraries of the earlier ones."""
+        """Find a failed plan's remedies, and its culprit among the earlier plans' libraries."""
         return diagnose(verdict, plan, self.context()._replace(host=self.snapshot()))
+
+    def with_native_cause(self, verdict: Verdict, name: str) -> Verdict:
+        """Trace the exception of a failed import back to native code, if that has caused it."""
+        return with_native_cause(verdict, import_plan(name), self.context().host)
+
+    def find_remedies(self, verdict: Verdict, host: Host | None = None) -> Verdict:
+        """Try the remedies for a load that has failed now, or at an earlier `snapshot`."""
+        if verdict.plan is None:
+            return verdict
+        context = self.context()._replace(host=host or self.snapshot())
+        return find_remedies(verdict, verdict.plan, context)
 
     def refused_loads(self, verdict: Verdict, name: str) -> list[Verdict]:
         """Judge each load that was refused during an import, unless that file loaded later."""

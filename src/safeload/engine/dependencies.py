@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 
@@ -59,6 +60,20 @@ class DependencyFinder(Record):
         if self.in_any_package and name in dependent.needed:
             return self._nearest_in_packages(target, dependent)
         return None
+
+    def copies(self, name: str, dependent: Binary | None) -> Iterator[Binary]:
+        """Yield every usable file of a name, best first, wherever the file is installed."""
+        target, seen = Target.for_file_name(name), set()
+        near = self._options(target, dependent, None) if dependent else ()
+        by_loader = loader.resolve_all(name, [dependent] if dependent else [])
+        anywhere = (each.path for each in search.in_search_order(target, self.search))
+        for binary in filter(
+            None, map(headers.try_read, itertools.chain(near, by_loader, anywhere))
+        ):
+            is_fit = not is_stub(binary.path) and (not dependent or _same_major(dependent, binary))
+            if is_fit and binary.identity not in seen:
+                seen.add(binary.identity)
+                yield binary
 
     def may_preload(self, path: str) -> bool:
         """Say whether a plan may open a dependency by its path."""

@@ -1,10 +1,10 @@
-"""`diagnose`: learns why a plan has failed, by trying the plan in other hosts and other ways."""
+"""`diagnose`: learns why a plan has failed, and what helps, by trying the plan in other ways."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from ..already_loaded import LoadedLibrary
 from ..base.causes import (
@@ -12,110 +12,148 @@ from ..base.causes import (
     Cause,
     ChildDeath,
     ImportRaised,
+    InitRaised,
     Interference,
     LoaderLimit,
     LoaderRefusal,
+    MissingDependency,
     StartupException,
     UndefinedSymbol,
     Unusable,
 )
 from ..base.modules import top_package
 from ..parent import Cancelled
-from ..steps.opening import Open, Replayed
+from ..steps.opening import Open
 from ..system import CONFINED, loader
-from . import outcomes, planner, replay
+from . import outcomes, planner, remedies
 from .host import Host, Imports
+from .import_errors import with_native_cause
 from .mirror import Mirror
 from .plan import Plan
 from .trial import Context, try_plan
 from .verdict import Verdict
 
+_ENOUGH_REMEDIES = 2
+
 
 def diagnose(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
-    """Add to the failure of a plan what experiments show, such as the library that causes it.
+    """Add to the failure of a plan its closest cause, its culprit, and the remedies that work.
 
-    Each search for a culprit takes at most the context's timeout.
+    All the experiments together take at most the context's timeout.
     """
+    deadline = time.monotonic() + context.timeout
+    verdict = with_native_cause(verdict, plan, context.host)
     load, cause = verdict.failed_load, verdict.cause
+    host_of_load = (
+        outcomes.host_before(load, verdict.events, context.host) if load else context.host
+    )
+
     is_in_init_function = isinstance(cause, ChildDeath) and cause.check is not None
     if load and verdict.plan and verdict.is_crash and not is_in_init_function:
         # A constructor crashed during an import. The culprit may be a library of that very import.
-        host = outcomes.host_before(load, verdict.events, context.host)
-        verdict = _CulpritSearch(verdict.plan, context._replace(host=host)).run(verdict)
-        is_own_load = load.importer == top_package(plan.module or "")
-        is_nested = verdict.culprit not in context.host.loaded  # so no order of imports helps
-        if is_own_load and is_nested and isinstance(verdict.cause, Interference):
-            verdict = verdict._replace(cause=verdict.cause._replace(module=None))
+        load_plan, load_context = verdict.plan, context._replace(host=host_of_load)
+        verdict = _find_culprit(verdict, load_plan, load_context, deadline)
+        if isinstance(verdict.cause, Interference):
+            is_own_load = load.importer == top_package(plan.module or "")
+            if is_own_load and verdict.culprit not in context.host.loaded:
+                # The module itself loads the culprit, so only the bare file can go before that.
+                load_plan = load_plan._replace(opens=(load.call._replace(importer=None),))
+            return _try_remedies(verdict, load_plan, load_context, deadline)
 
-    has_check_crashed = isinstance(cause, ChildDeath) and cause.check == CALLERS_CHECK
-    if not has_check_crashed:
+    if not (isinstance(cause, ChildDeath) and cause.check == CALLERS_CHECK):
         checks = [step for step in plan.checks if not step.runs_callers_code]
         plan = plan._replace(checks=tuple(checks), setups=())
+    verdict = _nearest_to_working(verdict, host_of_load)
     if not verdict.reused_copy:
-        verdict = _CulpritSearch(plan, context).run(verdict)
-    return _try_check_globally(verdict, plan, context) if has_check_crashed else verdict
+        verdict = _find_culprit(verdict, plan, context, deadline)
+    return _try_remedies(verdict, plan, context, deadline)
 
 
-def _try_check_globally(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
-    """Find out whether a check that has crashed needs the library in the global scope.
+def find_remedies(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
+    """Do the part of `diagnose` that starts no child unless a remedy is in sight."""
+    verdict = remedies.with_installed_copies(verdict, context.host)
+    return _try_remedies(verdict, plan, context, time.monotonic() + context.timeout)
 
-    A library may open plug-ins that count on its symbols without naming it.
-    """
-    death = verdict.cause
-    if not isinstance(death, ChildDeath) or death.status == "timeout":
-        return verdict
-    if plan.is_global or not loader.HAS_SCOPES:
-        return verdict
-    works_if_global = try_plan(plan.made_global(), context).passed
-    return verdict._replace(cause=death._replace(works_if_global=works_if_global))
+
+def _nearest_to_working(verdict: Verdict, host: Host) -> Verdict:
+    """Of the files that an import has tried in turn, put first the one that lacks the least."""
+
+    def absent_count(each: Verdict) -> int:
+        return len(each.cause.absent_names) if isinstance(each.cause, MissingDependency) else 0
+
+    tried = [
+        remedies.with_installed_copies(each, host) for each in (verdict, *verdict.alternatives)
+    ]
+    best = min(tried, key=absent_count)
+    others = [each._replace(alternatives=()) for each in tried if each is not best]
+    return best._replace(
+        alternatives=tuple(others),
+        replies=verdict.replies,
+        events=verdict.events,
+        output=verdict.output,
+    )
+
+
+@contextmanager
+def experiments(context: Context, deadline: float) -> Iterator[Context]:
+    """Give a `with` block a mirror of its own. At the deadline the block ends, with no error."""
+    is_cancelled = context.mirror.is_cancelled
+    try:
+        with Mirror(CONFINED, lambda: is_cancelled() or time.monotonic() > deadline) as mirror:
+            yield context._replace(mirror=mirror)
+    except Cancelled:
+        if is_cancelled():
+            raise
+
+
+def _try_remedies(verdict: Verdict, plan: Plan, context: Context, deadline: float) -> Verdict:
+    with experiments(context, deadline) as own_context:
+        for remedy in remedies.proposals(verdict, plan, context.host):
+            # A trial that hangs must end as a failure, before the deadline cancels it.
+            seconds = (deadline - time.monotonic()) * 0.8
+            if seconds <= 0 or len(verdict.working_remedies) == _ENOUGH_REMEDIES:
+                break
+            result = remedies.try_remedy(remedy, plan, own_context._replace(timeout=seconds))
+            verdict = verdict._replace(trials=(*verdict.trials, (remedy, result)))
+    return verdict
+
+
+def _find_culprit(verdict: Verdict, plan: Plan, context: Context, deadline: float) -> Verdict:
+    if verdict.cause and not verdict.culprit and _may_be_the_hosts_fault(verdict.cause):
+        with experiments(context, deadline) as own_context:
+            return _CulpritSearch(plan, own_context).run(verdict)
+    return verdict
 
 
 class _CulpritSearch:
     """Finds the host's library that makes a plan fail, by replaying fewer and fewer libraries."""
 
     def __init__(self, plan: Plan, context: Context) -> None:
-        self._plan, self._host = plan, context.host
-        self._is_cancelled = context.mirror.is_cancelled
-        self._deadline = time.monotonic() + context.timeout
+        self._plan, self._host, self._mirror = plan, context.host, context.mirror
         self._seconds = context.timeout  # for one experiment
-        self._mirror = Mirror(CONFINED, self._must_stop)
         self._base: list[LoadedLibrary] = []  # without these, the plan cannot be tried at all
         self._imports: Imports | None = None  # set once libraries alone prove not to be the cause
 
     def run(self, verdict: Verdict) -> Verdict:
         """Return the verdict with its culprit, if one of the host's libraries is to blame.
 
-        The plan is first tried alone. If it passes, the host's libraries are bisected, and the plan
-        is tried before them, to learn whether another order would help. If it fails alone too, the
-        host is innocent, but one of the plan's own dependencies may not be.
+        The plan is first tried alone. If it passes, the host's libraries are bisected. If it fails
+        alone too, the host is innocent, but one of the plan's own dependencies may not be.
         """
         symptom = verdict.cause
-        if symptom is None or verdict.culprit or not _may_be_the_hosts_fault(symptom):
-            return verdict
+        assert symptom is not None
         suspects = self._host.with_dependencies(self._host.libraries)
         self._base = self._indispensable_libraries()
         if isinstance(symptom, ChildDeath) and symptom.status == "timeout":
             # A hang uses up all the time that it is given, so each experiment gets only a share.
             self._seconds /= len(suspects).bit_length() + 3
 
-        culprit = works_if_first = None
-        try:
-            with self._mirror:
-                if not self._passes_with([]):
-                    return self._blame_dependency(verdict)
-                culprit = self._bisect(suspects)
-                if culprit:
-                    works_if_first = self._works_if_first()
-        except Cancelled:
-            if self._is_cancelled():  # else the time is up, and what was found so far stands
-                raise
+        if not self._passes_with([]):
+            return self._blame_dependency(verdict)
+        culprit = self._bisect(suspects)
         if culprit is None:
             return verdict
-        cause = Interference(symptom, works_if_first, self._plan.module)
-        return verdict._replace(cause=cause, culprit=culprit)
-
-    def _must_stop(self) -> bool:
-        return self._is_cancelled() or time.monotonic() > self._deadline
+        return verdict._replace(cause=Interference(symptom), culprit=culprit)
 
     def _indispensable_libraries(self) -> list[LoadedLibrary]:
         """List the dependencies of a foreign plan that are found only because they are loaded."""
@@ -131,19 +169,10 @@ class _CulpritSearch:
         in_load_order = [each for each in self._host.libraries if each.path in chosen]
         return Context(Host.of(in_load_order, self._imports), self._mirror, self._seconds)
 
-    def _plan_for(self, host: Host) -> Plan:
-        """Plan again, since a host with fewer libraries may need more dependencies preloaded."""
-        plan = self._plan
-        if plan.is_foreign or not plan.opens:
-            return plan
-        finder = plan.finder._replace(avoided=frozenset(), in_any_package=True)
-        new_plan = planner.make_plan(plan.candidate, plan.is_global, host, finder)
-        return new_plan._replace(checks=plan.checks, setups=plan.setups)
-
     def _passes_with(self, libraries: Sequence[LoadedLibrary]) -> bool:
         context = self._context_with(libraries)
         try:
-            return try_plan(self._plan_for(context.host), context).passed
+            return try_plan(planner.plan_again(self._plan, context.host), context).passed
         except Unusable:
             return False
 
@@ -178,24 +207,11 @@ class _CulpritSearch:
                 failing_count = count
         return suspects[failing_count - 1] if failing_count <= len(suspects) else None
 
-    def _works_if_first(self) -> bool:
-        """Say whether the candidate and the host's libraries all load, in that order."""
-        libraries = self._host.libraries
-        # An empty plan shows which of the libraries a child can load at all.
-        try_plan(Plan(self._plan.candidate), self._context_with(libraries))
-        replayable = [each for each in libraries if each not in self._mirror.gaps.left_out]
-        replays = replay.steps_for(replay.in_order(replayable), self._imports, (), self._seconds)
-
-        context = self._context_with([])
-        plan = self._plan_for(context.host)
-        verdict = try_plan(plan._replace(checks=(*plan.checks, *replays)), context)
-        is_refused = any(isinstance(each, Replayed) and each.refusal for each in verdict.replies)
-        return verdict.passed and not is_refused
-
 
 def _may_be_the_hosts_fault(cause: Cause) -> bool:
     if isinstance(cause, LoaderRefusal):
         return cause.status in ("undefined-symbol", "load-error")
     return isinstance(
-        cause, ChildDeath | StartupException | UndefinedSymbol | LoaderLimit | ImportRaised
+        cause,
+        ChildDeath | StartupException | UndefinedSymbol | LoaderLimit | ImportRaised | InitRaised,
     )

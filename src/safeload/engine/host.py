@@ -96,6 +96,15 @@ class Host:
         host.plans = (*self.plans, *plans)
         return host
 
+    def started_with(self, variables: Mapping[str, str], dll_directories: Sequence[str]) -> Host:
+        """Return the host as it would be with some more variables, and more DLL directories."""
+        host, settings = self._copy(), self.settings()
+        host._settings = settings._replace(
+            environment=settings.environment | dict(variables),
+            dll_directories=(*settings.dll_directories, *dll_directories),
+        )
+        return host
+
     def _copy(self) -> Host:
         host = copy.copy(self)
         host._list_libraries = lambda: self.loaded  # so that both have one listing

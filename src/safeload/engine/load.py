@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Sequence
 
-from ..base.causes import BreaksSet, StepError
+from ..base.causes import BreaksSet, LoadedCopyUnfit, SonameTaken, StepError, UndefinedSymbol
 from ..base.record import Record
 from ..base.results import Candidate
 from ..parent import Cancelled
@@ -13,7 +13,6 @@ from ..system import native
 from . import outcomes, reuse
 from .candidates import Candidates
 from .commit import HostChanged, commit, in_rounds
-from .diagnose import diagnose
 from .host import Host
 from .mirror import Mirror
 from .request import Request
@@ -99,7 +98,11 @@ def choose(candidates: Candidates) -> Choice:
             verdicts = candidates.retry_with_packages(verdicts)
 
     if not passing(verdicts):
-        verdicts = _diagnose_all(verdicts, candidates.context)
+        verdicts = _diagnose_all(verdicts, candidates)
+    elif any(isinstance(verdict.cause, UndefinedSymbol) for verdict in verdicts):
+        from .remedies import with_installed_copies  # a healthy load does not need it
+
+        verdicts = [with_installed_copies(verdict, candidates.context.host) for verdict in verdicts]
     return Choice(candidates.request, tuple(verdicts))
 
 
@@ -111,13 +114,22 @@ def _ends_search(verdict: Verdict) -> bool:
     return verdict.passed or reuse.bars_other_copies(verdict)
 
 
-def _diagnose_all(verdicts: Sequence[Verdict], context: Context) -> list[Verdict]:
+def _diagnose_all(verdicts: Sequence[Verdict], candidates: Candidates) -> list[Verdict]:
     """Diagnose the failures of one request, within one more timeout for all."""
+    from .diagnose import diagnose, experiments  # a healthy load does not need it
+
+    context = candidates.context
     deadline, diagnosed = time.monotonic() + context.timeout, []
     for verdict in verdicts:
+        plan = verdict.plan
+        if isinstance(verdict.cause, SonameTaken | LoadedCopyUnfit):
+            # A loaded copy is in the way. Find out what the request would get without that copy.
+            with experiments(context._replace(host=Host.of()), deadline) as empty:
+                alone = choose(candidates._replace(context=empty, checks_exit=False))
+                plan = alone.chosen.plan if alone.passed else None
         seconds = deadline - time.monotonic()
-        if verdict.plan and seconds > 0:
-            verdict = diagnose(verdict, verdict.plan, context._replace(timeout=seconds))
+        if plan and seconds > 0:
+            verdict = diagnose(verdict, plan, context._replace(timeout=seconds))
         diagnosed.append(verdict)
     return diagnosed
 

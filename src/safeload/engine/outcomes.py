@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 
 from .. import catalog
-from ..already_loaded import LoadedLibrary
 from ..base.causes import (
     MODULE_INIT,
     BrokenRule,
@@ -21,13 +19,11 @@ from ..base.causes import (
     Unusable,
 )
 from ..base.errors import ProbeUnavailableError
-from ..base.results import Conflict
 from ..parent import Outcome, StepFailure
 from ..steps import Reply
 from ..steps.importing import Import, Imported, NativeLoad, folders_in, loads_in
 from ..steps.opening import Open, Opened
-from ..system import headers, loader, native, refusals
-from ..system.binary import Binary
+from ..system import headers, native, refusals
 from .host import Host
 from .plan import Plan
 from .planner import with_files
@@ -81,13 +77,8 @@ def _from_replies(replies: list[Reply], events: Sequence[Reply], plan: Plan, hos
 
 
 def refused_loads(verdict: Verdict, plan: Plan, host: Host) -> list[Verdict]:
-    """Judge each load that was refused during an import, unless that very file loaded later.
-
-    Programs often go on after a `find_library` that finds nothing. Such a lookup counts only if no
-    load comes after it.
-    """
-    loads = list(loads_in(verdict.events).values())
-    loads = [load for load in loads if not load.is_lookup or load is loads[-1]]
+    """Judge each load that was refused during an import, unless that very file loaded later."""
+    loads = loads_in(verdict.events).values()
     opened = {load.call.path for load in loads if load.is_open}
     for load in loads:
         opened.update(load.added_paths, map(os.path.basename, load.added_paths))
@@ -99,25 +90,12 @@ def refused_loads(verdict: Verdict, plan: Plan, host: Host) -> list[Verdict]:
     ]
 
 
-def swallowed_failures(verdict: Verdict, plan: Plan, host: Host) -> list[Verdict]:
-    """Judge each load that was refused during an import, and for which nothing else stood in."""
-    refused = refused_loads(verdict, plan, host)
-    return [each for each in refused if not has_alternative(each, verdict)]
-
-
 def has_alternative(refused: Verdict, whole: Verdict) -> bool:
-    """Say whether the call or the name of a refused load then succeeded with another file."""
+    """Say whether another file then loaded in place of a refused one."""
     failed = refused.failed_load
     assert failed is not None
-    return any(
-        load.caller == failed.caller or _base_name(load) == _base_name(failed)
-        for load in loads_in(whole.events).values()
-        if load.is_open and load.number > failed.number
-    )
-
-
-def _base_name(load: NativeLoad) -> str:
-    return load.module.rpartition(".")[2] if load.module else os.path.basename(load.call.path)
+    later = [load for load in loads_in(whole.events).values() if load.number > failed.number]
+    return any(load.is_open and load.is_in_place_of(failed) for load in later)
 
 
 def host_before(failed: NativeLoad, events: Sequence[Reply], host: Host) -> Host:
@@ -203,20 +181,10 @@ def _read_failure(failure: StepFailure, path: str, plan: Plan, host: Host) -> Ve
 def static_conflict(plan: Plan, host: Host) -> Verdict | None:
     """Find a binding of a plan that cannot work, although a child might survive making it."""
     for conflict in catalog.binding_conflicts(plan.bindings, host.importer_of):
-        return _for_broken_rule(conflict, plan, host)
+        _, provider = conflict.paths
+        return Verdict(plan.candidate, BrokenRule(conflict), host.library_named(provider), plan)
     undefined = refusals.predict(plan.bindings)
     return _for_undefined_symbol(undefined, plan, host) if undefined else None
-
-
-def _for_broken_rule(conflict: Conflict, plan: Plan, host: Host) -> Verdict:
-    """Judge a plan that has a binding which a vendor's rule forbids."""
-    dependent_path, provider_path = conflict.paths
-    culprit = host.library_named(provider_path)
-    if culprit is None:
-        return Verdict(plan.candidate, BrokenRule(conflict))
-    dependent = next(binary for binary, _ in plan.bindings if binary.path == dependent_path)
-    better = _better_copy(dependent, culprit, plan)
-    return Verdict(plan.candidate, BrokenRule(conflict, better.path if better else None), culprit)
 
 
 def _for_undefined_symbol(cause: UndefinedSymbol, plan: Plan, host: Host) -> Verdict:
@@ -224,31 +192,5 @@ def _for_undefined_symbol(cause: UndefinedSymbol, plan: Plan, host: Host) -> Ver
     symbol = None if cause.version or host.is_fresh else cause.symbol
     if symbol and native.has_global_symbol(symbol):
         return Verdict(plan.candidate, HostOnlySymbol(symbol))
-    for dependent, provider in plan.bindings:
-        culprit = host.library_named(provider.path)
-        if culprit is None or dependent.path != cause.dependent:
-            continue
-        better = _better_copy(dependent, culprit, plan)
-        if provider.path == cause.provider or _exports(better, cause.symbol):
-            better_path = better.path if better else None
-            cause = cause._replace(provider=provider.path, better_copy=better_path)
-            return Verdict(plan.candidate, cause, culprit)
-    return Verdict(plan.candidate, cause)
-
-
-def _exports(binary: Binary | None, symbol: str | None) -> bool:
-    with suppress(Unusable):
-        return binary is not None and symbol is not None and not binary.missing_exports([symbol])
-    return False
-
-
-def _better_copy(dependent: Binary, culprit: LoadedLibrary, plan: Plan) -> Binary | None:
-    """Return the file that would serve the dependent, if the culprit were not loaded."""
-    name = culprit.soname or culprit.key
-    with suppress(Unusable):
-        found = plan.finder.choose(name, dependent, loader.resolve(name, [dependent]))
-        if found is None or found.identity == culprit.identity:
-            return None
-        if not any(catalog.binding_conflicts([(dependent, found)])):
-            return found
-    return None
+    culprit = host.library_named(cause.provider) if cause.provider else None
+    return Verdict(plan.candidate, cause, culprit, plan)

@@ -55,6 +55,15 @@ def with_files(plan: Plan, host: Host) -> Plan:
     return plan._replace(files=full.files, bindings=full.bindings, missing=full.missing)
 
 
+def plan_again(plan: Plan, host: Host) -> Plan:
+    """Plan for another host, which may need other preloads. Raises as `make_plan` does."""
+    if plan.is_foreign or not plan.opens:
+        return plan
+    finder = plan.finder._replace(avoided=frozenset(), in_any_package=True)
+    new_plan = make_plan(plan.candidate, plan.is_global, host, finder)
+    return new_plan._replace(checks=plan.checks, setups=plan.setups)
+
+
 def files_of(plan: Plan, host: Host) -> tuple[Binary, ...]:
     """List the files that any plan would bring in, as far as their headers can be read."""
     if plan.is_foreign and not plan.files and os.path.isabs(plan.candidate.path):
@@ -216,7 +225,8 @@ class DependencyGraph:
     def _host_may_overlook(self, path: str, dependent: Binary) -> bool:
         """Say whether the host's loader might skip a file that a child's loader would take."""
         folder = os.path.dirname(path)
-        if not loader.may_be_cached_as_absent(folder):
+        # Any other host exists only as a child, whose loader is new.
+        if not (self._host.is_this_process and loader.may_be_cached_as_absent(folder)):
             return False
         if folder != os.path.dirname(dependent.path):
             return True

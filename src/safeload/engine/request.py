@@ -119,7 +119,7 @@ def _parse_target(target: Path) -> Target:
     text = paths.tidy(as_text(target, "the target"))
     if not text.strip():
         raise ValueError("the target is empty: give a library's name or path")
-    if isinstance(target, os.PathLike) or os.sep in text or "/" in text:
+    if isinstance(target, os.PathLike) or os.sep in text or "/" in text or text.endswith(".whl"):
         expanded = loader.expand_tokens(text)  # as dlopen would
         if expanded != text and not os.path.lexists(text):
             text = expanded

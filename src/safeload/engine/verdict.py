@@ -10,10 +10,15 @@ from ..base.causes import (
     BadFile,
     Cause,
     ChildDeath,
+    ForeignBuild,
     Hazardous,
+    InitRaised,
     Interference,
+    LoaderLimit,
+    MissingDependency,
     StartupException,
     StepError,
+    UndefinedSymbol,
     Unproven,
 )
 from ..base.record import Record
@@ -23,6 +28,18 @@ from ..steps.importing import Imported, NativeLoad
 from .plan import Plan
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
+
+
+class Remedy(Record):
+    """A change to a program that may make a failed load work. A child can try each of these."""
+
+    preloads: tuple[str, ...] = ()  # the files to give to `safeload.load` first
+    # These two apply to the preloads, or if there are none, to the candidate.
+    is_global: bool = False
+    is_early: bool = False  # loaded before the host's libraries
+    module: str | None = None  # the import that goes early, if an import opens the candidate
+    variable: tuple[str, str] | None = None  # the name and value to start the program with
+    dll_directories: tuple[str, ...] = ()
 
 
 class Verdict(Record):
@@ -43,6 +60,10 @@ class Verdict(Record):
     refusal: StepError | None = None  # the system loader's error, if it refused `failed_file`
     failed_load: NativeLoad | None = None  # the load that ended an import
 
+    # From `diagnose`
+    alternatives: tuple[Verdict, ...] = ()  # the other files that the import tried in its place
+    trials: tuple[tuple[Remedy, Verdict], ...] = ()  # each remedy that was tried, and the result
+
     # From the load
     version: str | None = None
     cuda: int | None = None
@@ -58,6 +79,16 @@ class Verdict(Record):
     def symptom(self) -> Cause | None:
         """The failure as it showed, before a culprit was found for it."""
         return self.cause.symptom if isinstance(self.cause, Interference) else self.cause
+
+    @property
+    def blamed_file(self) -> str:
+        """The file that fails, which may be one of the candidate's dependencies."""
+        match symptom := self.symptom:
+            case BadFile() | ChildDeath() | LoaderLimit() | InitRaised() | ForeignBuild():
+                return symptom.file or self.candidate.path
+            case MissingDependency() | UndefinedSymbol():
+                return symptom.dependent or self.candidate.path
+        return self.candidate.path
 
     @property
     def is_unproven(self) -> bool:
@@ -80,6 +111,11 @@ class Verdict(Record):
         """The exception in which a child's import ended. It may have the package's own advice."""
         imported = self.reply(Imported)
         return imported.exception if imported else None
+
+    @property
+    def working_remedies(self) -> list[Remedy]:
+        """The remedies with which the load has passed in a child."""
+        return [remedy for remedy, result in self.trials if result.passed]
 
     def reply(self, reply_type: type[AnyReply]) -> AnyReply | None:
         """Return the first reply of a type."""

@@ -14,7 +14,6 @@ from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
 from ..base.record import Record
 from ..engine import planner, request
 from ..engine.commit import HostChanged, commit, in_rounds
-from ..engine.diagnose import diagnose
 from ..engine.host import Host
 from ..engine.mirror import Mirror
 from ..engine.plan import Plan
@@ -27,11 +26,13 @@ from ..steps.importing import NativeLoad
 from ..steps.opening import Open
 from ..system import native
 from . import Guard
-from .reporting import CallReport
+from .reporting import FORMATTING_ERRORS, CallReport, add_init_note
 
 # A thread that waits here may hold an import lock that another needs, so no wait is endless.
 _COMMIT_PATIENCE_SECONDS = 8
 _pool = Pool(idle=10, patience=2, has_timer=False)
+_MAX_REFUSALS = 64
+_refusals: dict[object, Verdict] = {}  # the diagnosis of each, by its call and its cause
 
 
 class _Decision(Record):
@@ -88,7 +89,7 @@ class _Guards:
     def add(self, policy: Policy) -> None:
         with state.lock:
             self._policies = [*self._policies, policy]
-            self._uninstall = self._uninstall or hooks.install(_screen)
+            self._uninstall = self._uninstall or hooks.install(_screen, _explain_init)
 
     def remove(self, policy: Policy) -> None:
         with state.lock:
@@ -247,14 +248,41 @@ def _judge(plan: Plan, context: Context) -> Verdict:
         return Verdict(candidate, damage)
 
     verdict = try_plan(plan, context)
-    if verdict.is_crash:
-        # The failure stands even if its diagnosis cannot be finished, as after a `setuid`.
-        with suppress(ImportError, OSError, ProbeUnavailableError):
-            verdict = diagnose(verdict, plan, context)
     if not verdict.passed:
-        return verdict
+        return verdict if verdict.is_unproven else _diagnosed(verdict, plan, context)
 
     added = verdict.added
     if fault := planner.damage_among(added) or planner.ambiguity_of(plan, added, context.host):
         return Verdict(candidate, fault)
     return verdict if context.mirror.keeps_child else exit_and_check(verdict, context)
+
+
+def _diagnosed(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
+    """Diagnose a failure. A program may try a refused library again and again, at no more cost."""
+    key = plan.opens, verdict.cause
+    if known := _refusals.get(key):
+        return known
+    # The failure stands even if its diagnosis cannot be finished, as after a `setuid`.
+    with suppress(*FORMATTING_ERRORS, ProbeUnavailableError):
+        from ..engine.diagnose import diagnose  # a healthy program does not need it
+
+        verdict = diagnose(verdict, plan, context)
+    if verdict.refusal and len(_refusals) < _MAX_REFUSALS:
+        _refusals[key] = verdict
+    return verdict
+
+
+@contextmanager
+def _explain_init(path: str) -> Iterator[None]:
+    """Add a note to an exception that an extension module's init function raises."""
+    try:
+        yield
+    except Exception as error:
+        thread = threading.get_ident()
+        if _guards.policy_here() and thread not in state.threads_in_guard:
+            try:
+                state.threads_in_guard.add(thread)
+                add_init_note(error, path)
+            finally:
+                state.threads_in_guard.discard(thread)
+        raise

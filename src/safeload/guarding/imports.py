@@ -5,18 +5,18 @@ from __future__ import annotations
 import importlib
 import sys
 import threading
-from collections.abc import Sequence
 from types import ModuleType
 
 from ..advice.errors import trail
 from ..advice.report import CallLog, attempts_for
-from ..base.causes import ImportRaised
+from ..base.causes import ImportRaised, InitRaised
 from ..base.errors import ProbeUnavailableError, UnsafeImportError, own_errors_as_unavailable
 from ..base.modules import find_spec
 from ..base.text import printable
-from ..engine import outcomes, request
+from ..engine import request
 from ..engine.diagnose import diagnose
 from ..engine.host import Host
+from ..engine.import_errors import with_native_cause
 from ..engine.plan import Plan
 from ..engine.pool import Pool
 from ..engine.trial import Context, try_plan
@@ -44,13 +44,11 @@ def guarded_import(name: str, pool: Pool, strict: bool | None, timeout: float | 
         must_probe_each_load = policy.is_strict or mirror.gaps.has_altered
 
     if isinstance(verdict.cause, ImportRaised):
-        with own_errors_as_unavailable():
-            swallowed = outcomes.swallowed_failures(verdict, plan, context.host)
-        return _import_unproven(name, policy, swallowed)
+        return _import_unproven(name, policy, verdict, plan, context)
     with own_errors_as_unavailable():
         log.verdicts(name, [verdict], is_loaded=False)
         if not verdict.passed:
-            raise _unsafe(name, [verdict], verdict.exception)
+            raise _unsafe(name, verdict, verdict.exception)
     if not must_probe_each_load:
         loads = loads_in(verdict.events).values()
         policy = policy._replace(verified=VerifiedLoads(loads, context.host))
@@ -71,24 +69,31 @@ def _diagnose_or_raise(verdict: Verdict, name: str, plan: Plan, context: Context
     return diagnose(verdict, plan, context)
 
 
-def _import_unproven(name: str, policy: Policy, swallowed: Sequence[Verdict]) -> ModuleType:
+def _import_unproven(
+    name: str, policy: Policy, verdict: Verdict, plan: Plan, context: Context
+) -> ModuleType:
     """Import a module that raised an ordinary exception in the child, and may do so here."""
     try:
         with guard.start(policy):
             return importlib.import_module(name)
     except Exception as error:
+        with own_errors_as_unavailable():
+            verdict = with_native_cause(verdict, plan, context.host)
+            # The guard has already explained an init function's exception.
+            needs_explaining = not isinstance(verdict.cause, ImportRaised | InitRaised)
+            failure = diagnose(verdict, plan, context) if needs_explaining else None
         # The import system's own errors have a name. A package's "no backend was found" has none.
-        if swallowed and type(error) is ImportError and error.name is None:
-            raise _unsafe(name, swallowed, f"ImportError: {error}") from error
-        if swallowed and not isinstance(error, ImportError) and sys.version_info >= (3, 11):
-            error.add_note(f"safeload saw these loads fail during the import:\n{trail(swallowed)}")
+        if failure and type(error) is ImportError and error.name is None:
+            raise _unsafe(name, failure, f"ImportError: {error}") from error
+        if failure and sys.version_info >= (3, 11):
+            error.add_note(f"safeload saw the cause of this in a child:\n{trail([failure])}")
         raise
 
 
-def _unsafe(name: str, verdicts: Sequence[Verdict], exception: str | None) -> UnsafeImportError:
-    lines = [f"cannot import {name} safely", trail(verdicts)]
-    refusals = [verdict.refusal.text for verdict in verdicts if verdict.refusal]
-    if exception and exception.partition(": ")[2] not in refusals:  # the package had more to say
+def _unsafe(name: str, verdict: Verdict, exception: str | None) -> UnsafeImportError:
+    lines = [f"cannot import {name} safely", trail([verdict])]
+    refusal = verdict.refusal.text if verdict.refusal else None
+    if exception and exception.partition(": ")[2] != refusal:  # the package had more to say
         lines.append("  The import raised:")
         lines += [f"  | {printable(line)}" for line in exception.strip().splitlines()]
-    return UnsafeImportError("\n".join(lines), attempts_for(verdicts), name)
+    return UnsafeImportError("\n".join(lines), attempts_for([verdict, *verdict.alternatives]), name)

@@ -56,6 +56,9 @@ def _option_that_bars_the_guard(command: Sequence[str]) -> str | None:
         return None
     words = iter(command[1:])
     for word in words:
+        if word == "--check-hash-based-pycs":  # the only long option that a program may follow
+            next(words, None)
+            continue
         option = _SHORT_OPTIONS.match(word)
         if option is None:  # the program's name
             break

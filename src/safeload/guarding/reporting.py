@@ -6,19 +6,22 @@ Formatting a message imports modules, which fails if the program has changed its
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
 
-from ..advice.report import CallLog, attempts_for
+from .. import already_loaded
+from ..advice.report import CallLog, attempts_for, explain
 from ..base import log
-from ..base.causes import BadFile, ChildDeath, Hazardous
+from ..base.causes import BadFile, ChildDeath, Hazardous, InitRaised
 from ..base.errors import LoadError, ProbeUnavailableError, SafeloadError, UnsafeImportError
-from ..base.results import Attempt
+from ..base.results import Attempt, Candidate
 from ..base.text import printable
 from ..engine.verdict import Verdict
+from ..steps.importing import describe_exception
 from ..steps.opening import Open
 
 # AttributeError comes from a module that the program has shadowed.
-_FORMATTING_ERRORS = (ImportError, AttributeError, OSError)
+FORMATTING_ERRORS = (ImportError, AttributeError, OSError)
 
 _reasons_warned_of: set[str] = set()
 
@@ -55,7 +58,7 @@ class CallReport:
             headline = verdict.refusal.text  # callers search the loader's words for a name
         text = f"{printable(headline)}\n{_trail(verdict)}"
         attempts: tuple[Attempt, ...] = ()
-        with suppress(*_FORMATTING_ERRORS):
+        with suppress(*FORMATTING_ERRORS):
             attempts = attempts_for([verdict])
 
         error: SafeloadError
@@ -76,19 +79,33 @@ class CallReport:
         reason = str(error)
         level = log.DEBUG if reason in _reasons_warned_of else log.WARNING
         _reasons_warned_of.add(reason)
-        with suppress(*_FORMATTING_ERRORS):
+        with suppress(*FORMATTING_ERRORS):
             self._log.no_verdict(self._target, f"loading it unguarded: {reason}", level)
 
     def _write(self, verdict: Verdict) -> None:
         try:
             self._log.verdicts(self._target, [verdict], is_loaded=verdict.passed)
-        except _FORMATTING_ERRORS:
+        except FORMATTING_ERRORS:
             if not verdict.passed:
                 log.write(self._log.failure, f"{self._target}: {_unformatted(verdict)}")
 
 
+def add_init_note(error: Exception, path: str) -> None:
+    """Name, on an exception from an extension module's init function, the packages in play."""
+    # The loader's refusal and the failure of a nested import both have their own explanation.
+    if isinstance(error, SafeloadError | ModuleNotFoundError) or hasattr(error, "__notes__"):
+        return
+    with suppress(*FORMATTING_ERRORS):
+        loaded = tuple([library.path for library in already_loaded.libraries()])
+        if sys.version_info >= (3, 11) and path in loaded:
+            cause = InitRaised(path, describe_exception(error), loaded)
+            verdict = Verdict(Candidate(path, "path"), cause)
+            if explain(verdict).remedy:
+                error.add_note(f"safeload adds:\n{_trail(verdict)}")
+
+
 def _trail(verdict: Verdict) -> str:
-    with suppress(*_FORMATTING_ERRORS):
+    with suppress(*FORMATTING_ERRORS):
         from ..advice.errors import trail
 
         return trail([verdict])

@@ -25,6 +25,7 @@ from ..system import native
 from .opening import Open
 
 Intercept = Callable[[Open], AbstractContextManager[object]]  # the original call is made within
+AroundInit = Callable[[str], AbstractContextManager[object]]
 
 _IN_LINE, _OUT_OF_LINE = "cffi.api", "_cffi_backend"  # the modules of cffi's two FFI classes
 _type_modified = ctypes.pythonapi.PyType_Modified
@@ -37,8 +38,11 @@ _CTYPES_FUNCTIONS = (
 )
 
 
-def install(intercept: Intercept) -> Callable[[], None]:
-    """Make every load within `with intercept(call)`. Return the function that undoes this."""
+def install(intercept: Intercept, around_init: AroundInit = nullcontext) -> Callable[[], None]:
+    """Make every load within `with intercept(call)`. Return the function that undoes this.
+
+    Each phase of an extension module's init function runs within `with around_init(path)`.
+    """
     patches, create_dynamic = Patches(), _imp.create_dynamic
     patches.wrap(_imp, "create_dynamic", _intercepted(_describe_import, intercept))
     wrapper = _imp.create_dynamic
@@ -48,10 +52,15 @@ def install(intercept: Intercept) -> Callable[[], None]:
     # original `create_dynamic` directly, unless other code has wrapped that too.
     def create_module(loader: ExtensionFileLoader, spec: ModuleSpec) -> object:
         create = create_dynamic if _imp.create_dynamic is wrapper else _imp.create_dynamic
-        with _around(intercept, _describe_import, spec):
+        with around_init(spec.origin or ""), _around(intercept, _describe_import, spec):
             return _bootstrap._call_with_frames_removed(create, spec)  # type: ignore[attr-defined]
 
+    def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
+        with around_init(loader.path):
+            _bootstrap._call_with_frames_removed(_imp.exec_dynamic, module)  # type: ignore[attr-defined]
+
     patches.replace(ExtensionFileLoader, "create_module", create_module)
+    patches.replace(ExtensionFileLoader, "exec_module", exec_module)
     for module, name in _CTYPES_FUNCTIONS:
         patches.wrap(module, name, _intercepted(_describe_ctypes, intercept))
     cffi_watcher = ImportWatcher([_IN_LINE, _OUT_OF_LINE], _CffiHooks(patches, intercept).patch)

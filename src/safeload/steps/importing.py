@@ -18,7 +18,7 @@ from ..base.modules import with_parents
 from ..base.text import text_of
 from ..system import CONFINED, child, native
 from . import MAX_TEXT, REIMPORT_VARIABLE, Reply, Step, hooks
-from .opening import Open, Opened
+from .opening import Open, Opened, Replayed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class ReplayImport(Step):
 
     name: str
 
+    reply_type = Replayed
     runs_python = True
     reports_state = False
 
@@ -48,11 +49,14 @@ class ReplayImport(Step):
 
         os.environ[REIMPORT_VARIABLE] = self.name
         uninstall = hooks.install(open_confined)
-        with suppress(BaseException):
+        reply = Replayed()
+        try:
             importlib.import_module(self.name)
+        except BaseException as error:
+            reply = Replayed(refusal=describe_exception(error))
         uninstall()
         os.environ.pop(REIMPORT_VARIABLE, None)
-        return Reply()
+        return reply
 
 
 class NativeLoad(Opened):
@@ -74,6 +78,20 @@ class NativeLoad(Opened):
     def call(self) -> Open:
         """The call of the system loader."""
         return Open(self.name, self.flags, self.module, self.importer)
+
+    def is_in_place_of(self, other: NativeLoad) -> bool:
+        """Say whether two loads are attempts at one thing.
+
+        They are if the same code makes both, or if both ask for the same last name. A lookup goes
+        with any other lookup, or any call of ctypes or cffi, that the same package makes.
+        """
+        if self.is_lookup or other.is_lookup:
+            return self.importer == other.importer and not (self.module or other.module)
+        return self.caller == other.caller or self._last_name == other._last_name
+
+    @property
+    def _last_name(self) -> str:
+        return self.module.rpartition(".")[2] if self.module else os.path.basename(self.call.path)
 
 
 class FolderAdded(Reply):
@@ -126,7 +144,7 @@ class Import(Step):
         except BaseException as error:
             top = self.name.partition(".")[0]
             reply = Imported(
-                exception=f"{type(error).__name__}: {text_of(error)}"[:MAX_TEXT],
+                exception=describe_exception(error),
                 is_absent=isinstance(error, ModuleNotFoundError) and error.name == top,
                 refused_load=recorder.refusal_behind(error),
                 failed_init=recorder.init_behind(error),
@@ -145,6 +163,11 @@ def loads_in(events: Iterable[Reply]) -> dict[int, NativeLoad]:
 def folders_in(events: Iterable[Reply]) -> tuple[str, ...]:
     """In the host, list the DLL directories that an import has added."""
     return tuple([os.fsdecode(event.path) for event in events if isinstance(event, FolderAdded)])
+
+
+def describe_exception(error: BaseException) -> str:
+    """Return an exception's type and text."""
+    return f"{type(error).__name__}: {text_of(error)}"[:MAX_TEXT]
 
 
 def _exit_at_once(code: object) -> NoReturn:
@@ -275,7 +298,9 @@ class _Recorder:
     def _find_library(self, find: Callable[[str], str | None], name: str) -> str | None:
         found = find(name)
         if found is None and isinstance(name, str) and name.isprintable():
-            file_name = f"{name}.dll" if sys.platform == "win32" else f"lib{name}.so"
+            file_name = name  # packages also try whole file names, and other systems' spellings
+            if "." not in name and not name.startswith("lib"):
+                file_name = f"{name}.dll" if sys.platform == "win32" else f"lib{name}.so"
             lookup = NativeLoad(
                 number=next(self._numbers),
                 name=os.fsencode(file_name),
@@ -296,7 +321,8 @@ class _Recorder:
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     """Yield an exception and its causes. An absent module is a cause of its own."""
     for _ in range(_MAX_CHAINED_EXCEPTIONS):
-        if error is None or isinstance(error, ModuleNotFoundError):
+        # Only the import system's own error has a name. A package may raise that type too.
+        if error is None or (isinstance(error, ModuleNotFoundError) and error.name):
             return
         yield error
         error = error.__cause__ or (None if isinstance(error, _ACCIDENTS) else error.__context__)

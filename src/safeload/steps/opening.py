@@ -106,7 +106,7 @@ class StartReplay(Step):
 
 
 class Replayed(Reply):
-    """The loader's error, if it refused one of the host's libraries. The replay goes on."""
+    """The error, if one of the host's libraries or imports has failed. The replay goes on."""
 
     refusal: str | None = None
     code: int | None = None

@@ -34,6 +34,7 @@ _OTHER_FORMATS = {
     b"\x7fELF": "a Linux library",
     b"MZ": "a Windows DLL",
     b"\xcf\xfa\xed\xfe": "a macOS library",
+    b"PK\x03\x04": "a zip archive",
     b"!<arch>": "a static archive",
     b"version https://git-lfs": "a Git LFS pointer",
     bytes(16): "zeroed at its start",
@@ -260,6 +261,8 @@ def _not_a_library(path: str, start: bytes) -> BadBinary:
     is_text = b"\0" not in start and not start.startswith(tuple(_OTHER_FORMATS))
     if is_text and any(word in start for word in (b"ld script", b"GROUP", b"INPUT")):
         return BadBinary(path, f"is a linker script, {ending}", "linker-script")
+    if path.endswith(".whl"):
+        return BadBinary(path, f"is a wheel, {ending}", "wheel")
     is_blank = not start[:16].strip(b"\0")  # as a full disk or a crash leaves a file
     return BadBinary(
         path, f"is {_describe(start)}, {ending}", "damaged" if is_blank else "other-format"

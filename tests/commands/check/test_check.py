@@ -115,9 +115,8 @@ def test_two_wheels_that_wrote_one_file_are_one_problem(site):
         wheel(site, name, "1.0", native_package(site, "engine", source).parent)
     problem = the_problem("overwritten", "error", "engine", "engine-gpu")
     assert problem.packages == ("engine", "engine-gpu")
-    assert problem.remedy.endswith(
-        "pip uninstall -y engine engine-gpu, then pip install --force-reinstall --no-deps engine-gpu==1.0"
-    )
+    assert f"uninstall engine from {site}, then " in problem.remedy
+    assert problem.remedy.endswith("engine-gpu==1.0")
 
 
 @pytest.mark.portable
@@ -251,7 +250,10 @@ def test_an_order_of_imports_that_fails_is_found(site, first):
         )
     native_wheel(site, "other")
     problem = the_problem("import-order", "warning", first, "fussy", "other")
-    assert (problem.packages, problem.remedy) == (("fussy", first), f"import fussy before {first}")
+    assert (problem.packages, problem.remedy) == (
+        ("fussy", first),
+        f"import fussy before {first} (tried in a child)",
+    )
 
 
 @linux

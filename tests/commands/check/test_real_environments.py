@@ -59,7 +59,7 @@ def test_too_old_an_nccl_is_one_problem_with_its_pip_command(tmp_path):
     for words in (["check", "torch", "nvidia-nccl-cu13"], ["doctor"]):
         found = serious(*words, env=env, status=words != ["doctor"])
         (problem,) = [each for each in found if "nccl" in each["message"]]
-        assert problem["remedy"].startswith(f"pip install nvidia-nccl-cu13=={version}")
+        assert f" nvidia-nccl-cu13=={version}" in problem["remedy"]
     assert len(serious("check", "torch", env=env)) == 1
 
 
@@ -68,7 +68,7 @@ def test_the_other_majors_nccl_is_one_problem(tmp_path):
     for words in (["check", "torch"], ["doctor"]):
         (problem,) = errors(*words, env=env)
         assert problem["kind"] == "overwritten"
-        assert "--no-deps nvidia-nccl-cu13==" in problem["remedy"]
+        assert " nvidia-nccl-cu13==" in problem["remedy"]
 
 
 def test_onnxruntime_over_its_gpu_build_is_one_problem(tmp_path):
@@ -87,7 +87,7 @@ def test_an_extension_for_another_torch_is_one_problem(name, has_cuda_12):
     if has_cuda_12:
         env["LD_LIBRARY_PATH"] = package("cuda12") / "nvidia/cuda_runtime/lib"
     (problem,) = errors("check", name, env=env)
-    assert problem["remedy"].startswith("pip install torch==2.5.1")
+    assert " torch==2.5.1, or " in problem["remedy"]
     assert "torch 2.14.1 is installed" in problem["message"]
 
 
@@ -96,5 +96,5 @@ def test_tensorflow_and_triton_have_an_import_order():
     (problem,) = [each for each in found if each["kind"] == "import-order"]
     assert (problem["packages"], problem["remedy"]) == (
         ["triton", "tensorflow"],
-        "import triton before tensorflow",
+        "import triton before tensorflow (tried in a child)",
     )

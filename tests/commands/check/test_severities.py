@@ -6,6 +6,7 @@ import safeload
 from support import (
     PART,
     USES_PART,
+    WINDOWS,
     build,
     extension,
     file_name,
@@ -47,6 +48,7 @@ def away(tmp_path):
         ("__import__('picture._imaging')", ("import-failed", "error")),
         ("def later(): from ._imaging import f", ("load-failed", "note")),
         ("try: from . import _imaging\nexcept ImportError: pass", ("load-failed", "note")),
+        ("import nosuchmodule\nfrom . import _imaging", ("load-failed", "warning")),
         ("raise SystemExit  # a script that speaks of _imaging", ("load-failed", "warning")),
     ],
 )
@@ -94,6 +96,10 @@ def load(path):
     [
         ("raise ImportError('no back end')", "error"),
         ("raise RuntimeError('the library is missing')", "error"),
+        ("import sqlite3; raise ImportError('no back end')", "error"),
+        ("raise ValueError('Unable to find libsniff')", "note" if WINDOWS else "error"),
+        ("raise ModuleNotFoundError('install the back end')", "error"),
+        ("raise SystemExit('cannot start')", "error"),
         ("raise KeyError('API_KEY')", "note"),
         ("import nosuchlibrary", "note"),
     ],
@@ -116,6 +122,15 @@ def test_a_named_package_with_nothing_native_is_not_counted_as_checked(site):
     assert (error.severity, error.paths[1]) == ("error", "libbarcodes.so.1")
     with pytest.raises(ValueError, match="no module named 'ap'"):
         safeload.check_environment("scanner", imports="ap")
+    with pytest.raises(ValueError, match=r"no module named 'scanner\.decdoe'"):
+        safeload.check_environment("scanner", imports="scanner.decdoe")
+
+
+def test_a_library_that_lacks_a_function_is_an_error(site, away):
+    code = f"import ctypes; ctypes.cdll[{str(away)!r}].newer_function"
+    install(site, "wrapper", __init__=code)
+    (problem,) = problems("wrapper")
+    assert (problem.severity, f"which {away} lacks" in problem.message) == ("error", True)
 
 
 @pytest.mark.portable
@@ -158,4 +173,5 @@ def test_the_files_with_one_problem_are_counted_without_their_absent_libraries(s
         build(site / "fast" / file_name(name), USES_PART, absent)
     native_wheel(site, "fast")
     (problem,) = problems("fast")
-    assert problem.message.endswith(". 2 files have such a problem")
+    assert ". 2 files have such a problem" in problem.message
+    assert all(file_name(f"absent{name}") in problem.message for name in "ab")

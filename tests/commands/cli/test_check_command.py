@@ -162,3 +162,33 @@ def test_an_old_report_excuses_an_extension_of_which_it_only_warned(site, tmp_pa
     report["problems"][0]["severity"] = "warning"
     (tmp_path / "saved.json").write_text(json.dumps(report))
     assert check(site, "--strict", "--against", tmp_path / "saved.json").returncode == 0
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("change", ["another absent library", "the top import", "a namesake file"])
+def test_a_baseline_hides_no_worse_form_of_an_old_failure(site, tmp_path, change):
+    absent = [build(tmp_path / file_name(name), f"int {name};") for name in ("first", "second")]
+    lost = [build(site / "old" / f"{file_name('core')}.{number}") for number in (1, 2)]
+    uses = "extern int first; int get(void) { return first; }"
+    extension(site / "old", "_gui", uses, absent[0])
+    (site / "old/gui.py").write_text("from . import _gui")
+    native_wheel(site, "old"), native_wheel(site, "fast")
+    lost[0].unlink()
+    (saved := tmp_path / "saved.json").write_text(check(site, "--json").stdout)
+    assert check(site, "--against", saved).returncode == 0
+
+    if change == "another absent library":
+        uses += "extern int second; int other(void) { return second; }"
+        extension(site / "old", "_gui", uses, *absent)
+    elif change == "the top import":
+        (site / "old/__init__.py").write_text("from . import gui")
+    else:
+        lost[1].unlink()
+    assert check(site, "--against", saved).returncode == 1
+
+
+@pytest.mark.portable
+def test_the_last_line_names_a_package_whose_import_raised(site):
+    native_wheel(site, "old"), native_wheel(site, "fast")
+    (site / "old/__init__.py").write_text("import nosuchmodule")
+    assert check(site).stdout.endswith(" Not fully checked, since the import raised: old.\n")

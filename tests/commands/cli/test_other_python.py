@@ -157,8 +157,14 @@ print(sys.path, *map(importlib.util.find_spec, ["psutil", "packaging", "msgpack"
     assert (guarded.returncode, guarded.stdout) == (0, "blocked\n" + plain.stdout)
 
 
+def test_a_python_whose_own_safeload_cannot_start_borrows_this_one(other):
+    (other.site / "safeload.py").write_text("raise ValueError('settings of another version')")
+    done = cli("run", "--strict", other.python, "-c", "print('ran')")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "ran\n", "")
+
+
 def test_a_python_that_cannot_be_guarded_runs_only_without_strict(other):
-    (other.site / "safeload.py").write_text("raise ImportError('broken')")
+    (other.site / "blocker.pth").write_text("import sys; sys.modules['_ctypes'] = None\n")
     done = cli("run", other.python, "-c", "print('ran')")
     (warning,) = done.stderr.splitlines()
     assert (done.returncode, done.stdout, "runs unguarded" in warning) == (0, "ran\n", True)
@@ -167,7 +173,8 @@ def test_a_python_that_cannot_be_guarded_runs_only_without_strict(other):
 
 
 @pytest.mark.parametrize(
-    ("options", "status"), [("-X dev -uI -c 1", 2), ("-S -c 1", 2), ("-WIgnore -c 1 -I", 0)]
+    ("options", "status"),
+    [("-X dev -uI -c 1", 2), ("--check-hash-based-pycs never -S -c 1", 2), ("-WIgnore -c 1 -I", 0)],
 )
 def test_strict_refuses_the_options_that_keep_the_guard_out(options, status):
     assert cli("run", "--strict", sys.executable, *options.split()).returncode == status

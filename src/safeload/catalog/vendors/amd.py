@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .. import Entry, Layout, Vendor
+from .. import AddWheel, Entry, Layout, Vendor
 
 _MATH = ("blas", "fft", "rand", "solver", "sparse")
 
@@ -31,6 +31,6 @@ class Amd(Vendor):
         usual_roots=("opt/rocm", "opt/rocm-*"),
     )
 
-    def install_advice(self, entry: Entry, name: str, cuda: int | None) -> str:
+    def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> str:
         """Name ROCm's package, and the variable for an existing installation."""
         return f"install ROCm's package {entry.package}, or set ROCM_PATH to an installation"

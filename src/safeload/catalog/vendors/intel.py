@@ -10,7 +10,7 @@ from ... import catalog
 from ...base.results import Conflict
 from ...system import loader
 from ...system.binary import Binary
-from .. import Entry, Layout, Vendor
+from .. import AddWheel, Entry, Layout, Vendor
 
 _INTEL_OPENMP = ("iomp5", "iomp5md")
 _LLVM_OPENMP = ("omp", "omp140", "omp140.x86_64", "omp140.aarch64")
@@ -42,10 +42,10 @@ class Intel(Vendor):
     )
     layout = Layout(_FOLDERS, variables=("MKLROOT",), wheels_use_prefix=True)
 
-    def install_advice(self, entry: Entry, name: str, cuda: int | None) -> str:
+    def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> str:
         """Name the wheel, and the variable for an existing installation."""
         variable = entry.variable or "MKLROOT"
-        return f"pip install {entry.package}, or set {variable} to an installation"
+        return f"{add(entry.package)}, or set {variable} to an installation"
 
     def process_conflicts(self, binaries: Sequence[Binary]) -> Iterator[Conflict]:
         """Warn if Intel's and LLVM's OpenMP runtimes are both loaded."""

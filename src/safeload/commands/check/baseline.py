@@ -49,9 +49,13 @@ def failures_of(finding: Finding, causes: RootCauses) -> list[Failure]:
 def _stable_name(path: str, causes: RootCauses) -> str:
     """Name a file by its place in its package. The suffix holds versions and Python's tag."""
     owner = causes.owner_of(path)
-    relative = owner.file.relative.rpartition("site-packages/")[2] if owner else ""
-    folder = posixpath.dirname(relative)
-    return posixpath.join(folder, os.path.basename(path).partition(".")[0])
+    if owner is None:
+        return os.path.basename(path).partition(".")[0]
+    relative = owner.file.relative.rpartition("site-packages/")[2]
+    start = os.path.join(os.path.dirname(path), os.path.basename(path).partition(".")[0] + ".")
+    if sum(file.path.startswith(start) for file in owner.package.files) > 1:
+        return relative  # only the suffix tells libcore.so.1 from libcore.so.2
+    return posixpath.join(posixpath.dirname(relative), os.path.basename(start).rstrip("."))
 
 
 class Baseline:
@@ -159,29 +163,33 @@ class _Outline:
 
     kind: str
     rank: int
-    names: frozenset[str]  # of its packages, its files and its absent libraries
-    lacks_a_library: bool
+    names: frozenset[str]  # of its packages and its files
+    absent: frozenset[str]  # the libraries that are missing
     deaths: frozenset[str]  # the words of its message that say how a child ended
+    breaks_package: bool  # the import of a top-level module fails
 
     @classmethod
     def of(cls, problem: Mapping[str, Any]) -> _Outline:
+        absent = frozenset(path for path in problem["paths"] if not re.search(r"[/\\]", path))
+        files = [re.split(r"[/\\]", path)[-1] for path in problem["paths"] if path not in absent]
         names = {f"package {normalise(name)}" for name in problem["packages"]}
-        names |= {re.split(r"[/\\]", path)[-1].partition(".")[0] for path in problem["paths"]}
-        lacks_a_library = any(not re.search(r"[/\\]", path) for path in problem["paths"])
+        names |= {name.partition(".")[0] for name in files}
         deaths = frozenset(_DEATHS.findall(problem["message"]))
+        breaks_package = bool(re.match(r"import \w+ ", problem["message"]))
+        # Version 0.2.0 drew the line between these two kinds elsewhere.
+        kind = problem["kind"].replace("import-failed", "load-failed")
         rank = SEVERITIES.index(problem["severity"])
-        return cls(problem["kind"], rank, frozenset(names), lacks_a_library, deaths)
+        return cls(kind, rank, frozenset(names), absent, deaths, breaks_package)
 
     def covers(self, new: _Outline) -> bool:
         """Say whether a problem that version 0.2.0 has listed is the same as a present one."""
-        # That version warned of any failing extension module. It may be an error today.
+        # That version warned of any extension module that failed, unless the package's import did.
         was_extension = (self.kind, SEVERITIES[self.rank]) == ("load-failed", "warning")
-        if was_extension:
-            is_same_kind = new.kind in ("load-failed", "import-failed")
-        else:
-            is_same_kind = new.kind == self.kind and new.rank >= self.rank
-        is_same_way = (new.lacks_a_library, new.deaths) == (self.lacks_a_library, self.deaths)
-        return is_same_kind and is_same_way and new.names <= self.names
+        is_no_worse = new.rank >= self.rank or (was_extension and not new.breaks_package)
+        # It also named only the first library that a file lacked.
+        lacks_the_same = self.absent == new.absent or not self.absent.isdisjoint(new.absent)
+        is_same_way = new.kind == self.kind and new.deaths == self.deaths and lacks_the_same
+        return is_no_worse and is_same_way and new.names <= self.names
 
 
 def _compare(start: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

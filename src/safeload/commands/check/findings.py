@@ -7,6 +7,7 @@ A baseline compares the findings themselves, so that merging hides nothing from 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -61,6 +62,9 @@ def _merge_group(conflicts: Sequence[Conflict]) -> Conflict:
         message += f". It also affects {', '.join(sorted(affected))}"
     elif file_count > 1 and lead.kind != "import-order":  # whose files are two sides of one clash
         message += f". {file_count} files have such a problem"
+    lacking = [path for path in paths if not os.path.dirname(path) and path not in message]
+    if lacking:
+        message += f". Also not found: {', '.join(lacking)}"
     return lead._replace(paths=paths, packages=packages, message=message)
 
 

@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...advice.messages import explain_caveats
+from ...advice.messages import describe_hazards
 from ...base import files, paths
 from ...base.causes import ChildDeath, ImportRaised, MissingDependency
 from ...base.modules import with_parents
 from ...base.results import Conflict
-from ...base.text import shell_command
+from ...base.text import one_line, shell_command
 from ...catalog.packages import Package, RecordedFile, module_name
+from ...engine.host import Host
 from ...engine.outcomes import has_alternative
 from ...engine.verdict import Verdict
-from ...steps.importing import ExitCalled, Imported, loads_in
+from ...steps.importing import ExitCalled, loads_in
 from ..series import ImportSeries, exit_hazard, import_plan
 from . import sources
 from .findings import Finding
-from .root_causes import RootCauses, how_it_fails, one_line, paths_of
+from .root_causes import RootCauses, how_it_fails, paths_of
 from .unopened import UnopenedFiles
 
 _UNOPENED = "a file that no import opens fails"
 _REFUSED_EXTENSION = "an extension module does not load"
 _OPTIONAL_EXTENSION = "an optional extension module does not load"
-# An exception that has these words is about a library, whatever its type.
-_ABOUT_A_LIBRARY = re.compile(r"librar|undefined symbol|\.so\b|\.dll\b", re.IGNORECASE)
 
 
 @dataclass
@@ -55,6 +53,7 @@ class PackageCheck:
         self._refused_extensions: list[Verdict] = []
         self._submodule_errors: dict[str, list[Finding]] = {}
         self._first_note: Finding | None = None
+        self._host_of_refusals: Host | None = None  # the process before any help was given to it
 
     def run(self, modules: Sequence[str]) -> PackageResult:
         """Import some modules, open the package's other files, and exit."""
@@ -72,41 +71,49 @@ class PackageCheck:
 
     # Imports
 
-    def _import(self, name: str) -> Iterator[Finding]:
-        """Import one module, and yield what went wrong.
-
-        A crash or a hang is an error. A call of `exit` is treated as an exception.
-        """
+    def _import(self, name: str) -> list[Finding]:
+        """Import one module, and return what went wrong. `exit` counts as an exception."""
         verdict = self._series.try_import(name)
-        loads = list(loads_in(verdict.events).values())
-        self._result.has_native_code |= any(each.importer in with_parents(name) for each in loads)
         if any(isinstance(event, ExitCalled) for event in verdict.events):
             verdict = verdict._replace(cause=ImportRaised(f"SystemExit: {verdict.output[-200:]}"))
-        if not (verdict.passed or isinstance(verdict.cause, ImportRaised)):
-            verdict = self._series.diagnose(verdict, import_plan(name))
-            yield self._finding(verdict, "import-failed", "error", f"import {name} fails")
-            return
+        hazards = self._note_loads(name, verdict)
+        if verdict.passed:
+            return [*hazards, *self._swallowed_failures(name, verdict)]
 
-        for load in loads:
+        failure = self._series.with_native_cause(verdict, name)
+        if isinstance(failure.cause, ImportRaised):
+            swallowed = list(self._swallowed_failures(name, verdict))
+            has_error = any(each.conflict.severity == "error" for each in swallowed)
+            return [*hazards, *swallowed, *([] if has_error else [self._exception(name, failure)])]
+        failure = self._series.diagnose(failure, import_plan(name))
+        prefix = f"import {name} fails"
+        finding = self._causes.finding_for(failure, self._package, "import-failed", "error", prefix)
+        return [*hazards, replace(finding, how=f"import {name}: {finding.how}")]
+
+    def _note_loads(self, name: str, verdict: Verdict) -> list[Finding]:
+        """Note the files that an import has opened or tried, and return their hazards."""
+        hazards: list[Finding] = []
+        for load in loads_in(verdict.events).values():
             added = load.added_paths
+            self._result.has_native_code |= load.importer in with_parents(name)
             self._loaded.update(added)
             self._tried.update([paths.absolute(load.call.path), *added])
-            yield from self._hazard_findings(added[0] if added else "", load.hazards, "warning")
+            hazards += self._hazard_findings(added[0] if added else "", load.hazards, "warning")
+        return hazards
 
-        refused = self._series.refused_loads(verdict, name)
-        swallowed = [each for each in refused if not has_alternative(each, verdict)]
-        for each in filter(self._is_own, refused):
+    def _swallowed_failures(self, name: str, verdict: Verdict) -> Iterator[Finding]:
+        """Judge the package's own files that an import has failed to open, and gone without."""
+        for each in filter(self._is_own, self._series.refused_loads(verdict, name)):
             assert each.failed_load is not None
-            if each not in swallowed:
+            if has_alternative(each, verdict):
                 note = self._optional_finding(each, f"import {name} takes another file instead")
                 yield replace(note, conflict=note.conflict._replace(remedy="none is needed"))
             elif verdict.passed and each.failed_load.module:
                 self._refused_extensions.append(each)
             else:  # the package has no working module to fall back on, even if it says nothing
-                prefix = f"import {name} fails to open a file"
-                yield self._finding(each, "load-failed", "error", prefix)
-        if not (verdict.passed or any(map(self._is_own, swallowed))):
-            yield self._exception_finding(name, verdict, swallowed)
+                yield self._finding(
+                    each, "load-failed", "error", f"import {name} fails to open a file"
+                )
 
     def _is_own(self, verdict: Verdict) -> bool:
         """Say whether a failed load was of one of this package's files, which may be gone."""
@@ -116,45 +123,27 @@ class PackageCheck:
         owner = self._causes.owner_of(path)
         return owner is not None and owner.package is self._package
 
-    def _exception_finding(
-        self, name: str, verdict: Verdict, swallowed: Sequence[Verdict]
-    ) -> Finding:
-        """Make the finding for an import that raised an exception.
-
-        It is an error if native code is the likely cause: a failed load led to the exception, an
-        extension's init function failed, or all extensions are for another Python. Any other
-        exception is a note.
-        """
+    def _exception(self, name: str, verdict: Verdict) -> Finding:
+        """Judge an exception that no load explains. It is an error only if the records do."""
         assert isinstance(verdict.cause, ImportRaised)
         package, exception = self._package, verdict.cause.text
-        prefix = f"import {name} raises {one_line(exception)}"
+        absent = [f"ModuleNotFoundError: No module named {each!r}" for each in with_parents(name)]
+        if not package.root and exception.startswith(tuple(absent)):  # the caller has named it
+            raise ValueError(f"there is no module named {name!r} to import")
         root = self._causes.fault_behind(package, exception)
-        if swallowed and not root and _has_led_to(exception, swallowed[-1], verdict):
-            return self._finding(swallowed[-1], "import-failed", "error", prefix)
-
-        remedy = f"use a build of {package.name} that fits this Python and its other packages"
-        paths: list[str] = []
-        if failed_init := _failed_init(verdict):
-            paths = [failed_init]
-            prefix += f", in the init function of {paths[0]}"
-        elif not any(file.is_extension for file in package.files):
-            paths = [file.path for file in package.files if file.is_for_another_python]
-            prefix += "; its extension modules are for another Python" if paths else ""
-        if not paths:
-            remedy = "no native load failed, so go by that message, and run pip check"
-        severity = "error" if paths else "note"
-        conflict = Conflict(
-            "import-failed", severity, tuple(paths), prefix, remedy, (package.name,)
-        )
-        root = root or ("raised", paths[0] if paths else package)
-        return Finding(root, conflict, package, exception, how_it_fails(verdict))
+        message = f"import {name} raises {one_line(exception)}"
+        remedy = "native code is not the cause, so go by that message"
+        severity = "error" if root else "note"
+        conflict = Conflict("import-failed", severity, (), message, remedy, (package.name,))
+        how = f"import {name}: {how_it_fails(verdict)}"
+        return Finding(root or ("raised", package), conflict, package, exception, how)
 
     def _judge_refused_extension(self, verdict: Verdict) -> Iterator[Finding]:
         """Find out whether the package needs an extension module that the loader has refused.
 
         The modules that mention the extension are imported. If one of them fails because of native
-        code, that is an error. If they do without the extension, the refusal is a note. If no
-        module mentions it, only a user's program can import it, and the refusal is a warning.
+        code, that is an error. If one of them imports without the extension, the refusal is a note.
+        Otherwise nothing shows that the extension is optional, and the refusal is a warning.
 
         conda splits a project's optional libraries off into packages, such as libarrow-flight. So a
         missing library is optional if conda has installed all that the package requires.
@@ -172,14 +161,14 @@ class PackageCheck:
         if errors:
             yield from errors
             yield self._finding(verdict, "load-failed", "note", _REFUSED_EXTENSION)
-        elif not modules and verdict.failed_load is None:
+        elif verdict.failed_load is None and set(modules).isdisjoint(self._series.imported):
             yield self._finding(verdict, "load-failed", "warning", _UNOPENED)
         elif path not in self._loaded:  # or else a module has prepared what the file needs
             yield self._optional_finding(verdict, _OPTIONAL_EXTENSION)
 
     def _errors_of_submodule(self, name: str) -> list[Finding]:
         if name not in self._submodule_errors:
-            found = [] if name in self._series.imported else list(self._import(name))
+            found = [] if name in self._series.imported else self._import(name)
             self._submodule_errors[name] = [f for f in found if f.conflict.severity == "error"]
         return self._submodule_errors[name]
 
@@ -195,7 +184,10 @@ class PackageCheck:
         rest = [file for file in self._package.files if file.path not in self._tried]
         opener = UnopenedFiles(self._series)
         verdicts = opener.open_all(rest)
-        self._result.extensions = opener.extensions
+        self._result.extensions, self._host_of_refusals = opener.extensions, opener.host_of_refusals
+        # Only a package that is imported has plug-ins, which its own code opens with no help.
+        for verdict in opener.needed_help if self._series.imported else ():
+            yield self._optional_finding(verdict, "an optional library does not load")
         for file, verdict in verdicts.items():
             is_crash = isinstance(verdict.cause, ChildDeath) and verdict.cause.status != "exited"
             if verdict.passed:
@@ -216,7 +208,7 @@ class PackageCheck:
         if hazards:
             owner = self._causes.owner_of(path)
             name = owner.package.name if owner else self._package.name
-            message = f"{path} {explain_caveats(tuple(hazards), None).problem}"
+            message = f"{path} {describe_hazards(tuple(hazards))}"
             conflict = Conflict(
                 "hazard", severity, (path,), message, f"use another build of {name}", (name,)
             )
@@ -261,25 +253,5 @@ class PackageCheck:
         return replace(self._first_note, conflict=conflict, how=how)
 
     def _finding(self, verdict: Verdict, kind: str, severity: str, prefix: str) -> Finding:
+        verdict = self._series.find_remedies(verdict, self._host_of_refusals)
         return self._causes.finding_for(verdict, self._package, kind, severity, prefix)
-
-
-def _failed_init(verdict: Verdict) -> str | None:
-    """Return the path of the extension module whose init function made an import fail."""
-    number = (verdict.reply(Imported) or Imported()).failed_init
-    load = None if number is None else loads_in(verdict.events).get(number)
-    return load.call.path if load else None
-
-
-def _has_led_to(exception: str, refused: Verdict, whole: Verdict) -> bool:
-    """Judge whether a failed load is the reason for an exception that does not quote its error.
-
-    An ImportError or an OSError is taken to be that. Any other exception must speak of a library,
-    and must follow the failure with no other load between.
-    """
-    if exception.startswith(("ImportError", "OSError")):
-        return True
-    assert refused.failed_load is not None
-    is_latest = refused.failed_load.number == max(loads_in(whole.events))
-    is_absent_module = exception.startswith("ModuleNotFoundError")
-    return is_latest and not is_absent_module and bool(_ABOUT_A_LIBRARY.search(exception))

@@ -5,16 +5,13 @@ These are files that are overwritten, missing or damaged, and violated requireme
 
 from __future__ import annotations
 
-import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...advice import remedies
+from ...advice import packages
 from ...base import files
 from ...base.results import Conflict
-from ...base.text import shell_command
-from ...catalog import requirements
-from ...catalog.packages import Package, RecordedFile
+from ...catalog import installers, requirements
+from ...catalog.packages import Package
 from ...catalog.requirements import Need
 from ...system import headers
 from ...system.binary import BadBinary
@@ -26,7 +23,9 @@ def examine(installed: Sequence[Package]) -> list[Finding]:
     native = [package for package in installed if package.files]
     by_key = {package.key: package for package in installed}
     needs = [need for package in native for need in requirements.needs_of(package, by_key)]
-    found = list(_overwritten(native, needs))
+    found = [
+        Finding(("overwritten", each.packages), each) for each in packages.overwritten(installed)
+    ]
     # The fix for an overwritten file is to reinstall. That also restores missing and damaged files,
     # so those are not reported for the same packages.
     overwriting = {name for finding in found for name in finding.conflict.packages}
@@ -40,79 +39,11 @@ def examine(installed: Sequence[Package]) -> list[Finding]:
     return found + list(map(_violation, violated))
 
 
-def _overwritten(native: Sequence[Package], needs: Sequence[Need]) -> Iterator[Finding]:
-    """Find the packages that have installed different files at the same path.
-
-    Installers allow this, as with onnxruntime and onnxruntime-gpu, and the last one wins. The
-    records alone show it: two packages list one path with different hashes or sizes.
-
-    Packages that share any such path form a group, and groups that share a package are joined. So
-    three builds of one project are one finding, even if no file is in all three. Only the group's
-    first file is hashed, to find out whose copy is on disk.
-    """
-    records_by_path: dict[str, dict[Package, RecordedFile]] = defaultdict(dict)
-    for package in native:
-        for file in package.files:
-            records_by_path[os.path.normcase(file.path)][package] = file
-    groups: dict[frozenset[Package], list[str]] = {}
-    for records in filter(_records_disagree, records_by_path.values()):
-        overlapping = [each for each in groups if not each.isdisjoint(records)]
-        paths = [path for each in overlapping for path in groups.pop(each)]
-        groups[frozenset(records).union(*overlapping)] = [*paths, next(iter(records.values())).path]
-
-    for group, paths in groups.items():
-        packages = tuple(sorted(group, key=lambda package: package.key))
-        records = records_by_path[os.path.normcase(paths[0])]
-        on_disk = next((each for each in records if records[each].is_as_recorded()), None)
-        names = tuple(package.name for package in packages)
-        message = f"{' and '.join(map(str, packages))} each installed {_first_and_count(paths)}"
-        if on_disk:
-            message += f", and the copy on disk is {on_disk.name}'s"
-        remedy = _advice_to_keep(packages, _package_to_keep(packages, on_disk, needs))
-        conflict = Conflict("overwritten", "error", tuple(paths), message, remedy, names)
-        yield Finding(("overwritten", packages), conflict)
-
-
-def _records_disagree(records: dict[Package, RecordedFile]) -> bool:
-    hashes = {file.sha256 for file in records.values()} - {None}
-    sizes = {file.size for file in records.values()} - {None}
-    return len(hashes) > 1 or len(sizes) > 1
-
-
-def _package_to_keep(
-    packages: Sequence[Package], on_disk: Package | None, needs: Sequence[Need]
-) -> Package:
-    """Choose which of the packages that overwrite each other the user should keep.
-
-    A variant such as onnxruntime-gpu comes first: the user chose it, whereas the plain package is
-    usually pulled in as a requirement. Next comes a package that another package requires, and then
-    the package whose file is on disk.
-    """
-
-    def priority(package: Package) -> tuple[bool, ...]:
-        others = [each for each in packages if each is not package]
-        is_variant = any(package.key.startswith(f"{other.key}-") for other in others)
-        is_required = any(need.provider is package for need in needs)
-        return is_variant, is_required, package is on_disk
-
-    return max(packages, key=priority)
-
-
-def _advice_to_keep(packages: Sequence[Package], kept: Package) -> str:
-    commands = {"wheel": ("pip", "uninstall", "-y"), "conda": ("conda", "remove", "--force")}
-    removals = []
-    for kind, command in commands.items():
-        names = [package.name for package in packages if package.kind == kind]
-        if names:
-            removals.append(shell_command(*command, *names))
-    install = remedies.reinstall_package(kept)
-    return f"keep only one of them: {', then '.join([*removals, install])}"
-
-
 def _missing(package: Package) -> Iterator[Finding]:
-    paths = [file.path for file in package.files if files.identity(file.path) is None]
+    usable = [file.path for file in package.files if not file.is_for_another_python]
+    paths = [path for path in usable if files.identity(path) is None]
     if paths:
-        message = f"{package} has lost {_first_and_count(paths)}"
+        message = f"{package} has lost {packages.first_and_count(paths)}"
         yield _reinstall_finding(package, "missing-file", paths, message)
 
 
@@ -139,7 +70,7 @@ def damage(package: Package, paths: Sequence[str], detail: str) -> Finding:
 
 
 def _reinstall_finding(package: Package, kind: str, paths: Sequence[str], message: str) -> Finding:
-    remedy = remedies.reinstall_package(package)
+    remedy = installers.reinstall(package)
     conflict = Conflict(kind, "error", tuple(paths), message, remedy, (package.name,))
     return Finding((kind, package), conflict)
 
@@ -147,15 +78,11 @@ def _reinstall_finding(package: Package, kind: str, paths: Sequence[str], messag
 def _violation(need: Need) -> Finding:
     assert need.provider is not None
     names = need.dependent.name, need.provider.name
-    message = remedies.describe_violation(need)
-    conflict = Conflict("requirement", "warning", (), message, remedies.for_violation(need), names)
-    return Finding(violation_root(need), conflict, how=f"requires {need.provider.key}")
+    message = packages.describe_violation(need)
+    conflict = Conflict("requirement", "warning", (), message, packages.for_violation(need), names)
+    return Finding(violation_root(need), conflict, how=f"requires {need.specification}")
 
 
 def violation_root(need: Need) -> tuple[str, ...]:
     """Return the root that a violated requirement shares with the failures that it causes."""
     return "requirement", need.dependent.key, need.provider.key if need.provider else ""
-
-
-def _first_and_count(paths: Sequence[str]) -> str:
-    return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"

@@ -8,10 +8,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from ... import catalog
-from ...advice import missing
+from ...advice import Explanation, missing
+from ...advice.errors import printed_lines
+from ...advice.messages import explain_cause
 from ...advice.report import explain
 from ...base import causes, paths
 from ...base.results import Conflict
+from ...base.text import one_line
 from ...catalog import requirements
 from ...catalog.packages import Owner, Package, normalise
 from ...engine.host import dependencies_first
@@ -117,30 +120,29 @@ class RootCauses:
         self, verdict: Verdict, package: Package, kind: str, severity: str, prefix: str
     ) -> Finding:
         """Turn a failed load into a finding. The message starts with `prefix`."""
-        path, cause = verdict.candidate.path, verdict.symptom
-        blamed = paths_of(verdict)[0]
+        cause, blamed = verdict.symptom, verdict.blamed_file
         corruption = self._corruption(cause, blamed)
         if corruption:
             return corruption
 
-        explanation = explain(verdict)
-        problem = explanation.problem
-        if path not in problem and not problem.startswith(blamed):
-            problem = f"{path}: {problem}"
-        remedy = explanation.remedy or f"use another version or build of {package.name}"
+        explanation, owner = explain(verdict), self.owner_of(blamed)
+        maker = owner.package.name if owner else package.name
+        remedy = explanation.remedy or f"none is known; report this to the makers of {maker}"
         if isinstance(cause, causes.ChildDeath) and cause.status == "timeout":
             remedy = "if it is only slow, raise SAFELOAD_TIMEOUT"
         root = self.root_of(verdict)
         if root == _NO_DRIVER:
             kind, severity = "load-failed", "note"
-        owner = self.owner_of(blamed)
-        names = tuple(dict.fromkeys([package.name, *([owner.package.name] if owner else [])]))
-        conflict = Conflict(
-            kind, severity, paths_of(verdict), f"{prefix}: {problem}", remedy, names
-        )
+        message = f"{prefix}: {describe(verdict, explanation)}"
+        names = tuple(dict.fromkeys([package.name, maker]))
+        conflict = Conflict(kind, severity, paths_of(verdict), message, remedy, names)
         finding = Finding(root, conflict, package, how=how_it_fails(verdict))
         if isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK:
             return replace(finding, symptom=cause.ending)  # no file is to blame
+        if isinstance(cause, causes.InitRaised):
+            return replace(
+                finding, root=self.fault_behind(package, cause.text) or root, symptom=cause.text
+            )
         return finding
 
     def blame_requirements(self, found: Sequence[Finding]) -> list[Finding]:
@@ -175,7 +177,7 @@ class RootCauses:
         5. The failure itself: its kind, with the library, package or file that is at fault.
         """
         cause = verdict.symptom
-        kind, blamed = type(cause).__name__, paths_of(verdict)[0]
+        kind, blamed = type(cause).__name__, verdict.blamed_file
         suspects = [_key(blamed)]
         if isinstance(cause, causes.MissingDependency):
             if catalog.is_driver(cause.name):
@@ -199,7 +201,7 @@ class RootCauses:
                 return records.violation_root(violation)
             # The root is not the symbol, because a library that is too old lacks many symbols.
             return kind, cause.provider or (owner.package if owner else blamed)
-        return kind, blamed
+        return kind, owner.package if owner and isinstance(cause, causes.ForeignBuild) else blamed
 
     def _corruption(self, cause: causes.Cause | None, blamed: str) -> Finding | None:
         """Report a file that has crashed as damaged, if its hash differs from its record.
@@ -218,11 +220,34 @@ class RootCauses:
         return None
 
 
+def describe(verdict: Verdict, explanation: Explanation) -> str:
+    """Put a failure on one line: the problem, the facts, and what the package itself has said."""
+    path, problem = verdict.candidate.path, explanation.problem
+    if path not in problem and verdict.blamed_file not in problem:
+        problem = f"{path}: {problem}"
+    sentences = [problem, *explanation.facts]
+    exception = one_line(verdict.exception or "")
+    is_loaders_own = verdict.refusal and exception.partition(": ")[2] == one_line(
+        verdict.refusal.text
+    )
+    if exception and exception not in problem and not is_loaders_own:
+        sentences.append(f"The import raised {exception}")
+    if printed := printed_lines(verdict):
+        sentences.append(f"It printed: {one_line(' '.join(printed))}")
+    return ". ".join(sentences)
+
+
 def paths_of(verdict: Verdict) -> tuple[str, ...]:
-    """Return the file that is to blame for a failure, and the name of a library that is absent."""
+    """Return the file that is to blame for a failure, and the names of the libraries it lacks."""
+    return verdict.blamed_file, *_lacking(verdict)
+
+
+def _lacking(verdict: Verdict) -> list[str]:
     cause = verdict.symptom
-    absent = [cause.name] if isinstance(cause, causes.MissingDependency) else []
-    return _blamed_file(cause) or verdict.candidate.path, *absent
+    if not isinstance(cause, causes.MissingDependency):
+        return []
+    by_plan = [name for _, name in verdict.plan.missing] if verdict.plan else []
+    return list(dict.fromkeys([cause.name, *by_plan]))
 
 
 def how_it_fails(verdict: Verdict) -> str:
@@ -232,27 +257,13 @@ def how_it_fails(verdict: Verdict) -> str:
             return "hangs"
         case causes.ChildDeath(ending=ending):
             return ending
-        case causes.MissingDependency(name=name):
-            return f"needs {os.path.basename(name)}"
+        case causes.MissingDependency():
+            return f"needs {' '.join(map(os.path.basename, _lacking(verdict)))}"
         case causes.UndefinedSymbol(symbol=symbol, version=version):
             return f"needs {symbol or version}"
-        case causes.ImportRaised(text=text):
-            return f"raises {one_line(_PATH_OR_ADDRESS.sub('', text))}"
-    return explain(verdict).status
-
-
-def one_line(exception: str) -> str:
-    """Shorten an exception's text for a message."""
-    return " ".join(exception.split())[:300].rstrip(".")
-
-
-def _blamed_file(cause: causes.Cause | None) -> str | None:
-    match cause:
-        case causes.BadFile() | causes.ChildDeath() | causes.LoaderLimit():
-            return cause.file
-        case causes.MissingDependency() | causes.UndefinedSymbol():
-            return cause.dependent
-    return None
+        case causes.ImportRaised(text=text) | causes.InitRaised(text=text):
+            return f"raises {one_line(_PATH_OR_ADDRESS.sub('', text), 300)}"
+    return explain_cause(verdict).status
 
 
 def _key(path: str) -> str:

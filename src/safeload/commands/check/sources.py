@@ -13,7 +13,9 @@ from ...catalog.packages import NEVER_IMPORTED, Package
 from ..series import import_plan
 
 _USES_AN_FFI = re.compile(rb"ctypes|cffi")
-_LOADS_A_LIBRARY = re.compile(rb"(CDLL|WinDLL|LoadLibrary|[lL]oad_library|find_library|dlopen)\(")
+_LOADS_A_LIBRARY = re.compile(
+    rb"(CDLL|WinDLL|LoadLibrary|[lL]oad_library|find_library|dlopen)\(|cdll[.\[]|windll\["
+)
 _SCRIPTS = re.compile(r"__main__|setup|conftest|test_.*")  # modules that are not for importing
 
 

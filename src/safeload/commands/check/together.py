@@ -7,10 +7,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
+from ...advice.remedies import IN_ITS_OWN_PROCESS
 from ...advice.report import explain
-from ...base.causes import ChildDeath, ImportRaised, Interference
+from ...base.causes import ChildDeath, ImportRaised
 from ...base.record import Record
 from ...base.results import Conflict
+from ...base.text import one_line
 from ...catalog.packages import Package
 from ...engine.host import Host
 from ...engine.plan import Plan
@@ -21,7 +23,7 @@ from ..conflicts import conflicts_of_child
 from ..series import ImportSeries, import_plan
 from .findings import Finding
 from .package import PackageResult
-from .root_causes import RootCauses, how_it_fails, one_line
+from .root_causes import RootCauses, how_it_fails
 
 
 class TogetherCheck:
@@ -52,8 +54,8 @@ class TogetherCheck:
         problem, remedy = explanation.problem, explanation.remedy
         if isinstance(verdict.symptom, ImportRaised):
             problem = f"it raises {one_line(verdict.symptom.text)}"
-        if culprit is None and not isinstance(verdict.cause, Interference):
-            remedy = f"import {module} first, or in a process of its own"
+        if not verdict.working_remedies:  # it works alone, so that much is known to help
+            remedy = IN_ITS_OWN_PROCESS
 
         paths, packages = [verdict.candidate.path], [package.name]
         earlier = "the other packages"

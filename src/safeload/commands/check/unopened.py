@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
-from ...base.causes import ChildDeath, ImportRaised, Unusable
+from ...base.causes import ChildDeath, ImportRaised, MissingDependency, Unusable
 from ...base.results import Candidate
 from ...catalog.packages import RecordedFile
 from ...engine.dependencies import DependencyFinder
+from ...engine.host import Host
 from ...engine.planner import make_plan
 from ...engine.trial import Context, try_plan
 from ...engine.verdict import Verdict
@@ -23,6 +25,8 @@ class UnopenedFiles:
 
     def __init__(self, series: ImportSeries) -> None:
         self.extensions: list[RecordedFile] = []  # those that all open in one process, in order
+        self.needed_help: list[Verdict] = []  # refusals that a preload from elsewhere has cured
+        self.host_of_refusals: Host | None = None  # the process before those preloads
         self._series = series
         self._has_rivals = False  # whether a file has crashed only after another of the package
         self._has_opened_any = False  # in the present process
@@ -41,13 +45,20 @@ class UnopenedFiles:
         verdicts |= self._open_each([file for file in unopened if not file.is_extension])
         refused = [file for file in verdicts if verdicts[file].refusal]
         context = self._series.context()
-        for path in _preloads_for(refused, context):
+        self.host_of_refusals = self._series.snapshot() if refused else None
+        preloads = _preloads_for(refused, context)
+        for path in preloads:
             self._open(path, context)
+        outside = {os.path.basename(path) for path in preloads} - {file.name for file in unopened}
+        helped = {
+            file: verdicts[file] for file in refused if _lacks_one_of(outside, verdicts[file])
+        }
         while refused:
             verdicts |= self._open_each(refused)
             if not any(verdicts[file].passed for file in refused):
                 break
             refused = [file for file in refused if verdicts[file].refusal]
+        self.needed_help = [refusal for file, refusal in helped.items() if verdicts[file].passed]
         # The first finding leads a merged problem, and a crash says more than a refusal.
         return dict(sorted(verdicts.items(), key=lambda item: item[1].refusal is not None))
 
@@ -82,6 +93,10 @@ def _preloads_for(refused: Sequence[RecordedFile], context: Context) -> list[str
                 plan = make_plan(Candidate(file.path, "path"), False, context.host, finder)
                 preloads += [call.path for call in plan.opens[:-1]]
     return list(dict.fromkeys(preloads))
+
+
+def _lacks_one_of(names: Collection[str], verdict: Verdict) -> bool:
+    return isinstance(verdict.cause, MissingDependency) and verdict.cause.name in names
 
 
 def _is_loadable_here(file: RecordedFile) -> bool:

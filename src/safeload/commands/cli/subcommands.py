@@ -14,7 +14,6 @@ from ... import api
 from ...advice.errors import not_found, trail
 from ...advice.report import explain
 from ...base import files, paths
-from ...base.causes import ChildDeath
 from ...base.errors import NotFoundError
 from ...base.modules import find_spec
 from ...base.results import Candidate, Conflict, Report
@@ -41,6 +40,7 @@ from ..probes import ProbeReport, probe_all
 from .terminal import Terminal, styled, styled_status
 
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # the statuses that a shell gives
+_RAISED = "import-failed", "note"  # an import has failed, and not because of native code
 _MAX_NOTES = 3
 _MAX_DIFFERENCES = 40
 _OUTPUT_LINES = 12
@@ -128,7 +128,11 @@ def _check_summary(report: Report, new: Sequence[Conflict], modules: Sequence[st
     if modules:
         checked += f", and import {', '.join(modules)},"
     result = "Passed" if report.ok else "Failed"
-    return f"{result}: {', '.join(counts)}. Checked {checked} in {report.environment}."
+    summary = f"{result}: {', '.join(counts)}. Checked {checked} in {report.environment}."
+    raised = [each for each in report.failures if (each["kind"], each["severity"]) == _RAISED]
+    if names := list(dict.fromkeys(each["package"] for each in raised)):
+        summary += f" Not fully checked, since the import raised: {', '.join(names)}."
+    return summary
 
 
 # safeload doctor
@@ -229,8 +233,8 @@ def _show_doctor_problems(report: DoctorReport, terminal: Terminal) -> None:
 def _import_failure(report: ImportReport) -> str:
     """Quote a failed import's exception in full, since that is where a package gives advice."""
     headline, *rest = (report.error or "").strip().splitlines()
-    if not any(isinstance(verdict.symptom, ChildDeath) for verdict in report.verdicts):
-        rest += report.output.splitlines()[-_OUTPUT_LINES:]  # a crash's verdict shows the output
+    if not report.verdicts:  # a verdict shows the output itself
+        rest += report.output.splitlines()[-_OUTPUT_LINES:]
     quoted = [f"  | {line}" for line in rest if line.strip()]
     return "\n".join([f"import {report.module}: {headline}", *quoted])
 

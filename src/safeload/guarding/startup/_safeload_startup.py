@@ -48,16 +48,35 @@ def start_guard(may_use_own=True):
         from importlib.util import find_spec
 
         own = find_spec("safeload") if may_use_own else None
-        if own is None or own.origin is None:  # a bare folder of that name has no origin
+        # A bare folder of that name has no origin.
+        if own is None or own.origin is None or not _start_own_safeload(modules_before):
             _borrow_safeload(_SETTINGS[1:3])
-        from safeload.guarding import launch
-
-        launch.start_guard(modules_before)
+            _start_imported_safeload(modules_before)
     except Exception as error:
         is_strict = _SETTINGS[0].startswith("1")
         _complain("cannot be guarded, so it is not run" if is_strict else "runs unguarded", error)
         if is_strict:
             os._exit(_CANNOT_RUN)
+
+
+def _start_own_safeload(modules_before):
+    # type: (set[str]) -> bool
+    """Prefer the program's own safeload. One of another version may not read these settings."""
+    try:
+        _start_imported_safeload(modules_before)
+    except Exception:
+        for name in list(sys.modules):
+            if name.partition(".")[0] == "safeload":
+                del sys.modules[name]
+        return False
+    return True
+
+
+def _start_imported_safeload(modules_before):
+    # type: (set[str]) -> None
+    from safeload.guarding import launch
+
+    launch.start_guard(modules_before)
 
 
 def _borrow_safeload(dependency_folders):

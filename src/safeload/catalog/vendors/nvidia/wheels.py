@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 
 from .... import catalog
-from ....base.text import shell_command
 from ...packages import normalise
 from . import release
 from .libraries import NvidiaEntry
@@ -17,7 +16,7 @@ _FOR_EVERY_MAJOR = ("nvpl-fft",)  # a CPU library
 _NUMBERED_BY_RELEASE = ("cudnn", "cutensor")  # libcudnn.so.8 is in release 8 only
 
 
-def install_advice(entry: catalog.Entry, name: str, cuda: int | None) -> str:
+def install_advice(entry: catalog.Entry, name: str, cuda: int | None, add: catalog.AddWheel) -> str:
     """Say how to install the driver, a component of the toolkit, or a separate product.
 
     If `name` is a file name whose number implies a CUDA major, that major overrides `cuda`.
@@ -29,32 +28,34 @@ def install_advice(entry: catalog.Entry, name: str, cuda: int | None) -> str:
     cuda_of_number = dict(entry.majors).get(numbers[0]) if numbers else None
     cuda = release.cuda_in_name(name) or cuda_of_number or cuda
     if _is_component(entry):
-        advice = _component_advice(entry, cuda, is_numbered=bool(numbers))
+        advice = _component_advice(entry, cuda, add, is_numbered=bool(numbers))
         return f"{advice}, or set CUDA_PATH to a toolkit"
 
     is_pinned = numbers and entry.package.endswith(_NUMBERED_BY_RELEASE)
     pin = f"=={numbers[0]}.*" if is_pinned else ""
     advice = f"install the {entry.package}{pin} wheel for your CUDA"
     if entry.package in _FOR_EVERY_MAJOR:
-        advice = shell_command("pip", "install", entry.package)
+        advice = add(entry.package)
     elif cuda and cuda >= _FIRST_WITH_WHEELS:
-        advice = shell_command("pip", "install", f"{entry.package}-cu{cuda}{pin}")
+        advice = add(f"{entry.package}-cu{cuda}{pin}")
     return f"{advice}, or name its folder in SAFELOAD_PATH"
 
 
-def _component_advice(entry: NvidiaEntry, cuda: int | None, is_numbered: bool) -> str:
+def _component_advice(
+    entry: NvidiaEntry, cuda: int | None, add: catalog.AddWheel, is_numbered: bool
+) -> str:
     if cuda is None and is_numbered:  # the newest wheel may have another number
         return f"install the {_wheel_name(entry)} wheel for your CUDA"
     if cuda is None:
-        return shell_command("pip", "install", f"cuda-toolkit[{entry.package}]")
+        return add(f"cuda-toolkit[{entry.package}]")
     if cuda < _FIRST_WITH_WHEELS:
         return f"install CUDA {cuda}, which has no wheels"
     if cuda >= _FIRST_WITHOUT_SUFFIX:
-        return shell_command("pip", "install", f"cuda-toolkit[{entry.package}]=={cuda}.*")
+        return add(f"cuda-toolkit[{entry.package}]=={cuda}.*")
     if entry.name == "cudla":
         return f"install cuDLA with CUDA {cuda}, which has no wheel for it"
     wheel = "nvidia-cuda-nvcc" if entry.name == "nvvm" else _wheel_name(entry)
-    return shell_command("pip", "install", f"{wheel}-cu{cuda}")
+    return add(f"{wheel}-cu{cuda}")
 
 
 def is_wheel_of(package: str, entry: catalog.Entry) -> bool:
