@@ -27,7 +27,7 @@ class TestRealPackages:
         env = {"PYTHONPATH": package("tensorflow")}
         done = cli("doctor", "--import", "tensorflow", "--import", "triton", env=env)
         assert done.returncode == 1
-        assert "Fix: import triton before tensorflow." in done.stdout
+        assert "Fix: import triton before tensorflow " in done.stdout
         assert "libtensorflow" in done.stdout
         assert (
             cli("doctor", "--import", "triton", "--import", "tensorflow", env=env).returncode == 0

@@ -47,7 +47,7 @@ def test_culprit_of_a_missing_symbol_needs_no_bisection(copies):
     copies.build("int part(void); int f(void) { return part(); }", new)
     attempt = copies.falls_through("undefined-symbol")
     assert attempt.culprit == str(old)
-    assert f"Fix: call safeload.load({str(new)!r}) before" in attempt.message
+    assert "safeload.load(" not in attempt.message  # no remedy is tried once a candidate passes
 
 
 @pytest.mark.portable

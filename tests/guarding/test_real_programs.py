@@ -108,7 +108,7 @@ def test_an_unchanged_program_survives_triton_after_tensorflow():
     env = {"PYTHONPATH": package("tensorflow")}
     assert command("-c", code, env=env).returncode < 0
     done = cli("run", sys.executable, "-c", code, env=env)
-    assert (done.returncode, "Fix: import triton before tensorflow." in done.stdout) == (0, True)
+    assert (done.returncode, "Fix: import triton before tensorflow " in done.stdout) == (0, True)
 
 
 @pytest.mark.safeload
@@ -161,5 +161,5 @@ def test_a_service_outlives_a_truncated_library(server, tmp_path):
             process.terminate()
             process.wait()
     said = (tmp_path / "log").read_text()
-    assert re.search(f"{re.escape(str(libclang))}.* is truncated.*Fix: pip .* libclang==", said)
+    assert re.search(f"{re.escape(str(libclang))}.* is truncated.*Fix: .*pip .* libclang==", said)
     assert "SIGBUS" not in said

@@ -6,7 +6,7 @@ import os
 
 from ..already_loaded import LoadedLibrary
 from ..base import causes
-from ..base.text import listed, one_line, shell_command
+from ..base.text import one_line, shell_command
 from ..catalog import installers
 from ..engine.verdict import Verdict
 from ..system import process
@@ -48,9 +48,10 @@ def explain_failure(verdict: Verdict) -> Explanation:
     explanation = explain_cause(verdict)
     facts, remedy = list(explanation.facts), explanation.remedy
     if not isinstance(verdict.cause, causes.Unmet | causes.Unproven | causes.ForeignBuild):
-        facts += filter(None, [packages.describe_packages(verdict)])
+        facts += filter(None, [packages.describe_packages(verdict, explanation.problem)])
     if verdict.alternatives:
-        facts.append(f"The import also tried {'; '.join(map(_alternative, verdict.alternatives))}")
+        others = [_alternative(each, verdict) for each in verdict.alternatives]
+        facts.append(f"The import also tried {'; '.join(others)}")
     if verdict.trials and not verdict.working_remedies:
         failed_remedy, result = verdict.trials[0]
         facts.append(f"{remedies.what_was_tried(failed_remedy)} does not help: {_brief(result)}")
@@ -60,14 +61,17 @@ def explain_failure(verdict: Verdict) -> Explanation:
     return explanation._replace(facts=tuple(facts), remedy=remedy)
 
 
-def _alternative(verdict: Verdict) -> str:
-    assert verdict.failed_load is not None
-    path, cause = verdict.failed_load.call.path, verdict.cause
+def _alternative(other: Verdict, main: Verdict) -> str:
+    """Say briefly what sets another attempt apart from the one that is explained."""
+    assert other.failed_load is not None
+    path = other.failed_load.call.path
     if not os.path.isfile(path):
         return path
-    if isinstance(cause, causes.MissingDependency) and cause.absent_names:
-        return f"{os.path.basename(path)}, which needs {listed(cause.absent_names)}"
-    return f"{os.path.basename(path)}: {_brief(verdict)}"
+    if not isinstance(other.cause, causes.MissingDependency):
+        return f"{os.path.basename(path)}: {_brief(other)}"
+    shared = main.cause.absent if isinstance(main.cause, causes.MissingDependency) else ()
+    own = [name for name in other.cause.absent if name not in shared] or [other.cause.name]
+    return f"{os.path.basename(path)}, which needs {packages.first_and_count(own)}"
 
 
 def _brief(verdict: Verdict) -> str:

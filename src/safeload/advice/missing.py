@@ -98,9 +98,9 @@ def explain_missing(cause: MissingDependency, verdict: Verdict) -> Explanation:
     for name in absent:
         if peer := _package_whose_other_build_has(name, verdict):
             fact = f"{name} is named like the files of {peer}, but that build lacks it"
-            remedy = (
-                f"use a build that was made for {peer}, or a build of {peer.name} that has {name}"
-            )
+            package = packages.package_of(verdict.blamed_file)
+            remedy = f"use a build of {package.name if package else 'it'} for {peer}"
+            remedy += f", or a build of {peer.name} that has {name}"
             return explanation(names, not_found, remedy, fact)
 
     others = [path for path in cause.elsewhere if absent or not _is_copy_of(path, cause.name)]
@@ -136,15 +136,16 @@ def violated_requirement(cause: MissingDependency) -> Need | None:
 
 
 def _package_whose_other_build_has(name: str, verdict: Verdict) -> Package | None:
-    """Find a wheel that the failing file uses or requires, and whose files are named like this one.
+    """Find a package that a failing wheel uses or requires, and that has files of a like name.
 
-    conda does not count, since it splits one project's libraries over several packages.
+    A conda package that lacks such a file proves nothing, since conda splits projects into parts.
     """
-    if catalog.by_file_name(name):
+    package = packages.package_of(verdict.blamed_file)
+    if catalog.by_file_name(name) or (package and package.kind == "conda"):
         return None
     required = [need.provider for need in requirements.needs_of_file(verdict.blamed_file)]
     for peer in (*packages.peers_of(verdict), *filter(None, required)):
-        if peer.kind == "wheel" and _is_named_like(name, peer):
+        if _is_named_like(name, peer):
             return peer
     return None
 

@@ -35,12 +35,14 @@ def package_of(path: str) -> Package | None:
 # The failing file's package, and its peers: the other packages that the file uses
 
 
-def describe_packages(verdict: Verdict) -> str | None:
-    """Say which package the failing file belongs to, and which others the file uses."""
+def describe_packages(verdict: Verdict, problem: str) -> str | None:
+    """Say which package has the failing file and which others it uses, unless `problem` does."""
     package = package_of(verdict.blamed_file)
     if package is None:
         return None
     peers = peers_of(verdict)
+    if all(str(each) in problem for each in (package, *peers)):
+        return None
     uses = f", and uses {listed(peers)}" if peers else ""
     return f"The failing file belongs to {package}{uses}"
 
@@ -113,12 +115,12 @@ def change_either_side(path: str, peers: Sequence[Package]) -> str | None:
     for need in needs:
         if need.is_violated:
             return for_violation(need)
-    own_side = f"get a {package.name} that was built for {listed(peers)}"
+    own_side = f"get a build of {package.name} for {listed(peers)}"
     peers_side = f"get the {listed(each.name for each in peers)} that {package} was built for"
-    for need in needs:
-        if command := _back_to_required_major(need):
-            peers_side += f": {command}"
-            break
+    if command := next(filter(None, map(_back_to_required_major, needs)), None):
+        peers_side += f": {command}"
+    elif len(peers) == 1:
+        peers_side += f", which may be newer: {installers.change_version(peers[0])}"
     return f"{own_side}: {installers.change_version(package)}; or {peers_side}"
 
 

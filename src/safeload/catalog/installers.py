@@ -218,7 +218,9 @@ class _Pip(_Installer):
         # Only --upgrade replaces anything in a --target, and it deletes whole top-level folders.
         if _shares_a_folder(package):
             return f"install the packages of {self.place} into a new folder, with {words[-1]}"
-        return self._command("install", *dict.fromkeys(["--upgrade", *words]))
+        return self._command(
+            "install", *dict.fromkeys(["--upgrade", "--force-reinstall", "--no-deps", *words])
+        )
 
     def add(self, requirement: str) -> str:
         return self._command("install", requirement)
@@ -232,6 +234,8 @@ class _Pip(_Installer):
 
 class _Uv(_Pip):
     def _replace_package(self, package: Package, *words: str) -> str:
+        if words[0] == "--upgrade":  # which in uv would upgrade all its requirements too
+            words = ("--upgrade-package", package.name, package.name)
         command = self._command("install", *words)
         return _after_cleaning_uv(package, command) if "--force-reinstall" in words else command
 

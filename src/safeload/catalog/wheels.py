@@ -137,8 +137,16 @@ def _parse_rows(lines: Iterable[bytes], site: str) -> Iterator[RecordedFile]:
             if path and "\0" not in path:
                 known_size = int(size) if size.strip().isdecimal() else None
                 sha256 = digest.removeprefix("sha256=") if digest.startswith("sha256=") else None
-                in_site = site if path.startswith(os.path.join(site, "")) else None
-                yield RecordedFile(path, relative, known_size, sha256, in_site)
+                yield RecordedFile(path, relative, known_size, sha256, _site_above(path, site))
+
+
+def _site_above(path: str, site: str) -> str | None:
+    """Return the folder of the module path that holds a file. A .pth file may add an inner one."""
+    above, name, _ = path.rpartition(f"site-packages{os.sep}")
+    innermost = os.path.dirname(above + name)
+    if len(innermost) > len(site) and innermost in module_path():
+        return innermost
+    return site if path.startswith(os.path.join(site, "")) else None
 
 
 def _installed_path(site: str, relative: str) -> str | None:

@@ -160,6 +160,7 @@ def _for_symptom(verdict: Verdict, host: Host) -> Iterator[Remedy]:
             if not symbol.startswith(("Py", "_Py")):
                 for path in itertools.islice(_likely_definers(symptom, host), _MAX_COPIES):
                     yield Remedy(preloads=(path,), is_global=True)
+                    yield from _preloading_at_start(path)
         case causes.UndefinedSymbol(provider=str(provider)):
             yield from _with_another_copy(symptom, provider, verdict)
         case causes.BrokenRule(conflict=conflict) if verdict.culprit:
@@ -196,23 +197,25 @@ def _searching_first(folders: tuple[str, ...]) -> Remedy:
 
 
 def _with_more_room(limit: causes.LoaderLimit) -> Iterator[Remedy]:
-    def with_tunable(setting: str) -> Remedy:
-        present = loader.variables_at_start().get("GLIBC_TUNABLES")
-        return Remedy(variable=("GLIBC_TUNABLES", f"{present}:{setting}" if present else setting))
-
     if limit.resource == "executable-stack":
-        yield with_tunable("glibc.rtld.execstack=2")
+        yield _appending("GLIBC_TUNABLES", "glibc.rtld.execstack=2")
         return
     binary = headers.try_read(limit.file)
     size = (binary.tls_size if binary else 0) + _SPARE_TLS
-    yield with_tunable(f"glibc.rtld.optional_static_tls={size}")
-    # Every program that Python starts inherits LD_PRELOAD, and those have no Python symbols.
+    yield _appending("GLIBC_TUNABLES", f"glibc.rtld.optional_static_tls={size}")
+    yield from _preloading_at_start(limit.file)
+
+
+def _preloading_at_start(path: str) -> Iterator[Remedy]:
+    """Every program that Python starts inherits LD_PRELOAD, and those have no Python symbols."""
     with suppress(BadBinary):
-        if binary and not any(name.startswith("Py") for _, name in binary.imports()):
-            present = loader.variables_at_start().get("LD_PRELOAD")
-            yield Remedy(
-                variable=("LD_PRELOAD", f"{present}:{binary.path}" if present else binary.path)
-            )
+        if not any(name.startswith("Py") for _, name in headers.read(path).imports()):
+            yield _appending("LD_PRELOAD", path)
+
+
+def _appending(variable: str, entry: str) -> Remedy:
+    present = loader.variables_at_start().get(variable)
+    return Remedy(variable=(variable, f"{present}:{entry}" if present else entry))
 
 
 # The trial

@@ -11,6 +11,7 @@ from support import (
     extension,
     file_name,
     kinds,
+    native_package,
     native_wheel,
     on_exit,
     on_load,
@@ -175,3 +176,12 @@ def test_the_files_with_one_problem_are_counted_without_their_absent_libraries(s
     (problem,) = problems("fast")
     assert ". 2 files have such a problem" in problem.message
     assert all(file_name(f"absent{name}") in problem.message for name in "ab")
+
+
+@pytest.mark.portable
+def test_a_package_in_an_inner_site_packages_is_imported(site, on_path, away):
+    inner = site / "tools.prefix/lib/site-packages"
+    core = native_package(inner, "robots", USES_PART, away)
+    wheel(site, "robots", "1.0", core.parent)
+    on_path(inner)
+    assert kinds(problems("robots")) == [("import-failed", "error")]

@@ -15,7 +15,7 @@ from ...advice.report import explain
 from ...base import causes, paths
 from ...base.results import Conflict
 from ...base.text import one_line
-from ...catalog import requirements
+from ...catalog import installers, requirements
 from ...catalog.packages import Owner, Package, normalise
 from ...engine.host import dependencies_first
 from ...engine.verdict import Verdict
@@ -126,15 +126,15 @@ class RootCauses:
             return corruption
 
         explanation, owner = explain(verdict), self.owner_of(blamed)
-        maker = owner.package.name if owner else package.name
-        remedy = explanation.remedy or f"none is known; report this to the makers of {maker}"
+        maker = owner.package if owner else package
+        remedy = explanation.remedy or _without_a_fix(maker, severity)
         if isinstance(cause, causes.ChildDeath) and cause.status == "timeout":
             remedy = "if it is only slow, raise SAFELOAD_TIMEOUT"
         root = self.root_of(verdict)
         if root == _NO_DRIVER:
             kind, severity = "load-failed", "note"
         message = f"{prefix}: {describe(verdict, explanation)}"
-        names = tuple(dict.fromkeys([package.name, maker]))
+        names = tuple(dict.fromkeys([package.name, maker.name]))
         conflict = Conflict(kind, severity, paths_of(verdict), message, remedy, names)
         finding = Finding(root, conflict, package, how=how_it_fails(verdict))
         if isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK:
@@ -235,6 +235,15 @@ def describe(verdict: Verdict, explanation: Explanation) -> str:
     if printed := printed_lines(verdict):
         sentences.append(f"It printed: {one_line(' '.join(printed))}")
     return ". ".join(sentences)
+
+
+def _without_a_fix(package: Package, severity: str) -> str:
+    if severity == "note":
+        return "none is needed, unless your program fails to load that file"
+    if not package.root:  # the caller's own module
+        return "none is known"
+    newer = installers.change_version(package)
+    return f"none is known, so report this to the makers of {package.name}, or try: {newer}"
 
 
 def paths_of(verdict: Verdict) -> tuple[str, ...]:

@@ -52,7 +52,7 @@ def test_an_init_function_that_refuses_its_peer(site, way, phase):
     (site / "tables/__init__.py").write_text("import arrays, bystander\nfrom . import _core")
     text = diagnosis(way, "tables", site)
     assert "belongs to tables 1.0, and uses arrays 2.4" in text
-    assert ("--upgrade tables" in text, "arrays<2" in text, "bystander 1" in text) == (
+    assert ("--no-deps tables;" in text, "arrays<2" in text, "bystander 1" in text) == (
         True,
         True,
         False,
