@@ -15,6 +15,7 @@ from contextlib import suppress
 from .. import catalog
 from ..already_loaded import LoadedLibrary
 from ..base import causes
+from ..base.errors import ProbeUnavailableError
 from ..base.results import Candidate
 from ..catalog import owners
 from ..steps import Step
@@ -234,11 +235,13 @@ def try_remedy(remedy: Remedy, plan: Plan, context: Context) -> Verdict:
         for path in remedy.preloads:
             host = host.after(_plan_load(path, remedy.is_global, host))
         plan = planner.plan_again(plan, host)
+        if remedy.is_global and not remedy.preloads:
+            plan = plan.made_global()
+        return outcomes.static_conflict(plan, host) or try_plan(plan, context._replace(host=host))
     except causes.Unusable as error:
         return Verdict(plan.candidate, error.cause)
-    if remedy.is_global and not remedy.preloads:
-        plan = plan.made_global()
-    return outcomes.static_conflict(plan, host) or try_plan(plan, context._replace(host=host))
+    except ProbeUnavailableError:  # as when Python cannot start with that variable
+        return Verdict(plan.candidate, causes.LoaderRefusal("load-error", "no child could be run"))
 
 
 def _try_before_host(preloads: Sequence[str], plan: Plan, context: Context) -> Verdict:
