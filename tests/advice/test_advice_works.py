@@ -18,6 +18,7 @@ from support import (
     build,
     c_string,
     command,
+    extension,
     failure,
     file_name,
     native_wheel,
@@ -247,3 +248,24 @@ def test_an_earlier_call_is_advised_only_if_it_finds_a_copy_that_fits(copies, ha
     build(copies.second, PART if has_fitting_copy else "")
     error = failure("widget", search=copies.search, symbols=["part"])
     assert ("Fix: load it before whatever loads" in str(error)) == has_fitting_copy
+
+
+@linux
+def test_a_remedy_grows_until_the_whole_import_passes(site):
+    for name in ("a", "b"):
+        wheel(site, name, "1.0", part := build(site / name / file_name(name)))
+        extension(site / "fast", f"_{name}", "", part)
+    (site / "fast/__init__.py").write_text("from . import _a, _b")
+    wheel(site, "fast", "1.0", site / "fast")
+    (variables,) = advised_variables(fix_of_check("fast", PYTHONPATH=site)[1])
+    python("import fast", cwd=site, env=variables)
+
+
+@linux
+def test_a_folder_that_would_replace_a_loaded_library_is_not_advised(site, tmp_path):
+    ctypes.CDLL(str(build(tmp_path / file_name("base"))))
+    part, _ = (build(site / "parts" / file_name(name), PART) for name in ("part", "base"))
+    wheel(site, "parts", "1.0", site / "parts")
+    native_wheel(site, "fast", USES_PART, part)
+    fix = fix_in(failed_import("fast"))
+    assert ("safeload.load(" in fix, "LD_LIBRARY_PATH" in fix) == (True, False)

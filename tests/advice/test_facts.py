@@ -162,3 +162,23 @@ def test_check_does_not_say_that_a_hazard_is_undone(site):
     native_wheel(site, "fast", "#include <fenv.h>\n" + on_load("fesetround(FE_UPWARD);"))
     (problem,) = safeload.check_environment("fast").problems
     assert problem.message.endswith("(it changes flush-to-zero, rounding or traps)")
+
+
+@linux
+def test_explaining_a_swallowed_exception_changes_nothing_for_the_program(site):
+    native_wheel(site, "arrays")
+    source = API + "void *PyObject_CallMethod(void *, char *, char *);"
+    refuse = 'PyImport_ImportModule("arrays"); return PyObject_CallMethod(PyImport_ImportModule("__main__"), "refuse", 0)'
+    native_wheel(site, "tables", source, on_init=refuse)
+    for name in ("json", "shlex", "sysconfig"):
+        (site / f"{name}.py").write_text("print('the program never imports this')")
+    (site / "app.py").write_text("""
+import dataclasses
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception): pass
+def refuse(): raise Frozen
+try: import tables
+except Frozen: print("caught")
+""")
+    done = cli("run", sys.executable, site / "app.py")
+    assert (done.stdout, done.stderr) == ("caught\n", "")

@@ -60,7 +60,8 @@ class Environment:
     def install(self, tool, *requirements):
         python, project = (shlex.quote(str(each)) for each in (self.python, self.prefix.parent))
         words = shlex.join(map(str, requirements))
-        if tool == "uv project":
+        if tool.startswith("uv project"):
+            words += " --optional more" if tool.endswith("extra") else ""
             self.run(f"uv init --bare --name app {project} && uv add --project {project} {words}")
             return
         if not self.prefix.exists():
@@ -88,7 +89,7 @@ def environment(tmp_path):
     return Environment(tmp_path)
 
 
-@pytest.mark.parametrize("tool", ["pip", "uv", "uv project"])
+@pytest.mark.parametrize("tool", ["pip", "uv", "uv project", "uv project with an extra"])
 def test_a_damaged_file_is_restored(environment, tool):
     make_wheel(environment.index, "fast", "1.0")
     environment.install(tool, "fast")
@@ -161,7 +162,7 @@ def installed(prefix, version="1.0", **records):
         ({"url": "file:///no%20such", "dir_info": {}}, "source, which is no longer /no such"),
         (
             {"url": "https://me:secret@host.example/fast.whl?token=secret", "archive_info": {}},
-            " 'fast @ https://host.example/fast.whl', with the credentials that it needs",
+            " 'fast @ https://host.example/fast.whl' (with the credentials that it needs)",
         ),
         (
             {
@@ -182,7 +183,7 @@ def test_a_package_from_no_index_comes_from_its_source_again(prefix, origin, end
 
 def test_a_local_version_needs_its_own_index(prefix):
     fast = installed(prefix, "2.5+cpu")
-    assert installers.reinstall(fast).endswith("==2.5+cpu, with the --index-url that it came from")
+    assert installers.reinstall(fast).endswith("==2.5+cpu (with the --index-url that it came from)")
 
 
 @pytest.mark.parametrize(
@@ -220,10 +221,23 @@ def test_a_locked_version_is_changed_in_its_project(prefix, name):
     assert installers.reinstall(fast).endswith(" fast==1.0")
 
 
-def test_a_folder_that_wheels_share_in_a_target_is_not_replaced(tmp_path):
-    for name in ("a", "b"):
-        wheel(tmp_path, name, "1.0", touch(tmp_path / "nvidia" / f"lib{name}.so"))
-    assert "--target" not in installers.reinstall(wheels.installed([str(tmp_path)])[0])
+def test_a_folder_in_a_target_that_has_other_files_is_not_replaced(tmp_path):
+    wheel(tmp_path, "fast", "1.0", touch(tmp_path / "bin/fast"))
+    (fast,) = wheels.installed([str(tmp_path)])
+    assert "--target" in installers.reinstall(fast)
+    touch(tmp_path / "bin/deploy.sh")
+    assert "--target" not in installers.reinstall(fast)
+
+
+def test_a_sentence_is_never_chained_to_a_command(prefix):
+    kept = installed(prefix, direct_url={"url": "file:///gone.whl"})
+    wheel(prefix / SITE, "other", "1.0", touch(prefix / SITE / "other.py"))
+    fix = installers.keep_only(kept, wheels.installed([str(prefix / SITE)])[1:])
+    assert ("--yes other, then install" in fix, "&&" in fix) == (True, False)
+
+
+def test_a_wheel_of_another_environment_is_taken_off_the_path(prefix):
+    assert installers.get_for_this_python(installed(prefix)).startswith(f"take {prefix / SITE} off")
 
 
 @pytest.mark.parametrize("name", ["--index-url=elsewhere", "a; rm b"])

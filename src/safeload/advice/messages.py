@@ -191,7 +191,7 @@ def _foreign_build(path: str) -> Explanation | None:
     problem, package = packages.describe_foreign_build(path), packages.package_of(path)
     if problem is None or package is None:
         return None
-    return Explanation("wrong-architecture", problem, installers.reinstall(package))
+    return Explanation("wrong-architecture", problem, installers.get_for_this_python(package))
 
 
 def _death(cause: causes.ChildDeath, verdict: Verdict) -> Explanation:

@@ -6,6 +6,7 @@ that it runs as printed in any folder. Where no command can be trusted, the resu
 
 from __future__ import annotations
 
+import csv
 import json
 import os
 import re
@@ -25,9 +26,27 @@ from .packages import Package, is_valid_name, prefixes_of, sites_in
 _WHEEL_INSTALLERS = ("", "pip", "uv", "uv-pixi", "poetry", "pdm")  # the first word of INSTALLER
 _OTHER_LOCK_FILES = ("poetry.lock", "pdm.lock", "Pipfile.lock")
 _CONDA_TOOL = re.compile(rb"^# cmd: .*?\b(micromamba|mamba|conda)(?:\.exe)? [a-z]+ ", re.MULTILINE)
-_TOP_FOLDER = re.compile(rb"^(?:\.\./)*(?!__pycache__)([^/,\n]+)/", re.MULTILINE)  # in a RECORD
 _REMOVE_FOLDER = ("rmdir", "/s", "/q") if sys.platform == "win32" else ("rm", "-r")
-_WITH_CREDENTIALS = ", with the credentials that it needs"
+_WITH_CREDENTIALS = "with the credentials that it needs"
+
+
+class _Command(str):
+    """Text that a shell can run. Any other text is a sentence, and must never follow `&&`."""
+
+
+def _run(*words: str) -> _Command:
+    return _Command(shell_command(*words))
+
+
+def _in_turn(*steps: str) -> str:
+    if all(isinstance(step, _Command) for step in steps):
+        return _Command(" && ".join(steps))
+    return ", then ".join(steps)
+
+
+def _with_remark(command: str, remark: str | None) -> str:
+    """Add what the user must supply. A shell refuses the brackets, so nothing runs without it."""
+    return f"{command} ({remark})" if remark else command
 
 
 def reinstall(package: Package) -> str:
@@ -51,12 +70,17 @@ def add(requirement: str) -> str:
 
 def keep_only(kept: Package, others: Sequence[Package]) -> str:
     """Say how to uninstall the packages that share files with one, and to restore those files."""
-    others = list(map(_as_installed, others))
-    removals = [_installer_of(each).remove(each) for each in others]
-    if all(removals):
-        return " && ".join([*filter(None, removals), reinstall(kept)])
-    names = " and ".join(each.name for each in others)
-    return f"uninstall {names} from {_installer_of(others[0]).place}, then {reinstall(kept)}"
+    removals = [_installer_of(each).remove(each) for each in map(_as_installed, others)]
+    return _in_turn(*removals, reinstall(kept))
+
+
+def get_for_this_python(package: Package) -> str:
+    """Say how to replace a wheel that was built for another Python, processor or system."""
+    if _environment_around(package.root)[1] != sys.executable:
+        return f"take {package.root} off the module path, since that is another Python's folder"
+    if origin := _Origin.of(package):
+        return f"install a build of {package.name} for this Python, in place of {origin.location}"
+    return reinstall(package)
 
 
 def reinstall_system_file(path: str) -> str | None:
@@ -70,7 +94,7 @@ def reinstall_system_file(path: str) -> str | None:
         listed = files.contents(listing)
         if any(line in listed for line in lines):
             name = os.path.basename(listing).removesuffix(".list")
-            return shell_command("apt-get", "install", "--reinstall", name)
+            return _run("apt-get", "install", "--reinstall", name)
     return None
 
 
@@ -147,10 +171,10 @@ def _project_around(prefix: str, pip: _Pip, package: Package | None) -> _Install
     project = noted or os.path.dirname(prefix)
 
     lock_file = os.path.join(project, "uv.lock")
-    lock = files.contents(lock_file) if os.path.basename(prefix) == ".venv" else b""
-    if lock and (package is None or f'\nname = "{package.key}"'.encode() in lock):
-        has_options = b"provides-extras" in lock or b"requires-dev" in lock
-        return _UvProject(f"the project that {lock_file} locks", project, has_options)
+    lock = files.contents(lock_file).decode(errors="replace").replace("\r", "")
+    is_locked = package is None or f'\nname = "{package.key}"' in lock
+    if lock and is_locked and os.path.basename(prefix) == ".venv":
+        return _UvProject(f"the project that {lock_file} locks", project, lock, pip)
     for name in _OTHER_LOCK_FILES:
         if os.path.isfile(os.path.join(project, name)):
             return _OtherProject(f"the project that {os.path.join(project, name)} locks", pip)
@@ -176,9 +200,8 @@ class _Installer(Record):
     def add(self, requirement: str) -> str:
         return f"install {requirement} in a virtual environment"
 
-    def remove(self, package: Package) -> str | None:
-        """Return a command, or None if there is none."""
-        return None
+    def remove(self, package: Package) -> str:
+        return f"uninstall {package.name} from {self.place}"
 
 
 class _System(_Installer):
@@ -187,7 +210,7 @@ class _System(_Installer):
     def reinstall(self, package: Package) -> str:
         path = package.files[0].path if package.files else package.info or ""
         if _recorded_tool(package) == "rpm" and os.path.exists("/usr/bin/dnf"):
-            return shell_command("dnf", "reinstall", path)
+            return _run("dnf", "reinstall", path)
         return reinstall_system_file(path) or super().reinstall(package)
 
 
@@ -196,7 +219,7 @@ class _Pip(_Installer):
     options: tuple[str, ...]  # those that select the environment
 
     def _command(self, verb: str, *words: str) -> str:
-        return shell_command(*self.program, verb, *self.options, *words)
+        return _run(*self.program, verb, *self.options, *words)
 
     def reinstall(self, package: Package) -> str:
         origin = _Origin.of(package)
@@ -205,12 +228,19 @@ class _Pip(_Installer):
         words = origin.arguments(package) if origin else [f"{package.name}=={package.version}"]
         command = self._replace_package(package, "--force-reinstall", "--no-deps", *words)
         if origin:
-            return command + (_WITH_CREDENTIALS if origin.had_credentials else "")
-        return command + _index_reminder(package)
+            return _with_remark(command, _WITH_CREDENTIALS if origin.had_credentials else None)
+        return self._with_index(command, package)
 
     def change_version(self, package: Package, specifier: str) -> str:
         words = [package.name + specifier] if specifier else ["--upgrade", package.name]
-        return self._replace_package(package, *words) + _index_reminder(package)
+        return self._with_index(self._replace_package(package, *words), package)
+
+    def _with_index(self, command: str, package: Package) -> str:
+        """The default index has no local version such as 2.5.1+cpu, and no record names another."""
+        is_needed = "+" in package.version and "--index-url" not in self.options
+        return _with_remark(
+            command, "with the --index-url that it came from" if is_needed else None
+        )
 
     def _replace_package(self, package: Package, *words: str) -> str:
         if "--target" not in self.options:
@@ -225,11 +255,11 @@ class _Pip(_Installer):
     def add(self, requirement: str) -> str:
         return self._command("install", requirement)
 
-    def remove(self, package: Package) -> str | None:
+    def remove(self, package: Package) -> str:
         if "--target" in self.options:
-            return None
+            return super().remove(package)
         options = [each for each in self.options if each != "--user"]
-        return shell_command(*self.program, "uninstall", *options, "--yes", package.name)
+        return _run(*self.program, "uninstall", *options, "--yes", package.name)
 
 
 class _Uv(_Pip):
@@ -239,29 +269,41 @@ class _Uv(_Pip):
         command = self._command("install", *words)
         return _after_cleaning_uv(package, command) if "--force-reinstall" in words else command
 
-    def remove(self, package: Package) -> str | None:
+    def remove(self, package: Package) -> str:
         return self._command("uninstall", package.name)
 
 
 class _UvProject(_Installer):
     folder: str
-    has_options: bool  # the project has extras or groups, which `uv sync` leaves out by default
+    lock: str  # the text of uv.lock
+    pip: _Pip
+
+    @property
+    def _has_options(self) -> bool:
+        """Whether the project has extras or groups, whose packages `uv sync` may leave out."""
+        return "provides-extras" in self.lock or "requires-dev" in self.lock
 
     def _sync(self, *words: str) -> str:
-        command = shell_command("uv", "sync", "--project", self.folder, "--inexact", *words)
-        return command + (", with your usual --extra or --group" if self.has_options else "")
+        return _run("uv", "sync", "--project", self.folder, "--inexact", *words)
 
     def reinstall(self, package: Package) -> str:
-        command = self._sync("--frozen", "--reinstall-package", package.name)
-        return _after_cleaning_uv(package, command)
+        if not self._has_options:
+            command = self._sync("--frozen", "--reinstall-package", package.name)
+            return _after_cleaning_uv(package, command)
+        # Install the locked version directly, from the index that the lock file names.
+        entry = f'name = "{package.key}"\nversion = "{package.version}"\nsource = {{ registry = "'
+        index = self.lock.partition(entry)[2].partition('"')[0]
+        options = ("--index-url", _without_credentials(index)) if "://" in index else ()
+        return self.pip._replace(options=self.pip.options + options).reinstall(package)
 
     def change_version(self, package: Package, specifier: str) -> str:
         if specifier:
             return self.add(package.name + specifier)
-        return self._sync("--upgrade-package", package.name)
+        remark = "with your usual --extra or --group" if self._has_options else None
+        return _with_remark(self._sync("--upgrade-package", package.name), remark)
 
     def add(self, requirement: str) -> str:
-        return shell_command("uv", "add", "--project", self.folder, requirement)
+        return _run("uv", "add", "--project", self.folder, requirement)
 
 
 class _OtherProject(_Installer):
@@ -289,7 +331,7 @@ class _Conda(_Installer):
         return cls(prefix, tools[-1].decode() if tools else "conda")
 
     def _command(self, verb: str, *words: str) -> str:
-        return shell_command(self.tool, verb, "--yes", "--prefix", self.place, *words)
+        return _run(self.tool, verb, "--yes", "--prefix", self.place, *words)
 
     def reinstall(self, package: Package) -> str:
         record = _conda_record(package)
@@ -304,8 +346,8 @@ class _Conda(_Installer):
                 self.remove(package),
                 self._command("install", "--no-deps", *channel, exact),
             ]
-        command = " && ".join([*_removal_from_cache(package), *commands])
-        return command + (_WITH_CREDENTIALS if has_token else "")
+        command = _in_turn(*_removal_from_cache(package), *commands)
+        return _with_remark(command, _WITH_CREDENTIALS if has_token else None)
 
     def change_version(self, package: Package, specifier: str) -> str:
         channel, _ = _channel_options(_conda_record(package))
@@ -329,14 +371,14 @@ class _Pixi(_Installer):
         return cls(f"the project of {manifest}", manifest, name)
 
     def _command(self, verb: str, *words: str) -> str:
-        return shell_command("pixi", verb, "--manifest-path", self.manifest, *words)
+        return _run("pixi", verb, "--manifest-path", self.manifest, *words)
 
     def reinstall(self, package: Package) -> str:
         cleaning = _removal_from_cache(package)
         if package.kind == "wheel":
-            cleaning = ["pixi clean cache --pypi --yes"]
+            cleaning = [_run("pixi", "clean", "cache", "--pypi", "--yes")]
         words = f"--environment={self.environment}", "--frozen", package.name
-        return " && ".join([*cleaning, self._command("reinstall", *words)])
+        return _in_turn(*cleaning, self._command("reinstall", *words))
 
     def change_version(self, package: Package, specifier: str) -> str:
         if not specifier:
@@ -399,20 +441,14 @@ class _Origin(Record):
 
 
 def _without_credentials(url: str) -> str:
-    """Drop a URL's user, password and query, and the token in a conda channel's path."""
-    url = re.sub(r"://(?!git@)[^/]*@", "://", url.partition("?")[0])
-    return re.sub(r"^(https?://[^/]+)/t/[^/]+", r"\1", url)
-
-
-def _index_reminder(package: Package) -> str:
-    """The default index has no local version such as 2.5.1+cpu, and no record names another."""
-    return ", with the --index-url that it came from" if "+" in package.version else ""
+    """Drop a URL's user, password and query."""
+    return re.sub(r"://(?!git@)[^/]*@", "://", url.partition("?")[0])
 
 
 def _channel_options(record: dict[str, Any]) -> tuple[list[str], bool]:
     """Return the options that name a conda package's channel, and whether a token was dropped."""
     channel = str(record.get("channel") or "").removesuffix(f"/{record.get('subdir')}")
-    public = _without_credentials(channel)
+    public = re.sub(r"/t/[^/]+", "", _without_credentials(channel))
     return ["--channel", public] if public[:1].isalnum() else [], public != channel
 
 
@@ -424,12 +460,12 @@ def _removal_from_cache(package: Package) -> list[str]:
     folder = str(record.get("extracted_package_dir"))
     is_own = os.path.basename(folder) == f"{package.name}-{package.version}-{record.get('build')}"
     if is_own and os.path.isabs(folder) and os.access(folder, os.W_OK):
-        return [shell_command(*_REMOVE_FOLDER, folder)]
+        return [_run(*_REMOVE_FOLDER, folder)]
     return []
 
 
 def _after_cleaning_uv(package: Package, command: str) -> str:
-    return f"{shell_command('uv', 'cache', 'clean', package.name)} && {command}"
+    return _in_turn(_run("uv", "cache", "clean", package.name), command)
 
 
 # Reading records
@@ -440,11 +476,15 @@ def _wanted(package: Package, specifier: str) -> str:
 
 
 def _shares_a_folder(package: Package) -> bool:
-    """Say whether another wheel has files in one of this wheel's top folders, such as nvidia/."""
-    own = set(_TOP_FOLDER.findall(_info_file(package, "RECORD")))
-    others = [each for each in files.expand(package.root, "*.dist-info") if each != package.info]
-    records = (files.contents(os.path.join(each, "RECORD")) for each in others)
-    return any(own.intersection(_TOP_FOLDER.findall(record)) for record in records)
+    """Say whether a wheel's top folders, such as nvidia/ or bin/, hold files of others."""
+    rows = csv.reader(_info_file(package, "RECORD").decode(errors="replace").splitlines())
+    own = {row[0].replace("../", "") for row in rows if row}
+    for top in {relative.partition("/")[0] for relative in own}:
+        for path in files.under(os.path.join(package.root, top)):
+            relative = os.path.relpath(path, package.root).replace(os.sep, "/")
+            if relative not in own and "__pycache__" not in relative and ".dist-info" not in top:
+                return True
+    return False
 
 
 def _info_file(package: Package, name: str) -> bytes:

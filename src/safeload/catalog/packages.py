@@ -8,15 +8,11 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
-from typing import TYPE_CHECKING
 
 from ..base import files
 from ..base.record import Record
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
-
-if TYPE_CHECKING:
-    from email.message import Message
 
 _MAX_DEPTH = 10  # folders between a file and its site-packages or conda prefix
 # Where an environment, and a user's own installation, have site-packages under their prefix.
@@ -118,7 +114,7 @@ class Package:
         self.conda_depends: list[str] = []  # the names of the conda packages that it requires
         self.has_own_finder = False  # an editable whose files only an import can reveal
         self._name, self._version = name, version
-        self._metadata: Message | None = None
+        self._metadata: str | None = None
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
@@ -126,12 +122,14 @@ class Package:
     def fields(self, name: str) -> list[str]:
         """List the values of one field of the metadata."""
         if self._metadata is None:
-            from email.parser import HeaderParser  # takes longer to import than a probe
-
             names = ("METADATA", "PKG-INFO") if self.info else ()
             data = b"".join(files.contents(os.path.join(self.info or "", name)) for name in names)
-            self._metadata = HeaderParser().parsestr(data.decode("utf-8", "replace"))
-        return self._metadata.get_all(name, [])
+            text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+            self._metadata = text.partition("\n\n")[0]
+        # Not `email.parser`, whose import would load the system's libz into the host.
+        return re.findall(
+            rf"^{name}:(.*(?:\n[ \t].*)*)", self._metadata, re.MULTILINE | re.IGNORECASE
+        )
 
     @property
     def name(self) -> str:

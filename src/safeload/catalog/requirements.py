@@ -95,7 +95,7 @@ def _requirements(package: Package, extras: Collection[str]) -> Iterator[Require
     parse = import_privately("packaging", "requirements").Requirement
     for text in package.fields("Requires-Dist"):
         try:
-            requirement = parse(text)
+            requirement = parse(" ".join(text.split()))
             marker = requirement.marker
             if marker is None or any(marker.evaluate({"extra": extra}) for extra in extras):
                 yield requirement

@@ -114,6 +114,10 @@ def _try_remedies(verdict: Verdict, plan: Plan, context: Context, deadline: floa
             if seconds <= 0 or len(verdict.working_remedies) == _ENOUGH_REMEDIES:
                 break
             result = remedies.try_remedy(remedy, plan, own_context._replace(timeout=seconds))
+            result = with_native_cause(result, plan, context.host)
+            if wider := remedies.with_next_missing(verdict, result, context.host):
+                own_context.mirror.end_child()
+                return _try_remedies(wider, plan, context, deadline)
             verdict = verdict._replace(trials=(*verdict.trials, (remedy, result)))
     return verdict
 

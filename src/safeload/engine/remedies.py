@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from .. import catalog
 from ..already_loaded import LoadedLibrary
-from ..base import causes
+from ..base import causes, files
 from ..base.errors import ProbeUnavailableError
 from ..base.results import Candidate
 from ..catalog import owners
@@ -59,6 +59,18 @@ def with_installed_copies(verdict: Verdict, host: Host) -> Verdict:
                 cause = cause._replace(provider=provider.path)
                 return verdict._replace(cause=cause, culprit=host.library_named(provider.path))
     return verdict
+
+
+def with_next_missing(verdict: Verdict, result: Verdict, host: Host) -> Verdict | None:
+    """Widen a failure, if a remedy has led an import on to a load that lacks other libraries."""
+    first, second = verdict.cause, with_installed_copies(result, host).cause
+    if not (
+        isinstance(first, causes.MissingDependency) and isinstance(second, causes.MissingDependency)
+    ):
+        return None
+    absent, elsewhere = first.absent + second.absent, first.elsewhere + second.elsewhere
+    wider = first._replace(absent=_unique(absent), elsewhere=_unique(elsewhere))
+    return verdict._replace(cause=wider, trials=()) if wider != first else None
 
 
 def _locate_missing(
@@ -148,7 +160,9 @@ def proposals(verdict: Verdict, plan: Plan, host: Host) -> Iterator[Remedy]:
     if isinstance(verdict.cause, causes.Interference):
         yield another_order
     yield from _for_symptom(verdict, host)
-    if verdict.culprit and not isinstance(verdict.cause, causes.Interference | causes.Unproven):
+    is_copy_in_the_way = isinstance(verdict.cause, causes.SonameTaken | causes.LoadedCopyUnfit)
+    is_dependency_in_the_way = isinstance(verdict.cause, causes.UndefinedSymbol | causes.BrokenRule)
+    if verdict.culprit and (is_copy_in_the_way or (is_dependency_in_the_way and plan.module)):
         yield another_order
 
 
@@ -156,16 +170,16 @@ def _for_symptom(verdict: Verdict, host: Host) -> Iterator[Remedy]:
     match symptom := verdict.symptom:
         case causes.MissingDependency(absent=(), elsewhere=[_, *_] as paths):
             yield Remedy(preloads=paths)
-            yield _searching_first(_unique([os.path.dirname(path) for path in paths]))
+            yield from _searching_first(_unique([os.path.dirname(path) for path in paths]), host)
         case causes.UndefinedSymbol(provider=None, symbol=str(symbol)) if loader.HAS_SCOPES:
             if not symbol.startswith(("Py", "_Py")):
                 for path in itertools.islice(_likely_definers(symptom, host), _MAX_COPIES):
                     yield Remedy(preloads=(path,), is_global=True)
                     yield from _preloading_at_start(path)
         case causes.UndefinedSymbol(provider=str(provider)):
-            yield from _with_another_copy(symptom, provider, verdict)
+            yield from _with_another_copy(symptom, provider, verdict, host)
         case causes.BrokenRule(conflict=conflict) if verdict.culprit:
-            yield from _with_another_copy(symptom, conflict.paths[1], verdict)
+            yield from _with_another_copy(symptom, conflict.paths[1], verdict, host)
         case causes.LoaderLimit():
             yield from _with_more_room(symptom)
         case causes.ChildDeath(check=causes.CALLERS_CHECK, status="crashed" | "exited"):
@@ -174,7 +188,9 @@ def _for_symptom(verdict: Verdict, host: Host) -> Iterator[Remedy]:
                 yield Remedy(is_global=True)
 
 
-def _with_another_copy(cause: causes.Cause, provider: str, verdict: Verdict) -> Iterator[Remedy]:
+def _with_another_copy(
+    cause: causes.Cause, provider: str, verdict: Verdict, host: Host
+) -> Iterator[Remedy]:
     plan = verdict.plan or Plan(verdict.candidate)
     copies = list(itertools.islice(_better_copies(cause, provider, plan), _MAX_COPIES))
     if verdict.culprit:  # the first copy that is loaded serves every later dependent
@@ -182,19 +198,32 @@ def _with_another_copy(cause: causes.Cause, provider: str, verdict: Verdict) -> 
         return
     search_path = loader.library_path()
     others = [each for each in search_path if os.path.normpath(each) != os.path.dirname(provider)]
-    if copies and others != search_path and sys.platform != "win32":
+    is_needed = any(
+        os.path.dirname(each.path) == os.path.dirname(provider) for each in host.libraries
+    )
+    if copies and others != search_path and not is_needed and sys.platform != "win32":
         yield Remedy(variable=("LD_LIBRARY_PATH", ":".join(others)))
     for copy in copies:
         yield Remedy(preloads=(copy.path,))
         if not loader.is_system(os.path.dirname(copy.path)):
-            yield _searching_first((os.path.dirname(copy.path),))
+            yield from _searching_first((os.path.dirname(copy.path),), host)
 
 
-def _searching_first(folders: tuple[str, ...]) -> Remedy:
+def _searching_first(folders: tuple[str, ...], host: Host) -> Iterator[Remedy]:
+    """Add folders to the search, unless they would replace a library that the host has loaded.
+
+    A trial could not show that, since a child replays the host's libraries by their paths.
+    """
     if sys.platform == "win32":
-        return Remedy(dll_directories=folders)
-    search_path = _unique([*folders, *loader.library_path()])
-    return Remedy(variable=("LD_LIBRARY_PATH", ":".join(search_path)))
+        yield Remedy(dll_directories=folders)
+        return
+    for name, library in host.by_key.items():
+        rivals = {files.identity(os.path.join(each, os.path.basename(name))) for each in folders}
+        if rivals - {None, library.identity}:
+            return
+    yield Remedy(
+        variable=("LD_LIBRARY_PATH", ":".join(_unique([*folders, *loader.library_path()])))
+    )
 
 
 def _with_more_room(limit: causes.LoaderLimit) -> Iterator[Remedy]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib.machinery import PathFinder
 
 from ..base import forks
 from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
@@ -31,6 +33,7 @@ from .reporting import FORMATTING_ERRORS, CallReport, add_init_note
 # A thread that waits here may hold an import lock that another needs, so no wait is endless.
 _COMMIT_PATIENCE_SECONDS = 8
 _pool = Pool(idle=10, patience=2, has_timer=False)
+_REFUSAL_SECONDS = 4  # for the diagnosis of a plain refusal
 _MAX_REFUSALS = 64
 _refusals: dict[object, Verdict] = {}  # the diagnosis of each, by its call and its cause
 
@@ -89,7 +92,9 @@ class _Guards:
     def add(self, policy: Policy) -> None:
         with state.lock:
             self._policies = [*self._policies, policy]
-            self._uninstall = self._uninstall or hooks.install(_screen, _explain_init)
+            if self._uninstall is None:
+                self._uninstall = hooks.install(_Screen, _InitWatch)
+                sys.meta_path.insert(0, _ShadowRefuser)
 
     def remove(self, policy: Policy) -> None:
         with state.lock:
@@ -98,6 +103,8 @@ class _Guards:
                 return
             self._uninstall()
             self._uninstall = None
+            with suppress(ValueError):
+                sys.meta_path.remove(_ShadowRefuser)
         _pool.end_child()
 
     def policy_here(self) -> Policy | None:
@@ -124,36 +131,81 @@ def start(policy: Policy) -> Guard:
     return Guard(partial(_guards.remove, policy))
 
 
-@contextmanager
-def _screen(call: Open) -> Iterator[None]:
-    """Make a call in the child first. Then raise, or let the `with` block make the real call.
+class _Screen:
+    """Makes a call in the child first. Then raises, or lets the `with` block make the real call.
 
     The real call cannot be made under the commit lock: a module's init function imports other
     modules, and may wait for other threads. So the commit opens the library, as it does for `load`.
     The real call then finds the library loaded, and the commit's spare handle is closed.
-    """
-    forks.reset_if_forked()
-    policy, thread = _guards.policy_here(), threading.get_ident()
-    is_own_load = thread in state.threads_in_guard
-    if policy is None or is_own_load or sys.is_finalizing() or _needs_no_probe(call, policy):
-        yield
-        return
 
-    _audit(call)
+    This is no `contextmanager`, which sets an attribute on an exception that may forbid that.
+    """
+
+    def __init__(self, call: Open) -> None:
+        self._call = call
+        self._spare_handle: int | None = None
+        self._note: str | None = None
+
+    def __enter__(self) -> None:
+        forks.reset_if_forked()
+        call, policy = self._call, _policy_for_programs_code()
+        if policy is None or sys.is_finalizing() or _needs_no_probe(call, policy):
+            return
+        _audit(call)
+        with _as_guards_own_code():
+            self._spare_handle, self._note = _decide(call, policy)
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        # After an exception the spare handle may be the only one, and a library's thread may run.
+        if error is None and self._spare_handle:
+            native.close_library(self._spare_handle)
+        if isinstance(error, OSError | ImportError) and self._note and sys.version_info >= (3, 11):
+            error.add_note(self._note)
+
+
+class _InitWatch:
+    """Adds a note to an exception that an extension module's init function raises."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and _policy_for_programs_code():
+            with _as_guards_own_code():
+                add_init_note(error, self._path)
+
+
+class _ShadowRefuser:
+    """An import finder that keeps the guard from running a program's own calendar.py, say.
+
+    The guard imports some of the standard library only to explain a failure, and can do without.
+    """
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if threading.get_ident() in state.threads_in_guard and name in sys.stdlib_module_names:
+            standard_folder = os.path.dirname(os.__file__)
+            earlier = list(itertools.takewhile(lambda entry: entry != standard_folder, sys.path))
+            spec = PathFinder.find_spec(name, earlier) if standard_folder in sys.path else None
+            if spec and spec.origin and name not in sys.builtin_module_names:
+                raise ImportError(f"the program has its own module {name}")
+
+
+def _policy_for_programs_code() -> Policy | None:
+    return None if threading.get_ident() in state.threads_in_guard else _guards.policy_here()
+
+
+@contextmanager
+def _as_guards_own_code() -> Iterator[None]:
+    thread = threading.get_ident()
     try:
         state.threads_in_guard.add(thread)
-        spare_handle, note = _decide(call, policy)
+        yield
     finally:
         state.threads_in_guard.discard(thread)
-    try:
-        yield
-    except (OSError, ImportError) as error:
-        if note and sys.version_info >= (3, 11):
-            error.add_note(note)
-        raise
-    # After an exception the spare handle may be the only one, and a constructor's thread may run.
-    if spare_handle:
-        native.close_library(spare_handle)
 
 
 def _audit(call: Open) -> None:
@@ -262,6 +314,8 @@ def _diagnosed(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
     key = plan.opens, verdict.cause
     if known := _refusals.get(key):
         return known
+    if verdict.refusal and not verdict.is_crash:  # a healthy program may expect it, and go on
+        context = context._replace(timeout=min(context.timeout, _REFUSAL_SECONDS))
     # The failure stands even if its diagnosis cannot be finished, as after a `setuid`.
     with suppress(*FORMATTING_ERRORS, ProbeUnavailableError):
         from ..engine.diagnose import diagnose  # a healthy program does not need it
@@ -270,19 +324,3 @@ def _diagnosed(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
     if verdict.refusal and len(_refusals) < _MAX_REFUSALS:
         _refusals[key] = verdict
     return verdict
-
-
-@contextmanager
-def _explain_init(path: str) -> Iterator[None]:
-    """Add a note to an exception that an extension module's init function raises."""
-    try:
-        yield
-    except Exception as error:
-        thread = threading.get_ident()
-        if _guards.policy_here() and thread not in state.threads_in_guard:
-            try:
-                state.threads_in_guard.add(thread)
-                add_init_note(error, path)
-            finally:
-                state.threads_in_guard.discard(thread)
-        raise
