@@ -147,6 +147,14 @@ def locate(kind: FileKind, name: str) -> Candidate:
 
 def loaded(pid: int | None = None) -> list[Module]:
     """List the libraries in this process, or in another, which is neither stopped nor entered."""
+    modules = _modules_of(pid)
+    with own_errors_as_unavailable():
+        from .commands.loaded import with_owners
+
+        return with_owners(modules)
+
+
+def _modules_of(pid: int | None) -> list[Module]:
     request.require_supported()
     if pid is None:
         pid = os.getpid()
@@ -167,7 +175,7 @@ def loaded(pid: int | None = None) -> list[Module]:
 
 def conflicts(pid: int | None = None) -> list[Conflict]:
     """List the problems among the libraries of this process, or of another. Errors come first."""
-    modules = loaded(pid)
+    modules = _modules_of(pid)
     with own_errors_as_unavailable():
         from .commands.conflicts import conflicts_of_process
 

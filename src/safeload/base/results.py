@@ -96,11 +96,17 @@ class Library(_Result):
 
 
 class Module(_Result):
-    """A library in some process. `deleted` says that `path` no longer holds that file."""
+    """A library in some process. `deleted` says that `path` no longer holds that file.
+
+    `needed_by` has the paths of the process's other libraries that name it as a dependency.
+    """
 
     path: str
     soname: str | None
     deleted: bool
+    package: str | None = None
+    version: str | None = None
+    needed_by: tuple[str, ...] = ()
 
 
 class Conflict(_Result):

@@ -155,7 +155,7 @@ class Package:
         seem to wrap them: cffi comes before _cffi_backend. A wrapper may prepare the load, as by
         adding a DLL directory. If no module holds a native file, every top-level module is listed.
         """
-        native = list(filter(None, map(_module_holding, self.files)))
+        native = list(filter(None, map(module_holding, self.files)))
         public = [
             name
             for name in self.top_modules
@@ -213,7 +213,7 @@ def _starts_a_word_in(name: str, modules: Iterable[str]) -> bool:
     return any(f"_{name}" in f"_{module}".replace(".", "_") for module in modules)
 
 
-def _module_holding(file: RecordedFile) -> str | None:
+def module_holding(file: RecordedFile) -> str | None:
     """Return the outermost package around a file, below any namespace such as `google`."""
     if file.site is None:
         return None

@@ -93,14 +93,14 @@ class IsolatedProcess:
         """Wait for that function's next value. At its end, return None or raise what it does."""
         answer = self.child.receive(Result, timeout)
         if not isinstance(answer, Reply):
-            raise _error_for(answer, self.child.output, description)
+            raise error_for(answer, self.child.output, description)
         return _unpickle(answer, description)
 
     def _set_up(self, description: str) -> None:
         if self.child.state is State.NEW:
             outcome = self.child.run([self._adopt], _STARTUP_SECONDS)
             if outcome.failure:
-                raise _error_for(outcome.failure, outcome.output, description)
+                raise error_for(outcome.failure, outcome.output, description)
 
 
 def _load(requests: list[Request]) -> None:
@@ -110,7 +110,7 @@ def _load(requests: list[Request]) -> None:
 def result_of(outcome: Outcome, description: str) -> Any:
     """Return or raise what the function of a `Call` step has."""
     if outcome.failure:
-        raise _error_for(outcome.failure, outcome.output, description)
+        raise error_for(outcome.failure, outcome.output, description)
     return _unpickle(outcome.replies[-1][1], description)
 
 
@@ -130,7 +130,8 @@ def _unpickle(result: Reply, description: str) -> Any:
     raise value from RemoteTraceback(f"in the child process\n{result.traceback.rstrip()}")
 
 
-def _error_for(failure: StepFailure, output: str, description: str) -> Exception:
+def error_for(failure: StepFailure, output: str, description: str) -> Exception:
+    """Return the exception for a step that has failed in the process."""
     if isinstance(failure, StepError):  # the function or its result could not be pickled
         return TypeError(failure.text)
     summary = f"the process for {description} {failure.ending}"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..already_loaded import LoadedLibrary
+from ..base import paths
 from ..base.causes import (
     CALLERS_CHECK,
     Cause,
@@ -21,11 +23,13 @@ from ..base.causes import (
     UndefinedSymbol,
     Unusable,
 )
+from ..base.errors import ProbeUnavailableError
 from ..base.modules import top_package
 from ..parent import Cancelled
 from ..steps.opening import Open
+from ..steps.stacks import FreezeOnCrash
 from ..system import CONFINED, loader
-from . import outcomes, planner, remedies
+from . import outcomes, planner, remedies, stacks
 from .host import Host, Imports
 from .import_errors import with_native_cause
 from .mirror import Mirror
@@ -34,6 +38,7 @@ from .trial import Context, try_plan
 from .verdict import Verdict
 
 _ENOUGH_REMEDIES = 2
+_HANG_SECONDS = 3  # for a child to get to where it hangs
 
 
 def diagnose(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
@@ -58,7 +63,8 @@ def diagnose(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
             if is_own_load and verdict.culprit not in context.host.loaded:
                 # The module itself loads the culprit, so only the bare file can go before that.
                 load_plan = load_plan._replace(opens=(load.call._replace(importer=None),))
-            return _try_remedies(verdict, load_plan, load_context, deadline)
+            verdict = _try_remedies(verdict, load_plan, load_context, deadline)
+            return _find_frame(verdict, load_plan, load_context, deadline)
 
     if not (isinstance(cause, ChildDeath) and cause.check == CALLERS_CHECK):
         checks = [step for step in plan.checks if not step.runs_callers_code]
@@ -66,7 +72,7 @@ def diagnose(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
     verdict = _nearest_to_working(verdict, host_of_load)
     if not verdict.reused_copy:
         verdict = _find_culprit(verdict, plan, context, deadline)
-    return _try_remedies(verdict, plan, context, deadline)
+    return _find_frame(_try_remedies(verdict, plan, context, deadline), plan, context, deadline)
 
 
 def find_remedies(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
@@ -120,6 +126,43 @@ def _try_remedies(verdict: Verdict, plan: Plan, context: Context, deadline: floa
                 return _try_remedies(wider, plan, context, deadline)
             verdict = verdict._replace(trials=(*verdict.trials, (remedy, result)))
     return verdict
+
+
+def _find_frame(verdict: Verdict, plan: Plan, context: Context, deadline: float) -> Verdict:
+    """Repeat a crash or a hang in a child whose stacks can be read, to name the function."""
+    death = verdict.symptom
+    if sys.platform == "win32" or not isinstance(death, ChildDeath) or death.status == "exited":
+        return verdict
+    if not stacks.is_available():
+        return verdict
+    from ..system.linux import freeze
+
+    is_hang, frames = death.status == "timeout", list[stacks.NativeFrame]()
+    with experiments(context, deadline) as own_context, suppress(ProbeUnavailableError, Unusable):
+        mirror, must_stop = own_context.mirror, own_context.mirror.is_cancelled
+
+        def read_frames(pid: int) -> None:
+            frozen = freeze.frozen_thread(pid)
+            if frozen or (is_hang and freeze.is_armed(pid) and not frames):
+                threads = stacks.read(pid, must_stop)
+                chosen = [threads.get(frozen[0], stacks.Stack())] if frozen else threads.values()
+                frames.extend(frame for stack in chosen for frame in stack.in_libraries[:1])
+
+        # The mirror asks this while it waits, and kills the child once the answer is True.
+        mirror.is_cancelled = lambda: (
+            must_stop() or bool(freeze.frozen_thread(mirror.child_pid or 0))
+        )
+        mirror.before_kill = read_frames
+        plan = planner.plan_again(plan, context.host)
+        seconds = min(context.timeout / 8, _HANG_SECONDS) if is_hang else context.timeout
+        steps = (FreezeOnCrash(), *plan.steps)
+        mirror.run(Host.of(context.host.libraries, context.host.imports), steps, seconds, CONFINED)
+    # Other libraries' idle threads are in a hung child too.
+    in_own_file = [
+        each for each in frames if paths.real(each.library) == paths.real(verdict.blamed_file)
+    ]
+    frames = in_own_file or (frames if len(frames) == 1 else [])
+    return verdict._replace(frame=frames[0]) if frames else verdict
 
 
 def _find_culprit(verdict: Verdict, plan: Plan, context: Context, deadline: float) -> Verdict:

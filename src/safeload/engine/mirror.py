@@ -22,7 +22,7 @@ from ..parent import (
     was_killed,
     withhold,
 )
-from ..steps import RUN_VARIABLE, Reply, Step, split_names
+from ..steps import EXPLAIN_VARIABLE, RUN_VARIABLE, Reply, Step, split_names
 from ..steps.health import Health
 from ..steps.importing import Imported
 from ..steps.mirroring import (
@@ -91,6 +91,11 @@ class Mirror:
         return self._child is not None
 
     @property
+    def child_pid(self) -> int | None:
+        """The id of the present child."""
+        return self._child.pid if self._child else None
+
+    @property
     def keeps_child(self) -> bool:
         """Whether the child may live on while the host loads."""
         return self.is_warm and not (self._child and self._child.state is State.RETIRED)
@@ -116,7 +121,8 @@ class Mirror:
         variables = dict(self._settings.environment)
         if self._drops_preloads():
             del variables["LD_PRELOAD"]
-        withhold(variables, [RUN_VARIABLE])  # a guard in the child would hide each crash
+        # A guard in the child would hide each crash, and `explain` would report it.
+        withhold(variables, [RUN_VARIABLE, EXPLAIN_VARIABLE])
         return Child.spawn(variables, runs_python, MAX_RESULT if host.is_fresh else MAX_REPLY)
 
     def _drops_preloads(self) -> bool:

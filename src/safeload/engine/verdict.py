@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ..already_loaded import LoadedLibrary
 from ..base.causes import (
@@ -26,6 +26,9 @@ from ..base.results import Candidate
 from ..steps import Reply
 from ..steps.importing import Imported, NativeLoad
 from .plan import Plan
+
+if TYPE_CHECKING:
+    from .stacks import NativeFrame
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
 
@@ -62,6 +65,7 @@ class Verdict(Record):
 
     # From `diagnose`
     alternatives: tuple[Verdict, ...] = ()  # the other files that the import tried in its place
+    frame: NativeFrame | None = None  # where the child crashed or hung
     trials: tuple[tuple[Remedy, Verdict], ...] = ()  # each remedy that was tried, and the result
 
     # From the load

@@ -20,6 +20,7 @@ from ..system import loader
 from . import guard
 
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+LENT_PACKAGES = ("msgpack", "packaging", "psutil")  # in the order that the script expects
 _PYTHON = re.compile(r"python[\d.]*[dtw]?(\.exe)?", re.IGNORECASE)
 _SHORT_OPTIONS = re.compile(r"-(?=\w)(?P<flags>[^cmWX]*)(?P<with_value>[cmWX]?)")
 
@@ -32,22 +33,35 @@ def guarded_environment(
     if settled.is_strict and (option := _option_that_bars_the_guard(command)):
         raise ValueError(f"a Python that is started with -{option} cannot be guarded")
     dependencies = [folder_of("msgpack"), folder_of("packaging")]
-    for folder in (STARTUP_FOLDER, *dependencies):
-        if os.pathsep in folder:
-            raise ValueError(f"PYTHONPATH cannot name {folder}: install safeload elsewhere")
+    _check_folders(dependencies)
     settings = f"{settled.is_strict:d},{settled.timeout!r}", *dependencies, sys.executable
+    return startup_environment() | {RUN_VARIABLE: os.pathsep.join(settings)}
+
+
+def startup_environment() -> dict[str, str]:
+    """Return this process's variables, with which each Python imports the start-up folder."""
+    _check_folders([STARTUP_FOLDER])
     inherited = os.environ.get("PYTHONPATH")
     entries = inherited.split(os.pathsep) if inherited else []
     entries = [STARTUP_FOLDER, *[entry for entry in entries if entry != STARTUP_FOLDER]]
-    variables = os.environ | {
-        "PYTHONPATH": os.pathsep.join(entries),
-        RUN_VARIABLE: os.pathsep.join(settings),
-    }
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(entries)}
     # In the C locale, Python sets LC_CTYPE as it starts (PEP 538).
     variables.pop("LC_CTYPE", None)
     if "LC_CTYPE" in loader.variables_at_start():
         variables["LC_CTYPE"] = loader.variables_at_start()["LC_CTYPE"]
     return variables
+
+
+def lending_command(interpreter: str, arguments: Sequence[str]) -> list[str]:
+    """Return the command with which another Python borrows this safeload, and runs its command."""
+    script = os.path.join(STARTUP_FOLDER, "_safeload_startup.py")
+    return [interpreter, script, *map(folder_of, LENT_PACKAGES), *arguments]
+
+
+def _check_folders(folders: Sequence[str]) -> None:
+    for folder in folders:
+        if os.pathsep in folder:
+            raise ValueError(f"PYTHONPATH cannot name {folder}: install safeload elsewhere")
 
 
 def _option_that_bars_the_guard(command: Sequence[str]) -> str | None:

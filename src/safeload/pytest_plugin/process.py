@@ -19,6 +19,7 @@ import pytest
 
 from ..base.errors import ChildDiedError
 from ..commands import isolated
+from ..parent import was_killed
 from . import STDERR, STDOUT, TERMINAL, Job, RunTest, child, logs, measuring, names_of
 from .marker import Marker
 
@@ -107,7 +108,14 @@ class PytestProcess(ExitStack):
                 self._await_end(math.inf)
                 break
             yield message
-        self._process.child.exit(_EXIT_SECONDS)
+        # A thread or a handler that is slow to end is no crash.
+        death = self._process.child.exit(_EXIT_SECONDS)
+        if death and death.status == "crashed" and not was_killed(death):
+            raise isolated.error_for(
+                death._replace(ending=f"{death.ending} at exit"),
+                self._process.child.output,
+                self._description,
+            )
 
     def _await_end(self, seconds: float) -> None:
         """Wait for pytest to return. Ignore errors: its last hooks may need the host's state."""

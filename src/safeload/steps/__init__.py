@@ -6,6 +6,8 @@
 | `opening` | `Open`, and the replay of the host's libraries |
 | `health` | `Health`, which calls a library's version functions |
 | `importing` | `Import`, and the replay of the host's imports |
+| `listing` | `ListLibraries`, for a process that has imported packages |
+| `stacks` | `FreezeOnCrash`, and `ReadStacks`, which reads another process |
 | `calling` | The steps that run the user's functions |
 
 The host sends a list of steps. The child replies to each step before it starts the next one, so the
@@ -39,6 +41,7 @@ DEPTH_VARIABLE = "_SAFELOAD_DEPTH"  # counts children of children
 REIMPORT_VARIABLE = "_SAFELOAD_REIMPORT"  # set while a child repeats one of its host's imports
 WITHHELD_PREFIX = "_SAFELOAD_LATER_"  # hides a variable from the child until its Python has started
 RUN_VARIABLE = "_SAFELOAD_RUN"  # how `safeload run` tells each Python to start the guard
+EXPLAIN_VARIABLE = "_SAFELOAD_EXPLAIN"  # how `safeload explain` reaches each Python
 
 
 class Reply(Record):

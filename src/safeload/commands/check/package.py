@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...advice.messages import describe_hazards
+from ...advice.problems import paths_of
 from ...base import files, paths
 from ...base.causes import ChildDeath, ImportRaised, MissingDependency
 from ...base.modules import with_parents
@@ -20,7 +21,7 @@ from ...steps.importing import ExitCalled, loads_in
 from ..series import ImportSeries, exit_hazard, import_plan
 from . import sources
 from .findings import Finding
-from .root_causes import RootCauses, how_it_fails, paths_of
+from .root_causes import RootCauses, how_it_fails
 from .unopened import UnopenedFiles
 
 _UNOPENED = "a file that no import opens fails"
@@ -253,5 +254,8 @@ class PackageCheck:
         return replace(self._first_note, conflict=conflict, how=how)
 
     def _finding(self, verdict: Verdict, kind: str, severity: str, prefix: str) -> Finding:
-        verdict = self._series.find_remedies(verdict, self._host_of_refusals)
+        if verdict.is_crash and verdict.plan:
+            verdict = self._series.diagnose(verdict, verdict.plan)
+        else:
+            verdict = self._series.find_remedies(verdict, self._host_of_refusals)
         return self._causes.finding_for(verdict, self._package, kind, severity, prefix)

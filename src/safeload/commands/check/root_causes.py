@@ -8,14 +8,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from ... import catalog
-from ...advice import Explanation, missing
-from ...advice.errors import printed_lines
+from ...advice import missing
 from ...advice.messages import explain_cause
-from ...advice.report import explain
+from ...advice.problems import lacking, problem_for
 from ...base import causes, paths
-from ...base.results import Conflict
 from ...base.text import one_line
-from ...catalog import installers, requirements
+from ...catalog import requirements
 from ...catalog.packages import Owner, Package, normalise
 from ...engine.host import dependencies_first
 from ...engine.verdict import Verdict
@@ -125,17 +123,12 @@ class RootCauses:
         if corruption:
             return corruption
 
-        explanation, owner = explain(verdict), self.owner_of(blamed)
-        maker = owner.package if owner else package
-        remedy = explanation.remedy or _without_a_fix(maker, severity)
-        if isinstance(cause, causes.ChildDeath) and cause.status == "timeout":
-            remedy = "if it is only slow, raise SAFELOAD_TIMEOUT"
         root = self.root_of(verdict)
         if root == _NO_DRIVER:
             kind, severity = "load-failed", "note"
-        message = f"{prefix}: {describe(verdict, explanation)}"
-        names = tuple(dict.fromkeys([package.name, maker.name]))
-        conflict = Conflict(kind, severity, paths_of(verdict), message, remedy, names)
+        conflict, owner = problem_for(verdict, kind, severity, prefix), self.owner_of(blamed)
+        names = dict.fromkeys([package.name, *([owner.package.name] if owner else [])])
+        conflict = conflict._replace(packages=tuple(names))
         finding = Finding(root, conflict, package, how=how_it_fails(verdict))
         if isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK:
             return replace(finding, symptom=cause.ending)  # no file is to blame
@@ -220,45 +213,6 @@ class RootCauses:
         return None
 
 
-def describe(verdict: Verdict, explanation: Explanation) -> str:
-    """Put a failure on one line: the problem, the facts, and what the package itself has said."""
-    path, problem = verdict.candidate.path, explanation.problem
-    if path not in problem and verdict.blamed_file not in problem:
-        problem = f"{path}: {problem}"
-    sentences = [problem, *explanation.facts]
-    exception = one_line(verdict.exception or "")
-    is_loaders_own = verdict.refusal and exception.partition(": ")[2] == one_line(
-        verdict.refusal.text
-    )
-    if exception and exception not in problem and not is_loaders_own:
-        sentences.append(f"The import raised {exception}")
-    if printed := printed_lines(verdict):
-        sentences.append(f"It printed: {one_line(' '.join(printed))}")
-    return ". ".join(sentences)
-
-
-def _without_a_fix(package: Package, severity: str) -> str:
-    if severity == "note":
-        return "none is needed, unless your program fails to load that file"
-    if not package.root:  # the caller's own module
-        return "none is known"
-    newer = installers.change_version(package)
-    return f"none is known, so report this to the makers of {package.name}, or try: {newer}"
-
-
-def paths_of(verdict: Verdict) -> tuple[str, ...]:
-    """Return the file that is to blame for a failure, and the names of the libraries it lacks."""
-    return verdict.blamed_file, *_lacking(verdict)
-
-
-def _lacking(verdict: Verdict) -> list[str]:
-    cause = verdict.symptom
-    if not isinstance(cause, causes.MissingDependency):
-        return []
-    by_plan = [name for _, name in verdict.plan.missing] if verdict.plan else []
-    return list(dict.fromkeys([cause.name, *by_plan]))
-
-
 def how_it_fails(verdict: Verdict) -> str:
     """Describe a failure for a baseline, without anything that varies between machines."""
     match verdict.symptom:
@@ -267,7 +221,7 @@ def how_it_fails(verdict: Verdict) -> str:
         case causes.ChildDeath(ending=ending):
             return ending
         case causes.MissingDependency():
-            return f"needs {' '.join(map(os.path.basename, _lacking(verdict)))}"
+            return f"needs {' '.join(map(os.path.basename, lacking(verdict)))}"
         case causes.UndefinedSymbol(symbol=symbol, version=version):
             return f"needs {symbol or version}"
         case causes.ImportRaised(text=text) | causes.InitRaised(text=text):

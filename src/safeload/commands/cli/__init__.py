@@ -12,7 +12,7 @@ from typing import Any
 from ...base import __version__
 from ...base.errors import SafeloadError
 from ...catalog.vendors.nvidia.layouts import FILES
-from . import other_python, subcommands
+from . import other_python, processes, programs, subcommands
 from .terminal import Terminal
 
 _INTERRUPTED = 130
@@ -68,7 +68,15 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--strict", action="store_true", default=None, help="open only what passed")
     sub.add_argument("--timeout", type=float, metavar="SECONDS", help="for each load")
     sub.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARG...]")
-    sub.set_defaults(run=subcommands.run, json=False)
+    sub.set_defaults(run=programs.run, json=False)
+
+    summary = "run a program, and say why it crashed, hung or lost a library"
+    sub = subparsers.add_parser("explain", help=summary, description=summary)
+    sub.add_argument("--report", metavar="FILE", help="also save everything as JSON")
+    sub.add_argument("--timeout", type=float, metavar="SECONDS", help="then say where it hangs")
+    sub.add_argument("--evidence", help=argparse.SUPPRESS)  # for a Python that borrows safeload
+    sub.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARG...]")
+    sub.set_defaults(run=programs.explain, json=False)
 
     def command(name: str, function: object, summary: str) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=summary, description=summary)
@@ -106,9 +114,14 @@ def _parser() -> argparse.ArgumentParser:
         repeatable(sub, "--search", metavar="FOLDER", help="look for libraries here first")
         sub.add_argument("--cuda", type=int, metavar="MAJOR", help="take only this CUDA major")
 
-    for sub in (
-        command("loaded", subcommands.loaded, "list the libraries in a running process"),
-        command("conflicts", subcommands.conflicts, "report the conflicts in a running process"),
-    ):
+    loaded = command("loaded", processes.loaded, "list the libraries in a running process")
+    loaded.add_argument(
+        "name", nargs="?", metavar="NAME", help="part of a library's or package's name"
+    )
+    conflicts = command(
+        "conflicts", processes.conflicts, "report the conflicts in a running process"
+    )
+    for sub in (loaded, conflicts):
         sub.add_argument("--pid", type=int, metavar="N", help="the process (default: this one)")
+        sub.add_argument("--children", action="store_true", help="and its workers")
     return parser

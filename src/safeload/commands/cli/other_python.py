@@ -10,15 +10,21 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ...base import files, paths
-from ...base.modules import folder_of
 from ...catalog import wheels
 from ...catalog.packages import sites_in
-from ...guarding.launch import STARTUP_FOLDER
+from ...guarding.launch import LENT_PACKAGES, lending_command
 from ...system import process
 
-_LENT_PACKAGES = ("msgpack", "packaging", "psutil")  # in the order that the script expects
 # What pipx and `uv tool` put into the environment that they make for safeload.
-_TOOLS_PACKAGES = {*_LENT_PACKAGES, "safeload", "cloudpickle", "pip", "setuptools", "wheel"}
+_TOOLS_PACKAGES = {
+    *LENT_PACKAGES,
+    "pystack",
+    "safeload",
+    "cloudpickle",
+    "pip",
+    "setuptools",
+    "wheel",
+}
 _INTERPRETERS = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")
 _SECONDS_TO_ANSWER = 30
 # Python 2 can run this too.
@@ -43,9 +49,7 @@ def run_there(python: str, arguments: Sequence[str]) -> NoReturn:
     """Replace this process with another Python that runs the command. Raises ValueError."""
     interpreter = _find_interpreter(paths.tidy(python))
     _check_interpreter(interpreter)
-    script = os.path.join(STARTUP_FOLDER, "_safeload_startup.py")
-    command = [interpreter, script, *map(folder_of, _LENT_PACKAGES), *arguments]
-    process.exec_program(command, dict(os.environ))
+    process.exec_program(lending_command(interpreter, arguments), dict(os.environ))
 
 
 def _find_interpreter(python: str) -> str:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NoReturn
 
 from ... import api
 from ...advice.errors import not_found, trail
@@ -17,13 +15,11 @@ from ...base import files, paths
 from ...base.errors import NotFoundError
 from ...base.modules import find_spec
 from ...base.results import Candidate, Conflict, Report
-from ...base.text import plural, printable, shell_command
+from ...base.text import plural
 from ...catalog.packages import is_native
 from ...engine import request
 from ...engine.request import Request
 from ...engine.verdict import Verdict
-from ...guarding.launch import guarded_environment
-from ...system import process
 from ..check import check as check_packages
 from ..check.baseline import Baseline
 from ..check.findings import SEVERITIES, are_tolerable
@@ -39,38 +35,10 @@ from ..locate import locate_all
 from ..probes import ProbeReport, probe_all
 from .terminal import Terminal, styled, styled_status
 
-_CANNOT_RUN, _NOT_FOUND = 126, 127  # the statuses that a shell gives
 _RAISED = "import-failed", "note"  # an import has failed, and not because of native code
 _MAX_NOTES = 3
 _MAX_DIFFERENCES = 40
 _OUTPUT_LINES = 12
-
-
-# safeload run
-
-
-def run(options: Namespace, terminal: Terminal) -> NoReturn:
-    """Replace this process with a command, in which every Python process is guarded."""
-    request.require_supported()
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command or not command[0]:
-        raise ValueError("run needs a command, as in: safeload run python app.py")
-    environment = guarded_environment(command, options.strict, options.timeout)
-    try:
-        process.exec_program(command, environment)
-    except OSError as error:
-        is_absent = isinstance(error, FileNotFoundError)
-        reason = error.strerror
-        if is_absent:
-            is_there = shutil.which(command[0])
-            reason = "its interpreter is missing" if is_there else "there is no such command"
-        print(printable(f"safeload: cannot run {command[0]}: {reason}"), file=sys.stderr)
-        if command[0].endswith(".py") and os.path.isfile(command[0]):
-            advice = shell_command("safeload", "run", "python", command[0])
-            if command[1:]:  # not repeated, since an argument may be a secret
-                advice += ", followed by the same arguments"
-            print(printable(f"  Fix: {advice}"), file=sys.stderr)
-        sys.exit(_NOT_FOUND if is_absent else _CANNOT_RUN)
 
 
 # safeload check
@@ -340,34 +308,3 @@ def _candidates(options: Namespace) -> list[Candidate]:
     if not found:
         raise not_found(request.parse(options.target, options.search, cuda=options.cuda))
     return found
-
-
-# safeload loaded, and safeload conflicts
-
-
-def loaded(options: Namespace, terminal: Terminal) -> bool:
-    """List a process's libraries."""
-    modules = api.loaded(options.pid)
-    if terminal.is_json:
-        terminal.json([module.to_dict() for module in modules])
-        return True
-    rows = []
-    for module in modules:
-        path = f"{module.path} (deleted)" if module.deleted else module.path
-        rows.append((module.soname or "-", path))
-    terminal.table(("SONAME", "PATH"), rows)
-    return True
-
-
-def conflicts(options: Namespace, terminal: Terminal) -> bool:
-    """Report the conflicts in a process. Warnings do not change the exit status."""
-    found = api.conflicts(options.pid)
-    errors = sum(conflict.severity == "error" for conflict in found)
-    if terminal.is_json:
-        terminal.json([conflict.to_dict() for conflict in found])
-    elif found:
-        terminal.conflicts(found)
-        terminal.line(f"{plural(errors, 'error')}, {plural(len(found) - errors, 'warning')}")
-    else:
-        terminal.line("No conflicts.")
-    return not errors

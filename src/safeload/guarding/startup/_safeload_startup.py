@@ -1,7 +1,8 @@
 """Starts safeload in a Python that may lack it, and leaves no trace on that Python's `sys.path`.
 
-`safeload run` has this module imported, to turn the guard on. `--python` runs it as a script.
-The Python may be of any version, so this folder uses only old syntax.
+`safeload run` has this module imported, to turn the guard on, and so does `safeload explain`.
+`--python` runs it as a script.
+The Python may be of any version, so what every Python imports from here has only old syntax.
 """
 
 import os
@@ -13,17 +14,33 @@ _SAFELOAD_FOLDER = os.path.dirname(os.path.dirname(FOLDER))
 _SETTINGS = os.environ.get("_SAFELOAD_RUN", "").split(os.pathsep, 3)
 _IS_UNDER_RUN = len(_SETTINGS) == 4
 _WRONG_USAGE, _CANNOT_RUN = 2, 126  # exit statuses
-_has_started = False
+_has_started = _is_explaining = False
 
 
 def before_site():
     # type: () -> None
     """Cover the .pth files: with the guard if safeload is known to fit, or else with a stack."""
+    start_explaining(may_restart=True)
     if not _IS_UNDER_RUN:
         return
     _enable_faulthandler()
     if _is_the_commands_python(_SETTINGS[3]):
         start_guard(may_use_own=False)
+
+
+def start_explaining(may_restart):
+    # type: (bool) -> None
+    """Under `safeload explain`, have this Python leave evidence. A failure changes nothing."""
+    global _is_explaining
+    if _is_explaining or "_SAFELOAD_EXPLAIN" not in os.environ or sys.version_info[:2] < (3, 10):
+        return
+    _is_explaining = True
+    try:
+        __import__("_safeload_explain").start(may_restart)
+    except Exception:  # explain has ended, or this Python has no ctypes
+        return
+    finally:
+        sys.modules.pop("_safeload_explain", None)
 
 
 def _is_the_commands_python(commands_python):

@@ -51,7 +51,9 @@ def variables_at_start() -> dict[str, str]:
 def loader_variables() -> dict[str, str]:
     """Return the variables that glibc read when the process started."""
     variables = variables_at_start()
-    return {name: value for name, value in variables.items() if name.startswith(_READ_AT_START)}
+    names = [name for name in variables if name.startswith(_READ_AT_START)]
+    # The loader's log is of this process. `safeload explain` must not take a child's for it.
+    return {name: variables[name] for name in names if not name.startswith("LD_DEBUG")}
 
 
 def other_variables() -> dict[str, str]:

@@ -1,0 +1,240 @@
+"""Watches a program on Linux: passes signals on, and reads and releases each frozen process."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+assert sys.platform != "win32"
+
+import psutil
+
+from ...base import files
+from ...base.errors import ProbeUnavailableError
+from ...engine import stacks
+from ...engine.stacks import Stack
+from ...system import process
+from ...system.linux import freeze
+from .evidence import Crash, Python
+from .loader_log import LoaderLog
+from .watch import MAX_CRASHES, Watch, parse_faulthandler
+
+_FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM}
+_FORWARDED |= {signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH}
+_SI_KERNEL = 0x80  # the `si_code` of a signal from the terminal
+_MIN_PAUSE, _MAX_PAUSE = 0.02, 2  # seconds between looks at the threads
+_PAUSE_PER_WORK = 20  # so that watching takes a twentieth of one core at most
+_SCAN_SECONDS = 1
+_DUMP_SECONDS, _DEATH_SECONDS = 0.5, 5
+_MAX_QUIET_PYTHONS = 200  # whose loads are kept, although they have ended with nothing to explain
+
+
+class LinuxWatch(Watch):
+    """A crashed process stays frozen until a watch releases it, so a watch must outlive each.
+
+    The successor is a shell that waits on a pipe. If this process is killed, or if the program
+    leaves a daemon behind, the pipe closes with no line, and the shell runs `watch_survivors`.
+    """
+
+    def __init__(self, folder: str, descriptor: int | None = None) -> None:
+        super().__init__(os.path.realpath(folder))
+        # Each Python keeps the file "stacks" open under this number, which `select` still takes.
+        self._descriptor = descriptor or min(os.sysconf("SC_OPEN_MAX"), 1024) - 24
+        self._stacks_path = os.path.join(self.folder, "stacks")
+        self._logs: dict[Python, LoaderLog] = {}
+        self._released: dict[int, float] = {}  # when each crashed process was told to die
+        self._next_scan = 0.0
+        self._successor: subprocess.Popen[bytes] | None = None
+
+    def settings(self, timeout: float | None) -> str:
+        """Start the successor, and return the settings for each Python."""
+        open(self._stacks_path, "x").close()
+        code = f"import sys; from {__name__} import watch_survivors; watch_survivors(*sys.argv[1:])"
+        words = [sys.executable, "-c", code, self.folder, str(self._descriptor)]
+        self._successor = subprocess.Popen(
+            ["/bin/sh", "-c", 'read line || exec "$@"', "-", *words],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+        return f"{self.folder},{os.getpid()},{self._descriptor},"
+
+    def wait(self, command: subprocess.Popen[bytes], deadline: float) -> bool:
+        """Watch until the command ends, and pass on the signals that are sent to this process."""
+        awaited = {signal.SIGCHLD, *_FORWARDED}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        try:
+            while command.poll() is None:
+                started = time.monotonic()
+                if started > deadline:
+                    return False
+                work = self._look()
+                pause = min(max(work * _PAUSE_PER_WORK, _MIN_PAUSE), _MAX_PAUSE)
+                arrived = signal.sigtimedwait(awaited, pause)
+                if arrived and _is_only_for_this_process(arrived):
+                    command.send_signal(arrived.si_signo)
+            return True
+        finally:
+            while signal.sigtimedwait(awaited, 0):  # these were meant for the command
+                pass
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def record_hangs(self) -> None:
+        """Record where the main thread of each Python is now."""
+        self._look()
+        for pid in self._running_pids()[:MAX_CRASHES]:
+            threads = self._read_stacks(pid, pid)
+            hang = Crash(pid, "hangs", None, threads.pop(pid), is_hung=True)
+            hang.other_threads = list(threads.values())
+            self._record(hang)
+
+    def close(self) -> None:
+        """Take in the last evidence, and leave any Python that still runs to the successor."""
+        self._next_scan = 0
+        self._look()
+        has_survivors = bool(self._running_pids())
+        for python in list(self._logs):
+            self._finish_log(python)
+        if not has_survivors:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        if self._successor and self._successor.stdin:
+            for pid in self._live if has_survivors else ():  # the successor finds these first
+                open(os.path.join(self.folder, f"survivor.{pid}"), "w").close()
+            with suppress(OSError), self._successor.stdin as pipe:
+                pipe.write(b"" if has_survivors else b"done\n")
+
+    # One look at the processes
+
+    def _look(self) -> float:
+        """Take in new evidence, and deal with each frozen process. Return the search's seconds."""
+        started = time.monotonic()
+        self._read_events()
+        frozen = {pid: freeze.frozen_thread(pid) for pid in self._live}
+        seconds = time.monotonic() - started
+        for pid, thread_and_signal in frozen.items():
+            if thread_and_signal:
+                self._take_crash(pid, *thread_and_signal)
+        for log in self._logs.values():
+            log.read()
+        if started >= self._next_scan:
+            self._next_scan = started + _SCAN_SECONDS
+            self._scan()
+        return seconds
+
+    def _scan(self) -> None:
+        """Find the forks that C code has made, which send no event. Forget what has ended."""
+        running = set(self._running_pids())
+        self._read_events()  # a Python's last event comes before its end
+        for pid in set(psutil.pids()) - self._live.keys():
+            with suppress(OSError, psutil.Error):
+                if os.readlink(f"/proc/{pid}/fd/{self._descriptor}") == self._stacks_path:
+                    parent = self._live.get(psutil.Process(pid).ppid())
+                    if freeze.is_armed(pid):
+                        self._add_fork(pid, parent.pid if parent else pid)
+        running.update(self._running_pids())
+        self._live = {pid: python for pid, python in self._live.items() if pid in running}
+        self._released = {pid: when for pid, when in self._released.items() if pid in running}
+        for python in self._logs.keys() - set(self._live.values()):
+            self._finish_log(python)
+
+    def _running_pids(self) -> list[int]:
+        running = []
+        for pid in filter(freeze.is_armed, self._live):
+            with suppress(psutil.Error):
+                if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    running.append(pid)
+        return running
+
+    # The loader's logs
+
+    def _add_python(
+        self, pid: int, executable: str, folder: str, program: str, variables: dict[str, str]
+    ) -> Python:
+        earlier = self._live.get(pid)
+        if earlier and earlier.pid == pid and not earlier.crashes:  # it has called exec
+            self.pythons.remove(earlier)
+            self._logs.pop(earlier, None)
+        python = super()._add_python(pid, executable, folder, program, variables)
+        self._logs[python] = LoaderLog(self._log_path(python), folder)
+        return python
+
+    def _log_path(self, python: Python) -> str:
+        return os.path.join(self.folder, f"loads.{python.pid}")
+
+    def _finish_log(self, python: Python) -> None:
+        log = self._logs.pop(python)
+        log.read()
+        python.loads = log.loads
+        if python not in self._live.values():
+            with suppress(OSError):
+                os.remove(self._log_path(python))
+        is_quiet = not (python.crashes or python.importing)
+        if is_quiet and len(self.pythons) > _MAX_QUIET_PYTHONS:
+            python.loads = [load for load in python.loads if load.is_direct and not load.is_open]
+
+    # Crashes
+
+    def _take_crash(self, pid: int, thread: int, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            if pid not in self._released:
+                if self._successor and len(self.crashes) < MAX_CRASHES:
+                    stack = self._read_stacks(pid, thread)[thread]
+                    self._record(Crash(pid, process.describe((number, None)), number, stack))
+                self._released[pid] = time.monotonic()
+                freeze.release(pid, number)
+            elif time.monotonic() > self._released[pid] + _DEATH_SECONDS:
+                os.kill(pid, signal.SIGKILL)  # every thread has blocked the release
+
+    def _record(self, crash: Crash) -> None:
+        python = self._live[crash.pid]
+        if log := self._logs.get(python):
+            log.read()
+            crash.running_load = log.running_load(crash.pid)
+            crash.is_exiting = crash.pid in log.exiting
+        python.crashes.append(crash)
+
+    def _read_stacks(self, pid: int, thread: int) -> dict[int, Stack]:
+        """Read the stacks of all threads, or else the Python frames of one."""
+        try:
+            return {thread: Stack()} | stacks.read(pid)
+        except ProbeUnavailableError as error:
+            self.gap = str(error)
+        # The program may have closed the descriptor, and opened a file of its own under its number.
+        is_ours = files.identity(f"/proc/{pid}/fd/{self._descriptor}") == files.identity(
+            self._stacks_path
+        )
+        if not (is_ours and freeze.catches(pid, freeze.DUMP_SIGNAL)):
+            return {thread: Stack()}
+        os.truncate(self._stacks_path, 0)
+        with suppress(ProcessLookupError):
+            os.kill(thread, freeze.DUMP_SIGNAL)  # given a thread's id, Linux prefers that thread
+        time.sleep(_DUMP_SECONDS)
+        return {thread: parse_faulthandler(files.contents(self._stacks_path))}
+
+
+def _is_only_for_this_process(arrived: signal.struct_siginfo) -> bool:
+    """A terminal signals the command too, except that only a session's leader gets its hangup."""
+    if arrived.si_code == _SI_KERNEL:
+        return arrived.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
+    return arrived.si_signo in _FORWARDED
+
+
+def watch_survivors(folder: str, descriptor: str) -> None:
+    """After `explain` has ended, release what freezes and bound the logs, while a Python runs."""
+    watch = LinuxWatch(folder, int(descriptor))
+    for name in files.listing(folder):
+        kind, _, pid = name.partition(".")
+        if kind in ("survivor", "loads"):
+            watch._add_fork(int(pid), int(pid))
+    watch._look()
+    while watch._running_pids():
+        time.sleep(_SCAN_SECONDS)
+        watch._look()
+    watch.close()

@@ -1,0 +1,107 @@
+"""Collects the evidence that a program's Pythons leave in a folder, while the program runs.
+
+`guarding/startup/_safeload_explain.py` lists the files. `linux` and `windows` add what differs.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+
+from ...base import files
+from ...engine.stacks import PythonFrame, Stack
+from .evidence import Crash, Python
+
+MAX_CRASHES = 100
+_FAULTHANDLER_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*?)\r?$', re.MULTILINE)
+
+
+class Watch:
+    """Watches the processes of one program."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.pythons: list[Python] = []
+        self.gap: str | None = None  # why a stack has no native frames
+        self._live: dict[int, Python] = {}  # by the id of the Python's process, and of each fork
+
+    @property
+    def crashes(self) -> list[Crash]:
+        """Every crash and hang so far."""
+        return [crash for python in self.pythons for crash in python.crashes]
+
+    def settings(self, timeout: float | None) -> str:
+        """Return the value of the variable that tells each Python where and how to report."""
+        raise NotImplementedError
+
+    def wait(self, command: subprocess.Popen[bytes], deadline: float) -> bool:
+        """Watch until the command ends. Return False if the deadline comes first."""
+        raise NotImplementedError
+
+    def record_hangs(self) -> None:
+        """Record where each Python is now."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Take in the last evidence, and see to it that the folder is removed."""
+        raise NotImplementedError
+
+    def end_program(self, command: subprocess.Popen[bytes]) -> None:
+        """Kill the command, its descendants, and its Pythons that have left the tree."""
+        processes = []
+        for pid in (command.pid, *self._running_pids()):
+            with suppress(psutil.Error):
+                processes += [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        command.wait()
+
+    def _running_pids(self) -> list[int]:
+        """List the ids that still belong to the program's Pythons."""
+        raise NotImplementedError
+
+    def _read_events(self) -> None:
+        for pid, kind, value in self._new_events():
+            if kind == "start":
+                self._add_python(pid, *marshal.loads(value))
+            elif kind == "fork":
+                self._add_fork(pid, marshal.loads(value))
+            elif kind == "error" and (python := self._live.get(pid)):
+                python.importing, python.imported, python.module_path = marshal.loads(value)
+
+    def _new_events(self) -> Iterator[tuple[int, str, bytes]]:
+        """Yield each event once: the starts, then the forks, then the errors."""
+        names = [name.partition(".") for name in files.listing(self.folder)]
+        for kind in ("start", "fork", "error"):
+            for pid in sorted(int(pid) for pid, _, ending in names if ending == kind):
+                path = os.path.join(self.folder, f"{pid}.{kind}")
+                value = files.contents(path)
+                with suppress(OSError):
+                    os.remove(path)
+                if value:
+                    yield pid, kind, value
+
+    def _add_python(
+        self, pid: int, executable: str, folder: str, program: str, variables: dict[str, str]
+    ) -> Python:
+        programs_folder = os.path.join(folder, os.path.dirname(program))
+        python = self._live[pid] = Python(pid, executable, folder, variables, [programs_folder])
+        self.pythons.append(python)
+        return python
+
+    def _add_fork(self, pid: int, first_pid: int) -> None:
+        origins = (each for each in reversed(self.pythons) if each.pid == first_pid)
+        self._live[pid] = next(origins, None) or self._add_python(pid, "", os.getcwd(), "", {})
+
+
+def parse_faulthandler(output: bytes) -> Stack:
+    """Read the frames of one thread from faulthandler's output."""
+    rows = _FAULTHANDLER_FRAME.findall(output.decode(errors="replace"))
+    return Stack(tuple([PythonFrame(file, int(line), function) for file, line, function in rows]))
