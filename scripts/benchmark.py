@@ -1,6 +1,6 @@
 """safeload, cuda-pathfinder and plain ctypes, in turns and in fresh processes.
 
-    benchmark.py PACKAGES_FOLDER [ROUNDS [loads | guard | check | marker]]
+    benchmark.py PACKAGES_FOLDER [ROUNDS [loads | guard | explain | check | marker]]
 
 Run it through scripts/benchmark, which installs what it needs. Linux only.
 """
@@ -131,6 +131,17 @@ def measure_guard(rounds, env):
     )
 
 
+def measure_explain(rounds, env):
+    def explained():
+        start = time.perf_counter()
+        words = [sys.executable, "-m", "safeload", "explain", sys.executable, "-c", "import torch"]
+        subprocess.run(words, env=env, capture_output=True, check=True)
+        return [time.perf_counter() - start]
+
+    (ours,), (plain,) = medians(rounds, explained, lambda: run("import torch", env=env))
+    show("`import torch` under `explain`", f"{ours:.2f} s, plain {plain:.2f} s", ours / plain, 1.15)
+
+
 def stand_in_packages(site, count):
     """Wheels that each open a library of their own."""
     site.mkdir()
@@ -212,6 +223,7 @@ def main(packages, rounds="21", part=None):
     parts = {  # each with the packages that it imports, and how much slower its rounds are
         "loads": (measure_loads, "torch", 1),
         "guard": (measure_guard, "torch", 3),
+        "explain": (measure_explain, "torch", 2),
         "check": (measure_check, "torch", 8),
         "marker": (measure_marker, "pandas", 4),
     }

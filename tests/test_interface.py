@@ -37,7 +37,7 @@ RESULTS = {
     "ProbeResult": "ok path version attempts",
     "Attempt": "path found_via status message signal exit_code output culprit hazards",
     "Candidate": "path found_via",
-    "Module": "path soname deleted",
+    "Module": "path soname deleted package version needed_by",
     "Conflict": "kind severity paths message remedy packages",
     "Report": "format ok machine packages problems environment failures",
 }
@@ -51,12 +51,13 @@ ERRORS = {  # the base classes, and the attributes
 }
 FLAGS = {
     "run": "--strict --timeout",
+    "explain": "--report --timeout",
     "doctor": "--json --import --python",
     "probe": "--json --search --cuda --timeout --strict --recursive",
     "check": "--json --strict --against --import --python",
     "find": "--json --kind --all --search --cuda",
-    "loaded": "--json --pid",
-    "conflicts": "--json --pid",
+    "loaded": "--json --pid --children",
+    "conflicts": "--json --pid --children",
 }
 PATHFINDER_FUNCTIONS = {
     "load_nvidia_dynamic_lib": "(libname)",

@@ -147,6 +147,14 @@ def test_a_process_exits_normally_and_its_last_hooks_concern_no_test(run, pytest
 
 
 @pytest.mark.linux
+@pytest.mark.parametrize("per", ["test", "module"])
+def test_a_process_that_crashes_at_exit_is_an_error(run, per):
+    result = run("crashes_at_exit", PER=per)
+    result.assert_outcomes(passed=1, errors=1)
+    result.stdout.fnmatch_lines(["*died of SIGABRT at exit*"])
+
+
+@pytest.mark.linux
 def test_ctrl_c_tears_down_the_childs_fixtures(run, pytester):
     assert run("interrupted").ret == pytest.ExitCode.INTERRUPTED
     assert (pytester.path / "cleaned").exists()

@@ -48,7 +48,7 @@ def explain_failure(verdict: Verdict) -> Explanation:
     explanation = explain_cause(verdict)
     facts, remedy = list(explanation.facts), explanation.remedy
     if frame := verdict.frame:
-        function = frame.symbol or "a function with no name"
+        function = frame.function if frame.symbol else "a function with no name"
         facts.insert(0, f"The child was in {function}, of {os.path.basename(frame.library)}")
     if not isinstance(verdict.cause, causes.Unmet | causes.Unproven | causes.ForeignBuild):
         facts += filter(None, [packages.describe_packages(verdict, explanation.problem)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import partial
 
 from .. import catalog
 from ..base.causes import MissingDependency
@@ -34,6 +35,13 @@ _PACKAGES = {
     "libICE.so.6": ("libice6", "libICE"),
     "libxcb.so.1": ("libxcb1", "libxcb"),
     "libxcb-cursor.so.0": ("libxcb-cursor0", "xcb-util-cursor"),
+    "libxcb-icccm.so.4": ("libxcb-icccm4", "xcb-util-wm"),
+    "libxcb-image.so.0": ("libxcb-image0", "xcb-util-image"),
+    "libxcb-keysyms.so.1": ("libxcb-keysyms1", "xcb-util-keysyms"),
+    "libxcb-render-util.so.0": ("libxcb-render-util0", "xcb-util-renderutil"),
+    "libxcb-shape.so.0": ("libxcb-shape0", "libxcb"),
+    "libxcb-xinerama.so.0": ("libxcb-xinerama0", "libxcb"),
+    "libxcb-xkb.so.1": ("libxcb-xkb1", "libxcb"),
     "libxkbcommon-x11.so.0": ("libxkbcommon-x11-0", "libxkbcommon-x11"),
     "libxkbcommon.so.0": ("libxkbcommon0", "libxkbcommon"),
     "libdbus-1.so.3": ("libdbus-1-3", "dbus-libs"),
@@ -169,7 +177,7 @@ def install_advice(entry: catalog.Entry | None, name: str, cuda: int | None = No
 def _install_all(names: Sequence[str], cause: MissingDependency) -> str:
     """Say how to install every library that is absent."""
     in_catalog = {name: entry for name in names if (entry := catalog.by_file_name(name))}
-    advice = [_install_from_vendor(name, entry, cause) for name, entry in in_catalog.items()]
+    advice = _install_from_vendors(in_catalog, cause)
     of_system = [name for name in names if name not in in_catalog and _system_advice([name])]
     advice += filter(None, [_system_advice(of_system)])
     if unknown := [name for name in names if name not in (*in_catalog, *of_system)]:
@@ -182,19 +190,40 @@ def _install_all(names: Sequence[str], cause: MissingDependency) -> str:
     return "; and ".join(dict.fromkeys(advice))
 
 
-def _install_from_vendor(name: str, entry: catalog.Entry, cause: MissingDependency) -> str:
+def _install_from_vendors(entries: dict[str, catalog.Entry], cause: MissingDependency) -> list[str]:
+    """Say how to get the catalog's libraries of some file names. The wheels share a command."""
     dependent = headers.try_read(cause.dependent) if cause.dependent else None
-    advice = install_advice(entry, name, catalog.cuda_of(dependent) if dependent else None)
-    if entry.is_driver:
-        return advice
-    # Prefer the exact release that the dependent's package requires.
-    vendor = catalog.vendor_of(entry)
-    for need in requirements.needs_of_file(dependent.path) if dependent else ():
-        if need.provider is None and vendor.is_wheel_of(need.requirement.name, entry):
-            return installers.add(need.specification)
-    if cause.is_loaders_search:
-        return f"{advice}; then call safeload.load({name!r}) first"
-    return advice
+    cuda = catalog.cuda_of(dependent) if dependent else None
+    unmet = (
+        [each for each in requirements.needs_of_file(dependent.path) if not each.provider]
+        if dependent
+        else []
+    )
+    required: list[str] = []  # the exact releases that the dependent's package asks for
+    others: dict[str, str] = {}  # the wheel for each other library that has one
+
+    def note_wheel(name: str, requirement: str) -> str:
+        others[name] = requirement
+        return installers.add(requirement)
+
+    advice = {}
+    for name, entry in entries.items():
+        vendor = catalog.vendor_of(entry)
+        needs = [each for each in unmet if vendor.is_wheel_of(each.requirement.name, entry)]
+        if needs:
+            required.append(needs[0].specification)
+        else:
+            advice[name] = vendor.install_advice(entry, name, cuda, partial(note_wheel, name))
+
+    if required or len(others) > 1:
+        advice = {name: text for name, text in advice.items() if name not in others}
+        advice["wheels"] = installers.add(*dict.fromkeys([*required, *others.values()]))
+    phrases = list(advice.values())
+    if others and cause.is_loaders_search:  # the system loader does not look into those wheels
+        names = list(others)
+        call = f"load_all({names!r})" if names[1:] else f"load({names[0]!r})"
+        phrases[-1] += f"; then call safeload.{call} first"
+    return phrases
 
 
 def _deleted_file(name: str) -> str | None:

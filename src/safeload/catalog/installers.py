@@ -19,7 +19,7 @@ from urllib.parse import unquote, urlsplit
 
 from ..base import files, paths
 from ..base.record import Record
-from ..base.text import shell_command
+from ..base.text import listed, shell_command
 from . import owners
 from .packages import Package, is_valid_name, prefixes_of, sites_in
 
@@ -63,9 +63,9 @@ def change_version(package: Package, specifier: str = "") -> str:
     return _installer_of(package).change_version(package, specifier)
 
 
-def add(requirement: str) -> str:
-    """Say how to install one more wheel for this Python."""
-    return _wheel_installer(sysconfig.get_path("platlib"), None).add(requirement)
+def add(*requirements: str) -> str:
+    """Say how to install more wheels for this Python."""
+    return _wheel_installer(sysconfig.get_path("platlib"), None).add(*requirements)
 
 
 def keep_only(kept: Package, others: Sequence[Package]) -> str:
@@ -197,8 +197,8 @@ class _Installer(Record):
     def change_version(self, package: Package, specifier: str) -> str:
         return f"get {_wanted(package, specifier)} with the tool that installed it in {self.place}"
 
-    def add(self, requirement: str) -> str:
-        return f"install {requirement} in a virtual environment"
+    def add(self, *requirements: str) -> str:
+        return f"install {listed(requirements)} in a virtual environment"
 
     def remove(self, package: Package) -> str:
         return f"uninstall {package.name} from {self.place}"
@@ -252,8 +252,8 @@ class _Pip(_Installer):
             "install", *dict.fromkeys(["--upgrade", "--force-reinstall", "--no-deps", *words])
         )
 
-    def add(self, requirement: str) -> str:
-        return self._command("install", requirement)
+    def add(self, *requirements: str) -> str:
+        return self._command("install", *requirements)
 
     def remove(self, package: Package) -> str:
         if "--target" in self.options:
@@ -302,8 +302,8 @@ class _UvProject(_Installer):
         remark = "with your usual --extra or --group" if self._has_options else None
         return _with_remark(self._sync("--upgrade-package", package.name), remark)
 
-    def add(self, requirement: str) -> str:
-        return _run("uv", "add", "--project", self.folder, requirement)
+    def add(self, *requirements: str) -> str:
+        return _run("uv", "add", "--project", self.folder, *requirements)
 
 
 class _OtherProject(_Installer):
@@ -317,8 +317,8 @@ class _OtherProject(_Installer):
     def change_version(self, package: Package, specifier: str) -> str:
         return self.add(_wanted(package, specifier))
 
-    def add(self, requirement: str) -> str:
-        return f"require {requirement} in {self.place}"
+    def add(self, *requirements: str) -> str:
+        return f"require {listed(requirements)} in {self.place}"
 
 
 class _Conda(_Installer):
@@ -388,8 +388,8 @@ class _Pixi(_Installer):
             self.add(requirement) if package.kind == "wheel" else self._command("add", requirement)
         )
 
-    def add(self, requirement: str) -> str:
-        return self._command("add", "--pypi", requirement)
+    def add(self, *requirements: str) -> str:
+        return self._command("add", "--pypi", *requirements)
 
 
 # Where a package came from

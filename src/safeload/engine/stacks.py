@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
 
@@ -16,6 +17,7 @@ from ..system import headers, loader
 
 _READ_SECONDS = 60  # pystack reads the symbols of every library
 _HANDLER_DEPTH = 12  # frames within which a signal's handlers end
+_INNERMOST_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)")
 _PYTHONS_FILES = ("python", "libpython", "libffi", "_cffi_backend")  # the starts of their names
 
 
@@ -24,6 +26,15 @@ class NativeFrame(Record):
 
     library: str
     symbol: str | None
+
+    @property
+    def function(self) -> str:
+        """The symbol without C++'s return type, template arguments and parameters."""
+        name = (self.symbol or "?").replace("(anonymous namespace)::", "")
+        while (shorter := _INNERMOST_BRACKETS.sub("", name)) != name:
+            name = shorter
+        names = [word for word in name.split() if "::" in word]
+        return names[-1] if names else name
 
     @property
     def is_pythons(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import errno
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,6 @@ from typing import Any
 from ...base import __version__
 from ...base.errors import SafeloadError
 from ...catalog.vendors.nvidia.layouts import FILES
-from . import other_python, processes, programs, subcommands
 from .terminal import Terminal
 
 _INTERRUPTED = 130
@@ -32,12 +32,8 @@ def main(
     try:
         try:
             if "python" in options and not is_lent:
-                python = options.python
-                if python is None and is_script:
-                    python = other_python.active_environment()
-                if python is not None:
-                    other_python.run_there(python, arguments)
-            is_fine = options.run(options, terminal)
+                _function("other_python.switch_if_asked")(options.python, arguments, is_script)
+            is_fine = _function(options.run)(options, terminal)
         except (SafeloadError, ValueError) as error:
             terminal.fail(error)
             return 2 if isinstance(error, ValueError) else 1
@@ -56,6 +52,12 @@ def main(
     return 0 if is_fine else 1
 
 
+def _function(name: str) -> Any:
+    """Import a function of this package. `run` must not wait for the imports of `check`."""
+    module, _, function = name.partition(".")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), function)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="safeload", description="Check native libraries without risking a process."
@@ -68,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--strict", action="store_true", default=None, help="open only what passed")
     sub.add_argument("--timeout", type=float, metavar="SECONDS", help="for each load")
     sub.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARG...]")
-    sub.set_defaults(run=programs.run, json=False)
+    sub.set_defaults(run="programs.run", json=False)
 
     summary = "run a program, and say why it crashed, hung or lost a library"
     sub = subparsers.add_parser("explain", help=summary, description=summary)
@@ -76,9 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--timeout", type=float, metavar="SECONDS", help="then say where it hangs")
     sub.add_argument("--evidence", help=argparse.SUPPRESS)  # for a Python that borrows safeload
     sub.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARG...]")
-    sub.set_defaults(run=programs.explain, json=False)
+    sub.set_defaults(run="programs.explain", json=False)
 
-    def command(name: str, function: object, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, function: str, summary: str) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=summary, description=summary)
         sub.add_argument("--json", action="store_true", help="print JSON, and nothing else")
         sub.set_defaults(run=function)
@@ -87,25 +89,25 @@ def _parser() -> argparse.ArgumentParser:
     def repeatable(sub: argparse.ArgumentParser, flag: str, **details: Any) -> None:
         sub.add_argument(flag, action="append", default=[], **details)
 
-    check = command("check", subcommands.check, "check every installed package's native code")
+    check = command("check", "subcommands.check", "check every installed package's native code")
     check.add_argument("packages", nargs="*", metavar="PACKAGE", help="check only these")
     check.add_argument("--strict", action="store_true", default=None, help="fail on a warning")
     check.add_argument("--against", metavar="FILE", help="fail only on what this report lacks")
 
     doctor = command(
-        "doctor", subcommands.doctor, "probe every NVIDIA library here, and report problems"
+        "doctor", "subcommands.doctor", "probe every NVIDIA library here, and report problems"
     )
     for sub in (check, doctor):
         repeatable(sub, "--import", dest="modules", metavar="MODULE", help="import it in a child")
         sub.add_argument("--python", metavar="PATH", help="another Python, or its environment")
 
-    probe = command("probe", subcommands.probe, "say whether libraries would load, and why not")
+    probe = command("probe", "subcommands.probe", "say whether libraries would load, and why not")
     probe.add_argument("targets", nargs="+", metavar="TARGET", help="a name, a file or a folder")
     probe.add_argument("--timeout", type=float, metavar="SECONDS", help="for each candidate")
     probe.add_argument("--strict", action="store_true", default=None, help="fail on a hazard")
     probe.add_argument("--recursive", action="store_true", help="look into subfolders too")
 
-    find = command("find", subcommands.find, "print the path that would be tried first")
+    find = command("find", "subcommands.find", "print the path that would be tried first")
     find.add_argument("target", metavar="TARGET", help="a name or a soname")
     find.add_argument("--kind", choices=["library", *FILES], default="library")
     find.add_argument("--all", action="store_true", help="print every candidate, best first")
@@ -114,12 +116,12 @@ def _parser() -> argparse.ArgumentParser:
         repeatable(sub, "--search", metavar="FOLDER", help="look for libraries here first")
         sub.add_argument("--cuda", type=int, metavar="MAJOR", help="take only this CUDA major")
 
-    loaded = command("loaded", processes.loaded, "list the libraries in a running process")
+    loaded = command("loaded", "processes.loaded", "list the libraries in a running process")
     loaded.add_argument(
         "name", nargs="?", metavar="NAME", help="part of a library's or package's name"
     )
     conflicts = command(
-        "conflicts", processes.conflicts, "report the conflicts in a running process"
+        "conflicts", "processes.conflicts", "report the conflicts in a running process"
     )
     for sub in (loaded, conflicts):
         sub.add_argument("--pid", type=int, metavar="N", help="the process (default: this one)")

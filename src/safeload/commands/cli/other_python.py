@@ -35,7 +35,15 @@ _QUESTION = (
 )
 
 
-def active_environment() -> str | None:
+def switch_if_asked(python: str | None, arguments: Sequence[str], is_script: bool) -> None:
+    """Go on in another Python, if `--python` names one, or if a tool is to check the active one."""
+    if python is None and is_script:
+        python = _active_environment()
+    if python is not None:
+        _run_there(python, arguments)
+
+
+def _active_environment() -> str | None:
     """Return the active environment, if safeload is installed apart from it as a tool."""
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     if not active or files.identity(active) in (None, files.identity(sys.prefix)):
@@ -45,7 +53,7 @@ def active_environment() -> str | None:
     return active if is_apart else None
 
 
-def run_there(python: str, arguments: Sequence[str]) -> NoReturn:
+def _run_there(python: str, arguments: Sequence[str]) -> NoReturn:
     """Replace this process with another Python that runs the command. Raises ValueError."""
     interpreter = _find_interpreter(paths.tidy(python))
     _check_interpreter(interpreter)

@@ -18,8 +18,6 @@ from ...base.text import printable, printable_lines, shell_command
 from ...engine import request
 from ...guarding.launch import guarded_environment
 from ...system import process
-from ..explain import CannotStart, analyse_file
-from ..explain import explain as explain_command
 from .terminal import Terminal
 
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # the statuses that a shell gives
@@ -39,8 +37,10 @@ def run(options: Namespace, terminal: Terminal) -> NoReturn:
 def explain(options: Namespace, terminal: Terminal) -> NoReturn:
     """Run a command, say what native code did to it, and exit with its status."""
     request.require_supported()
+    from .. import explain as explaining  # `run` does not need it
+
     if options.evidence:
-        analyse_file(options.evidence)
+        explaining.analyse_file(options.evidence)
         sys.exit(0)
     command = _command_of(options, "explain")
     timeout = None if options.timeout is None else request.parse_timeout(options.timeout)
@@ -52,8 +52,8 @@ def explain(options: Namespace, terminal: Terminal) -> NoReturn:
                 f"cannot write the report {options.report}: {error.strerror}"
             ) from None
         try:
-            explained = explain_command(command, timeout)
-        except CannotStart as error:
+            explained = explaining.explain(command, timeout, is_thorough=bool(report))
+        except explaining.CannotStart as error:
             _cannot_run(command, "explain", error.args[0])
         if report:
             print(json.dumps(explained.to_dict(), indent=2), file=report)

@@ -77,8 +77,11 @@ class Explained:
         }
 
 
-def explain(words: Sequence[str], timeout: float | None) -> Explained:
-    """Run a command to its end or to the timeout. Raises CannotStart."""
+def explain(words: Sequence[str], timeout: float | None, is_thorough: bool) -> Explained:
+    """Run a command to its end or to the timeout. Raises CannotStart.
+
+    The rules of `conflicts` are slow, so a healthy run skips them unless `is_thorough`.
+    """
     diagnosis_timeout, variables = request.parse_timeout(None), startup_environment()
     watch = SystemWatch(tempfile.mkdtemp(prefix="safeload-explain-"))
     try:
@@ -99,7 +102,8 @@ def explain(words: Sequence[str], timeout: float | None) -> Explained:
         status, ending = code if how[0] is None else 128 + how[0], process.describe(how)
         if process.is_crash(how) and not any(name in ending for name in _NO_CRASHES):
             _add_unseen_crash(watch, Crash(command.pid, ending, how[0]))
-    pythons = _analysed(watch.pythons, status != 0, diagnosis_timeout)
+    applies_rules = is_thorough or status != 0 or bool(watch.crashes)
+    pythons = _analysed(watch.pythons, Analysis(status != 0, applies_rules, diagnosis_timeout))
     return Explained(status, ending if status else None, pythons, watch.gap)
 
 
@@ -130,7 +134,7 @@ def _add_unseen_crash(watch: Watch, crash: Crash) -> None:
 # Each Python is analysed in its own environment
 
 
-def _analysed(pythons: Sequence[Python], has_failed: bool, timeout: float) -> list[Python]:
+def _analysed(pythons: Sequence[Python], analysis: Analysis) -> list[Python]:
     groups: dict[object, list[Python]] = {}
     for python in pythons:
         key = _environment_key(python.executable, python.variables) if python.executable else None
@@ -138,9 +142,9 @@ def _analysed(pythons: Sequence[Python], has_failed: bool, timeout: float) -> li
     analysed = []
     for key, group in groups.items():
         if key in (None, _environment_key(sys.executable, dict(os.environ))):
-            analysed += _analyse_here(group, has_failed, timeout)
+            analysed += _analyse_here(group, analysis)
         else:
-            analysed += _analyse_there(group, has_failed, timeout)
+            analysed += _analyse_there(group, analysis)
     return analysed
 
 
@@ -161,8 +165,7 @@ def _without_startup_folder(variables: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _analyse_here(pythons: list[Python], has_failed: bool, timeout: float) -> list[Python]:
-    analysis = Analysis(has_failed, timeout)
+def _analyse_here(pythons: list[Python], analysis: Analysis) -> list[Python]:
     for python in pythons:
         # Last, so that the program's own modules cannot stand in for those that safeload imports.
         folders = [
@@ -173,7 +176,7 @@ def _analyse_here(pythons: list[Python], has_failed: bool, timeout: float) -> li
     return pythons
 
 
-def _analyse_there(pythons: list[Python], has_failed: bool, timeout: float) -> list[Python]:
+def _analyse_there(pythons: list[Python], analysis: Analysis) -> list[Python]:
     """Lend safeload to another Python. If that fails, the evidence stands without a diagnosis."""
     first = pythons[0]
     variables = {key: value for key, value in os.environ.items() if key not in _SEARCH_VARIABLES}
@@ -181,7 +184,7 @@ def _analyse_there(pythons: list[Python], has_failed: bool, timeout: float) -> l
     with suppress(OSError, subprocess.CalledProcessError), tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "evidence")
         with open(path, "wb") as file:
-            pickle.dump((pythons, has_failed, timeout), file)
+            pickle.dump((pythons, analysis), file)
         command = lending_command(first.executable, ["explain", "--evidence", path])
         working_directory = first.folder if os.path.isdir(first.folder) else None
         subprocess.run(

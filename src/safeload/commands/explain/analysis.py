@@ -39,14 +39,15 @@ from .loader_log import Load
 
 _MAX_DIAGNOSES = 5  # of one kind, for all the Pythons together
 _OPENMP_RUNTIMES = ("gomp", "omp", "iomp5")
-_FOR_A_FORK = "start the workers with multiprocessing's 'spawn' method, and not with a fork"
+_FOR_A_FORK = "a fork lacks the threads that OpenMP waits for, so use the start method 'spawn'"
 
 
 class Analysis:
     """Explains the Pythons of one environment. What several have in common is explained once."""
 
-    def __init__(self, has_failed: bool, timeout: float) -> None:
+    def __init__(self, has_failed: bool, applies_rules: bool, timeout: float) -> None:
         self._has_failed = has_failed  # the command has ended with an error
+        self._applies_rules = applies_rules  # those of `conflicts`
         self._timeout = timeout
         self._crashes: dict[object, Crash] = {}
         self._seen: dict[str, set[object]] = {"imports": set(), "loads": set(), "libraries": set()}
@@ -59,7 +60,7 @@ class Analysis:
             python.problems += self._failed_import(python)
             python.problems += self._failed_loads(python)
         opened = [load.tried for load in python.loads if load.is_open]
-        if self._is_new("libraries", frozenset(opened)):
+        if self._applies_rules and self._is_new("libraries", frozenset(opened)):
             modules = [Module(path, None, False) for path in dict.fromkeys(opened)]
             python.problems += conflicts_among(modules, lambda path: None, lambda binary: False)
 
@@ -99,6 +100,7 @@ class Analysis:
         verdict = self._repeat(plan, loads[: loads.index(load)], lambda each: each.is_dangerous)
         if verdict is None:
             return None
+        verdict = verdict._replace(frame=None)  # the program's own stack shows that
         if module:
             return problem_for(verdict, "import-failed", "error", f"import {module} fails")
         return problem_for(verdict, "load-failed", "error", "it fails in a child too")
@@ -200,7 +202,7 @@ def _problem_from_stack(crash: Crash, python: Python) -> Conflict | None:
     name = loader.parse_name(os.path.basename(library or ""))
     owner = owners.installer_of(library) if library else None
     if crash.is_hung and crash.pid != python.pid and name and name.stems[-1] in _OPENMP_RUNTIMES:
-        remedy = f"{_FOR_A_FORK}, which lacks the threads that OpenMP waits for"
+        remedy = _FOR_A_FORK
     elif library and owner and owner.file.is_as_recorded() is False:
         remedy = packages.replace_file(library, is_defect_seen=True)
     elif crash.signal == signal.SIGILL:

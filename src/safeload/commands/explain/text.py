@@ -19,7 +19,6 @@ from .evidence import Crash, Python, chain_of, is_by_python, is_import
 
 _MAX_CRASHES, _MAX_PROBLEMS, _MAX_FRAMES = 4, 3, 14
 _MAX_CYCLE = 8  # frames in one round of a recursion
-_MAX_SYMBOL = 70
 
 Row = tuple[str, str]  # a place, and what is there
 
@@ -81,7 +80,7 @@ def _describe_crash(
     crash: Crash, python: Python, others: int, has_other_fix: bool
 ) -> Iterator[str]:
     when = "" if crash.is_hung else f" while {crash.phase}"
-    more = f", as did {others} more" if others else ""
+    more = f", like {others} more" if others else ""
     yield f"safeload: process {crash.pid} {crash.ending}{when}{more}"
     facts = [_location(crash), _loading_chain(crash, python), *_other_copies(crash, python)]
     yield from (f"  {fact}" for fact in (*facts, _other_threads(crash)) if fact)
@@ -89,7 +88,7 @@ def _describe_crash(
     rows = _rows(crash.stack)
     if len(rows) > _MAX_FRAMES:
         rows[_MAX_FRAMES - 5 : -4] = [("...", f"{len(rows) - _MAX_FRAMES + 1} more frames")]
-    width = min(max([len(place) for place, _ in rows], default=0), 40)
+    width = min(max([len(place) for place, _ in rows], default=0), 50)
     yield from (f"    {place:{width}}  {detail}" for place, detail in rows)
 
     if crash.problem and crash.is_diagnosed:
@@ -106,10 +105,9 @@ def _location(crash: Crash) -> str | None:
         own = [
             each for each in crash.stack.in_libraries if files.identity(each.library) == identity
         ]
-        symbol = next((each.symbol for each in own[:1]), None)
-        owner = f" ({package.kind} {package})" if package else ""
-        parts += [f"in {_shorten(symbol)}, " if symbol else "in "]
-        parts[0] += f"{os.path.basename(library) if package else library}{owner}"
+        function = f"{own[0].function}, " if own and own[0].symbol else ""
+        file = f"{os.path.basename(library)} ({package.kind} {package})" if package else library
+        parts.append(f"in {function}{file}")
     if caller := next(filter(_is_programs_own, crash.stack.python), None):
         parts.append(f"{'called from' if parts else 'at'} {_place(caller)} in {caller.function}")
     elif crash.stack.native and not crash.stack.python and crash.phase == "running":
@@ -183,13 +181,15 @@ def _rows(stack: Stack) -> list[Row]:
         if isinstance(frame, NativeFrame) and frame.is_runtime:
             called = frame if frame.symbol else called
             continue
-        if called:
-            rows.append((called.symbol or "", os.path.basename(called.library)))
+        if isinstance(frame, PythonFrame):
+            row = (_place(frame), frame.function) if _is_programs_own(frame) else None
+        else:
+            row = None if frame.is_pythons else (frame.function, os.path.basename(frame.library))
+        if row and called:  # so the frames that start a thread are left out
+            rows.append((called.function, os.path.basename(called.library)))
+        if row:
+            rows.append(row)
             called = None
-        if isinstance(frame, PythonFrame) and _is_programs_own(frame):
-            rows.append((_place(frame), frame.function))
-        elif isinstance(frame, NativeFrame) and not frame.is_pythons:
-            rows.append((_shorten(frame.symbol or "?"), os.path.basename(frame.library)))
     return _fold_recursion(rows)
 
 
@@ -224,9 +224,3 @@ def _place(frame: PythonFrame) -> str:
         if name == "__init__.py"
         else f"{name}:{frame.line}"
     )
-
-
-def _shorten(symbol: str) -> str:
-    """Drop a C++ function's arguments."""
-    name = symbol.replace("(anonymous namespace)::", "").partition("(")[0] or symbol
-    return name if len(name) <= _MAX_SYMBOL else f"{name[: _MAX_SYMBOL - 3]}..."

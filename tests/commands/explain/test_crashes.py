@@ -1,0 +1,266 @@
+"""`safeload explain` names the library, the package and the phase of a crash or a hang."""
+
+import json
+import signal
+import sys
+import venv
+
+import psutil
+import pytest
+
+from support import (
+    HANG,
+    SEGFAULT,
+    WINDOWS,
+    build,
+    c_string,
+    command,
+    failure,
+    file_name,
+    forbid_call,
+    is_gone,
+    native_wheel,
+    on_exit,
+    on_load,
+    rival_packages,
+    truncate,
+    wheel,
+)
+
+linux = pytest.mark.linux
+PARSE = "static char *volatile text; int parse(void) { return strlen(text) + 1; }\n"
+ON_A_THREAD = """#include <pthread.h>
+    static void *work(void *_) { return (void *)(long)parse(); }
+    void go(void) { pthread_t t; pthread_create(&t, 0, work, 0); pthread_join(t, 0); }"""
+IN_PARALLEL = "void go(void) {\n#pragma omp parallel num_threads(4)\nparse(); }"
+
+
+@linux
+@pytest.mark.quick
+def test_a_crash_in_a_call_has_its_frames_its_package_and_who_loaded_it(explain):
+    library = explain.engine(PARSE)
+    crash = explain.run("def handle(): library().parse()\nhandle()", TOKEN="S3CRET").crash
+    assert explain.status == 128 + signal.SIGSEGV
+    assert (crash["phase"], crash["library"], crash["package"]) == (
+        "running",
+        str(library),
+        "engine",
+    )
+    assert [frame["symbol"] for frame in crash["native"]][1] == "parse"
+    assert [frame["function"] for frame in crash["python"]] == ["handle", "<module>"]
+    _, location, chain, strlen, *frames, fix = explain.text.splitlines()
+    assert (
+        location == f"  in parse, {library.name} (wheel engine 2.5), called from app.py:3 in handle"
+    )
+    assert chain.startswith(f"  {library.name} was loaded by engine/_core.")
+    assert chain.endswith(", for import engine")
+    assert [strlen.split()[1], *[frame.split()[0] for frame in frames]] == [
+        "libc.so.6",
+        "parse",
+        "app.py:3",
+        "app.py:4",
+    ]
+    assert "makers of engine" in fix
+    assert "S3CRET" not in json.dumps(explain.report)
+
+
+@linux
+@pytest.mark.parametrize(
+    ("source", "number", "phase"),
+    [
+        (ON_A_THREAD, signal.SIGSEGV, "running"),
+        (IN_PARALLEL, signal.SIGSEGV, "running"),
+        (
+            "void go(void) { char *volatile p = malloc(9); free(p); free(p); text = 0; }",
+            signal.SIGABRT,
+            "running",
+        ),
+        ("void go(void) { raise(SIGBUS); text = 0; }", signal.SIGBUS, "running"),
+        ("void go(void) {}" + on_exit("parse();"), signal.SIGSEGV, "exiting"),
+        (
+            "static void last(void) { parse(); } void go(void) { atexit(last); }",
+            signal.SIGSEGV,
+            "exiting",
+        ),
+    ],
+    ids=["thread", "parallel", "double free", "raise", "destructor", "atexit"],
+)
+def test_a_worker_that_crashes_is_reported_and_dies_of_its_own_signal(
+    explain, source, number, phase
+):
+    library = explain.engine(PARSE + source, "-fopenmp")
+    code = """
+        import subprocess
+        if sys.argv[1:]: library().go()
+        else: print(subprocess.run([sys.executable, __file__, "worker"]).returncode)
+    """
+    crash = explain.run(code).crash
+    assert (explain.status, int(explain.output)) == (0, -number)
+    assert (crash["signal"], crash["phase"], crash["library"]) == (number, phase, str(library))
+    assert source is not ON_A_THREAD or crash["python"] == []
+
+
+@linux
+@pytest.mark.parametrize("fork", ["os.fork()", "ctypes.CDLL(None).fork()"])
+def test_several_forks_that_crash_alike_are_described_once(explain, fork):
+    explain.engine(PARSE)
+    explain.run(f"""
+        engine = library()
+        for _ in range(3): {fork} or engine.parse()
+        print({{os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(3)}})
+    """)
+    assert (explain.output, len(explain.report["crashes"])) == ("{-11}\n", 3)
+    assert (explain.text.count("died of"), "like 2 more" in explain.text) == (1, True)
+
+
+@linux
+def test_a_recursion_is_folded(explain):
+    explain.engine("int walk(int n) { volatile char b[99]; b[0] = n; return walk(n + 1) + b[0]; }")
+    explain.run("library().walk(0)")
+    assert (explain.text.count("walk"), "in a recursion" in explain.text) == (2, True)
+    assert "app.py:3" in explain.text
+
+
+@linux
+def test_another_copy_of_a_library_on_the_stack_is_named(explain):
+    explain.engine(PARSE)
+    copy = build(explain.root / "libengine-0a1b2c3d.so.1")
+    explain.run(f"ctypes.CDLL({str(copy)!r}); library().parse()")
+    assert f"another copy of libengine is loaded: {copy}" in explain.text
+
+
+@linux
+@pytest.mark.parametrize(
+    ("when", "phase"),
+    [("on_load", "loading"), ("on_init", "initializing"), ("on_exec", "initializing")],
+)
+def test_a_crash_in_an_import_gets_its_culprit(explain, when, phase):
+    early, late = rival_packages(explain.site, when)
+    for name in ("early", "late"):
+        wheel(explain.site, name, "1.0", explain.site / name)
+    crash = explain.run("import early, late").crash
+    assert (crash["phase"], crash["library"] == str(late)) == (phase, phase == "loading")
+    assert f"but not beside {early}" in explain.text
+
+
+@linux
+def test_native_code_opens_a_truncated_plug_in(explain):
+    plug_in = build(explain.site / "engine/libplug.so")
+    explain.engine(
+        f"void *dlopen(char *, int); void go(void) {{ dlopen({c_string(plug_in)}, 2); }}"
+    )
+    truncate(plug_in)
+    crash = explain.run("library().go()").crash
+    assert (crash["phase"], crash["library"], "engine==2.5" in explain.fix) == (
+        "loading",
+        str(plug_in),
+        True,
+    )
+
+
+@linux
+def test_a_python_that_lacks_safeload_is_diagnosed_in_its_own_environment(explain):
+    venv.create(explain.root / "other", symlinks=True)
+    (site,) = explain.root.glob("other/lib/*/site-packages")
+    native_wheel(site, "fast", on_load(SEGFAULT))
+    crash = explain.run("import fast", python=[explain.root / "other/bin/python"]).crash
+    assert (crash["package"], "import fast._core fails" in explain.text) == ("fast", True)
+
+
+@linux
+def test_it_works_in_front_of_the_guard(explain):
+    explain.engine(PARSE), native_wheel(explain.site, "fast", on_load(SEGFAULT))
+    code = "try: import fast\nexcept ImportError: library().parse()"
+    crash = explain.run(
+        code, python=[sys.executable, "-m", "safeload", "run", sys.executable]
+    ).crash
+    assert (crash["package"], crash["native"][1]["symbol"]) == ("engine", "parse")
+
+
+@linux
+@pytest.mark.safeload
+def test_with_ptrace_forbidden_the_python_frames_remain(explain):
+    explain.engine(PARSE)
+    forbid_call(explain.root, "ptrace", 16)  # PTRACE_ATTACH
+    crash = explain.run("library().parse()").crash
+    assert (explain.status, crash["native"], crash["python"][0]["line"]) == (139, [], 3)
+    assert "there are no native frames" in explain.text.splitlines()[-1]
+
+
+@linux
+def test_without_pystack_a_load_is_still_named(explain):
+    core = native_wheel(explain.site, "fast", on_load(SEGFAULT))
+    hide = "import sys, importlib.machinery as m; find = m.PathFinder.find_spec\n"
+    hide += "m.PathFinder.find_spec = lambda name, *rest: None if name == 'pystack' else find(name, *rest)\n"
+    code = hide + "from safeload.commands.cli import main; main()"
+    done = command(
+        "-c", code, "explain", sys.executable, explain.app("import fast"), env=explain.variables
+    )
+    assert (done.returncode, f"in {core.name} (wheel fast 1.0)" in done.stderr) == (139, True)
+    assert done.stderr.endswith(" install pystack\n")
+
+
+@linux
+def test_a_python_that_ignores_the_environment_has_only_its_signal(explain):
+    explain.run("ctypes.string_at(0)", python=[sys.executable, "-I"])
+    assert (explain.crash["signal"], "not seen as a Python" in explain.text) == (
+        signal.SIGSEGV,
+        True,
+    )
+
+
+@pytest.mark.windows
+def test_on_windows_a_crash_has_its_python_frames(explain):
+    crash = explain.run(
+        "import faulthandler\ndef handle(): faulthandler._read_null()\nhandle()"
+    ).crash
+    assert (explain.status != 0, crash["python"][0]["function"]) == (True, "handle")
+    assert "there are no native frames" in explain.text
+
+
+# Hangs
+
+
+def test_a_timeout_says_where_the_program_is_and_ends_it(explain):
+    explain.run("import time\ndef wait(): time.sleep(99)\nwait()", "--timeout", 8 if WINDOWS else 2)
+    assert (explain.status, explain.crash["phase"]) == (124, "hung")
+    assert "at app.py:4 in wait" in explain.text
+
+
+@linux
+def test_a_fork_that_waits_in_openmp_is_told_to_spawn(explain):
+    source = "int work(void) { int n = 0;\n#pragma omp parallel num_threads(2) reduction(+:n)\nn++; return n; }"
+    explain.engine(source, "-fopenmp")
+    explain.run("library().work()\nos.wait() if os.fork() else library().work()", "--timeout", 3)
+    assert (explain.status, len(explain.report["crashes"]), "'spawn'" in explain.fix) == (
+        124,
+        2,
+        True,
+    )
+    assert not any(
+        psutil.pid_exists(each["pid"]) and not is_gone(psutil.Process(each["pid"]))
+        for each in explain.report["crashes"]
+    )
+
+
+# Probes
+
+
+@linux
+@pytest.mark.parametrize("body", [SEGFAULT, HANG], ids=["crash", "hang"])
+def test_a_probe_names_the_function(tmp_path, body):
+    library = build(
+        tmp_path / file_name("engine"), f"void parse(void) {{ {body} }}" + on_load("parse();")
+    )
+    assert f"The child was in parse, of {library.name}" in str(failure(library, timeout=4))
+
+
+@linux
+def test_a_probe_that_dies_is_no_crash_of_the_program(explain):
+    bad = build(explain.root / file_name("bad"), on_load(SEGFAULT))
+    explain.run(f"import safeload; print(safeload.probe({str(bad)!r}).attempts[0].signal)")
+    assert (explain.output, explain.report["crashes"], explain.report["problems"]) == (
+        "11\n",
+        [],
+        [],
+    )
