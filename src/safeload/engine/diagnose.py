@@ -144,7 +144,7 @@ def _find_frame(verdict: Verdict, plan: Plan, context: Context, deadline: float)
         def read_frames(pid: int) -> None:
             frozen = freeze.frozen_thread(pid)
             if frozen or (is_hang and freeze.is_armed(pid) and not frames):
-                threads = stacks.read(pid, must_stop)
+                threads = stacks.read(pid, frozen[0] if frozen else None, must_stop)
                 chosen = [threads.get(frozen[0], stacks.Stack())] if frozen else threads.values()
                 frames.extend(frame for stack in chosen for frame in stack.in_libraries[:1])
 

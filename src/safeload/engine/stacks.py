@@ -83,8 +83,13 @@ def is_available() -> bool:
     return sys.platform != "win32" and find_spec("pystack") is not None
 
 
-def read(pid: int, is_cancelled: Callable[[], bool] = never) -> dict[int, Stack]:
-    """Return each thread's stack by the thread's id. Raises ProbeUnavailableError."""
+def read(
+    pid: int, frozen: int | None, is_cancelled: Callable[[], bool] = never
+) -> dict[int, Stack]:
+    """Return each thread's stack by the thread's id. Raises ProbeUnavailableError.
+
+    The stack of the thread `frozen` starts at its crash, without the signal's handlers.
+    """
     spec = find_spec("pystack")
     if sys.platform == "win32" or spec is None or spec.origin is None:
         raise ProbeUnavailableError("pystack is not installed")
@@ -97,7 +102,10 @@ def read(pid: int, is_cancelled: Callable[[], bool] = never) -> dict[int, Stack]
         child.close()
     for _, reply in outcome.replies:
         assert isinstance(reply, Stacks)
-        return {int(thread): _parse(rows) for thread, rows in json.loads(reply.text).items()}
+        threads = {int(thread): rows for thread, rows in json.loads(reply.text).items()}
+        if frozen in threads:
+            del threads[frozen][: _handler_frame_count(threads[frozen])]
+        return {thread: _parse(rows) for thread, rows in threads.items()}
     reason = getattr(outcome.failure, "text", None) or getattr(outcome.failure, "ending", "")
     if "not permitted" in reason or "Permission" in reason:
         raise ProbeUnavailableError("this system forbids ptrace")
@@ -106,7 +114,7 @@ def read(pid: int, is_cancelled: Callable[[], bool] = never) -> dict[int, Stack]
 
 def _parse(rows: list[tuple[str, str | int, str | int]]) -> Stack:
     frames: list[NativeFrame | PythonFrame] = []
-    for place, detail, last in rows[_handler_frame_count(rows) :]:
+    for place, detail, last in rows:
         if isinstance(detail, int):
             frames.append(PythonFrame(place, detail, str(last)))
         else:
@@ -118,13 +126,14 @@ def _parse(rows: list[tuple[str, str | int, str | int]]) -> Stack:
 def _handler_frame_count(rows: list[tuple[str, str | int, str | int]]) -> int:
     """Count the frames of the handler that has frozen a thread; see `system/linux/freeze.py`.
 
-    The caller of every handler is libc's trampoline, which may have no name. It is on the stack a
-    second time if another handler, such as faulthandler's, has passed the signal on.
+    Handlers are called by a trampoline, in libc or the kernel, which may have no name. It is the
+    first such frame after `sleep`, since a JVM's handler may come between. It is on the stack a
+    second time if another handler, such as faulthandler's, has raised the signal again.
     """
     inner = rows[:_HANDLER_DEPTH]
-    for index, (library, symbol, _) in enumerate(inner[:-1]):
-        caller_library, _, trampoline = inner[index + 1]
-        is_called_by_system = caller_library == library or not os.path.isabs(caller_library)
-        if symbol in ("sleep", "__sleep") and is_called_by_system:
-            return max(count for count, row in enumerate(inner, 1) if row[2] == trampoline)
+    for index, (libc, symbol, _) in enumerate(inner):
+        if symbol in ("sleep", "__sleep"):
+            for library, _, trampoline in inner[index + 1 :]:
+                if library == libc or not os.path.isabs(library):
+                    return max(count for count, row in enumerate(inner, 1) if row[2] == trampoline)
     return 0

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import safeload
 from support import SEGFAULT, as_json, build, cli, file_name, on_load, package, start_host
 
 
@@ -77,9 +78,8 @@ def test_loaded_lists_another_process(tmp_path):
     path = path.rename(tmp_path / "\u4e2d" / path.name)
     with start_host("ctypes.CDLL(sys.argv[1])", path) as host:
         host.stdout.readline()
-        assert {"path": str(path), "soname": path.name, "deleted": False} in as_json(
-            "loaded", "--pid", host.pid
-        )
+        expected = safeload.Module(str(path), path.name, False).to_dict()
+        assert expected in as_json("loaded", "--pid", host.pid)
         assert str(path) in cli("loaded", "--pid", host.pid).stdout
 
 

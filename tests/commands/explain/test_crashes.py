@@ -114,6 +114,28 @@ def test_several_forks_that_crash_alike_are_described_once(explain, fork):
 
 
 @linux
+def test_a_python_handler_of_sigabrt_hides_no_abort_and_still_gets_its_signal(explain):
+    explain.engine("void fail(void) { abort(); }")
+    explain.run("""
+        import signal, time
+        got = []
+        signal.signal(signal.SIGABRT, lambda number, frame: got.append(number))
+        os.kill(os.getpid(), signal.SIGABRT)
+        while not got: time.sleep(0.01)
+        print(got, flush=True)
+        library().fail()
+    """)
+    assert (explain.output, explain.status, explain.crash["package"]) == ("[6]\n", 134, "engine")
+
+
+@linux
+def test_a_worker_whose_own_handler_ends_it_is_still_reported(explain):
+    explain.engine(PARSE + "void go(void) { signal(SIGSEGV, SIG_DFL); parse(); }")
+    crash = explain.run("os.waitpid(os.fork() or library().go(), 0)").crash
+    assert (crash["signal"], "handled the signal itself" in explain.text) == (signal.SIGSEGV, True)
+
+
+@linux
 def test_a_recursion_is_folded(explain):
     explain.engine("int walk(int n) { volatile char b[99]; b[0] = n; return walk(n + 1) + b[0]; }")
     explain.run("library().walk(0)")
@@ -203,7 +225,7 @@ def test_without_pystack_a_load_is_still_named(explain):
 @linux
 def test_a_python_that_ignores_the_environment_has_only_its_signal(explain):
     explain.run("ctypes.string_at(0)", python=[sys.executable, "-I"])
-    assert (explain.crash["signal"], "not seen as a Python" in explain.text) == (
+    assert (explain.crash["signal"], "no Python within reach" in explain.text) == (
         signal.SIGSEGV,
         True,
     )

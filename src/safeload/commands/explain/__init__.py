@@ -29,7 +29,6 @@ from .. import facts
 from . import text
 from .analysis import Analysis
 from .evidence import Crash, Python
-from .watch import Watch
 
 if sys.platform == "win32":
     from .windows import WindowsWatch as SystemWatch
@@ -100,8 +99,14 @@ def explain(words: Sequence[str], timeout: float | None, is_thorough: bool) -> E
     else:
         how = (-code, None) if code < 0 and sys.platform != "win32" else (None, code)
         status, ending = code if how[0] is None else 128 + how[0], process.describe(how)
-        if process.is_crash(how) and not any(name in ending for name in _NO_CRASHES):
-            _add_unseen_crash(watch, Crash(command.pid, ending, how[0]))
+        # A launcher, such as a shell, may only repeat the ending of its child.
+        is_repeated = how[0] in [crash.signal for crash in watch.crashes]
+        if (
+            process.is_crash(how)
+            and not is_repeated
+            and not any(name in ending for name in _NO_CRASHES)
+        ):
+            watch.add_unseen_crash(Crash(command.pid, ending, how[0]))
     applies_rules = is_thorough or status != 0 or bool(watch.crashes)
     pythons = _analysed(watch.pythons, Analysis(status != 0, applies_rules, diagnosis_timeout))
     return Explained(status, ending if status else None, pythons, watch.gap)
@@ -114,21 +119,6 @@ def _start(words: Sequence[str], variables: dict[str, str]) -> subprocess.Popen[
         return subprocess.Popen([program or words[0], *words[1:]], env=variables, close_fds=False)
     except OSError as error:
         raise CannotStart(error) from None
-
-
-def _add_unseen_crash(watch: Watch, crash: Crash) -> None:
-    """Record the command's own crash, if its process did not freeze."""
-    if any(each.signal == crash.signal for each in watch.crashes):
-        return
-    python = next((each for each in watch.pythons if each.pid == crash.pid), None)
-    if python is None:
-        python = Python(crash.pid, "", os.getcwd(), {}, [])
-        watch.pythons.append(python)
-    python.crashes.append(crash)
-    reason = (
-        "the process has its own handler" if python.executable else "it was not seen as a Python"
-    )
-    watch.gap = watch.gap or reason
 
 
 # Each Python is analysed in its own environment

@@ -16,7 +16,7 @@ from ... import catalog
 from ...advice import packages
 from ...advice.problems import problem_for, without_a_fix
 from ...already_loaded import LoadedLibrary
-from ...base import causes
+from ...base import causes, files
 from ...base.errors import ProbeUnavailableError
 from ...base.modules import with_parents
 from ...base.results import Candidate, Conflict, Module
@@ -34,7 +34,7 @@ from ...system import CONFINED, headers, loader
 from ..check import sources
 from ..conflicts import conflicts_among
 from ..series import ImportSeries, Leftovers, import_plan
-from .evidence import Crash, Python, chain_of, is_by_python, is_import
+from .evidence import Crash, Python, is_by_python, is_import
 from .loader_log import Load
 
 _MAX_DIAGNOSES = 5  # of one kind, for all the Pythons together
@@ -89,9 +89,10 @@ class Analysis:
         loads = python.loads_of(crash.pid)
         load = crash.running_load
         if crash.phase == "initializing":
-            # The last import is the one, unless its init function has imported others.
-            chain = chain_of(crash.library, loads) if crash.library else []
-            load = next(filter(is_import, [*chain, *reversed(loads)]), None)
+            # The init function's frame is the outermost, unless it has ended in a tail call.
+            imports = {files.identity(each.tried): each for each in filter(is_import, loads)}
+            on_stack = [imports.get(files.identity(each.library)) for each in crash.inner_frames]
+            load = next(filter(None, [*reversed(on_stack), *reversed(imports.values())]), None)
         if load is None or load not in loads:
             return None
 

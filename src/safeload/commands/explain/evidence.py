@@ -12,7 +12,7 @@ from ...advice.packages import package_of
 from ...base import files
 from ...base.results import Conflict
 from ...catalog.packages import Package
-from ...engine.stacks import NativeFrame, PythonFrame, Stack
+from ...engine.stacks import NativeFrame, Stack
 from .loader_log import Load
 
 _LOADING_FUNCTIONS = {"dlopen", "dlmopen", "_dl_open"}
@@ -75,10 +75,13 @@ class Crash:
         """Whether the thread was in `dlopen`. With no native frames, any thread's load counts."""
         if not self.stack.native:
             return self.running_load is not None
-        inner = takewhile(lambda frame: not isinstance(frame, PythonFrame), self.stack.frames)
-        return any(
-            isinstance(each, NativeFrame) and each.symbol in _LOADING_FUNCTIONS for each in inner
-        )
+        return any(frame.symbol in _LOADING_FUNCTIONS for frame in self.inner_frames)
+
+    @property
+    def inner_frames(self) -> list[NativeFrame]:
+        """The native frames that the innermost Python code has called."""
+        inner = takewhile(lambda frame: isinstance(frame, NativeFrame), self.stack.frames)
+        return Stack(tuple(inner)).native
 
     @cached_property
     def library(self) -> str | None:

@@ -90,7 +90,7 @@ class LinuxWatch(Watch):
         """Record where the main thread of each Python is now."""
         self._look()
         for pid in self._running_pids()[:MAX_CRASHES]:
-            threads = self._read_stacks(pid, pid)
+            threads = self._read_stacks(pid, pid, is_frozen=False)
             hang = Crash(pid, "hangs", None, threads.pop(pid), is_hung=True)
             hang.other_threads = list(threads.values())
             self._record(hang)
@@ -182,15 +182,22 @@ class LinuxWatch(Watch):
     # Crashes
 
     def _take_crash(self, pid: int, thread: int, number: int) -> None:
+        """Record a frozen process, and let it die. The program may have a handler for SIGABRT."""
         with suppress(ProcessLookupError, PermissionError):
-            if pid not in self._released:
-                if self._successor and len(self.crashes) < MAX_CRASHES:
-                    stack = self._read_stacks(pid, thread)[thread]
+            if pid in self._released:
+                if time.monotonic() > self._released[pid] + _DEATH_SECONDS:
+                    os.kill(pid, signal.SIGKILL)  # every thread has blocked the release
+                return
+            is_handled = number == signal.SIGABRT and freeze.catches(pid, freeze.ABORT_ALIAS)
+            if self._successor and len(self.crashes) < MAX_CRASHES:
+                stack = self._read_stacks(pid, thread, is_frozen=True)[thread]
+                if not is_handled or "abort" in [frame.symbol for frame in stack.native]:
                     self._record(Crash(pid, process.describe((number, None)), number, stack))
+            if is_handled:  # after a real `abort`, the process still dies
+                os.kill(thread, freeze.ABORT_ALIAS)
+            else:
                 self._released[pid] = time.monotonic()
                 freeze.release(pid, number)
-            elif time.monotonic() > self._released[pid] + _DEATH_SECONDS:
-                os.kill(pid, signal.SIGKILL)  # every thread has blocked the release
 
     def _record(self, crash: Crash) -> None:
         python = self._live[crash.pid]
@@ -200,10 +207,10 @@ class LinuxWatch(Watch):
             crash.is_exiting = crash.pid in log.exiting
         python.crashes.append(crash)
 
-    def _read_stacks(self, pid: int, thread: int) -> dict[int, Stack]:
+    def _read_stacks(self, pid: int, thread: int, is_frozen: bool) -> dict[int, Stack]:
         """Read the stacks of all threads, or else the Python frames of one."""
         try:
-            return {thread: Stack()} | stacks.read(pid)
+            return {thread: Stack()} | stacks.read(pid, thread if is_frozen else None)
         except ProbeUnavailableError as error:
             self.gap = str(error)
         # The program may have closed the descriptor, and opened a file of its own under its number.

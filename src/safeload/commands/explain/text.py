@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from ... import catalog
 from ...advice.packages import package_of
+from ...advice.problems import without_a_fix
 from ...base import files
 from ...base.results import Conflict
 from ...base.text import listed, plural
@@ -93,8 +94,10 @@ def _describe_crash(
 
     if crash.problem and crash.is_diagnosed:
         yield from _describe_problem(crash.problem)
-    elif crash.problem and not (has_other_fix and crash.problem.remedy.startswith("none")):
-        yield f"  Fix: {crash.problem.remedy}."
+    elif crash.problem:
+        is_known = crash.problem.remedy != without_a_fix(crash.package)
+        if is_known or (crash.package and not has_other_fix):
+            yield f"  Fix: {crash.problem.remedy}."
 
 
 def _location(crash: Crash) -> str | None:

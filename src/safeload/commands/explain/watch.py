@@ -16,6 +16,7 @@ import psutil
 
 from ...base import files
 from ...engine.stacks import PythonFrame, Stack
+from ...system import process
 from .evidence import Crash, Python
 
 MAX_CRASHES = 100
@@ -30,6 +31,7 @@ class Watch:
         self.pythons: list[Python] = []
         self.gap: str | None = None  # why a stack has no native frames
         self._live: dict[int, Python] = {}  # by the id of the Python's process, and of each fork
+        self._owners: dict[int, Python] = {}  # the same, also for the processes that have ended
 
     @property
     def crashes(self) -> list[Crash]:
@@ -52,15 +54,30 @@ class Watch:
         """Take in the last evidence, and see to it that the folder is removed."""
         raise NotImplementedError
 
+    def add_unseen_crash(self, crash: Crash) -> None:
+        """Record a process that has died of a crash, unless it was seen frozen."""
+        crashes = self.crashes
+        if len(crashes) >= MAX_CRASHES or crash.pid in [each.pid for each in crashes]:
+            return
+        python = self._owners.get(crash.pid)
+        if python is None:
+            python = Python(crash.pid, "", os.getcwd(), {}, [])
+            self.pythons.append(python)
+        python.crashes.append(crash)
+        own_handler = "the process has handled the signal itself"
+        self.gap = self.gap or (
+            own_handler if python.executable else "that is no Python within reach"
+        )
+
     def end_program(self, command: subprocess.Popen[bytes]) -> None:
         """Kill the command, its descendants, and its Pythons that have left the tree."""
         processes = []
         for pid in (command.pid, *self._running_pids()):
             with suppress(psutil.Error):
                 processes += [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-        for process in processes:
+        for each in processes:
             with suppress(psutil.Error):
-                process.kill()
+                each.kill()
         command.wait()
 
     def _running_pids(self) -> list[int]:
@@ -73,13 +90,16 @@ class Watch:
                 self._add_python(pid, *marshal.loads(value))
             elif kind == "fork":
                 self._add_fork(pid, marshal.loads(value))
+            elif kind == "died":
+                number = marshal.loads(value)
+                self.add_unseen_crash(Crash(pid, process.describe((number, None)), number))
             elif kind == "error" and (python := self._live.get(pid)):
                 python.importing, python.imported, python.module_path = marshal.loads(value)
 
     def _new_events(self) -> Iterator[tuple[int, str, bytes]]:
-        """Yield each event once: the starts, then the forks, then the errors."""
+        """Yield each event once: the starts, then the forks, then the endings."""
         names = [name.partition(".") for name in files.listing(self.folder)]
-        for kind in ("start", "fork", "error"):
+        for kind in ("start", "fork", "error", "died"):
             for pid in sorted(int(pid) for pid, _, ending in names if ending == kind):
                 path = os.path.join(self.folder, f"{pid}.{kind}")
                 value = files.contents(path)
@@ -93,12 +113,14 @@ class Watch:
     ) -> Python:
         programs_folder = os.path.join(folder, os.path.dirname(program))
         python = self._live[pid] = Python(pid, executable, folder, variables, [programs_folder])
+        self._owners[pid] = python
         self.pythons.append(python)
         return python
 
     def _add_fork(self, pid: int, first_pid: int) -> None:
         origins = (each for each in reversed(self.pythons) if each.pid == first_pid)
-        self._live[pid] = next(origins, None) or self._add_python(pid, "", os.getcwd(), "", {})
+        python = next(origins, None) or self._add_python(pid, "", os.getcwd(), "", {})
+        self._live[pid] = self._owners[pid] = python
 
 
 def parse_faulthandler(output: bytes) -> Stack:

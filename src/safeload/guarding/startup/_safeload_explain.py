@@ -5,6 +5,7 @@ The Python leaves its evidence in explain's folder, which `commands/explain/watc
     PID.start   how the Python was started
     PID.fork    the id of the Python that this process is a fork of
     PID.error   the imports that an uncaught exception has passed through
+    PID.died    the signal that a child has died of, as its parent has seen
     PID.end     on Windows: the Python has reached a normal exit
     loads.PID   glibc's log of every load
     stacks      faulthandler's output. On Windows, each process has its own stacks.PID
@@ -20,6 +21,7 @@ import time
 _FOLDER, _READER, _DESCRIPTOR, _DEADLINE = os.environ["_SAFELOAD_EXPLAIN"].rsplit(",", 3)
 _SEARCH_VARIABLES = ("PYTHON", "LD_", "GLIBC_TUNABLES", "PATH", "CONDA_PREFIX")
 _NAME_VARIABLE = "_SAFELOAD_PROCESS_NAME"
+_SIGNAL_BITS = 0x7F  # of a status from `waitpid`
 
 
 def start(may_restart: bool) -> None:
@@ -35,8 +37,8 @@ def start(may_restart: bool) -> None:
     atexit.register(_note_uncaught_exception)
 
 
-def _write(kind: str, value: object) -> None:
-    path = os.path.join(_FOLDER, f"{os.getpid()}.{kind}")
+def _write(kind: str, value: object, pid: int | None = None) -> None:
+    path = os.path.join(_FOLDER, f"{pid or os.getpid()}.{kind}")
     try:
         with open(f"{path}-partial", "wb") as file:
             marshal.dump(value, file, 2)  # type: ignore[arg-type]
@@ -97,6 +99,8 @@ else:
         finally:
             os.close(stacks)
         freeze.arm(int(_READER))
+        freeze.follow_handlers()
+        _note_crashed_children(freeze.CRASH_SIGNALS)
 
         def note_fork(first_pid: int = os.getpid()) -> None:
             freeze.allow_tracing(int(_READER))
@@ -104,6 +108,18 @@ else:
 
         os.register_at_fork(after_in_child=note_fork)
         return True
+
+    def _note_crashed_children(crash_signals: tuple[int, ...]) -> None:
+        """A child that has its own handler may die without freezing. Only its parent sees that."""
+        original = os.waitpid
+
+        def waitpid(pid: int, options: int, /) -> tuple[int, int]:
+            child, status = original(pid, options)
+            if child and status & _SIGNAL_BITS in crash_signals:
+                _write("died", status & _SIGNAL_BITS, child)
+            return child, status
+
+        os.waitpid = waitpid
 
     def _is_plain_python_on_glibc() -> bool:
         program = os.path.realpath("/proc/self/exe")

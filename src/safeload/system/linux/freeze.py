@@ -20,6 +20,7 @@ assert sys.platform != "win32"
 CRASH_SIGNALS = (_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGILL, _signal.SIGFPE, _signal.SIGABRT)
 DUMP_SIGNAL = _signal.SIGRTMAX - 4  # stays unblocked, for `faulthandler.register`
 _FATAL_SIGNAL = _signal.SIGRTMAX - 5  # makes the process die of SIGSEGV; see `release`
+ABORT_ALIAS = _signal.SIGRTMAX - 6  # runs the program's own handler; see `follow_handlers`
 
 _SA_ONSTACK, _SA_NODEFER, _SA_RESETHAND = 0x08000000, 0x40000000, 0x80000000
 _PR_SET_PTRACER = 0x59616D61
@@ -33,7 +34,7 @@ def _bits(*signals: int) -> int:
     return sum(1 << (number - 1) for number in signals)
 
 
-_NEVER_BLOCKED = _bits(_signal.SIGKILL, _signal.SIGSTOP, DUMP_SIGNAL, _FATAL_SIGNAL)
+_NEVER_BLOCKED = _bits(_signal.SIGKILL, _signal.SIGSTOP, DUMP_SIGNAL, _FATAL_SIGNAL, ABORT_ALIAS)
 _RESERVED_BY_LIBC = _bits(32, 33)  # `sigprocmask` cannot block these, and a handler's mask can
 
 
@@ -50,10 +51,37 @@ def arm(reader: int) -> None:
     _set_handler(_FATAL_SIGNAL, _UNMAPPED_ADDRESS, _EVERY_SIGNAL, 0)
     for number in CRASH_SIGNALS:
         if _signal.getsignal(number) == _signal.SIG_DFL:
-            flags = _SA_ONSTACK | _SA_NODEFER | (0 if number == _signal.SIGSEGV else _SA_RESETHAND)
-            mask = _EVERY_SIGNAL & ~_NEVER_BLOCKED & ~_bits(number)
-            _set_handler(number, _function("sleep"), mask, flags)
+            _freeze_on(number, is_once=number != _signal.SIGSEGV)
     allow_tracing(reader)
+
+
+def follow_handlers() -> None:
+    """Stay armed when the program's Python code sets the handler of a crash signal.
+
+    A Python handler for SIGABRT, such as gunicorn's, never runs after a real `abort`. It would
+    only hide the crash. So the thread freezes first, and `ABORT_ALIAS` then passes the signal on.
+    """
+    set_handler = _signal.signal
+
+    def signal(number: int, handler: object) -> object:
+        previous = set_handler(number, handler)
+        if number == _signal.SIGABRT and callable(handler):
+            set_handler(ABORT_ALIAS, lambda _, frame: handler(_signal.SIGABRT, frame))
+            _freeze_on(number, is_once=False)
+        elif number in CRASH_SIGNALS and handler == _signal.SIG_DFL:
+            if number == _signal.SIGABRT:
+                set_handler(ABORT_ALIAS, _signal.SIG_DFL)
+            _freeze_on(number, is_once=number != _signal.SIGSEGV)
+        return previous
+
+    _signal.signal = signal
+
+
+def _freeze_on(number: int, is_once: bool) -> None:
+    flags = _SA_ONSTACK | _SA_NODEFER | (_SA_RESETHAND if is_once else 0)
+    _set_handler(
+        number, _function("sleep"), _EVERY_SIGNAL & ~_NEVER_BLOCKED & ~_bits(number), flags
+    )
 
 
 def allow_tracing(reader: int) -> None:
