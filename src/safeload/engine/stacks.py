@@ -18,7 +18,7 @@ from ..system import headers, loader
 _READ_SECONDS = 60  # pystack reads the symbols of every library
 _HANDLER_DEPTH = 12  # frames within which a signal's handlers end
 _INNERMOST_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)")
-_PYTHONS_FILES = ("python", "libpython", "libffi", "_cffi_backend")  # the starts of their names
+_PYTHONS_FILE = re.compile(r"python[\d.]*[dtmu]*|libpython3.*|libffi[.-].*|_cffi_backend\..*")
 
 
 class NativeFrame(Record):
@@ -40,7 +40,7 @@ class NativeFrame(Record):
     def is_pythons(self) -> bool:
         """Whether the frame is in the interpreter, its standard modules, or its way into C."""
         folder, name = os.path.split(self.library)
-        return name.startswith(_PYTHONS_FILES) or folder.endswith("lib-dynload")
+        return bool(_PYTHONS_FILE.fullmatch(name)) or folder.endswith("lib-dynload")
 
     @property
     def is_runtime(self) -> bool:

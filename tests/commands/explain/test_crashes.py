@@ -1,5 +1,6 @@
 """`safeload explain` names the library, the package and the phase of a crash or a hang."""
 
+import contextlib
 import json
 import signal
 import sys
@@ -75,7 +76,7 @@ def test_a_crash_in_a_call_has_its_frames_its_package_and_who_loaded_it(explain)
             signal.SIGABRT,
             "running",
         ),
-        ("void go(void) { raise(SIGBUS); text = 0; }", signal.SIGBUS, "running"),
+        ("void go(void) { raise(SIGBUS); text = 0; }", 7, "running"),
         ("void go(void) {}" + on_exit("parse();"), signal.SIGSEGV, "exiting"),
         (
             "static void last(void) { parse(); } void go(void) { atexit(last); }",
@@ -133,6 +134,39 @@ def test_a_worker_whose_own_handler_ends_it_is_still_reported(explain):
     explain.engine(PARSE + "void go(void) { signal(SIGSEGV, SIG_DFL); parse(); }")
     crash = explain.run("os.waitpid(os.fork() or library().go(), 0)").crash
     assert (crash["signal"], "handled the signal itself" in explain.text) == (signal.SIGSEGV, True)
+
+
+@linux
+def test_the_main_thread_does_not_outrun_the_crash_of_another(explain):
+    explain.engine(PARSE)
+    explain.run(
+        "import threading, time\nthreading.Thread(target=library().parse, daemon=True).start(); time.sleep(0.05)"
+    )
+    assert (explain.status, explain.crash["package"]) == (139, "engine")
+
+
+@linux
+def test_a_library_is_named_by_its_true_path_and_is_not_taken_for_python(explain):
+    library = build(explain.root / "store/lib/python_engine.so", on_load(SEGFAULT))
+    (explain.root / "store/bin").mkdir()
+    (explain.root / "current").symlink_to("store/bin")
+    crash = explain.run("os.chdir('current'); ctypes.CDLL('../lib/python_engine.so')").crash
+    assert (crash["library"], "it fails in a child too" in explain.text) == (str(library), True)
+
+
+@linux
+def test_a_crash_in_a_deleted_folder(explain):
+    (explain.root / "gone").mkdir()
+    words = 'cd gone; rmdir ../gone; exec "$0" -m safeload explain "$0" "$1"'
+    done = command(
+        "-c",
+        words,
+        sys.executable,
+        explain.app("ctypes.string_at(0)"),
+        program=["sh"],
+        cwd=explain.root,
+    )
+    assert (done.returncode, "in string_at" in done.stderr) == (139, True)
 
 
 @linux
@@ -247,6 +281,18 @@ def test_a_timeout_says_where_the_program_is_and_ends_it(explain):
     explain.run("import time\ndef wait(): time.sleep(99)\nwait()", "--timeout", 8 if WINDOWS else 2)
     assert (explain.status, explain.crash["phase"]) == (124, "hung")
     assert "at app.py:4 in wait" in explain.text
+
+
+@linux
+def test_a_timeout_also_ends_an_orphan(explain):
+    explain.run(
+        "os.system('sleep 99 >/dev/null 2>&1 & echo $!; sleep 0.1'); os.system('sleep 99')",
+        "--timeout",
+        2,
+    )
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert is_gone(psutil.Process(int(explain.output)))
+    assert explain.status == 124
 
 
 @linux

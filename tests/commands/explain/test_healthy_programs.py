@@ -18,7 +18,7 @@ def start(explain, code):
     words = [sys.executable, "-m", "safeload", "explain", sys.executable, explain.app(code)]
     variables = os.environ | {name: str(value) for name, value in explain.variables.items()}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(words, env=variables, text=True, **pipes)
+    return subprocess.Popen(words, env=variables, text=True, start_new_session=True, **pipes)
 
 
 @pytest.mark.quick
@@ -34,10 +34,12 @@ def test_the_streams_and_the_status_pass_through_and_the_text_is_one_line(explai
 def test_the_program_sees_what_it_would_see_alone(explain):
     script = explain.root / "tool"
     script.write_text(f"""#!{sys.executable} -s
-import faulthandler, os, signal, sys
+import faulthandler, os, pickle, signal, sys
 print(sys.argv, sys.orig_argv, sys.flags, sys.path, open("/proc/self/comm").read(), os.open("/", 0))
 print(signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.getsignal(signal.SIGSEGV), faulthandler.is_enabled())
 print(sorted(name for name in os.environ if name != "_SAFELOAD_EXPLAIN"), flush=True)
+class File: close = os.close
+File().close(os.open("/", 0)), pickle.loads(pickle.dumps(os.close))(os.open("/", 0))
 os.system("ls /proc/self/fd")
 """)
     script.chmod(0o755)
@@ -69,11 +71,29 @@ def test_a_thread_that_blocks_every_signal_but_sigsegv_has_not_crashed(explain):
 def test_the_loaders_log_never_reaches_a_file_of_a_daemons(explain):
     library = build(explain.root / file_name("late"))
     explain.run(f"""
-        os.closerange(3, 65536)
-        files = [open(f"data{{number}}", "w") for number in range(50)]
+        import contextlib, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+        os.closerange(3, 2048)
+        for number in range(3, 2048):
+            with contextlib.suppress(OSError): os.close(number)
+        files = [open(f"data{{number}}", "w") for number in range(1100)]
         ctypes.CDLL({str(library)!r})
     """)
     assert {file.read_text() for file in explain.root.glob("data*")} == {""}
+    assert explain.report["loads"][-1]["path"] == str(library)
+
+
+@linux
+@pytest.mark.parametrize("setting", ["ulimit -n 256", "ulimit -n 20", "exec >&-"])
+def test_few_descriptors_or_a_closed_stream_change_nothing(explain, setting):
+    shell = ["sh", "-c", f'{setting}; exec "$0" "$@"', sys.executable]
+    explain.run(
+        "file = open('data', 'w'); print('progress', flush=True); ctypes.string_at(0)", python=shell
+    )
+    assert (explain.crash["python"][0]["function"], (explain.root / "data").read_text()) == (
+        "string_at",
+        "",
+    )
 
 
 @linux
@@ -92,7 +112,8 @@ def test_the_log_stays_small_in_a_long_run(explain):
 
 @linux
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_is_passed_on_once(explain, number):
+@pytest.mark.parametrize("send", ["kill", "killpg"])
+def test_a_signal_arrives_once(explain, number, send):
     code = f"""
         import signal, time
         got = []
@@ -103,7 +124,7 @@ def test_a_signal_is_passed_on_once(explain, number):
     """
     with start(explain, code) as process:
         process.stdout.readline()
-        process.send_signal(number)
+        getattr(os, send)(process.pid, number)
     assert process.returncode == 11
 
 

@@ -99,3 +99,16 @@ def test_any_other_uncaught_error_gets_no_diagnosis(explain):
     native_wheel(explain.site, "fast")
     explain.run("import fast; 1 / 0")
     assert (explain.status, explain.report["problems"]) == (1, [])
+
+
+@linux
+def test_another_packages_module_of_the_same_name_is_no_alternative(explain):
+    wheel(
+        explain.site,
+        "parts",
+        "1.0",
+        part := build(explain.site / "parts" / file_name("part"), PART),
+    )
+    native_wheel(explain.site, "fast", USES_PART, part), native_wheel(explain.site, "good")
+    explain.run("import good\ntry: import fast\nexcept ImportError: pass")
+    assert f"is at {part}" in explain.text

@@ -117,7 +117,8 @@ class Analysis:
                 if plan.checks and plan.module:
                     verdict = series.with_native_cause(verdict, plan.module)
                 if is_the_failure(verdict):
-                    verdict = series.diagnose(verdict, plan)
+                    # The program has printed the same, and that may hold a secret.
+                    verdict = series.diagnose(verdict, plan)._replace(output="")
                     return None if isinstance(verdict.cause, causes.ImportRaised) else verdict
         return None
 
@@ -136,63 +137,72 @@ class Analysis:
         """Explain the failed loads that matter. Programs try many libraries that they do without.
 
         A load matters if its file exists, or if an installed package has the library: that is how
-        a program falls back to the processor in silence. The last load before a crash or an exit
-        with an error matters too. None does if a file of a like name has loaded in its place.
+        a program falls back to the processor in silence. So may native code's last load
+        before a failure. None does if a file of a like name has loaded in its place.
         """
         direct = [load for load in python.loads if load.is_direct]
-        opened = {_family(load) for load in python.loads if load.is_open}
+        opened = {key for load in python.loads if load.is_open for key in _families(load)}
         explained = [each.problem for each in python.crashes if each.is_diagnosed] + python.problems
         is_import_explained = any(each and each.kind == "import-failed" for each in explained)
         has_ended_badly = bool(python.crashes) or (self._has_failed and python.importing is None)
         in_crashes = [crash.running_load for crash in python.crashes]
 
         for load in direct:
-            if load.is_open or _family(load) in opened or load in in_crashes:
+            if load.is_open or _families(load)[0] in opened or load in in_crashes:
                 continue
             if is_import_explained and is_by_python(load):
                 continue
-            is_last = has_ended_badly and load is direct[-1]
-            matters = is_last or os.path.isfile(load.tried) or _is_in_a_package(load.name)
-            if matters and self._is_new("loads", (load.name, load.by)):
+            asker = "the program" if is_by_python(load) else os.path.basename(load.by)
+            prefix = f"{asker} could not open {os.path.basename(load.name)}"
+            if os.path.isfile(load.tried) or _is_in_a_package(load.name):
+                severity = "warning"
+            elif has_ended_badly and load is direct[-1] and not is_by_python(load):
+                severity, prefix = "note", f"{prefix}, which may be unrelated"
+            else:
+                continue
+            if self._is_new("loads", (load.name, load.by)):
                 verdict = self._diagnose_refusal(load, python)
-                if verdict:
-                    asker = "the program" if is_by_python(load) else os.path.basename(load.by)
-                    prefix = f"{asker} could not open {os.path.basename(load.name)}"
-                    yield problem_for(verdict, "load-failed", "warning", prefix)
+                yield from (
+                    [problem_for(verdict, "load-failed", severity, prefix)] if verdict else []
+                )
 
     def _diagnose_refusal(self, load: Load, python: Python) -> Verdict | None:
-        """Diagnose a load that the loader has refused, in a child that confines the libraries.
-
-        A plug-in may need whatever its program has set up, which no child has. So for a missing
-        library, the log gives the cause, and a remedy has only to make that library load.
-        """
+        """Diagnose a load that the loader has refused, in a child that confines the libraries."""
         loads = python.loads_of(load.pid)
         earlier = [each.tried for each in loads[: loads.index(load)] if each.is_open]
         binaries = filter(None, map(headers.try_read, dict.fromkeys(earlier)))
         host = Host.of(list(map(LoadedLibrary.for_file, binaries)))
         plan = Plan.for_call(Open.for_path(load.tried))
-
         with Mirror(CONFINED) as mirror:
             context = Context(host, mirror, self._timeout)
-            if not os.path.isfile(load.tried):
-                cause = causes.MissingDependency(load.by, load.name, is_loaders_search=True)
-                verdict = Verdict(Candidate(load.by, "path"), cause)
-                if is_by_python(load):
-                    verdict = Verdict(
-                        Candidate(load.name, "system"), cause._replace(dependent=None)
-                    )
-            elif load.lacking:
-                refusal = causes.StepError(f"{load.lacking.name}: cannot open shared object file")
-                verdict = outcomes.for_failed_open(refusal, load.tried, plan, host)
-            else:
-                damage = planner.damage_among([load.tried])
-                verdict = Verdict(plan.candidate, damage) if damage else try_plan(plan, context)
-                # A pass means that the program has only asked whether the file was loaded.
-                return diagnose(verdict, plan, context) if damage or verdict.refusal else None
-            missing = verdict.plan.missing if verdict.plan else ()
-            names = [name for _, name in missing] or [load.name]
-            opens = [Open.for_path(load.tried)._replace(name=os.fsencode(name)) for name in names]
-            return find_remedies(verdict, plan._replace(opens=tuple(opens)), context)
+            if load.lacking or not os.path.isfile(load.tried):
+                return _diagnose_missing(load, plan, context)
+            damage = planner.damage_among([load.tried])
+            verdict = Verdict(plan.candidate, damage) if damage else try_plan(plan, context)
+            # A pass means that the program has only asked whether the file was loaded.
+            return diagnose(verdict, plan, context) if damage or verdict.refusal else None
+
+
+def _diagnose_missing(load: Load, plan: Plan, context: Context) -> Verdict:
+    """Diagnose a load for which the log shows that a library was not found.
+
+    A plug-in may need whatever its program has set up, which no child has. So the load is not
+    repeated, and a remedy has only to make the missing libraries load.
+    """
+    if load.lacking:
+        refusal = causes.StepError(f"{load.lacking.name}: cannot open shared object file")
+        verdict = outcomes.for_failed_open(refusal, load.tried, plan, context.host)
+    elif is_by_python(load):
+        verdict = Verdict(
+            Candidate(load.name, "system"), causes.MissingDependency(None, load.name, True)
+        )
+    else:
+        verdict = Verdict(
+            Candidate(load.by, "path"), causes.MissingDependency(load.by, load.name, True)
+        )
+    names = [name for _, name in verdict.plan.missing] if verdict.plan else [load.name]
+    opens = [plan.opens[0]._replace(name=os.fsencode(name)) for name in names]
+    return find_remedies(verdict, plan._replace(opens=tuple(opens)), context)
 
 
 def _problem_from_stack(crash: Crash, python: Python) -> Conflict | None:
@@ -267,9 +277,14 @@ def _module_that_failed(python: Python) -> str | None:
     return None
 
 
-def _family(load: Load) -> str:
-    """Return a library's name without its numbers, which is the same for its alternatives."""
-    return re.sub(r"\d+", "", os.path.basename(load.name).partition(".")[0])
+def _families(load: Load) -> list[str]:
+    """Return what a load shares with its alternatives: its name without numbers, as it was asked.
+
+    A file that was opened by its path also stands in for a bare name, which comes second.
+    """
+    folder, name = os.path.split(load.name)
+    stem = re.sub(r"\d+", "", name.partition(".")[0])
+    return [os.path.join(folder, stem), stem]
 
 
 def _is_in_a_package(name: str) -> bool:

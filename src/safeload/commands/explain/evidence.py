@@ -26,10 +26,11 @@ class Python:
     """One run of an interpreter. Its forks belong to it."""
 
     pid: int
-    executable: str
-    folder: str  # its working directory at the start
-    variables: dict[str, str]  # those that decide which modules and libraries it finds
-    module_path: list[str]  # as far as that is known
+    executable: str = ""  # empty if the process has not reported its start
+    folder: str = os.sep  # its working directory at the start
+    variables: dict[str, str] = field(default_factory=dict)  # those that steer its searches
+    module_path: list[str] = field(default_factory=list)  # as far as that is known
+    descriptor: int | None = None  # on which its faulthandler writes
     loads: list[Load] = field(default_factory=list)
     crashes: list[Crash] = field(default_factory=list)
     # After an uncaught exception: the modules on its traceback, and then all of `sys.modules`.

@@ -26,10 +26,11 @@ from .watch import MAX_CRASHES, Watch, parse_faulthandler
 
 _FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM}
 _FORWARDED |= {signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH}
-_SI_KERNEL = 0x80  # the `si_code` of a signal from the terminal
+_GROUP_SECONDS = 0.1  # for a signal to reach the rest of a process group
 _MIN_PAUSE, _MAX_PAUSE = 0.02, 2  # seconds between looks at the threads
 _PAUSE_PER_WORK = 20  # so that watching takes a twentieth of one core at most
 _SCAN_SECONDS = 1
+_USUAL_DESCRIPTOR = 1000  # see `_safeload_explain_linux`
 _DUMP_SECONDS, _DEATH_SECONDS = 0.5, 5
 _MAX_QUIET_PYTHONS = 200  # whose loads are kept, although they have ended with nothing to explain
 
@@ -41,10 +42,9 @@ class LinuxWatch(Watch):
     leaves a daemon behind, the pipe closes with no line, and the shell runs `watch_survivors`.
     """
 
-    def __init__(self, folder: str, descriptor: int | None = None) -> None:
+    def __init__(self, folder: str, records_crashes: bool = True) -> None:
         super().__init__(os.path.realpath(folder))
-        # Each Python keeps the file "stacks" open under this number, which `select` still takes.
-        self._descriptor = descriptor or min(os.sysconf("SC_OPEN_MAX"), 1024) - 24
+        self._records_crashes = records_crashes
         self._stacks_path = os.path.join(self.folder, "stacks")
         self._logs: dict[Python, LoaderLog] = {}
         self._released: dict[int, float] = {}  # when each crashed process was told to die
@@ -55,7 +55,7 @@ class LinuxWatch(Watch):
         """Start the successor, and return the settings for each Python."""
         open(self._stacks_path, "x").close()
         code = f"import sys; from {__name__} import watch_survivors; watch_survivors(*sys.argv[1:])"
-        words = [sys.executable, "-c", code, self.folder, str(self._descriptor)]
+        words = [sys.executable, "-c", code, self.folder]
         self._successor = subprocess.Popen(
             ["/bin/sh", "-c", 'read line || exec "$@"', "-", *words],
             stdin=subprocess.PIPE,
@@ -64,22 +64,22 @@ class LinuxWatch(Watch):
             cwd="/",
             start_new_session=True,
         )
-        return f"{self.folder},{os.getpid()},{self._descriptor},"
+        return f"{self.folder},{os.getpid()},"
 
     def wait(self, command: subprocess.Popen[bytes], deadline: float) -> bool:
         """Watch until the command ends, and pass on the signals that are sent to this process."""
         awaited = {signal.SIGCHLD, *_FORWARDED}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
         try:
-            while command.poll() is None:
-                started = time.monotonic()
-                if started > deadline:
-                    return False
-                work = self._look()
-                pause = min(max(work * _PAUSE_PER_WORK, _MIN_PAUSE), _MAX_PAUSE)
-                arrived = signal.sigtimedwait(awaited, pause)
-                if arrived and _is_only_for_this_process(arrived):
-                    command.send_signal(arrived.si_signo)
+            with _GroupSignals() as group:
+                while command.poll() is None:
+                    if time.monotonic() > deadline:
+                        return False
+                    pause = min(max(self._look() * _PAUSE_PER_WORK, _MIN_PAUSE), _MAX_PAUSE)
+                    arrived = signal.sigtimedwait(awaited, pause)
+                    number = arrived.si_signo if arrived else None
+                    if number in _FORWARDED and not group.has_had(number):
+                        command.send_signal(number)
             return True
         finally:
             while signal.sigtimedwait(awaited, 0):  # these were meant for the command
@@ -132,17 +132,23 @@ class LinuxWatch(Watch):
         """Find the forks that C code has made, which send no event. Forget what has ended."""
         running = set(self._running_pids())
         self._read_events()  # a Python's last event comes before its end
+        descriptors = {_USUAL_DESCRIPTOR, *[each.descriptor for each in self._live.values()]}
         for pid in set(psutil.pids()) - self._live.keys():
-            with suppress(OSError, psutil.Error):
-                if os.readlink(f"/proc/{pid}/fd/{self._descriptor}") == self._stacks_path:
-                    parent = self._live.get(psutil.Process(pid).ppid())
-                    if freeze.is_armed(pid):
-                        self._add_fork(pid, parent.pid if parent else pid)
+            if any(self._has_stacks_file(pid, each) for each in descriptors) and freeze.is_armed(
+                pid
+            ):
+                with suppress(psutil.Error):
+                    self._add_fork(pid, psutil.Process(pid).ppid())
         running.update(self._running_pids())
         self._live = {pid: python for pid, python in self._live.items() if pid in running}
         self._released = {pid: when for pid, when in self._released.items() if pid in running}
         for python in self._logs.keys() - set(self._live.values()):
             self._finish_log(python)
+
+    def _has_stacks_file(self, pid: int, descriptor: int | None) -> bool:
+        with suppress(OSError):
+            return os.readlink(f"/proc/{pid}/fd/{descriptor}") == self._stacks_path
+        return False
 
     def _running_pids(self) -> list[int]:
         running = []
@@ -154,16 +160,14 @@ class LinuxWatch(Watch):
 
     # The loader's logs
 
-    def _add_python(
-        self, pid: int, executable: str, folder: str, program: str, variables: dict[str, str]
-    ) -> Python:
-        earlier = self._live.get(pid)
-        if earlier and earlier.pid == pid and not earlier.crashes:  # it has called exec
+    def _add_python(self, python: Python) -> None:
+        earlier = self._live.get(python.pid)
+        if earlier and earlier.pid == python.pid and not earlier.crashes:
+            # It has called exec, and the new Python's loader appends to the same log.
             self.pythons.remove(earlier)
             self._logs.pop(earlier, None)
-        python = super()._add_python(pid, executable, folder, program, variables)
-        self._logs[python] = LoaderLog(self._log_path(python), folder)
-        return python
+        super()._add_python(python)
+        self._logs[python] = LoaderLog(self._log_path(python), python.folder)
 
     def _log_path(self, python: Python) -> str:
         return os.path.join(self.folder, f"loads.{python.pid}")
@@ -189,7 +193,7 @@ class LinuxWatch(Watch):
                     os.kill(pid, signal.SIGKILL)  # every thread has blocked the release
                 return
             is_handled = number == signal.SIGABRT and freeze.catches(pid, freeze.ABORT_ALIAS)
-            if self._successor and len(self.crashes) < MAX_CRASHES:
+            if self._records_crashes and len(self.crashes) < MAX_CRASHES:
                 stack = self._read_stacks(pid, thread, is_frozen=True)[thread]
                 if not is_handled or "abort" in [frame.symbol for frame in stack.native]:
                     self._record(Crash(pid, process.describe((number, None)), number, stack))
@@ -212,11 +216,9 @@ class LinuxWatch(Watch):
         try:
             return {thread: Stack()} | stacks.read(pid, thread if is_frozen else None)
         except ProbeUnavailableError as error:
-            self.gap = str(error)
+            self.gap = str(error) if freeze.is_armed(pid) else "the process has ended too soon"
         # The program may have closed the descriptor, and opened a file of its own under its number.
-        is_ours = files.identity(f"/proc/{pid}/fd/{self._descriptor}") == files.identity(
-            self._stacks_path
-        )
+        is_ours = self._has_stacks_file(pid, self._live[pid].descriptor)
         if not (is_ours and freeze.catches(pid, freeze.DUMP_SIGNAL)):
             return {thread: Stack()}
         os.truncate(self._stacks_path, 0)
@@ -226,16 +228,39 @@ class LinuxWatch(Watch):
         return {thread: parse_faulthandler(files.contents(self._stacks_path))}
 
 
-def _is_only_for_this_process(arrived: signal.struct_siginfo) -> bool:
-    """A terminal signals the command too, except that only a session's leader gets its hangup."""
-    if arrived.si_code == _SI_KERNEL:
-        return arrived.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
-    return arrived.si_signo in _FORWARDED
+class _GroupSignals:
+    """Tells a signal for the whole process group, which the command has had too, from one for us.
+
+    Nothing in a signal shows that. So an idle shell in the group waits to die of the same signal.
+    """
+
+    def __enter__(self) -> _GroupSignals:
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", "ulimit -c 0; read line"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, ()),
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._shell.communicate()
+
+    def has_had(self, number: int) -> bool:
+        """Say whether the whole group has just had a signal."""
+        try:
+            has_died_of_it = self._shell.wait(_GROUP_SECONDS) == -number
+        except subprocess.TimeoutExpired:
+            return False
+        self.__exit__()
+        self.__enter__()
+        return has_died_of_it
 
 
-def watch_survivors(folder: str, descriptor: str) -> None:
+def watch_survivors(folder: str) -> None:
     """After `explain` has ended, release what freezes and bound the logs, while a Python runs."""
-    watch = LinuxWatch(folder, int(descriptor))
+    watch = LinuxWatch(folder, records_crashes=False)
     for name in files.listing(folder):
         kind, _, pid = name.partition(".")
         if kind in ("survivor", "loads"):

@@ -103,20 +103,20 @@ class LoaderLog:
         if line["name"] is not None:
             self._begin(pid, line["name"], line["asker"], line["how"] != "needed")
         elif line["tried"] and latest:
-            latest.tried = self._absolute(line["tried"])
+            latest.tried = self._absolute(pid, line["tried"])
         elif line["mapping"] == "generating" and latest:
             latest.is_found = True
         elif line["mapping"] == "destroying" and unfinished and not unfinished[-1].constructing:
             unfinished.pop()
         elif line["initialised"] and (running := self.running_load(pid)):
-            running.constructing = self._absolute(line["initialised"])
+            running.constructing = self._absolute(pid, line["initialised"])
         elif line["opened"]:
-            self._finish(unfinished, self._absolute(line["opened"]))
+            self._finish(unfinished, self._absolute(pid, line["opened"]))
         elif line["exit"]:
             self.exiting.add(pid)
 
     def _begin(self, pid: int, name: str, asker: str, is_direct: bool) -> None:
-        load = Load(pid, name, self._absolute(asker), is_direct, self._absolute(name))
+        load = Load(pid, name, self._absolute(pid, asker), is_direct, self._absolute(pid, name))
         unfinished = self._unfinished[pid]
         if is_direct:
             while unfinished and not unfinished[-1].constructing:  # so that one has failed
@@ -140,5 +140,11 @@ class LoaderLog:
                 del unfinished[index:]
                 return
 
-    def _absolute(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self._folder, path))
+    def _absolute(self, pid: int, path: str) -> str:
+        """Resolve a path as the process has. The process may have changed its folder since."""
+        if not os.path.isabs(path):
+            now = os.path.join(f"/proc/{pid}/cwd", path)
+            path = now if os.path.exists(now) else os.path.join(self._folder, path)
+        folder, name = os.path.split(path)
+        is_plain = os.path.normpath(folder) == folder and not folder.startswith(f"/proc/{pid}/cwd")
+        return path if is_plain else os.path.join(os.path.realpath(folder), name)

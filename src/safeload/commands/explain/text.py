@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -19,6 +20,7 @@ from ...system import headers, loader
 from .evidence import Crash, Python, chain_of, is_by_python, is_import
 
 _MAX_CRASHES, _MAX_PROBLEMS, _MAX_FRAMES = 4, 3, 14
+_GUARDS_FILE = re.compile(r"[/\\]safeload[/\\](guarding|steps|engine|system)[/\\]")
 _MAX_CYCLE = 8  # frames in one round of a recursion
 
 Row = tuple[str, str]  # a place, and what is there
@@ -44,7 +46,9 @@ def describe(pythons: Sequence[Python], ending: str | None, gap: str | None) -> 
     for group in sorted(alike.values(), key=lambda group: group[0][0].library is None)[
         :_MAX_CRASHES
     ]:
-        yield from _describe_crash(*group[0], len(group) - 1, has_other_fix=bool(shown))
+        yield from _describe_crash(
+            *group[0], len(group) - 1, has_other_fix=any(each.severity != "note" for each in shown)
+        )
     if len(alike) > _MAX_CRASHES:
         yield f"safeload: --report lists {len(alike) - _MAX_CRASHES} more"
     if not alike:
@@ -217,7 +221,7 @@ def _fold_recursion(rows: list[Row]) -> list[Row]:
 
 def _is_programs_own(frame: PythonFrame) -> bool:
     """Leave out the import system, and safeload's own guard."""
-    return not frame.file.startswith("<frozen ") and f"{os.sep}safeload{os.sep}" not in frame.file
+    return not frame.file.startswith("<frozen ") and not _GUARDS_FILE.search(frame.file)
 
 
 def _place(frame: PythonFrame) -> str:

@@ -16,6 +16,7 @@ import psutil
 
 from ...base import files
 from ...engine.stacks import PythonFrame, Stack
+from ...steps import EXPLAIN_VARIABLE
 from ...system import process
 from .evidence import Crash, Python
 
@@ -61,7 +62,7 @@ class Watch:
             return
         python = self._owners.get(crash.pid)
         if python is None:
-            python = Python(crash.pid, "", os.getcwd(), {}, [])
+            python = Python(crash.pid)
             self.pythons.append(python)
         python.crashes.append(crash)
         own_handler = "the process has handled the signal itself"
@@ -70,8 +71,12 @@ class Watch:
         )
 
     def end_program(self, command: subprocess.Popen[bytes]) -> None:
-        """Kill the command, its descendants, and its Pythons that have left the tree."""
+        """Kill the command, and all that it has started."""
         processes = []
+        for each in psutil.process_iter():  # an orphan is no descendant, but has the variable
+            with suppress(psutil.Error, OSError):
+                if each.environ().get(EXPLAIN_VARIABLE, "").startswith(f"{self.folder},"):
+                    processes.append(each)
         for pid in (command.pid, *self._running_pids()):
             with suppress(psutil.Error):
                 processes += [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
@@ -87,7 +92,7 @@ class Watch:
     def _read_events(self) -> None:
         for pid, kind, value in self._new_events():
             if kind == "start":
-                self._add_python(pid, *marshal.loads(value))
+                self._add_python(Python(pid, *marshal.loads(value)))
             elif kind == "fork":
                 self._add_fork(pid, marshal.loads(value))
             elif kind == "died":
@@ -108,19 +113,15 @@ class Watch:
                 if value:
                     yield pid, kind, value
 
-    def _add_python(
-        self, pid: int, executable: str, folder: str, program: str, variables: dict[str, str]
-    ) -> Python:
-        programs_folder = os.path.join(folder, os.path.dirname(program))
-        python = self._live[pid] = Python(pid, executable, folder, variables, [programs_folder])
-        self._owners[pid] = python
+    def _add_python(self, python: Python) -> None:
         self.pythons.append(python)
-        return python
+        self._live[python.pid] = self._owners[python.pid] = python
 
     def _add_fork(self, pid: int, first_pid: int) -> None:
-        origins = (each for each in reversed(self.pythons) if each.pid == first_pid)
-        python = next(origins, None) or self._add_python(pid, "", os.getcwd(), "", {})
-        self._live[pid] = self._owners[pid] = python
+        if first_pid in self._owners:
+            self._live[pid] = self._owners[pid] = self._owners[first_pid]
+        else:
+            self._add_python(Python(pid))
 
 
 def parse_faulthandler(output: bytes) -> Stack:

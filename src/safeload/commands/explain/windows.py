@@ -36,7 +36,7 @@ class WindowsWatch(Watch):
 
     def settings(self, timeout: float | None) -> str:
         """Return the settings for each Python."""
-        return f"{self.folder},,,{time.time() + timeout if timeout else ''}"
+        return f"{self.folder},,{time.time() + timeout if timeout else ''}"
 
     def wait(self, command: subprocess.Popen[bytes], deadline: float) -> bool:
         """Watch until the command ends. The console sends Ctrl-C to the command too."""
