@@ -73,6 +73,7 @@ def test_a_dependency_that_another_wheel_has_overwritten(site, way):
 
 
 @needs_notes
+@linux
 @pytest.mark.parametrize("way", WAYS)
 def test_a_build_for_another_build_of_its_peer(site, tmp_path, way):
     cpu = build(site / "tensor" / file_name("tensor"))

@@ -174,7 +174,6 @@ print([safeload.load(path).attempts[0].hazards for path in sys.argv[2:]], flush=
     assert command("-c", code, unclean, *files, cwd=tmp_path).stdout.strip() == "[(), ()]"
 
 
-@pytest.mark.portable
 @pytest.mark.safeload
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_a_pid_file_that_a_failed_exit_leaves_never_ends_the_host(copies, tmp_path, is_warm):

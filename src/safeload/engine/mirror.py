@@ -297,7 +297,7 @@ class Mirror:
             return False  # no host will load after this child
         if step.runs_callers_code or (isinstance(reply, Imported) and reply.has_made_files):
             return True
-        if isinstance(reply, Opened) and (reply.hazards or _may_have_made_pid_file(reply)):
+        if isinstance(step, Open) and isinstance(reply, Opened) and _must_end_child(step, reply):
             return True
         if not self.is_warm:
             return False
@@ -488,10 +488,15 @@ def _has_new_descriptor(before: Reply, after: Reply) -> bool:
     return after.descriptor_count is None or after.descriptor_count != before.descriptor_count
 
 
-def _may_have_made_pid_file(opened: Opened) -> bool:
-    """Tell a pid file from a log. One child serves a whole start-up, and a log must not end it."""
-    if "files" not in opened.effects:
-        return False
+def _must_end_child(call: Open, opened: Opened) -> bool:
+    """Judge an open's effects. A file that it has made may be a pid file, or only a log.
+
+    Under the guard one child serves a whole start-up, and a log must not end that child.
+    """
+    if opened.hazards or "files" not in opened.effects:
+        return bool(opened.hazards)
+    if call.is_own:
+        return True
     try:
         binaries = map(headers.read, opened.added_paths)
         return any(name in _PID_FILE_CALLS for each in binaries for _, name in each.imports())

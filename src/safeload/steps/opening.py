@@ -42,13 +42,16 @@ class Open(Step):
     module: str | None = None  # the name of the extension module, if an import makes the call
     importer: str | None = None  # the top-level package whose import makes the call
     is_from_ctypes: bool = False
+    is_own: bool = False  # safeload makes the call, and not other code
 
     reply_type = Opened
 
     @classmethod
     def for_path(cls, path: str, is_global: bool = False, deepbind: bool = False) -> Open:
         """Return the call with which safeload itself opens a file."""
-        return cls(os.fsencode(paths.long(path)), native.open_flags(is_global, deepbind))
+        return cls(
+            os.fsencode(paths.long(path)), native.open_flags(is_global, deepbind), is_own=True
+        )
 
     @property
     def path(self) -> str:

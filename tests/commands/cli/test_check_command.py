@@ -87,7 +87,7 @@ def test_the_same_kind_of_problem_in_another_file_is_new(site, saved):
     assert check(site, "--against", saved).returncode == 1
 
 
-@pytest.mark.portable
+@pytest.mark.linux
 def test_a_report_of_format_1_is_still_read(site, saved):
     """That file was written by version 0.2.0, on Linux. Never change it."""
     assert check(site, "--against", FORMAT_1).returncode == 0
