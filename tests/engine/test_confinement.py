@@ -273,16 +273,16 @@ def test_with_no_filter_a_child_that_made_a_file_goes_first(copies, tmp_path, no
 
 
 @fresh
-@pytest.mark.parametrize("call", ["Loader", "guard"])
-def test_with_no_filter_one_child_serves_libraries_that_only_write_a_log(
-    copies, runs, no_filter, monkeypatch, call
+@pytest.mark.parametrize(("call", "counts"), [("Loader", (3, 9)), ("guard", (1, 6))])
+def test_with_no_filter_only_the_guards_child_outlives_a_library_that_writes_a_log(
+    copies, runs, no_filter, monkeypatch, call, counts
 ):
     libraries = [copies.other("host", name, on_load(leave_mark(runs))) for name in "abc"]
     started = spawns(monkeypatch)
     with getattr(safeload, call)(strict=True) as entered:
         for library in libraries:
             (preload if call == "guard" else entered.load)(library)
-    assert (len(started), marks(runs)) == (1, 6)
+    assert (len(started), marks(runs)) == counts
 
 
 @pytest.mark.quick
