@@ -13,7 +13,7 @@ pytest_plugins = ["pytester"]
 # This machine's own toolkits must not decide a test.
 for name in list(os.environ):
     if name.startswith(
-        ("SAFELOAD_", "CUDA_", "CUDNN_", "NCCL_", "CONDA_", "MKL", "TBB", "CMPLR_", "ROCM_")
+        ("SAFELOAD_", "CUDA_", "CUDNN_", "NCCL_", "CONDA_", "MKL", "TBB", "CMPLR_", "ROCM_", "HIP_")
     ):
         del os.environ[name]
 

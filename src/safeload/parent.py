@@ -119,6 +119,7 @@ class State(enum.Enum):
     NEW = "has been sent nothing"
     IDLE = "waits for more steps"
     RETIRED = "waits, but is fit only to finish the present call and to exit"
+    EXITING = "has been told to exit"
     BUSY = "is in the middle of a step, or dead, so it can only be killed"
 
 
@@ -237,6 +238,13 @@ class Child:
             return None
         self.state = State.BUSY
         return self.send([Exit(libraries)], timeout) or self.await_exit(timeout)
+
+    def begin_exit(self) -> None:
+        """Tell an idle child to exit normally, and do not wait. `await_exit` does that."""
+        if self.is_reachable():
+            self.state = State.EXITING
+            self.send([Exit(None)], 0)
+            self._read(0)  # which also writes what has been queued
 
     def await_exit(self, timeout: float) -> ChildDeath | None:
         """Wait for a child that is exiting. Return how that went wrong, if it did."""

@@ -211,3 +211,26 @@ def test_no_child_runs_the_destructor_of_a_host_library(copies, runs):
         preload(copies.build(on_load(leave_mark(copies.root / "marks"))))
         loader.load(copies.other("first", "warm"))
     assert marks(runs) == 0
+
+
+@linux
+@pytest.mark.parametrize(("strict", "overlaps"), [(False, True), (True, False)])
+def test_the_host_loads_while_a_child_that_touched_nothing_exits(copies, strict, overlaps):
+    # The child's destructor waits for the host's constructor, and aborts if that does not come.
+    is_in_host = 'strstr(getenv("_SAFELOAD_DEPTH") ?: "host", "host")'
+    loaded = c_string(copies.root / "loaded")
+    waits = f"for (int n = 0; access({loaded}, 0); n++) {{ nap(10); if (n > 150) abort(); }}"
+    copies.build(on_load(f'if ({is_in_host}) fclose(fopen({loaded}, "w"));') + on_exit(waits))
+    code = f"""
+        library = safeload.load("widget", search=sys.argv[1:], strict={strict})
+        print(library.attempts[0].hazards, len(__import__("psutil").Process().children()))
+    """
+    assert python(code, *copies.search) == f"{() if overlaps else FAILS} 0"
+
+
+@linux
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_a_load_reports_an_exit_that_fails_while_the_host_loads(copies, runs, writes_first):
+    copies.build(on_exit(leave_mark(runs) * writes_first + "abort();"))
+    code = "print(safeload.load(sys.argv[1]).attempts[0].hazards, flush=True); os._exit(0)"
+    assert python(code, copies.first) == str(FAILS)

@@ -115,6 +115,16 @@ def is_driver(file_name: str) -> bool:
     return entry is not None and entry.is_driver
 
 
+def drivers() -> list[tuple[str | None, str | None]]:
+    """List what each vendor's `driver` method finds on this machine."""
+    return [vendor.driver() for vendor in _vendors]
+
+
+def variable_prefixes() -> list[str]:
+    """List the prefixes of the variables that the vendors' libraries read."""
+    return [prefix for vendor in _vendors for prefix in vendor.variable_prefixes]
+
+
 # Rules that every vendor applies.
 
 

@@ -107,10 +107,12 @@ class Layout(Record):
         root = self.root_of(library) or self.root_of(paths.real(library))
         if root is None:
             return []
+        return list(dict.fromkeys([root, *self.sibling_wheels(root)]))
+
+    def sibling_wheels(self, root: str) -> list[str]:
+        """List the roots of all the wheels beside a root. Empty unless that root is a wheel's."""
         site = self._site_of(root)
-        if site is None:
-            return [root]
-        return list(dict.fromkeys([root, *self.roots_in_site(site)]))
+        return list(self.roots_in_site(site)) if site else []
 
     def _site_of(self, root: str) -> str | None:
         """Return the site-packages folder above a root, if the root is a wheel's."""
@@ -129,6 +131,7 @@ class Vendor:
     entries: tuple[Entry, ...]
     layout: Layout
     is_searched_for_every_name = False  # search its folders for other vendors' libraries too
+    variable_prefixes: tuple[str, ...] = ()  # of the variables that its libraries read
 
     def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> str:
         """Say how to get a library that was asked for by `name`, perhaps for a CUDA major."""
@@ -137,6 +140,10 @@ class Vendor:
     def is_wheel_of(self, package: str, entry: Entry) -> bool:
         """Say whether `package` is the name of the wheel that provides a library."""
         return package.lower() == entry.package
+
+    def driver(self) -> tuple[str | None, str | None]:
+        """Return the version of the kernel's module and the path of the driver library, if any."""
+        return None, None
 
     # Rules
 
@@ -172,7 +179,7 @@ class Vendor:
         file_name = os.path.basename(paths.real(binary.path))
         name = loader.parse_name(file_name)
         if name and len(name.numbers) >= 3 and ".so." in file_name:
-            return file_name.rpartition(".so.")[2]
+            return file_name.rpartition(".so.")[2].partition("-")[0]  # a commit may follow
         return None
 
     def release_order(self, entry: Entry, numbers: tuple[int, ...]) -> tuple[int, ...]:

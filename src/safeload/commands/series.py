@@ -14,11 +14,12 @@ from ..base.causes import ChildDeath
 from ..base.results import Conflict
 from ..engine import outcomes
 from ..engine.diagnose import diagnose, find_remedies
+from ..engine.exits import MAX_EXIT_SECONDS
 from ..engine.host import Host, note_importer, with_importers
 from ..engine.import_errors import with_native_cause
 from ..engine.mirror import Mirror
 from ..engine.plan import Plan
-from ..engine.trial import MAX_EXIT_SECONDS, Context, try_plan
+from ..engine.trial import Context, try_plan
 from ..engine.verdict import Verdict
 from ..parent import never
 from ..steps.importing import folders_in, loads_in

@@ -27,11 +27,12 @@ from ..catalog.search import Target
 from ..steps.health import Health, Release
 from ..system import headers, loader
 from ..system.binary import Binary
-from . import driver, outcomes, planner
+from . import cache, driver, outcomes, planner
 from .dependencies import DependencyFinder
+from .exits import exit_and_check
 from .plan import Plan
 from .request import Request
-from .trial import Context, exit_and_check, try_plan
+from .trial import Context
 from .verdict import Verdict
 
 _CHOSEN_BY_CALLER = ("path", "pin", "search")
@@ -46,9 +47,12 @@ class Candidates(Record):
     ruled_out: Mapping[str, Verdict]  # files that must not be used, by path, and why
     majors: Collection[int] = ()  # the CUDA majors to prefer, if not those that are loaded
     checks_exit: bool = True  # have the child exit after a pass, unless the mirror keeps it
+    overlaps_exit: bool = False  # the host may load during that exit; see `exits.finish_exit`
 
     def start_child(self) -> None:
         """Let the child start up while the host searches and plans."""
+        if self.context.uses_cache:
+            return  # no child may be needed
         # If no child can be had, the probe says so. The files alone may yet give a verdict.
         with suppress(ProbeUnavailableError):
             self.context.mirror.start(self.context.host, runs_python=bool(self.request.check))
@@ -145,7 +149,7 @@ class Candidates(Record):
             entry = request.target.entry or catalog.entry_of(binary)
             version, cuda = catalog.packaged_version(binary, entry), catalog.cuda_of(binary)
 
-            verdict = try_plan(_with_checks(plan, request, entry), context)
+            verdict = cache.recall_or_try(_with_checks(plan, request, entry), context)
             if not verdict.passed:
                 return verdict
 
@@ -161,7 +165,7 @@ class Candidates(Record):
 
         verdict = verdict._replace(version=version, cuda=cuda)
         if self.checks_exit and plan.files and not context.mirror.keeps_child:
-            verdict = exit_and_check(verdict, context)
+            verdict = exit_and_check(verdict, context, self.overlaps_exit)
         return verdict.under_strict() if request.is_strict else verdict
 
 

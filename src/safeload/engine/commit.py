@@ -11,7 +11,7 @@ from ..base import files
 from ..base.causes import Unusable
 from ..base.errors import ProbeUnavailableError
 from ..system import headers, loader
-from . import planner
+from . import cache, planner
 from .host import Host, note_importer
 from .mirror import Mirror
 from .plan import Plan
@@ -82,12 +82,15 @@ def commit(
         is_foreign = any(plan.is_foreign for plan in plans)
         if not is_foreign and not _are_current(verdicts, plans, host):
             raise HostChanged
-        try:
-            result = open_files()
-        finally:
-            state.commit_count += bool(plans)
+        with cache.markers(verdicts) as are_marked:
+            if not are_marked:
+                raise HostChanged(is_progress=True)  # the next round does without the cache
+            try:
+                result = open_files()
+            finally:
+                state.commit_count += bool(plans)
         for verdict in verdicts:
-            _remember(verdict)
+            _note_findings(verdict)
         return result
     finally:
         try:  # noqa: SIM105  # `suppress` would run Python code first, which Ctrl-C can interrupt
@@ -96,7 +99,7 @@ def commit(
             pass  # the lock was not taken
 
 
-def _remember(verdict: Verdict) -> None:
+def _note_findings(verdict: Verdict) -> None:
     """Keep what a probe has learned: which import loads the files, or the library's release."""
     if verdict.plan is None:
         return  # a loaded library was reused with no probe

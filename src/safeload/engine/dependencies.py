@@ -112,8 +112,9 @@ class DependencyFinder(Record):
                 yield sibling
         if _comes_with_dependent(target.name):
             yield from _in_installation(target, dependent)
-        elif loader_choice:
-            yield loader_choice
+        else:
+            yield from _in_sibling_wheels(target, dependent)
+            yield from filter(None, [loader_choice])
         yield from self._searched(target)
 
     def _searched(self, target: Target) -> Iterator[str]:
@@ -225,6 +226,15 @@ def _in_installation(target: Target, dependent: Binary) -> Iterator[str]:
         layout = catalog.vendor_of(target.entry).layout
         roots = layout.roots_around(dependent.path)
         yield from _in_folders(target, (path for root in roots for path in layout.folders_in(root)))
+
+
+def _in_sibling_wheels(target: Target, dependent: Binary) -> Iterator[str]:
+    """Yield the copies in a vendor's other wheels, if the dependent is in one of those wheels."""
+    if target.entry and not target.entry.is_driver:
+        layout = catalog.vendor_of(target.entry).layout
+        root = layout.root_of(dependent.path)
+        roots = layout.sibling_wheels(root) if root else []
+        yield from _in_folders(target, (path for each in roots for path in layout.folders_in(each)))
 
 
 def _in_folders(target: Target, folders: Iterable[str]) -> Iterator[str]:

@@ -105,6 +105,12 @@ class Host:
         )
         return host
 
+    def as_it_was(self) -> Host:
+        """Return this process as it was, for a probe after it has loaded more."""
+        host = self._copy()
+        host.change_counts = None
+        return host
+
     def _copy(self) -> Host:
         host = copy.copy(self)
         host._list_libraries = lambda: self.loaded  # so that both have one listing

@@ -10,14 +10,15 @@ from ..base.record import Record
 from ..base.results import Candidate
 from ..parent import Cancelled
 from ..system import native
-from . import outcomes, reuse
+from . import cache, outcomes, reuse
 from .candidates import Candidates
 from .commit import HostChanged, commit, in_rounds
+from .exits import exit_normally, finish_exit
 from .host import Host
 from .mirror import Mirror
 from .request import Request
 from .state import await_turn
-from .trial import Context, exit_normally
+from .trial import Context
 from .verdict import Verdict, passing
 
 RuledOut = dict[str, Verdict]  # files that must not be used, by path, and why
@@ -39,6 +40,10 @@ class Choice(Record):
         """The verdict on the candidate that passed, given that one did."""
         return self.verdicts[-1]
 
+    def with_chosen(self, verdict: Verdict) -> Choice:
+        """Return the same choice, with a later verdict on the candidate that passed."""
+        return self._replace(verdicts=(*self.verdicts[:-1], verdict))
+
 
 def load(requests: Sequence[Request], mirror: Mirror) -> tuple[list[Choice], Host]:
     """Load one library for each request, once all have passed together.
@@ -50,19 +55,26 @@ def load(requests: Sequence[Request], mirror: Mirror) -> tuple[list[Choice], Hos
 
     def attempt(host: Host) -> tuple[list[Choice], Host]:
         # Steps 1 to 4 choose a file for each request, and load nothing.
+        context = Context(host, mirror, requests[0].timeout, uses_cache=cache.folder() is not None)
         if len(requests) == 1:
-            context = Context(host, mirror, requests[0].timeout)
-            choices = [choose(Candidates(requests[0], context, ruled_out))]
+            # A strict caller must know of a hazard before the host loads.
+            overlaps_exit = not requests[0].is_strict
+            only = Candidates(requests[0], context, ruled_out, overlaps_exit=overlaps_exit)
+            choices = [choose(only)]
         else:
-            choices = _SetChooser(requests, host, mirror).choose(ruled_out)
+            choices = _SetChooser(requests, context).choose(ruled_out)
+        if not choices[-1].passed:
+            return choices, host
 
         # Step 5: commit. If the host and the files are still as they were, the host carries out
         # the plans that passed. If not, this raises HostChanged, and the load starts over.
-        if choices[-1].passed:
-            mirror.end_child_unless_kept()
-            await_turn(mirror.is_cancelled)
-            verdicts = [choice.chosen for choice in choices]
-            commit(verdicts, host, lambda: open_all(choices, host))
+        mirror.end_child_unless_kept()
+        await_turn(mirror.is_cancelled)
+        commit([choice.chosen for choice in choices], host, lambda: open_all(choices, host))
+
+        choices[-1] = choices[-1].with_chosen(finish_exit(choices[-1].chosen, context))
+        for choice in choices:
+            cache.remember(choice.chosen, host)
         return choices, host
 
     def open_all(choices: list[Choice], host: Host) -> None:
@@ -162,8 +174,7 @@ class _SetChooser(Record):
     """
 
     requests: Sequence[Request]
-    host: Host
-    mirror: Mirror
+    context: Context
 
     def choose(self, ruled_out: RuledOut) -> list[Choice]:
         """Choose the files, all for one CUDA major if that is possible."""
@@ -190,18 +201,18 @@ class _SetChooser(Record):
     def _choose_and_exit(self, ruled_out: RuledOut, majors: Collection[int]) -> list[Choice]:
         """Choose with one child for all members. Only if its exit fails does each get its own."""
         choices = self._choose_in_order(ruled_out, majors, checks_exit=False)
-        if not choices[-1].passed or self.mirror.keeps_child:
+        if not choices[-1].passed or self.context.mirror.keeps_child:
             return choices
-        if exit_normally(Context(self.host, self.mirror, self.requests[-1].timeout)):
+        if exit_normally(self.context._replace(timeout=self.requests[-1].timeout)):
             return self._choose_in_order(ruled_out, majors, checks_exit=True)
         return choices
 
     def _choose_in_order(
         self, ruled_out: RuledOut, majors: Collection[int], checks_exit: bool
     ) -> list[Choice]:
-        choices, host = [], self.host
+        choices, host = [], self.context.host
         for request in self.requests:
-            context = Context(host, self.mirror, request.timeout)
+            context = self.context._replace(host=host, timeout=request.timeout)
             choice = choose(Candidates(request, context, ruled_out, majors, checks_exit))
             choices.append(choice)
             if not choice.passed:

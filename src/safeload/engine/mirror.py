@@ -100,6 +100,11 @@ class Mirror:
         """Whether the child may live on while the host loads."""
         return self.is_warm and not (self._child and self._child.state is State.RETIRED)
 
+    @property
+    def is_exiting(self) -> bool:
+        """Whether the child has begun an exit that nothing has waited for."""
+        return self._child is not None and self._child.state is State.EXITING
+
     def start(self, host: Host, runs_python: bool) -> Child:
         """Make sure that a child runs which can follow the host. This does not wait for it."""
         if self._child is None or not self._can_follow(self._child, host.settings(), runs_python):
@@ -156,10 +161,18 @@ class Mirror:
 
     def end_child_unless_kept(self) -> None:
         """Prepare for the host's own load. A child that is not kept may hold a library's lock."""
-        if not self.keeps_child:
+        if not self.keeps_child and not self.is_exiting:
             self.end_child()
 
-    def exit_child(self, timeout: float, runs_all_destructors: bool) -> ChildDeath | None:
+    def begin_exit(self) -> bool:
+        """Have a child that has touched nothing begin to exit. `exit_child` waits for the end."""
+        if self._child and self._is_wholly_watched and self._child.state is State.IDLE:
+            self._child.begin_exit()
+        return self.is_exiting
+
+    def exit_child(
+        self, timeout: float, runs_all_destructors: bool, new_paths: Collection[str] = ()
+    ) -> ChildDeath | None:
         """Have an idle child exit normally, and return how that failed if it did.
 
         The destructors of the host's libraries run only if asked for, and if they can do no harm.
@@ -171,10 +184,12 @@ class Mirror:
             child.is_cancelled = self.is_cancelled
             if self.before_kill:
                 self.before_kill(child.pid)
-            if runs_all_destructors and (self._is_fresh or self._is_wholly_watched):
+            if self.is_exiting:
+                death = child.await_exit(timeout)
+            elif runs_all_destructors and (self._is_fresh or self._is_wholly_watched):
                 death = child.exit(timeout)
             else:
-                death = exit_sparing_host(child, self._contents.replayed_paths, timeout)
+                death = exit_sparing_host(child, self._contents.replayed_paths, timeout, new_paths)
             return death and self._mark_if_stopped(death)
         finally:
             self._kill_child()
@@ -457,7 +472,9 @@ class Mirror:
         return death
 
 
-def exit_sparing_host(child: Child, replayed: Collection[str], seconds: float) -> ChildDeath | None:
+def exit_sparing_host(
+    child: Child, replayed: Collection[str], seconds: float, new_paths: Collection[str] = ()
+) -> ChildDeath | None:
     """Have a child exit, and finalise only its new libraries. Return how that failed, if it did."""
     if not child.is_reachable():
         return None
@@ -468,12 +485,16 @@ def exit_sparing_host(child: Child, replayed: Collection[str], seconds: float) -
     names = [name for reply in replies for name in split_names(reply.names)]
     library_paths = [paths.absolute(paths.short(name)) for name in names if os.path.dirname(name)]
     new_files = map(headers.try_read, [path for path in library_paths if path not in replayed])
-    return child.exit(seconds, destructors_of(list(filter(None, new_files))))
+    return child.exit(seconds, destructors_of(list(filter(None, new_files)), new_paths))
 
 
-def destructors_of(files: Sequence[Binary]) -> Destructors:
-    """List those of some files that the host has not loaded, each before its dependencies."""
-    new = [binary for binary in files if not native.is_already_loaded(os.fsencode(binary.path), 0)]
+def destructors_of(files: Sequence[Binary], new_paths: Collection[str] = ()) -> Destructors:
+    """List those of some files that are new to the host, each before its dependencies."""
+    new = [
+        binary
+        for binary in files
+        if binary.path in new_paths or not native.is_already_loaded(os.fsencode(binary.path), 0)
+    ]
     by_name = {loader.name_key(binary.name): binary for binary in new}
 
     def dependencies_of(binary: Binary) -> list[Binary]:

@@ -15,7 +15,6 @@ from contextlib import suppress
 from ..base.causes import CheckFailed, ChildDeath, ImportRaised, UnreplayableLibrary
 from ..base.errors import ProbeUnavailableError
 from ..base.record import Record
-from ..parent import was_killed
 from ..steps import REIMPORT_VARIABLE
 from ..steps.importing import ReplayImport
 from ..system import FREE, WATCHED, headers, loader
@@ -23,18 +22,13 @@ from ..system.binary import Binary
 from . import outcomes, planner
 from .gaps import needed_by
 from .host import Host
-from .mirror import MAX_SIGKILL_ATTEMPTS, MIN_EXIT_SECONDS, Mirror
+from .mirror import Mirror
 from .plan import Plan
-from .replay import File, file_of
 from .verdict import Verdict
 
-MAX_EXIT_SECONDS = 5  # PyTorch's libraries take 0.3 s
 # A fork lacks the host's threads, and a sound library may wait for one of those for ever. This
 # limits the wait when the spawned child has given, or can give, a verdict that is probably right.
 _BRIEF_FORK_SECONDS = 3
-
-# Sets of the host's libraries whose destructors crash, hang or reach outside a watched child.
-_hosts_that_fail_at_exit: list[frozenset[File]] = []
 
 
 class Context(Record):
@@ -43,6 +37,7 @@ class Context(Record):
     host: Host
     mirror: Mirror
     timeout: float
+    uses_cache: bool = False  # set where the host will load what passes
 
 
 def try_plan(plan: Plan, context: Context, mode: str | None = None) -> Verdict:
@@ -101,7 +96,7 @@ def _try_unwatched(plan: Plan, context: Context) -> Verdict:
         lacking = gaps.loadable[0]  # nothing tells which files an import will open
     if lacking:
         unproven = Verdict(plan.candidate, UnreplayableLibrary(), lacking)
-        return _second_opinion(plan, context) or unproven
+        return _overruling(_second_opinion(plan, context)) or unproven
 
     if gaps.loadable:
         if second := _ask_fork(plan, context, context.timeout):
@@ -141,7 +136,7 @@ def _reconsider_failure(verdict: Verdict, plan: Plan, context: Context) -> Verdi
     """
     cause, gaps = verdict.cause, context.mirror.gaps
     if verdict.is_unproven and not isinstance(cause, ImportRaised):
-        return _second_opinion(plan, context) or verdict
+        return _overruling(_second_opinion(plan, context)) or verdict
 
     second = None
     if isinstance(cause, ChildDeath) and cause.status == "timeout":
@@ -157,7 +152,12 @@ def _reconsider_failure(verdict: Verdict, plan: Plan, context: Context) -> Verdi
         files = plan.files or list(filter(None, [headers.try_read(plan.candidate.path)]))
         if gaps.may_affect(files):
             second = _ask_fork(plan, context, context.timeout)
-    return second if second and second.passed else verdict
+    return _overruling(second if second and second.passed else None) or verdict
+
+
+def _overruling(second: Verdict | None) -> Verdict | None:
+    """Mark a second opinion that stands where a child with only the host's libraries has none."""
+    return second and second._replace(needs_hosts_state=True)
 
 
 def _needs_host_library(plan: Plan, context: Context) -> bool:
@@ -202,60 +202,3 @@ def _ask_child_with_imports(plan: Plan, context: Context) -> Verdict | None:
     with suppress(ProbeUnavailableError):
         return _try_in_child(plan, context._replace(host=host), FREE)
     return None
-
-
-# The hazard `fails-at-exit`: with a library loaded, a normal exit crashes or hangs
-
-
-def exit_normally(context: Context) -> ChildDeath | None:
-    """Have the mirror's child exit, and return how that failed.
-
-    A watched child runs every destructor, unless the host's are known to fail.
-    Any other child runs only the destructors of its new libraries.
-    """
-    seconds = min(max(context.timeout, MIN_EXIT_SECONDS), MAX_EXIT_SECONDS)
-    return context.mirror.exit_child(seconds, runs_all_destructors=not _fails_at_exit(context.host))
-
-
-def exit_and_check(verdict: Verdict, context: Context) -> Verdict:
-    """End the child in which a candidate has passed. Add the hazard if the candidate has it.
-
-    A first failure proves little. The child may have been killed, or changed by a check that the
-    host will not run. A destructor may have been stopped for reaching outside the child, and that
-    destructor may be one of the host's. So the exit is repeated without the candidate, and then
-    with the candidate.
-    """
-    assert verdict.plan is not None
-    if not exit_normally(context):
-        return verdict
-
-    host, plan = context.host, verdict.plan._replace(checks=(), setups=())
-    if context.mirror.can_watch and not _fails_at_exit(host):
-        _, failure = _try_and_exit(Plan(verdict.candidate), WATCHED, context)
-        if failure:
-            _hosts_that_fail_at_exit.append(frozenset(map(file_of, host.libraries)))
-
-    again, failure = _try_and_exit(plan, WATCHED, context)
-    if again.passed and failure and failure.is_stopped:
-        again, failure = _try_and_exit(plan, FREE, context)
-    if not again.passed:  # the failed exit has left a file that makes the candidate fail
-        return again
-    if failure:
-        with_candidate = host.after(plan._replace(files=planner.files_of(plan, host)))
-        _hosts_that_fail_at_exit.append(frozenset(map(file_of, with_candidate.libraries)))
-        return verdict._replace(hazards=("fails-at-exit", *verdict.hazards))
-    return verdict
-
-
-def _try_and_exit(plan: Plan, mode: str, context: Context) -> tuple[Verdict, ChildDeath | None]:
-    """Try a plan in a new child. Return the verdict, and how that child's exit failed."""
-    for _ in range(MAX_SIGKILL_ATTEMPTS):
-        verdict = try_plan(plan, context, mode)
-        failure = exit_normally(context)
-        if not was_killed(failure):
-            break
-    return verdict, failure
-
-
-def _fails_at_exit(host: Host) -> bool:
-    return any(unclean <= set(map(file_of, host.libraries)) for unclean in _hosts_that_fail_at_exit)

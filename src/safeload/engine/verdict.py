@@ -25,6 +25,7 @@ from ..base.record import Record
 from ..base.results import Candidate
 from ..steps import Reply
 from ..steps.importing import Imported, NativeLoad
+from .cache_folder import Slot
 from .plan import Plan
 
 if TYPE_CHECKING:
@@ -62,6 +63,11 @@ class Verdict(Record):
     failed_file: str | None = None  # the file of the plan that did not open, unless it hung
     refusal: StepError | None = None  # the system loader's error, if it refused `failed_file`
     failed_load: NativeLoad | None = None  # the load that ended an import
+    needs_hosts_state: bool = False  # a child with only the host's libraries would not agree
+
+    # From the cache
+    cache_slot: Slot | None = None  # where a pass is, or will be, remembered
+    is_recalled: bool = False  # no child was asked
 
     # From `diagnose`
     alternatives: tuple[Verdict, ...] = ()  # the other files that the import tried in its place

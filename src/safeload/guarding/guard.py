@@ -14,14 +14,15 @@ from importlib.machinery import PathFinder
 from ..base import forks
 from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
 from ..base.record import Record
-from ..engine import planner, request
+from ..engine import cache, planner, request
 from ..engine.commit import HostChanged, commit, in_rounds
+from ..engine.exits import exit_and_check
 from ..engine.host import Host
 from ..engine.mirror import Mirror
 from ..engine.plan import Plan
 from ..engine.pool import Pool
 from ..engine.state import state
-from ..engine.trial import Context, exit_and_check, try_plan
+from ..engine.trial import Context
 from ..engine.verdict import Verdict
 from ..steps import hooks
 from ..steps.importing import NativeLoad
@@ -267,12 +268,15 @@ def _decide(call: Open, policy: Policy) -> tuple[int | None, str | None]:
 
 
 def _probe_and_commit(call: Open, policy: Policy, mirror: Mirror, host: Host) -> _Decision:
-    verdict = _judge(Plan.for_call(call), Context(host, mirror, policy.timeout))
+    verdict = _judge(Plan.for_call(call), Context(host, mirror, policy.timeout, uses_cache=True))
     if policy.is_strict:
         verdict = verdict.under_strict()
     if verdict.passed:
         mirror.end_child_unless_kept()
-        return _commit(call, verdict, host)
+        decision = _commit(call, verdict, host)
+        if decision.spare_handle:
+            cache.remember(verdict, host)
+        return decision
     if not verdict.refusal:  # the child may have what the host will not have
         mirror.end_child()
     return _Decision(verdict)
@@ -299,7 +303,7 @@ def _judge(plan: Plan, context: Context) -> Verdict:
     if candidate.found_via == "path" and (damage := planner.damage_among([candidate.path])):
         return Verdict(candidate, damage)
 
-    verdict = try_plan(plan, context)
+    verdict = cache.recall_or_try(plan, context)
     if not verdict.passed:
         return verdict if verdict.is_unproven else _diagnosed(verdict, plan, context)
 

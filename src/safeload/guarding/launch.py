@@ -15,6 +15,7 @@ from collections.abc import Collection, Sequence
 from importlib.machinery import PathFinder
 
 from ..base.modules import folder_of
+from ..engine import cache
 from ..steps import RUN_VARIABLE
 from ..system import loader
 from . import guard
@@ -35,7 +36,10 @@ def guarded_environment(
     dependencies = [folder_of("msgpack"), folder_of("packaging")]
     _check_folders(dependencies)
     settings = f"{settled.is_strict:d},{settled.timeout!r}", *dependencies, sys.executable
-    return startup_environment() | {RUN_VARIABLE: os.pathsep.join(settings)}
+    variables = startup_environment() | {RUN_VARIABLE: os.pathsep.join(settings)}
+    if cache_folder := cache.folder():  # absolute, since the program may change its folder
+        variables[cache.VARIABLE] = cache_folder
+    return variables
 
 
 def startup_environment() -> dict[str, str]:

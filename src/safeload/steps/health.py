@@ -6,7 +6,7 @@ import ctypes
 import os
 
 from ..system import native
-from . import Reply, Step
+from . import Reply, Step, join_names
 from .opening import Open, opened_library
 
 TYPE_CHECKING = False
@@ -25,6 +25,7 @@ class Release(Reply):
 
     version: str | None = None
     cuda: int | None = None
+    added: bytes = b""  # the libraries that the calls have opened
 
 
 class Health(Step):
@@ -42,8 +43,10 @@ class Health(Step):
     reply_type = Release
 
     def perform(self, session: Session) -> Reply:
-        library = opened_library(self.path)
-        return session.call(lambda: self._examine(library), session.mode)
+        library, before = opened_library(self.path), set(native.library_names())
+        release = session.call(lambda: self._examine(library), session.mode)
+        added = [name for name in native.library_names() if name not in before]
+        return release._replace(added=join_names(added))
 
     def _examine(self, library: ctypes.CDLL) -> Release:
         version = cuda = None

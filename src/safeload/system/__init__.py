@@ -26,6 +26,7 @@ loader: a model of the system loader, which predicts a load without making it.
   `resolve_bare_name` return only the first file.
 - `child_settings` returns what makes the child's loader search as the host's does.
   `variables_at_start` returns the environment before Python changed it.
+  `VARIABLE_PREFIXES` covers the variables that the loader reads.
 - For messages: `HAS_SCOPES`, `HOW_TO_ADD_A_FOLDER`, `how_to_add` and `glibc_version`.
 
 refusals: turns the system loader's errors into causes.
@@ -42,7 +43,8 @@ process: the host's handle on a child. A child never outlives the host.
   interrupted, a second call completes the work.
 - An `Ending` is (signal, exit code). `is_crash`, `is_illegal_instruction`, `was_killed`,
   `was_stopped` and `describe` interpret one.
-- Also `oom_kill_count`, `processor_features`, `direct_interpreter` and `exec_program`.
+- `processor_features`, `kernel_version`, `memory_limits` and `oom_kill_count` describe the machine.
+- Also `direct_interpreter` and `exec_program`.
 
 child: what a child does to its own process.
 

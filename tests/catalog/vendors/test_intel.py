@@ -173,3 +173,21 @@ def test_two_openmp_runtimes_are_a_warning(tmp_path):
     names = ("libiomp5md.dll", "libomp.dll") if WINDOWS else ("libiomp5.so", "libomp-a34b3233.so.5")
     found = conflicts_of(*[build(tmp_path / name) for name in names])
     assert kinds(found) == [("openmp", "warning")]
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "on_linux", "on_windows"),
+    [
+        ("tbb", "TBBROOT", "lib/intel64/gcc4.8/libtbb.so.12", "redist/intel64/vc14/tbb12.dll"),
+        (
+            "iomp5",
+            "CMPLR_ROOT",
+            "linux/compiler/lib/intel64_lin/libiomp5.so",
+            "windows/redist/intel64_win/compiler/libiomp5md.dll",
+        ),
+    ],
+)
+def test_the_folders_of_oneapi_2023(tmp_path, monkeypatch, name, variable, on_linux, on_windows):
+    monkeypatch.setenv(variable, str(tmp_path))
+    file = touch(tmp_path / (on_windows if WINDOWS else on_linux))
+    assert safeload.Candidate(str(file), "toolkit") in safeload.find(name)

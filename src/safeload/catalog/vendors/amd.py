@@ -1,36 +1,67 @@
-"""AMD's ROCm libraries."""
+"""AMD's ROCm libraries, as TheRock builds them: in wheels, in system packages and in archives."""
 
 from __future__ import annotations
 
+import sys
+
+from ...base import files
 from .. import AddWheel, Entry, Layout, Vendor
 
-_MATH = ("blas", "fft", "rand", "solver", "sparse")
+# By the wheel, and then by the system package.
+_LIBRARIES = {
+    "rocm-sdk-core": {
+        "amdrocm-runtime": ("amdhip64", "hiprtc", "hsa-runtime64", "amd_comgr"),
+        "amdrocm-amdsmi": ("amd_smi",),
+        "amdrocm-base": ("rocm_smi64",),
+        "amdrocm-profiler-base": ("roctx64",),
+        "amdrocm-decode": ("rocdecode",),
+        "amdrocm-jpeg": ("rocjpeg",),
+    },
+    "rocm-sdk-libraries": {
+        "amdrocm-blas": ("rocblas", "hipblas", "hipblaslt", "hipsparselt"),
+        "amdrocm-fft": ("rocfft", "hipfft"),
+        "amdrocm-rand": ("rocrand", "hiprand"),
+        "amdrocm-solver": ("rocsolver", "hipsolver"),
+        "amdrocm-sparse": ("rocsparse", "hipsparse"),
+        "amdrocm-dnn": ("MIOpen",),
+        "amdrocm-rccl": ("rccl",),
+    },
+}
+_WHEELS = {package: wheel for wheel, packages in _LIBRARIES.items() for package in packages}
 
 
 class Amd(Vendor):
-    """Finds ROCm's libraries under ROCM_PATH and /opt/rocm.
+    """Finds ROCm's libraries in the rocm-sdk wheels, under ROCM_PATH, and where ROCm installs.
 
-    No entry has a version call, because HIP's would start the GPU runtime.
-    ROCm's file names carry the version.
+    No entry has a version call, because HIP's would start the GPU runtime. A wheel's version is
+    ROCm's, and not a library's. So only a file's name gives a version.
     """
 
-    entries = (
-        Entry("amdhip64", package="hip-runtime-amd"),
-        Entry("hiprtc", package="hip-runtime-amd"),
-        Entry("hsa-runtime64", package="hsa-rocr"),
-        Entry("amd_comgr", package="comgr"),
-        Entry("hipblaslt", package="hipblaslt"),
-        Entry("MIOpen", package="miopen-hip"),
-        Entry("rccl", package="rccl"),
-        *[Entry(f"roc{name}", package=f"roc{name}") for name in _MATH],
-        *[Entry(f"hip{name}", package=f"hip{name}") for name in _MATH],
+    entries = tuple(
+        Entry(name, package)
+        for packages in _LIBRARIES.values()
+        for package, names in packages.items()
+        for name in names
     )
     layout = Layout(
         folders=("lib", "lib64", "bin"),
-        variables=("ROCM_PATH",),
-        usual_roots=("opt/rocm", "opt/rocm-*"),
+        variables=("ROCM_PATH", "HIP_PATH"),
+        wheel_roots=("_rocm_sdk_core*", "_rocm_sdk_libraries*"),  # a GPU family may follow
+        usual_roots=("opt/rocm", "opt/rocm/core", "opt/rocm/core-*", "opt/rocm-*", "AMD/ROCm/*"),
     )
+    variable_prefixes = ("AMD_", "HIP", "HSA_", "MIOPEN_", "ROC")
 
     def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> str:
-        """Name ROCm's package, and the variable for an existing installation."""
-        return f"install ROCm's package {entry.package}, or set ROCM_PATH to an installation"
+        """Name the wheel and the package. There is no command, since only AMD hosts those."""
+        source = f"the wheel {_WHEELS[entry.package]}"
+        if sys.platform != "win32":
+            source += f" or the package {entry.package}"
+        return f"install {source} from AMD, or set ROCM_PATH to an installation"
+
+    def is_wheel_of(self, package: str, entry: Entry) -> bool:
+        """Accept a wheel for any GPU family."""
+        return package.lower().replace("_", "-").startswith(_WHEELS[entry.package])
+
+    def driver(self) -> tuple[str | None, str | None]:
+        """Return the version of amdgpu. The kernel's own copy of that module has none."""
+        return files.contents("/sys/module/amdgpu/version").decode(errors="replace") or None, None

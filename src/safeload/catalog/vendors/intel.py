@@ -15,10 +15,13 @@ from .. import AddWheel, Entry, Layout, Vendor
 _INTEL_OPENMP = ("iomp5", "iomp5md")
 _LLVM_OPENMP = ("omp", "omp140", "omp140.x86_64", "omp140.aarch64")
 
+# Before oneAPI 2024, each product had folders of its own, for one processor and one compiler.
 if sys.platform == "win32":
     _FOLDERS = ("bin", "Library/bin", "redist/intel64")
+    _OLD_FOLDERS = ("redist/intel64/vc14", "windows/redist/intel64_win/compiler")
 else:
     _FOLDERS = ("lib", "lib/intel64")
+    _OLD_FOLDERS = ("lib/intel64/gcc*", "linux/compiler/lib/intel64_lin")
 
 
 class Intel(Vendor):
@@ -40,7 +43,8 @@ class Intel(Vendor):
         ),
         Entry("iomp5", package="intel-openmp", files=_INTEL_OPENMP, variable="CMPLR_ROOT"),
     )
-    layout = Layout(_FOLDERS, variables=("MKLROOT",), wheels_use_prefix=True)
+    layout = Layout((*_FOLDERS, *_OLD_FOLDERS), variables=("MKLROOT",), wheels_use_prefix=True)
+    variable_prefixes = ("MKL_", "KMP_", "TBB_")
 
     def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> str:
         """Name the wheel, and the variable for an existing installation."""

@@ -17,14 +17,15 @@ from ...base import files, paths
 from ...base.text import numbers_in
 from ..binary import BadBinary, Binary, Stamp, stamp_of
 from ..headers import Name, acceptable, is_hash, try_read
+from .startup import READ_AT_START, loader_variables, other_variables, startup
 from .startup import expand_tokens as expand_tokens
-from .startup import loader_variables, other_variables, startup
 from .startup import variables_at_start as variables_at_start
 from .startup import with_variants as with_variants
 
 HAS_SCOPES = True
+VARIABLE_PREFIXES = READ_AT_START
 HOW_TO_ADD_A_FOLDER = "start the program with its folder in LD_LIBRARY_PATH"
-_FILE_NAME = re.compile(r"lib(.*)\.so(\.[.0-9]*)?", re.DOTALL)
+_FILE_NAME = re.compile(r"lib(.*)\.so(?:(\.[.0-9]*)(?:-[0-9a-f]{7,})?)?", re.DOTALL)
 _RUNTIMES = ("c", "m", "dl", "rt", "util", "pthread", "gcc_s", "stdc++", "c++", "c++abi")
 
 # glibc's cache. The layout is `struct cache_file_new`, in glibc's dl-cache.h.
@@ -38,7 +39,7 @@ _ROW = struct.Struct("=iII4xQ")  # flags, offset of the name, offset of the path
 
 
 def parse_name(file_name: str) -> Name | None:
-    """Take apart a name such as libfoo.so, libfoo.so.1.2 or libfoo-d0da41ae.so.1."""
+    """Take apart a name such as libfoo.so.1.2, libfoo-d0da41ae.so.1 or libfoo.so.1-19ae9ff."""
     match = _FILE_NAME.fullmatch(file_name)
     if not match:
         return None

@@ -330,8 +330,21 @@ def exec_program(command: list[str], environment: dict[str, str]) -> NoReturn:
 
 def processor_features() -> list[str]:
     """List the instruction sets that /proc/cpuinfo reports."""
-    for line in files.contents("/proc/cpuinfo").decode(errors="replace").splitlines():
+    first_cores = files.contents("/proc/cpuinfo", 8192)  # each core takes time to report
+    for line in first_cores.decode(errors="replace").splitlines():
         label, _, flags = line.partition(":")
         if label.strip() in ("flags", "Features"):
             return sorted(flag for flag in flags.split() if flag.startswith(_INSTRUCTION_SETS))
     return []
+
+
+def kernel_version() -> str:
+    """Return the kernel's release and build, and the kind of processor."""
+    names = os.uname()
+    return f"{names.release} {names.version} {names.machine}"
+
+
+def memory_limits() -> list[tuple[int, int]]:
+    """Return this process's limits on its address space, its data and its stack."""
+    kinds = resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_STACK
+    return list(map(resource.getrlimit, kinds))

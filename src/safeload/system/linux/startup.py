@@ -26,7 +26,7 @@ from .native import environ, libc, loader_path, parse_variables, text_at
 
 _TUNABLES = "GLIBC_TUNABLES"
 # The variables that glibc reads once. Those for malloc are other names for tunables.
-_READ_AT_START = (
+READ_AT_START = (
     *("LD_", _TUNABLES, "MALLOC_ARENA_", "MALLOC_CHECK_", "MALLOC_MMAP_"),
     *("MALLOC_PERTURB_", "MALLOC_TOP_PAD_", "MALLOC_TRIM_"),
 )
@@ -51,7 +51,7 @@ def variables_at_start() -> dict[str, str]:
 def loader_variables() -> dict[str, str]:
     """Return the variables that glibc read when the process started."""
     variables = variables_at_start()
-    names = [name for name in variables if name.startswith(_READ_AT_START)]
+    names = [name for name in variables if name.startswith(READ_AT_START)]
     # The loader's log is of this process. `safeload explain` must not take a child's for it.
     return {name: variables[name] for name in names if not name.startswith("LD_DEBUG")}
 
@@ -64,7 +64,7 @@ def other_variables() -> dict[str, str]:
 @functools.lru_cache(maxsize=1)  # the guard asks at every load
 def _other_variables_in(entries: tuple[bytes, ...]) -> dict[str, str]:
     variables = parse_variables(entries)
-    return {name: value for name, value in variables.items() if not name.startswith(_READ_AT_START)}
+    return {name: value for name, value in variables.items() if not name.startswith(READ_AT_START)}
 
 
 def _rejoin_tunables(entries: Iterable[bytes]) -> list[bytes]:

@@ -20,9 +20,11 @@ from ..headers import Name, acceptable, is_hash
 from .native import kernel32
 
 HAS_SCOPES = False
+VARIABLE_PREFIXES = ("PATH",)
 HOW_TO_ADD_A_FOLDER = "first give its folder to os.add_dll_directory"
 _SEARCH_APPLICATION_DIR, _SEARCH_USER_DIRS = 0x200, 0x400
 _VERSION_SUFFIX = re.compile(r"(?<=.)([_-]\.*\d[.\d]*)+$")  # "_2026.1.1" in "cupti64_2026.1.1"
+_PADDED_VERSION = re.compile(r"(.*[a-z])0(\d)(\d\d)")  # "hiprtc0701" is hiprtc 7.1
 _ntdll = ctypes.WinDLL("ntdll")
 
 
@@ -37,6 +39,8 @@ def parse_name(file_name: str) -> Name | None:
     without_hash, _, last_part = whole.rpartition("-")
     is_private = bool(without_hash) and is_hash(last_part)  # delvewheel adds a hash
     name = without_hash if is_private else whole
+    if padded := _PADDED_VERSION.fullmatch(name):
+        name = padded.expand(r"\1_\2_\3")
     stem = _VERSION_SUFFIX.sub("", name)
     numbers = numbers_in(name.removeprefix(stem))
     if numbers and 100 <= numbers[0] < 1000:  # 110 is 11.0, which is older than 13

@@ -301,3 +301,13 @@ def processor_features() -> list[str]:
     """List the instruction sets that Windows reports."""
     is_present = kernel32.IsProcessorFeaturePresent
     return sorted(name for name, number in _INSTRUCTION_SETS.items() if is_present(number))
+
+
+def kernel_version() -> str:
+    """Return the version and the build of Windows."""
+    return ".".join(map(str, sys.getwindowsversion()[:3]))
+
+
+def memory_limits() -> list[tuple[int, int]]:
+    """Return no limits, since a Windows process has none that it can lower."""
+    return []

@@ -14,6 +14,7 @@ class Nvidia(Vendor):
     entries = (*libraries.LIBRARIES, *libraries.PARTS)
     layout = layouts.LAYOUT
     is_searched_for_every_name = True
+    variable_prefixes = ("CUDA", "CUBLAS", "CUDNN", "CUFFT", "CUFILE", "CUPTI", "NCCL_", "NV")
 
     install_advice = staticmethod(wheels.install_advice)
     is_wheel_of = staticmethod(wheels.is_wheel_of)
@@ -23,6 +24,10 @@ class Nvidia(Vendor):
     installation_version = staticmethod(release.manifest_version)
     cuda_of = staticmethod(release.cuda_of)
     driver_too_old_for = staticmethod(driver.too_old_for)
+
+    def driver(self) -> tuple[str | None, str | None]:
+        """Return the version of the kernel's module, and the path of libcuda."""
+        return driver.kernel_version(), driver.library()
 
     def ships(self, package: Package, entry: Entry) -> bool:
         """Accept only NVIDIA's own packages. PyTorch and conda's cudatoolkit bundle libraries."""
