@@ -12,11 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import safeload
 
-WHOLE_PROCESS = {"cudart": 0.95, "nvrtc": 0.85, "cublas": 1.4}  # the most, relative to the peer
+WHOLE_PROCESS = ("cudart", "nvrtc", "cublas")
 LOADERS = {
     "safeload": "import safeload; safeload.load({name!r})",
     "peer": "import cuda.pathfinder as p; p.load_nvidia_dynamic_lib({name!r})",
@@ -104,31 +106,41 @@ def small_libraries(folder, count):
     return files
 
 
-def show(case, measured, ratio, target, unit=""):
-    verdict = "met" if ratio <= target else "MISSED"
-    print(f"| {case} | {measured} | {ratio:.2f}{unit} | {target}{unit} | {verdict} |", flush=True)
+def show(case, measured, ratio, unit=""):
+    print(f"| {case} | {measured} | {ratio:.2f}{unit} |", flush=True)
+
+
+@contextmanager
+def filled_cache(code, env):
+    """Variables with which `code` has a full cache, and fails if it still needs a child."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = env | {"SAFELOAD_CACHE": folder}
+        run(code, env=env)
+        yield env | {"SAFELOAD_PYTHON": "/none", "SAFELOAD_STRICT": "1"}
 
 
 def measure_guard(rounds, env):
+    env = env | {"PYTHONHASHSEED": "1"}  # so that SciPy imports in one order
     for code in GUARDED_IMPORTS:
-        cases = [lambda each=each: run(each + RESIDENT, env=env) for each in (GUARD + code, code)]
-        (guarded, ours), (plain, theirs) = medians(rounds, *cases)
-        show(f"Guarded `{code}`", f"{guarded:.2f} s, plain {plain:.2f} s", guarded / plain, 1.35)
+        with filled_cache(GUARD + code, env) as cached_env:
+            cases = [
+                partial(run, GUARD + code + RESIDENT, env=env),
+                partial(run, GUARD + code + RESIDENT, env=cached_env),
+                partial(run, code + RESIDENT, env=env),
+            ]
+            (guarded, ours), (cached, _), (plain, theirs) = medians(rounds, *cases)
+        show(f"Guarded `{code}`", f"{guarded:.2f} s, plain {plain:.2f} s", guarded / plain)
+        show("The same with a full cache, and no child", f"{cached:.2f} s", cached / plain)
         _, resident, own = run(GUARD + code + CHILDS_MEMORY, env=env)
         measured = (
             f"{ours / 1e6:.0f} MB; the child {resident / 1e6:.0f} MB, {own / 1e6:.0f} MB unshared"
         )
-        show("Memory that the guard adds to that host", measured, (ours - theirs) / 1e6, 10, " MB")
+        show("Memory that the guard adds to that host", measured, (ours - theirs) / 1e6, " MB")
 
     codes = THROUGH_A_LOADER, "import " + ", ".join(FOUR_MODULES)
     cases = [lambda code=code: run(code, *FOUR_MODULES, env=env) for code in codes]
     (guarded,), (plain,) = medians(rounds, *cases)
-    show(
-        "Four imports through a Loader",
-        f"{guarded:.2f} s, plain {plain:.2f} s",
-        guarded / plain,
-        2.2,
-    )
+    show("Four imports through a Loader", f"{guarded:.2f} s, plain {plain:.2f} s", guarded / plain)
 
 
 def measure_explain(rounds, env):
@@ -139,7 +151,7 @@ def measure_explain(rounds, env):
         return [time.perf_counter() - start]
 
     (ours,), (plain,) = medians(rounds, explained, lambda: run("import torch", env=env))
-    show("`import torch` under `explain`", f"{ours:.2f} s, plain {plain:.2f} s", ours / plain, 1.15)
+    show("`import torch` under `explain`", f"{ours:.2f} s, plain {plain:.2f} s", ours / plain)
 
 
 def stand_in_packages(site, count):
@@ -164,13 +176,13 @@ def measure_check(rounds, env):
 
     (ours,), (plain,) = medians(rounds, lambda: run(CHECK, *packages, env=env), import_each)
     measured = f"{len(packages)} packages in {ours:.1f} s, their imports {plain:.1f} s"
-    show("`check` of the torch environment", measured, ours / plain, 3)
+    show("`check` of the torch environment", measured, ours / plain)
 
     with tempfile.TemporaryDirectory() as folder:
         sites = [stand_in_packages(Path(folder, str(count)), count) for count in (100, 10)]
         cases = [lambda site=site: run(CHECK, *site[0], env=site[1]) for site in sites]
         (many,), (few,) = medians(3, *cases)
-    show("`check` of 100 packages against 10", f"{many:.1f} s, {few:.1f} s", many / few, 12)
+    show("`check` of 100 packages against 10", f"{many:.1f} s, {few:.1f} s", many / few)
 
 
 def measure_marker(rounds, env):
@@ -182,25 +194,33 @@ def measure_marker(rounds, env):
             cases.append(lambda file=file: run(PYTEST, file, env=env))
         (one,), (shared,), (separate,) = medians(rounds, *cases)
     measured = f"{shared:.2f} s, one {one:.2f} s, ten with a process each {separate:.2f} s"
-    show('Ten marked tests with `per="module"`, against one', measured, shared / one, 1.5)
+    show('Ten marked tests with `per="module"`, against one', measured, shared / one)
 
 
 def measure_loads(rounds, env):
-    for name, target in WHOLE_PROCESS.items():
+    for name in WHOLE_PROCESS:
         path = safeload.find(name)[0].path
         codes = [code.format(name=name, path=path) for code in LOADERS.values()]
-        times = [t for (t,) in medians(rounds, *[lambda code=code: run(code) for code in codes])]
+        with filled_cache(codes[0], dict(os.environ)) as cached_env:
+            cases = [
+                *(partial(run, code) for code in codes),
+                partial(run, codes[0], env=cached_env),
+            ]
+            *times, cached = [seconds for (seconds,) in medians(rounds, *cases)]
         measured = ", ".join(f"{k} {t * 1000:.0f} ms" for k, t in zip(LOADERS, times, strict=True))
-        show(f"Whole process, {name}", measured, times[0] / times[1], target)
+        show(f"Whole process, {name}", measured, times[0] / times[1])
+        show(
+            "The same with a full cache, and no child", f"{cached * 1000:.0f} ms", cached / times[1]
+        )
 
     ((_, ours, plain),) = medians(5, lambda: run(SECOND_LOAD))
-    show("Second load", f"{ours * 1e6:.1f} µs, ctypes {plain * 1e6:.1f} µs", ours / plain, 3)
+    show("Second load", f"{ours * 1e6:.1f} µs, ctypes {plain * 1e6:.1f} µs", ours / plain)
 
     with tempfile.TemporaryDirectory() as folder:
         files = small_libraries(Path(folder), 1001)
         ((_, first, *_, ten),) = medians(5, lambda: run(TEN_LOADS, *files[:10], env=env))
         measured = f"ten {ten * 1000:.0f} ms, the first {first * 1000:.0f} ms"
-        show("Ten loads through a Loader, beside torch", measured, ten / first, 2)
+        show("Ten loads through a Loader, beside torch", measured, ten / first)
 
         crowds = [lambda n=n: run(CROWDED_HOST, *files[: n + 1]) for n in (1000, 100)]
         (_, many), (_, few) = medians(7, *crowds)
@@ -208,18 +228,17 @@ def measure_loads(rounds, env):
             "1,000 libraries against 100",
             f"{many * 1000:.0f} ms, {few * 1000:.0f} ms",
             many / few,
-            12,
         )
 
     path = safeload.find("cudart")[0].path
     codes = [LOADERS[k].format(name="cudart", path=path) + RESIDENT for k in ("safeload", "ctypes")]
     (_, ours), (_, plain) = medians(5, *[lambda code=code: run(code) for code in codes])
     measured = f"{ours / 1e6:.1f} MB, ctypes {plain / 1e6:.1f} MB"
-    show("Memory added to the host", measured, (ours - plain) / 1e6, 5, " MB")
+    show("Memory added to the host", measured, (ours - plain) / 1e6, " MB")
 
 
 def main(packages, rounds="21", part=None):
-    print("| Case | Medians | Result | Target | |\n|---|---|---|---|---|")
+    print("| Case | Medians | Result |\n|---|---|---|")
     parts = {  # each with the packages that it imports, and how much slower its rounds are
         "loads": (measure_loads, "torch", 1),
         "guard": (measure_guard, "torch", 3),

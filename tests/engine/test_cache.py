@@ -18,6 +18,7 @@ from support import (
     c_string,
     cli,
     command,
+    extension,
     leave_mark,
     marks,
     on_exit,
@@ -195,6 +196,21 @@ def test_a_library_that_native_code_loads_between_two_guarded_loads_counts(copie
     hosts.fill("ctypes.CDLL(path)", first)
     behind_the_guard = f"{first}; ctypes.pythonapi.dlopen({bytes(rival)!r}, 2)"
     assert hosts.run("ctypes.CDLL(path)", behind_the_guard) == "blocked"
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("guard", ["", "safeload.guard();"])
+def test_the_order_of_libraries_counts_but_not_that_of_imports(copies, hosts, guard):
+    copies.build()
+    for name in "ab":
+        extension(copies.root / "site", name)
+    a, b = (f"ctypes.CDLL({str(copies.other('host', name))!r});" for name in "ab")
+
+    def last_load(first):
+        return hosts.run(first=f"{guard}{first}; children.clear()", PYTHONPATH=copies.root / "site")
+
+    orders = [a + b + "import a, b", a + b + "import b, a", b + a + "import a, b"]
+    assert list(map(last_load, orders)) == ["probed", "recalled", "probed"]
 
 
 @pytest.mark.portable
@@ -398,4 +414,5 @@ def test_nvidias_library_keeps_its_version(hosts):
 @pytest.mark.large
 @pytest.mark.parametrize("modules", ["torch", "scipy.stats, sklearn.ensemble, pyarrow"])
 def test_a_guarded_start_up_needs_no_child(hosts, modules):
-    hosts.fill("1", f"safeload.guard(); import {modules}", PYTHONPATH=package("torch"))
+    variables = {"PYTHONPATH": package("torch"), "PYTHONHASHSEED": 1}  # one order of imports
+    hosts.fill("1", f"safeload.guard(); import {modules}", **variables)

@@ -1,74 +1,34 @@
 """SAFELOAD_CACHE: one step in front of `try_plan`, which skips a probe that has passed before.
 
-A pass rests on two things. The key has what is known before the probe: the machine, the host's
-settings and libraries, and the plan. The entry has what only the probe shows: the files that the
-load opened. Those files, and the files that the loader would now find first, must be unchanged.
+A pass rests on two things. `cache_key` has what is known before the probe: the machine, the
+host and the plan. The entry has what only the probe shows: the files that the load opened. Those
+files, and the files that the loader would now find first, must be unchanged.
 
 The cache never chooses a file. Any doubt is a miss, and a miss only costs the probe.
 """
 
 from __future__ import annotations
 
-import functools
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from .. import catalog
-from ..base import __version__, files, paths
-from ..base.record import Record
-from ..steps import PROTOCOL_VERSION, split_names
-from ..steps.health import Health, Release
-from ..system import headers, loader, process
+from ..base import paths
+from ..steps import split_names
+from ..steps.health import Release
+from ..system import headers, loader
 from ..system.binary import Binary
-from .cache_folder import Slot, digest
+from . import cache_key
+from .cache_folder import Slot
+from .cache_key import FileState
 from .host import Host
 from .plan import Plan
 from .trial import Context, try_plan
 from .verdict import Verdict
 
 VARIABLE = "SAFELOAD_CACHE"
-_HEAD_SIZE = 4096  # a linker puts its build id there
-_NANOSECONDS = 10**9
-# The prefixes of the variables that common runtimes read in their constructors.
-_RUNTIME_VARIABLES = ("OMP_", "GOMP_", "OPENBLAS_")
 
 _unwritable_folders: set[str] = set()
-# The digest of the host's libraries, by the loader's counts at that moment. It has one item.
-_libraries_digests: dict[tuple[int, ...], str] = {}
-
-
-class FileState(Record):
-    """What shows that a file is unchanged, even after it was copied into an image."""
-
-    path: str
-    size: int
-    head: str
-    mtime_ns: int
-    identity: files.Identity
-    ctime_ns: int
-
-    @classmethod
-    def read(cls, path: str) -> FileState:
-        """Look at a file, or raise OSError."""
-        status, head = os.stat(paths.long(path)), files.contents(paths.long(path), _HEAD_SIZE)
-        identity = status.st_dev, status.st_ino
-        return cls(
-            path, status.st_size, digest(head), status.st_mtime_ns, identity, status.st_ctime_ns
-        )
-
-    @property
-    def lasting_part(self) -> object:
-        """The part that a copy keeps. An image's layer keeps only the whole seconds of a time."""
-        return self.path, self.size, self.head, self.mtime_ns // _NANOSECONDS
-
-    def matches(self, earlier: FileState) -> bool:
-        """Say whether this is the earlier file, untouched, or a copy of that file."""
-        if self.identity == earlier.identity:
-            return self == earlier
-        has_same_time = self.mtime_ns == earlier.mtime_ns or self.mtime_ns % _NANOSECONDS == 0
-        return has_same_time and self.lasting_part == earlier.lasting_part
 
 
 def folder() -> str | None:
@@ -82,7 +42,7 @@ def folder() -> str | None:
 
 def recall_or_try(plan: Plan, context: Context) -> Verdict:
     """Return the remembered pass of a plan, or else try the plan."""
-    slot = _slot_for(plan, context) if context.uses_cache else None
+    slot = _slot_for(plan, context)
     if slot is None:
         return try_plan(plan, context)
     verdict = _recall(slot, plan) or try_plan(plan, context)
@@ -111,12 +71,12 @@ def markers(verdicts: Sequence[Verdict]) -> Iterator[bool]:
 def remember(verdict: Verdict, host: Host) -> None:
     """Remember a pass, once `host` has survived the load."""
     slot = verdict.cache_slot
-    if slot is None:
+    if slot is None or verdict.plan is None:
         return
     with suppress(OSError):
         if not verdict.is_recalled and _may_be_remembered(verdict):
             slot.write(_entry_for(verdict))
-        _predict_libraries(host, slot, verdict.added)
+        cache_key.note_load(host, verdict.plan, verdict.added)
 
 
 def _may_be_remembered(verdict: Verdict) -> bool:
@@ -124,76 +84,10 @@ def _may_be_remembered(verdict: Verdict) -> bool:
     return not verdict.needs_hosts_state and "descriptors" not in verdict.hazards
 
 
-# The key
-
-
 def _slot_for(plan: Plan, context: Context) -> Slot | None:
-    """Return the place of a plan's pass. None if the pass rests on more than a key can hold."""
-    host, cache_folder = context.host, folder()
-    plans = (*host.plans, plan)
-    has_check = any(not isinstance(step, Health) for each in plans for step in each.checks)
-    if cache_folder is None or has_check or not host.is_this_process:
-        return None
-    try:
-        earlier_files = [binary.path for each in host.plans for binary in each.files]
-        facts = (
-            _machine(),
-            _settings(host),
-            _libraries(host),
-            [FileState.read(path).lasting_part for path in earlier_files],
-            [(each.candidate.path, each.steps) for each in plans],
-            context.mirror.is_warm,  # a warm child shows no `fails-at-exit`
-        )
-    except OSError:
-        return None
-    return Slot(cache_folder, digest(facts))
-
-
-@functools.cache
-def _machine() -> str:
-    interpreter = sys.version, sys.executable, __version__, PROTOCOL_VERSION
-    drivers = [
-        (version, library and FileState.read(paths.real(library)).lasting_part)
-        for version, library in catalog.drivers()
-    ]
-    return digest((interpreter, process.kernel_version(), process.processor_features(), drivers))
-
-
-def _settings(host: Host) -> object:
-    settings = host.settings()
-    prefixes = (*loader.VARIABLE_PREFIXES, *catalog.variable_prefixes(), *_RUNTIME_VARIABLES)
-    variables = sorted(
-        each for each in settings.environment.items() if each[0].startswith(prefixes)
-    )
-    return variables, settings.dll_directories, settings.stack_size, process.memory_limits()
-
-
-def _libraries(host: Host) -> str:
-    """Digest the host's libraries, with their order and scope. Raises OSError if one is gone."""
-    counts = tuple(host.change_counts or ())
-    if known := _libraries_digests.get(counts):
-        return known
-    facts = []
-    for library in host.loaded:
-        if library.deleted:
-            raise FileNotFoundError(library.path)
-        binding = library.is_global, library.rank, library.is_lazy, library.aliases
-        facts.append((FileState.read(library.path).lasting_part, binding))
-    return digest(facts)
-
-
-def _predict_libraries(host: Host, slot: Slot, added: Sequence[str]) -> None:
-    """Derive the digest of the libraries after a load, so that the next load need not list them.
-
-    Listing them at every load would make a guarded start-up quadratic. The digest is filed under
-    the counts that the loader has if just these files were added, in the local scope. After any
-    other change the counts differ, and the libraries are listed again.
-    """
-    if host.change_counts and added:
-        loads, *other_counts = host.change_counts
-        new_digest = digest((slot.key, [FileState.read(path).lasting_part for path in added]))
-        _libraries_digests.clear()
-        _libraries_digests[(loads + len(added), *other_counts)] = new_digest
+    cache_folder = folder() if context.uses_cache else None
+    key = cache_folder and cache_key.for_plan(plan, context.host, context.mirror.is_warm)
+    return Slot(cache_folder, key) if cache_folder and key else None
 
 
 # The entry

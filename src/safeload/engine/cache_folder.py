@@ -34,11 +34,6 @@ _write_counts = itertools.count()
 _own_markers: set[str] = set()  # a process cannot see its own lock
 
 
-def digest(facts: object) -> str:
-    """Hash some plain data. `hashlib` would load the system's OpenSSL into the host."""
-    return source_hash(ascii(facts).encode()).hex()
-
-
 class Slot(Record):
     """The place of one pass. Only `marker` raises OSError."""
 
