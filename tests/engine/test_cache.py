@@ -31,6 +31,8 @@ from support import (
 
 linux = pytest.mark.linux
 ABORTS = on_load("abort();")
+# Root gives up its right to write anywhere.
+AS_A_USER = "import struct; ctypes.CDLL(None).capset(struct.pack('II', 0x20080522, 0), bytes(24))"
 HOST = """
 import ctypes, os, sys, safeload
 from safeload.system import process
@@ -88,7 +90,7 @@ def test_the_next_host_needs_no_child(copies, hosts, runs, call):
     copies.build(on_load(leave_mark(runs)))
     assert hosts.run(call) == "probed"
     runs.unlink()
-    assert (hosts.run(call, UNRELATED="1"), marks(runs)) == ("recalled", 1)
+    assert (hosts.run(call, NVM_DIR="1"), marks(runs)) == ("recalled", 1)
     assert list((hosts.cache / "loading").iterdir()) == []
 
 
@@ -97,6 +99,8 @@ def test_the_next_host_needs_no_child(copies, hosts, runs, call):
     ("call", "variables"),
     [
         (CALLS["load"], {"SAFELOAD_CACHE": ""}),
+        (CALLS["load"], {"SAFELOAD_CACHE": "0"}),
+        (CALLS["load"], {"SAFELOAD_CACHE": "1"}),
         ("safeload.load(path, check=bool)", {}),
         ("safeload.probe(path)", {}),
     ],
@@ -174,6 +178,47 @@ def test_a_file_that_only_the_version_call_opens_counts(copies, hosts):
     hosts.fill(call)
     copies.other("first", "core", ABORTS)
     assert hosts.run(call) == "blocked"
+
+
+def opens(name, then=""):
+    """C that opens a plug-in as it loads."""
+    return "void *dlopen(const char *, int);" + on_load(f"{then}(dlopen({c_string(name)}, 2));")
+
+
+@linux
+@each_caller
+@pytest.mark.parametrize("then", ["", "dlclose"])
+def test_a_plug_in_that_a_constructor_opens_counts(copies, hosts, call, then):
+    copies.build(opens(copies.other("first", "plugin"), then))
+    assert [hosts.run(call) for _ in range(2)] == ["probed", "probed" if then else "recalled"]
+    copies.other("first", "plugin", ABORTS)
+    assert hosts.run(call) == "blocked"
+
+
+@linux
+def test_a_new_plug_in_earlier_on_a_dependencys_search_path_is_probed(copies, hosts):
+    plugin, folders = copies.other("late", "plugin"), f"{copies.root}/early:{copies.root}/late"
+    middle = copies.other("first", "middle", opens(plugin.name), flags=runpath(folders))
+    copies.build("", middle, flags=runpath("$ORIGIN"))
+    hosts.fill()
+    copies.other("early", "plugin", ABORTS)
+    assert hosts.run() == "blocked"
+
+
+@linux
+@each_caller
+def test_a_file_that_is_replaced_while_the_host_loads_it_is_probed(copies, hosts, call):
+    faulty = copies.other("upgrade", "widget", ABORTS)
+    upgrade = f"rename({c_string(faulty)}, {c_string(copies.first)});"
+    copies.build(on_load(f'if (!getenv("_SAFELOAD_DEPTH")) {upgrade}'))
+    assert [hosts.run(call) for _ in range(2)] == ["probed", "blocked"]
+
+
+@pytest.mark.portable
+def test_a_shorter_timeout_probes(copies, hosts):
+    copies.build(on_load("nap(700);"))
+    hosts.fill()
+    assert hosts.run(SAFELOAD_TIMEOUT=0.2) == "blocked"
 
 
 @linux
@@ -264,6 +309,17 @@ def test_a_pass_under_which_a_host_died_is_forgotten(copies, hosts, call):
     assert [hosts.run(call) for _ in range(2)] == ["died", "blocked"]
 
 
+@linux
+def test_a_fatal_pass_that_cannot_be_removed_is_a_miss(copies, hosts):
+    poison = copies.root / "poison"
+    copies.build(on_load(f"if (!access({c_string(poison)}, 0)) abort();"))
+    hosts.fill()
+    poison.touch()
+    hosts.cache.chmod(0o555)
+    assert [hosts.run(first=AS_A_USER) for _ in range(3)] == ["died", "blocked", "blocked"]
+    hosts.cache.chmod(0o755)
+
+
 def test_a_load_in_progress_costs_no_other_host_the_pass_until_it_is_killed(copies, hosts):
     poison = copies.root / "poison"
     copies.build(on_load(f"if (!remove({c_string(poison)})) {HANG}"))
@@ -331,21 +387,20 @@ def test_a_file_in_place_of_the_folder_is_a_miss(copies, hosts):
 @pytest.mark.parametrize(
     "obstacle",
     [
-        # A full disk, which takes no byte.
         "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))",
-        # A read-only folder. Root first gives up its right to write anywhere.
-        "os.geteuid() or ctypes.CDLL(None).capset(struct.pack('II', 0x20080522, 0), bytes(24))",
+        AS_A_USER,
+        "sys.addaudithook(lambda event, given: event == 'open' and 'x' in str(given[1]) and 1 / 0)",
     ],
-    ids=["full", "read-only"],
+    ids=["full", "read-only", "forbidden by an audit hook"],
 )
 def test_a_cache_that_cannot_be_written_is_a_miss(copies, hosts, call, is_filled, obstacle):
     copies.build()
     (hosts.cache / "loading").mkdir(parents=True)
     if is_filled:
         hosts.fill(call)
-    if "capset" in obstacle:
+    if obstacle == AS_A_USER:
         hosts.cache.chmod(0o555), (hosts.cache / "loading").chmod(0o555)
-    first = f"import struct; sys.dont_write_bytecode = True; {obstacle}"
+    first = f"sys.dont_write_bytecode = True; {obstacle}"
     assert [hosts.run(call, first) for _ in range(2)] == ["probed"] * 2
     hosts.cache.chmod(0o755), (hosts.cache / "loading").chmod(0o755)
 
@@ -387,12 +442,12 @@ def test_a_cache_survives_being_copied_into_an_image(copies, hosts):
 @pytest.mark.quick
 def test_the_oldest_passes_make_room(tmp_path):
     mine = tmp_path / "notes.pass"
-    old = [tmp_path / f"{number:016x}.pass" for number in range(40)]
+    old = [tmp_path / f"{number:016x}.pass" for number in range(1, 41)]
     for age, file in enumerate([*old, mine], start=1):
         with file.open("wb") as opened:
             opened.truncate(cache_folder.MAX_BYTES // 32)
         os.utime(file, (1e9 - age,) * 2)
-    slot = f"cache_folder.Slot({str(tmp_path)!r}, 16 * 'f')"
+    slot = f"cache_folder.Slot({str(tmp_path)!r}, 16 * '0')"
     command("-c", f"from safeload.engine import cache_folder; {slot}.write(1)")
     assert [file.exists() for file in [*old, mine]] == [True] * 32 + [False] * 8 + [True]
 

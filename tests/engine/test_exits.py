@@ -234,3 +234,11 @@ def test_a_load_reports_an_exit_that_fails_while_the_host_loads(copies, runs, wr
     copies.build(on_exit(leave_mark(runs) * writes_first + "abort();"))
     code = "print(safeload.load(sys.argv[1]).attempts[0].hazards, flush=True); os._exit(0)"
     assert python(code, copies.first) == str(FAILS)
+
+
+@linux
+def test_a_load_reports_the_failing_exit_of_a_plug_in_that_the_host_has_opened_too(copies, runs):
+    plugin = copies.other("first", "plugin", on_exit(leave_mark(runs) + "abort();"))
+    copies.build("void *dlopen(const char *, int);" + on_load(f"dlopen({c_string(plugin)}, 2);"))
+    code = "print(safeload.load(sys.argv[1]).attempts[0].hazards, flush=True); os._exit(0)"
+    assert python(code, copies.first) == str(FAILS)

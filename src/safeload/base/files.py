@@ -3,14 +3,18 @@
 import functools
 import os
 from collections.abc import Iterator
+from importlib.util import source_hash
 
 from .errors import SHORTAGES
 from .paths import long
+from .record import Record
 from .text import numbers_in
 
 Identity = tuple[int, int]  # device and inode
 
 _MAX_PROC_FILE = 1 << 20
+_HEAD_SIZE = 4096  # a linker puts its build id there
+_NANOSECONDS = 10**9
 
 
 def identity(path: str) -> Identity | None:
@@ -52,6 +56,43 @@ def contents(path: str, limit: int = 64 << 20) -> bytes:
         if error.errno in SHORTAGES:
             raise
         return b""
+
+
+class FileState(Record):
+    """What shows that a file is unchanged, even after it was copied into an image."""
+
+    path: str
+    size: int
+    head: bytes  # a hash
+    mtime_ns: int
+    identity: Identity
+    ctime_ns: int
+
+    @classmethod
+    def read(cls, path: str) -> "FileState":
+        """Look at a file, or raise OSError."""
+        status, head = os.stat(long(path)), contents(long(path), _HEAD_SIZE)
+        identity = status.st_dev, status.st_ino
+        return cls(
+            path,
+            status.st_size,
+            source_hash(head),
+            status.st_mtime_ns,
+            identity,
+            status.st_ctime_ns,
+        )
+
+    @property
+    def lasting_part(self) -> object:
+        """The part that a copy keeps. An image's layer keeps only the whole seconds of a time."""
+        return self.path, self.size, self.head, self.mtime_ns // _NANOSECONDS
+
+    def matches(self, earlier: "FileState") -> bool:
+        """Say whether this is the earlier file, untouched, or a copy of that file."""
+        if self.identity == earlier.identity:
+            return self == earlier
+        has_same_time = self.mtime_ns == earlier.mtime_ns or self.mtime_ns % _NANOSECONDS == 0
+        return has_same_time and self.lasting_part == earlier.lasting_part
 
 
 def under(path: str) -> list[str]:

@@ -10,141 +10,179 @@ The cache never chooses a file. Any doubt is a miss, and a miss only costs the p
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
-from ..base import paths
+from ..base import log, paths
+from ..base.files import FileState
+from ..base.record import Record
 from ..steps import split_names
 from ..steps.health import Release
-from ..system import headers, loader
+from ..system import headers, loader, native
 from ..system.binary import Binary
 from . import cache_key
 from .cache_folder import Slot
-from .cache_key import FileState
 from .host import Host
 from .plan import Plan
+from .planner import Chain
+from .request import SWITCH_VALUES
 from .trial import Context, try_plan
 from .verdict import Verdict
 
 VARIABLE = "SAFELOAD_CACHE"
+# What a use of the folder may raise. The program's audit hook can forbid one with any exception.
+_FOLDER_ERRORS = Exception
 
 _unwritable_folders: set[str] = set()
+_incomplete_passes: set[Slot] = set()  # their loads open files that their verdicts do not name
+
+
+class _Entry(Record):
+    """A pass as it is stored."""
+
+    opened: list[str]  # by the load and by its health check, in load order
+    file_states: list[dict[str, Any]]
+    added: tuple[str, ...]
+    hazards: tuple[str, ...]
+    output: str
+    version: str | None
+    cuda: int | None
 
 
 def folder() -> str | None:
     """Return the cache's folder, or None if there is no cache to use."""
     named = paths.tidy(os.environ.get(VARIABLE, ""))
-    with suppress(OSError):  # the working directory may have been deleted
-        if named and paths.absolute(named) not in _unwritable_folders:
-            return paths.absolute(named)
-    return None
+    if named.lower() in SWITCH_VALUES:
+        if SWITCH_VALUES[named.lower()]:
+            log.warn_once(f"{VARIABLE} must name a folder, and not be {named!r}: the cache is off")
+        return None
+    try:
+        path = paths.absolute(named)
+    except OSError:  # the working directory was deleted
+        return None
+    return None if path in _unwritable_folders else path
 
 
 def recall_or_try(plan: Plan, context: Context) -> Verdict:
     """Return the remembered pass of a plan, or else try the plan."""
-    slot = _slot_for(plan, context)
-    if slot is None:
+    cache_folder = folder() if context.uses_cache else None
+    key = cache_folder and cache_key.for_plan(plan, context)
+    if not (cache_folder and key):
         return try_plan(plan, context)
-    verdict = _recall(slot, plan) or try_plan(plan, context)
-    return verdict._replace(cache_slot=slot)
+    slot = Slot(cache_folder, key)
+    if recalled := _recall(slot, plan):
+        return recalled
+
+    started = time.time_ns()
+    verdict = try_plan(plan, context)
+    # A library that closes descriptors would close that of its marker.
+    if verdict.passed and not verdict.needs_hosts_state and "descriptors" not in verdict.hazards:
+        with suppress(OSError):
+            states = _states_for(_opened_by(verdict))
+            if all(state.ctime_ns < started for state in states):  # so the child had these files
+                return verdict._replace(cache_slot=slot, file_states=states)
+    return verdict
 
 
 @contextmanager
-def markers(verdicts: Sequence[Verdict]) -> Iterator[bool]:
-    """Have the recalled passes forgotten if the host dies within the `with` block.
+def host_loading(verdicts: Sequence[Verdict]) -> Iterator[bool]:
+    """Watch the host's load of some passes, which happens within the `with` block.
 
-    Yields False if that cannot be arranged, as on a read-only or full disk. A pass that could never
-    be forgotten might kill every later host, so this process then does without the cache.
+    A recalled pass is forgotten if the host dies. This yields False if that cannot be arranged, as
+    on a read-only or full disk. A pass that could never be forgotten might kill every later host,
+    so this process then does without the cache.
     """
-    with ExitStack() as stack:
-        are_marked = True
-        for verdict in verdicts:
-            if verdict.is_recalled and verdict.cache_slot:
-                try:
-                    stack.enter_context(verdict.cache_slot.marker())
-                except OSError:
-                    _unwritable_folders.add(verdict.cache_slot.folder)
-                    are_marked = False
-        yield are_marked
+    slots = {verdict.cache_slot: verdict for verdict in verdicts if verdict.cache_slot}
+    with ExitStack() as markers:
+        for slot in [slot for slot, verdict in slots.items() if verdict.is_recalled]:
+            try:
+                markers.enter_context(slot.marker())
+            except _FOLDER_ERRORS:
+                _unwritable_folders.add(slot.folder)
+        before = native.change_counts() if slots else []
+        yield not any(slot.folder in _unwritable_folders for slot in slots)
+
+    # The loader's first count also has the files that a constructor has opened and closed again.
+    named_count = sum(len(verdict.added) for verdict in verdicts)
+    if slots and native.change_counts()[0] - before[0] > max(named_count, len(verdicts)):
+        _incomplete_passes.update(slots)
 
 
 def remember(verdict: Verdict, host: Host) -> None:
     """Remember a pass, once `host` has survived the load."""
     slot = verdict.cache_slot
-    if slot is None or verdict.plan is None:
+    if slot is None or verdict.plan is None or slot in _incomplete_passes:
         return
-    with suppress(OSError):
-        if not verdict.is_recalled and _may_be_remembered(verdict):
-            slot.write(_entry_for(verdict))
-        cache_key.note_load(host, verdict.plan, verdict.added)
-
-
-def _may_be_remembered(verdict: Verdict) -> bool:
-    # A library that closes descriptors would close the marker's.
-    return not verdict.needs_hosts_state and "descriptors" not in verdict.hazards
-
-
-def _slot_for(plan: Plan, context: Context) -> Slot | None:
-    cache_folder = folder() if context.uses_cache else None
-    key = cache_folder and cache_key.for_plan(plan, context.host, context.mirror.is_warm)
-    return Slot(cache_folder, key) if cache_folder and key else None
-
-
-# The entry
-
-
-def _entry_for(verdict: Verdict) -> object:
+    added = [state for state in verdict.file_states if state.path in verdict.added]
+    cache_key.note_load(host, verdict.plan, added)
+    if verdict.is_recalled:
+        return
     release = verdict.reply(Release) or Release()
-    opened_by_check = map(paths.absolute, split_names(release.added))
-    opened = list(dict.fromkeys([*verdict.added, *opened_by_check])) or [verdict.candidate.path]
-    states = [vars(state) for state in _states_for(opened)]
-    result = verdict.added, verdict.hazards, verdict.output, release.version, release.cuda
-    return opened, states, result
+    entry = _Entry(
+        opened=_opened_by(verdict),
+        file_states=[vars(state) for state in verdict.file_states],
+        added=verdict.added,
+        hazards=verdict.hazards,
+        output=verdict.output,
+        version=release.version,
+        cuda=release.cuda,
+    )
+    with suppress(_FOLDER_ERRORS):
+        slot.write(vars(entry))
 
 
 def _recall(slot: Slot, plan: Plan) -> Verdict | None:
-    entry = slot.read()
-    if entry is None:
-        return None
-    opened, states, (added, hazards, output, version, cuda) = entry
     try:
-        now, then = _states_for(opened), [FileState(**fields) for fields in states]
-    except OSError:
+        fields = slot.read()
+        if fields is None:
+            return None
+        entry = _Entry(**fields)
+        now, then = _states_for(entry.opened), [FileState(**each) for each in entry.file_states]
+    except _FOLDER_ERRORS:
         return None
     if len(now) != len(then) or not all(map(FileState.matches, now, then)):
         return None
     return Verdict(
         plan.candidate,
         plan=plan,
-        replies=[Release(version=version, cuda=cuda)],
-        output=output,
-        hazards=hazards,
-        added=added,
+        replies=[Release(version=entry.version, cuda=entry.cuda)],
+        output=entry.output,
+        hazards=entry.hazards,
+        added=entry.added,
+        cache_slot=slot,
+        file_states=now,
         is_recalled=True,
     )
+
+
+# The files that a pass rests on
+
+
+def _opened_by(verdict: Verdict) -> list[str]:
+    release = verdict.reply(Release) or Release()
+    by_health_check = map(paths.absolute, split_names(release.added))
+    return list(dict.fromkeys([*verdict.added, *by_health_check])) or [verdict.candidate.path]
 
 
 def _states_for(opened: Sequence[str]) -> list[FileState]:
     """Look at the files that a load opened, and at those that the loader would now find for it."""
     binaries = list(filter(None, map(headers.try_read, opened)))
-    found = [loader.resolve(name, chain) for name, chain in _searches(binaries).items()]
+    found = [loader.resolve(name, dependents) for name, dependents in _searches(binaries)]
     return [FileState.read(path) for path in dict.fromkeys([*opened, *filter(None, found)])]
 
 
-def _searches(binaries: Sequence[Binary]) -> dict[str, tuple[Binary, ...]]:
-    """Map each name that a load may search for to its dependents. `binaries` are in load order."""
-    searches: dict[str, tuple[Binary, ...]] = {}
-    for binary in binaries:
-        file_name = loader.name_key(os.path.basename(binary.path))
-        chain = (binary, *searches.get(file_name, ()))
+def _searches(binaries: Sequence[Binary]) -> Iterator[tuple[str, Chain]]:
+    """Yield each name that a load searches for, with its dependents. The files are in order."""
+    file_names = [loader.name_key(os.path.basename(binary.path)) for binary in binaries]
+    dependents_of: dict[str, Chain] = {}
+    for index, (binary, file_name) in enumerate(zip(binaries, file_names, strict=True)):
+        if file_name not in dependents_of:  # any earlier file's constructor may have asked for it
+            yield from [(file_name, (earlier,)) for earlier in binaries[:index]]
         for name in map(loader.name_key, binary.needed):
-            searches.setdefault(name, chain)
-        if binary is not binaries[0]:  # a constructor may have asked for the file by name
-            searches.setdefault(file_name, (binaries[0],))
-    # The host has its runtimes already, and nearly every file needs them.
-    new_names = {loader.name_key(os.path.basename(binary.path)) for binary in binaries}
-    return {
-        name: chain
-        for name, chain in searches.items()
-        if name in new_names or not (loader.is_runtime(name) or loader.is_virtual(name))
-    }
+            dependents_of.setdefault(name, (binary, *dependents_of.get(file_name, ())))
+    for name, dependents in dependents_of.items():
+        # Nearly every file needs the runtimes, which the host has already.
+        if name in file_names or not (loader.is_runtime(name) or loader.is_virtual(name)):
+            yield name, dependents

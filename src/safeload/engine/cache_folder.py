@@ -9,7 +9,6 @@ that no process holds was left by a host that died in the load, and the pass is 
 
 from __future__ import annotations
 
-import itertools
 import marshal
 import os
 import sys
@@ -25,17 +24,16 @@ from ..base.record import Record
 MAX_BYTES = 32 << 20
 MAX_ENTRY_BYTES = 1 << 20
 _BLOCK = 4096  # the least that a file takes on disk
-_WRITES_BETWEEN_TRIMS = 256
+_WRITES_PER_TRIM = 32
 _SECONDS_TO_LOCK = 60
 _CHECKSUM_SIZE = len(source_hash(b""))
 _PASS, _MARKER = ".pass", ".marker"
 
-_write_counts = itertools.count()
 _own_markers: set[str] = set()  # a process cannot see its own lock
 
 
 class Slot(Record):
-    """The place of one pass. Only `marker` raises OSError."""
+    """The place of one pass. Each method raises if the folder cannot be used."""
 
     folder: str
     key: str
@@ -50,25 +48,21 @@ class Slot(Record):
 
     def read(self) -> Any:
         """Return what was written, or None."""
-        try:
-            _forget_fatal_passes(self.folder, self._markers)
-            data = files.contents(self._path, MAX_ENTRY_BYTES)
-        except OSError:
-            return None
+        if self.key in _forget_fatal_passes(self.folder, self._markers):
+            return None  # even if this user cannot remove the pass
+        data = files.contents(self._path, MAX_ENTRY_BYTES)
         checksum, payload = data[:_CHECKSUM_SIZE], data[_CHECKSUM_SIZE:]
         return marshal.loads(payload) if checksum == self._checksum(payload) else None
 
     def write(self, value: Any) -> None:
-        """Store a value of the types that `marshal` knows, if the folder takes it."""
+        """Store a value of the types that `marshal` knows."""
         payload = marshal.dumps(value)
-        with suppress(OSError):
-            os.makedirs(self._markers, exist_ok=True)
-            if next(_write_counts) % _WRITES_BETWEEN_TRIMS == 0:
-                _trim(self.folder)
-            with suppress(FileNotFoundError):
-                os.remove(self._path)
-            with open(self._path, "xb") as file:  # which follows no link, and opens no FIFO
-                file.write(self._checksum(payload) + payload)
+        os.makedirs(self._markers, exist_ok=True)
+        if int(self.key, 16) % _WRITES_PER_TRIM == 0:  # processes share no counter
+            _trim(self.folder)
+        _try_remove(self._path)
+        with open(self._path, "xb") as file:  # which follows no link, and opens no FIFO
+            file.write(self._checksum(payload) + payload)
 
     def _checksum(self, payload: bytes) -> bytes:
         return source_hash(self.key.encode() + payload)
@@ -80,6 +74,7 @@ class Slot(Record):
         path = os.path.join(self._markers, f"{self.key}.{os.urandom(8).hex()}{_MARKER}")
         if not os.path.isdir(self._markers):  # some tools copy no empty folder
             os.makedirs(self._markers, exist_ok=True)
+        is_removed = False
         try:
             _own_markers.add(path)
             with open(path, "xb", buffering=0) as file:
@@ -89,38 +84,46 @@ class Slot(Record):
                 try:
                     yield
                 finally:
-                    _try_remove(path)  # before the lock ends. Windows allows it only afterwards.
+                    is_removed = _try_remove(path)  # before the lock ends
         finally:
-            _try_remove(path)
+            if not is_removed:  # Windows removes only a closed file
+                _try_remove(path)
             _own_markers.discard(path)
 
 
-def _forget_fatal_passes(folder: str, markers: str) -> None:
+def _forget_fatal_passes(folder: str, markers: str) -> list[str]:
+    """Remove each pass that has an abandoned marker, and then the marker. Return their keys."""
+    keys = []
     for name in files.listing(markers):
-        marker = os.path.join(markers, name)
-        if name.endswith(_MARKER) and marker not in _own_markers and _remove_if_abandoned(marker):
-            _try_remove(os.path.join(folder, name.partition(".")[0] + _PASS))
+        marker, key = os.path.join(markers, name), name.partition(".")[0]
+        if name.endswith(_MARKER) and marker not in _own_markers and _is_abandoned(marker):
+            keys.append(key)
+            if _try_remove(os.path.join(folder, key + _PASS)):
+                _try_remove(marker)
+    return keys
 
 
-def _remove_if_abandoned(marker: str) -> bool:
-    """Remove a marker unless a process holds it. Windows itself refuses to remove an open file."""
+def _is_abandoned(marker: str) -> bool:
     try:
         status = os.stat(marker)
         if status.st_size == 0 and time.time() - status.st_mtime < _SECONDS_TO_LOCK:
             return False  # its maker has yet to lock it
-        if sys.platform != "win32":
+        if sys.platform == "win32":
+            os.rename(marker, marker)  # which fails while the file is open
+        elif os.access(marker, os.R_OK):  # else it is another user's, and a doubt is a miss
             with open(os.open(marker, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
                 os.lockf(file.fileno(), os.F_TEST, 0)
     except OSError:
         return False
-    return _try_remove(marker)
+    return os.path.lexists(marker)  # its maker may have finished meanwhile
 
 
 def _try_remove(path: str) -> bool:
+    """Remove a file, and say whether it is gone."""
     try:
         os.remove(path)
-    except OSError:
-        return False
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
     return True
 
 

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import source_hash
 
 from .. import catalog
-from ..base import __version__, files, paths
+from ..base import __version__, paths
+from ..base.files import FileState
 from ..base.record import Record
 from ..steps import PROTOCOL_VERSION
 from ..steps.health import Health
 from ..system import loader, process
 from .host import Host
 from .plan import Plan
+from .trial import Context
 
-_HEAD_SIZE = 4096  # a linker puts its build id there
-_NANOSECONDS = 10**9
 # The prefixes of the variables that common runtimes read in their constructors.
 _RUNTIME_VARIABLES = ("OMP_", "GOMP_", "OPENBLAS_")
 # A bare ".so" may be any library's.
@@ -31,40 +30,9 @@ def _digest(facts: object) -> str:
     return source_hash(ascii(facts).encode()).hex()
 
 
-class FileState(Record):
-    """What shows that a file is unchanged, even after it was copied into an image."""
-
-    path: str
-    size: int
-    head: str
-    mtime_ns: int
-    identity: files.Identity
-    ctime_ns: int
-
-    @classmethod
-    def read(cls, path: str) -> FileState:
-        """Look at a file, or raise OSError."""
-        status, head = os.stat(paths.long(path)), files.contents(paths.long(path), _HEAD_SIZE)
-        identity = status.st_dev, status.st_ino
-        return cls(
-            path, status.st_size, _digest(head), status.st_mtime_ns, identity, status.st_ctime_ns
-        )
-
-    @property
-    def lasting_part(self) -> object:
-        """The part that a copy keeps. An image's layer keeps only the whole seconds of a time."""
-        return self.path, self.size, self.head, self.mtime_ns // _NANOSECONDS
-
-    def matches(self, earlier: FileState) -> bool:
-        """Say whether this is the earlier file, untouched, or a copy of that file."""
-        if self.identity == earlier.identity:
-            return self == earlier
-        has_same_time = self.mtime_ns == earlier.mtime_ns or self.mtime_ns % _NANOSECONDS == 0
-        return has_same_time and self.lasting_part == earlier.lasting_part
-
-
-def for_plan(plan: Plan, host: Host, is_warm: bool) -> str | None:
+def for_plan(plan: Plan, context: Context) -> str | None:
     """Return a plan's key, or None if its pass would rest on more than a key can hold."""
+    host = context.host
     plans = (*host.plans, plan)
     has_callers_check = any(not isinstance(step, Health) for each in plans for step in each.checks)
     if has_callers_check or not host.is_this_process:
@@ -77,7 +45,8 @@ def for_plan(plan: Plan, host: Host, is_warm: bool) -> str | None:
             _libraries(host),
             [FileState.read(path).lasting_part for path in earlier_files],
             [(each.candidate.path, each.steps) for each in plans],
-            is_warm,  # a warm child cannot show the hazard `fails-at-exit`
+            context.timeout,
+            context.mirror.is_warm,  # a warm child's exit is not checked for `fails-at-exit`
         )
     except OSError:
         return None
@@ -119,7 +88,7 @@ class _Libraries(Record):
         return _Libraries(_digest((self.in_order, facts)), self.imported)
 
 
-# The latest digest, by the loader's counts at that moment.
+# The latest digest alone, under the loader's counts at that moment.
 _known_libraries: dict[tuple[int, ...], _Libraries] = {}
 
 
@@ -142,7 +111,7 @@ def _libraries(host: Host) -> _Libraries:
     return result
 
 
-def note_load(host: Host, plan: Plan, added: Sequence[str]) -> None:
+def note_load(host: Host, plan: Plan, added: Sequence[FileState]) -> None:
     """Derive the digest of the libraries after a load, so that the next load need not list them.
 
     Listing them at every load would make a guarded start-up quadratic. The digest is filed under
@@ -153,7 +122,7 @@ def note_load(host: Host, plan: Plan, added: Sequence[str]) -> None:
     result = _known_libraries.pop(counts, None)
     if result is None or plan.is_global or not added:
         return
-    is_imported = added[0].endswith(_MODULE_SUFFIXES)
-    for path in added:
-        result = result.plus((FileState.read(path).lasting_part, plan.opens[-1].flags), is_imported)
+    is_imported = added[0].path.endswith(_MODULE_SUFFIXES)
+    for state in added:
+        result = result.plus((state.lasting_part, plan.opens[-1].flags), is_imported)
     _known_libraries[(counts[0] + len(added), *counts[1:])] = result

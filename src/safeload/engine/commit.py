@@ -82,8 +82,8 @@ def commit(
         is_foreign = any(plan.is_foreign for plan in plans)
         if not is_foreign and not _are_current(verdicts, plans, host):
             raise HostChanged
-        with cache.markers(verdicts) as are_marked:
-            if not are_marked:
+        with cache.host_loading(verdicts) as may_load:
+            if not may_load:
                 raise HostChanged(is_progress=True)  # the next round does without the cache
             try:
                 result = open_files()

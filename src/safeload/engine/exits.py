@@ -51,14 +51,16 @@ def exit_and_check(verdict: Verdict, context: Context, may_overlap: bool = False
 def finish_exit(verdict: Verdict, context: Context) -> Verdict:
     """Wait for an exit that has overlapped the host's load. Add the hazard if the library has it.
 
-    The constructors touch nothing outside their process, and the caller has yet to use the library.
-    So the destructors can take nothing from the host, even if they are repeated freely.
+    The library's constructors have made no file and taken no lock, and the caller has yet to use
+    the library. So the host has nothing that a destructor could remove, even in a free child.
     """
+    if not (context.mirror.is_exiting and exit_normally(context)):
+        return verdict
     with suppress(ProbeUnavailableError):  # the library is loaded, so the load has not failed
-        if context.mirror.is_exiting and exit_normally(context):
-            again = _after_failed_exit(verdict, context._replace(host=context.host.as_it_was()))
-            return again if again.passed else verdict
-    return verdict
+        again = _after_failed_exit(verdict, context._replace(host=context.host.as_it_was()))
+        if again.passed:
+            return again
+    return verdict._replace(cache_slot=None)  # the hazard is unknown
 
 
 def _after_failed_exit(verdict: Verdict, context: Context) -> Verdict:
@@ -92,7 +94,7 @@ def _try_and_exit(plan: Plan, mode: str, context: Context) -> tuple[Verdict, Chi
     """Try a plan in a new child. Return the verdict, and how that child's exit failed."""
     for _ in range(MAX_SIGKILL_ATTEMPTS):
         verdict = try_plan(plan, context, mode)
-        failure = exit_normally(context, [binary.path for binary in plan.files])
+        failure = exit_normally(context, verdict.added)
         if not was_killed(failure):
             break
     return verdict, failure

@@ -26,7 +26,7 @@ Targets = Path | Iterable[Path] | Mapping[Any, Mapping[str, Any] | None]
 DEFAULT_TIMEOUT = 90.0 if sys.platform == "win32" else 30.0  # virus scans are slow
 _LONGEST_TIMEOUT = 1e300  # stands for infinity, which arithmetic on deadlines cannot take
 _CUDA_MAJORS = range(1, 100)
-_SWITCH_VALUES = {
+SWITCH_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
 }
@@ -214,9 +214,9 @@ def parse_strict(strict: bool | None) -> bool:
     """Return the argument, or else SAFELOAD_STRICT."""
     if strict is None:
         text = os.environ.get("SAFELOAD_STRICT", "").strip()
-        if text.lower() not in _SWITCH_VALUES:
+        if text.lower() not in SWITCH_VALUES:
             raise ValueError(f"SAFELOAD_STRICT must be 1 or 0, not {text!r}")
-        return _SWITCH_VALUES[text.lower()]
+        return SWITCH_VALUES[text.lower()]
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True, False or None, not {strict!r}")
     return strict

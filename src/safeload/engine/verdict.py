@@ -21,6 +21,7 @@ from ..base.causes import (
     UndefinedSymbol,
     Unproven,
 )
+from ..base.files import FileState
 from ..base.record import Record
 from ..base.results import Candidate
 from ..steps import Reply
@@ -67,6 +68,7 @@ class Verdict(Record):
 
     # From the cache
     cache_slot: Slot | None = None  # where a pass is, or will be, remembered
+    file_states: Sequence[FileState] = ()  # of the files that the pass rests on
     is_recalled: bool = False  # no child was asked
 
     # From `diagnose`

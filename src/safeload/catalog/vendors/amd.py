@@ -49,7 +49,7 @@ class Amd(Vendor):
         wheel_roots=("_rocm_sdk_core*", "_rocm_sdk_libraries*"),  # a GPU family may follow
         usual_roots=("opt/rocm", "opt/rocm/core", "opt/rocm/core-*", "opt/rocm-*", "AMD/ROCm/*"),
     )
-    variable_prefixes = ("AMD_", "HIP", "HSA_", "MIOPEN_", "ROC")
+    variable_prefixes = ("AMD_", "HIP_", "HIPBLAS", "HSA_", "MIOPEN_", "ROCBLAS_", "ROCM_", "ROCR_")
 
     def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> str:
         """Name the wheel and the package. There is no command, since only AMD hosts those."""

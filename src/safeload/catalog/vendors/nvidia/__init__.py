@@ -14,7 +14,7 @@ class Nvidia(Vendor):
     entries = (*libraries.LIBRARIES, *libraries.PARTS)
     layout = layouts.LAYOUT
     is_searched_for_every_name = True
-    variable_prefixes = ("CUDA", "CUBLAS", "CUDNN", "CUFFT", "CUFILE", "CUPTI", "NCCL_", "NV")
+    variable_prefixes = ("CUDA", "CUBLAS", "CUDNN", "CUFILE", "NCCL_", "NVIDIA_", "NVSHMEM_")
 
     install_advice = staticmethod(wheels.install_advice)
     is_wheel_of = staticmethod(wheels.is_wheel_of)
