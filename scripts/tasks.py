@@ -78,6 +78,7 @@ CORE_TESTS = ("pytest_plugin", "commands/check", "commands/test_run_isolated.py"
 CORE_TESTS += tuple(f"catalog/test_{name}.py" for name in ("wheels", "conda"))
 CORE_TESTS += tuple(f"guarding/test_{name}.py" for name in ("blocking", "import_module"))
 CORE_TESTS += tuple(f"engine/test_{name}.py" for name in ("load", "sets", "faulty_libraries"))
+_PROJECT_FILES = "pyproject.toml", "src/safeload/base/__init__.py"  # the second has the version
 _TAG = "py{}.{}".format(*sys.version_info)
 
 
@@ -113,7 +114,8 @@ def environment(name, *requirements):
         call(sys.executable, "-m", "venv", folder)
         pip(python, *requirements)
 
-    once(folder, (requirements, (ROOT / "pyproject.toml").read_text()), make)
+    project = [(ROOT / name).read_text() for name in _PROJECT_FILES]
+    once(folder, (requirements, project), make)
     return python
 
 

@@ -165,9 +165,9 @@ def test_doctor_keeps_its_json_keys(tmp_path):
 
 
 def test_the_version_is_the_same_everywhere():
-    assert safeload.__version__ == metadata.version("safeload") == "0.2.0"
+    assert safeload.__version__ == metadata.version("safeload") == "0.3.0"
     done = cli("--version")
-    assert (done.returncode, done.stdout.strip()) == (0, "safeload 0.2.0")
+    assert (done.returncode, done.stdout.strip()) == (0, "safeload 0.3.0")
 
 
 def public_objects():

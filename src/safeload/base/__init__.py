@@ -1,3 +1,3 @@
 """What every layer uses: the results, errors and causes, and small tools."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
