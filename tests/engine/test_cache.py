@@ -1,6 +1,7 @@
 """SAFELOAD_CACHE: a pass is remembered only while everything that it rested on is unchanged."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from support import (
     HANG,
     NULL_SLOT,
     PART,
+    ROOT,
     USES_PART,
     USES_SLOT,
     WINDOWS,
@@ -471,3 +473,15 @@ def test_nvidias_library_keeps_its_version(hosts):
 def test_a_guarded_start_up_needs_no_child(hosts, modules):
     variables = {"PYTHONPATH": package("torch"), "PYTHONHASHSEED": 1}  # one order of imports
     hosts.fill("1", f"safeload.guard(); import {modules}", **variables)
+
+
+@linux
+def test_the_manuals_recipe_fills_the_cache(copies, hosts, runs):
+    extension(copies.root, "app", on_load(leave_mark(runs)))
+    page = (ROOT / "docs/cache.md").read_text("utf-8")
+    (recipe,) = re.findall(r"^RUN (.*)", page, re.MULTILINE)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    options = {"cwd": copies.root, "env": {"SAFELOAD_CACHE": hosts.cache, "PATH": path}}
+    assert command("-ec", recipe, program=["sh"], **options).returncode == 0
+    runs.unlink()
+    assert (cli("run", "python", "-c", "import app", **options).returncode, marks(runs)) == (0, 1)
