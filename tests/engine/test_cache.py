@@ -1,6 +1,7 @@
 """SAFELOAD_CACHE: a pass is remembered only while everything that it rested on is unchanged."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -166,6 +167,16 @@ def test_a_new_file_earlier_on_the_search_path_is_probed(copies, hosts, call, ho
     copies.other("early", "part", PART + on_load("abort();").replace("on_load", "start"))
     # `load` passes over the faulty copy if it can choose another.
     assert hosts.run(call, **variables) in ("blocked", "probed")
+
+
+@linux
+def test_a_new_file_on_the_library_path_counts_if_it_comes_before_an_rpath(copies, hosts):
+    part, early = copies.other("late", "part", PART), copies.root / "early"
+    copies.build(USES_PART, part, flags=[f"-Wl,--disable-new-dtags,-rpath,{part.parent}"])
+    hosts.fill(CALLS["guard"], LD_LIBRARY_PATH=early)
+    copies.other("early", "part", PART + ABORTS)
+    expected = "recalled" if platform.libc_ver()[0] == "glibc" else "blocked"
+    assert hosts.run(CALLS["guard"], LD_LIBRARY_PATH=early) == expected
 
 
 @linux

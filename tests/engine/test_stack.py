@@ -46,3 +46,14 @@ def test_a_thread_with_a_small_stack_gets_a_verdict_for_that_stack(copies):
     assert (
         python(code, *copies.search, copies.other("host", "deep", USES_3_MB)) == "['crashed', 'ok']"
     )
+
+
+def test_the_threads_that_probe_in_parallel_have_the_main_threads_stack():
+    code = """
+        import threading
+        from safeload.commands.probes import run_all
+        from safeload.system import native
+        threading.stack_size(128 << 10)  # musl's default
+        print(run_all(lambda *_: native.thread_stack_size(), [1, 2], len, ""))
+    """
+    assert python(code) == "[None, None]"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from ..advice.report import CallLog, attempts_for, warn_of_mismatches
 from ..base.errors import (
@@ -179,7 +180,8 @@ async def aload(request: Request, pool: Pool) -> Library:
 
     done.set_running_or_notify_cancel()
     try:
-        _start_with_full_stack(threading.Thread(target=work, name="safeload", daemon=True))
+        with full_stacks():  # since constructors run on the thread
+            threading.Thread(target=work, name="safeload", daemon=True).start()
     except RuntimeError as error:
         raise ProbeUnavailableError(f"no verdict: {error}") from error
     try:
@@ -193,11 +195,12 @@ async def aload(request: Request, pool: Pool) -> Library:
     return result
 
 
-def _start_with_full_stack(thread: threading.Thread) -> None:
-    """Start a thread with as much stack as the main thread has, since constructors run on it."""
+@contextmanager
+def full_stacks() -> Iterator[None]:
+    """Give the threads that a `with` block starts as much stack as the main thread has."""
     with state.lock:  # the size is one setting for the whole process
         usual_size = threading.stack_size(native.main_stack_size())
         try:
-            thread.start()
+            yield
         finally:
             threading.stack_size(usual_size)

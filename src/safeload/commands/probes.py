@@ -14,7 +14,7 @@ from ..base.errors import ProbeUnavailableError
 from ..engine.pool import Pool
 from ..engine.request import Request
 from ..engine.verdict import Verdict, passing
-from .load import dry_run, probe_result
+from .load import dry_run, full_stacks, probe_result
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -86,7 +86,8 @@ def run_all(
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     executor = futures.ThreadPoolExecutor(min(filter(None, [cores or 1, max_threads])))
     try:
-        results = [executor.submit(work, item, cancelled.is_set) for item in items]
+        with full_stacks():  # musl gives a thread only 128 KB
+            results = [executor.submit(work, item, cancelled.is_set) for item in items]
         waiting = set(results)
         while waiting:
             done, waiting = futures.wait(waiting, timeout=1, return_when=futures.FIRST_COMPLETED)

@@ -158,6 +158,9 @@ def resolve_bare_name(name: str) -> str | None:
 
 
 def _folders_before_cache(dependents: Sequence[Binary]) -> list[str]:
+    if not glibc_version():  # musl treats RPATH and RUNPATH alike: inherited, and searched second
+        inherited = [folder for dependent in dependents for folder in own_folders(dependent)]
+        return [*startup().library_path, *inherited, *startup().program_rpath]
     if dependents and dependents[0].runpath:
         return [*startup().library_path, *own_folders(dependents[0])]
     # Unlike RUNPATH, RPATH comes before LD_LIBRARY_PATH, and is inherited.
@@ -211,6 +214,8 @@ def glibc_version() -> str | None:
 
 def _cache() -> dict[str, str]:
     """Map each name to its first path, as `ldconfig -p` does, for this architecture."""
+    if not glibc_version():
+        return {}  # musl never reads it
     try:
         return _read_cache(stamp_of(_CACHE_PATH))
     except BadBinary:
