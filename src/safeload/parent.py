@@ -103,7 +103,19 @@ class ReplyReader:
             raise ValueError("a message is larger than the limit")
 
 
-_field_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+@functools.cache
+def _field_types(reply_type: type[Reply]) -> dict[str, Any]:
+    """Evaluate the annotations of a reply's fields.
+
+    From Python 3.14, `typing.get_type_hints` imports `inspect` when it is called. That is slow, and
+    it fails once the program has changed its user or `sys.path`.
+    """
+    return {
+        name: eval(hint, vars(sys.modules[owner.__module__])) if isinstance(hint, str) else hint
+        for owner in reply_type.__mro__
+        if issubclass(owner, Reply)
+        for name, hint in owner.__annotations__.items()
+    }
 
 
 def _has_type(value: object, hint: Any) -> bool:

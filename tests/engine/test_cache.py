@@ -377,13 +377,13 @@ def test_a_host_that_is_killed_during_a_write_leaves_a_miss(copies, hosts):
 
 
 @linux
-@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink("victim", path)])
+@pytest.mark.parametrize("make", ["mkfifo", "mkdir", "ln -s victim"])
 def test_an_entry_that_is_no_file_is_a_miss(copies, hosts, make):
     copies.build()
     hosts.fill()
     (entry,) = hosts.passes
     entry.unlink()
-    make(entry)
+    assert command(entry, program=make.split()).returncode == 0
     assert (hosts.run(), (hosts.cache / "victim").exists()) == ("probed", False)
 
 

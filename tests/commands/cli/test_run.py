@@ -127,7 +127,7 @@ def test_a_pth_file_is_guarded_or_leaves_a_stack(tmp_path, is_the_commands):
     if is_the_commands:
         assert (done.stdout, "cannot import fast._core safely" in done.stderr) == ("ran\n", True)
     else:
-        assert (done.returncode, "in addpackage" in done.stderr) == (-signal.SIGABRT, True)
+        assert (done.returncode, "fast/__init__.py" in done.stderr) == (-signal.SIGABRT, True)
 
 
 @linux

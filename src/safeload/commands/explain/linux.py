@@ -249,10 +249,15 @@ class _GroupSignals:
 
     def has_had(self, number: int) -> bool:
         """Say whether the whole group has just had a signal."""
-        try:
-            has_died_of_it = self._shell.wait(_GROUP_SECONDS) == -number
-        except subprocess.TimeoutExpired:
-            return False
+        while self._shell.poll() is None:
+            try:
+                self._shell.wait(_GROUP_SECONDS)
+            except subprocess.TimeoutExpired:
+                # On a busy machine, a shell that the signal has woken may still await its turn.
+                status = files.contents(f"/proc/{self._shell.pid}/stat")
+                if status.rpartition(b") ")[2][:1] not in (b"R", b"D", b"Z"):
+                    return False
+        has_died_of_it = self._shell.returncode == -number
         self.__exit__()
         self.__enter__()
         return has_died_of_it
