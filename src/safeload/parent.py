@@ -93,7 +93,7 @@ class ReplyReader:
         name = message.pop("type", None) if isinstance(message, dict) else None
         for reply_type in expected:
             if name == reply_type.__name__:
-                hints = _field_types(reply_type)
+                hints = _field_types(reply_type)  # type: ignore[arg-type]  # a class is hashable
                 if all(key in hints and _has_type(message[key], hints[key]) for key in message):
                     return reply_type(**message)
         raise ValueError("a message is not a reply")
@@ -104,11 +104,11 @@ class ReplyReader:
 
 
 @functools.cache
-def _field_types(reply_type: type[Reply]) -> dict[str, Any]:
+def _field_types(reply_type: type) -> dict[str, Any]:
     """Evaluate the annotations of a reply's fields.
 
-    From Python 3.14, `typing.get_type_hints` imports `inspect` when it is called. That is slow, and
-    it fails once the program has changed its user or `sys.path`.
+    From Python 3.14, `typing.get_type_hints` imports more modules when it is called. That is slow,
+    and it fails once the program has changed its user or `sys.path`.
     """
     return {
         name: eval(hint, vars(sys.modules[owner.__module__])) if isinstance(hint, str) else hint

@@ -12,7 +12,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..base import log, paths
@@ -95,14 +95,19 @@ def host_loading(verdicts: Sequence[Verdict]) -> Iterator[bool]:
     so this process then does without the cache.
     """
     slots = {verdict.cache_slot: verdict for verdict in verdicts if verdict.cache_slot}
-    with ExitStack() as markers:
+    markers = []
+    try:
         for slot in [slot for slot, verdict in slots.items() if verdict.is_recalled]:
             try:
-                markers.enter_context(slot.marker())
+                markers.append(slot.mark())
             except _FOLDER_ERRORS:
                 _unwritable_folders.add(slot.folder)
         before = native.change_counts() if slots else []
         yield not any(slot.folder in _unwritable_folders for slot in slots)
+    finally:
+        for marker in markers:
+            with suppress(_FOLDER_ERRORS):
+                marker.remove()
 
     # The loader's first count also has the files that a constructor has opened and closed again.
     named_count = sum(len(verdict.added) for verdict in verdicts)

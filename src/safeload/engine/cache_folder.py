@@ -13,9 +13,9 @@ import marshal
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib.util import source_hash
+from io import FileIO
 from typing import Any
 
 from ..base import files
@@ -67,28 +67,36 @@ class Slot(Record):
     def _checksum(self, payload: bytes) -> bytes:
         return source_hash(self.key.encode() + payload)
 
-    @contextmanager
-    def marker(self) -> Iterator[None]:
-        """Have the pass forgotten if this process dies within the `with` block."""
-        # Processes in different containers may have the same id.
-        path = os.path.join(self._markers, f"{self.key}.{os.urandom(8).hex()}{_MARKER}")
+    def mark(self) -> Marker:
+        """Have the pass forgotten if this process dies before it removes the marker."""
         if not os.path.isdir(self._markers):  # some tools copy no empty folder
             os.makedirs(self._markers, exist_ok=True)
-        is_removed = False
+        # Processes in different containers may have the same id.
+        return Marker(os.path.join(self._markers, f"{self.key}.{os.urandom(8).hex()}{_MARKER}"))
+
+
+class Marker:
+    """A file that this process holds."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._file = FileIO(path, "x")
         try:
             _own_markers.add(path)
-            with open(path, "xb", buffering=0) as file:
-                if sys.platform != "win32":  # where the open file is enough
-                    os.lockf(file.fileno(), os.F_TLOCK, 0)
-                file.write(b"held")
-                try:
-                    yield
-                finally:
-                    is_removed = _try_remove(path)  # before the lock ends
-        finally:
-            if not is_removed:  # Windows removes only a closed file
-                _try_remove(path)
-            _own_markers.discard(path)
+            if sys.platform != "win32":  # where the open file is enough
+                os.lockf(self._file.fileno(), os.F_TLOCK, 0)
+            self._file.write(b"held")
+        except BaseException:
+            self.remove()
+            raise
+
+    def remove(self) -> None:
+        """Remove the file, if possible while it is held. Windows removes only a closed file."""
+        with self._file:
+            is_removed = _try_remove(self._path)
+        if not is_removed:
+            _try_remove(self._path)
+        _own_markers.discard(self._path)
 
 
 def _forget_fatal_passes(folder: str, markers: str) -> list[str]:

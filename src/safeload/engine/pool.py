@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 from ..base import forks
 from ..parent import never
@@ -45,11 +45,14 @@ class Pool:
         mirror = self._take(self._patience) or Mirror()
         mirror.is_cancelled, mirror.is_warm = is_cancelled, keeps_child and self._idle > 0
         mirror.idle_seconds = None if self._has_timer else self._idle
-        try:
-            with ExitStack() as ending:
-                yield ending.enter_context(mirror)
-                if mirror.keeps_child:
-                    ending.pop_all()
+        try:  # with no ExitStack, which imports `inspect` from Python 3.15
+            yield mirror
+        except BaseException:
+            with mirror:  # which ends the child
+                raise
+        else:
+            if not mirror.keeps_child:
+                mirror.end_child()
         finally:
             mirror.is_cancelled = never
             self._give_back(mirror)

@@ -19,7 +19,7 @@ if os.geteuid() == 0:  # to whom no permission applies
 
 calls = [
     lambda: safeload.load(library),
-    lambda: safeload.load("z", version=">=1"),
+    lambda: safeload.load(library, version=">=1"),
     lambda: safeload.probe(library),
     lambda: safeload.load_all([library, "z"]),
     lambda: safeload.load_first([library]),
