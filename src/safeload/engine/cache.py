@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -21,14 +21,12 @@ from ..base.record import Record
 from ..steps import split_names
 from ..steps.health import Release
 from ..system import headers, loader, native
-from ..system.binary import Binary
-from . import cache_key
+from . import cache_key, trial
 from .cache_folder import Slot
 from .host import Host
 from .plan import Plan
-from .planner import Chain
 from .request import SWITCH_VALUES
-from .trial import Context, try_plan
+from .trial import Context
 from .verdict import Verdict
 
 VARIABLE = "SAFELOAD_CACHE"
@@ -38,11 +36,14 @@ _FOLDER_ERRORS = Exception
 _unwritable_folders: set[str] = set()
 _incomplete_passes: set[Slot] = set()  # their loads open files that their verdicts do not name
 
+Search = tuple[str, list[str]]  # a name that the loader looks for, and its dependents' paths
+
 
 class _Entry(Record):
     """A pass as it is stored."""
 
     opened: list[str]  # by the load and by its health check, in load order
+    searches: list[Search]
     file_states: list[dict[str, Any]]
     added: tuple[str, ...]
     hazards: tuple[str, ...]
@@ -65,7 +66,9 @@ def folder() -> str | None:
     return None if path in _unwritable_folders else path
 
 
-def recall_or_try(plan: Plan, context: Context) -> Verdict:
+def recall_or_try(
+    plan: Plan, context: Context, try_plan: Callable[[Plan, Context], Verdict] = trial.try_plan
+) -> Verdict:
     """Return the remembered pass of a plan, or else try the plan."""
     cache_folder = folder() if context.uses_cache else None
     key = cache_folder and cache_key.for_plan(plan, context)
@@ -80,7 +83,8 @@ def recall_or_try(plan: Plan, context: Context) -> Verdict:
     # A library that closes descriptors would close that of its marker.
     if verdict.passed and not verdict.needs_hosts_state and "descriptors" not in verdict.hazards:
         with suppress(OSError):
-            states = _states_for(_opened_by(verdict))
+            opened = _opened_by(verdict)
+            states = _states_for(opened, _searches(opened))
             if all(state.ctime_ns < started for state in states):  # so the child had these files
                 return verdict._replace(cache_slot=slot, file_states=states)
     return verdict
@@ -122,11 +126,16 @@ def remember(verdict: Verdict, host: Host) -> None:
         return
     added = [state for state in verdict.file_states if state.path in verdict.added]
     cache_key.note_load(host, verdict.plan, added)
-    if verdict.is_recalled:
-        return
-    release = verdict.reply(Release) or Release()
-    entry = _Entry(
-        opened=_opened_by(verdict),
+    if not verdict.is_recalled:
+        with suppress(_FOLDER_ERRORS):
+            slot.write(vars(_entry_for(verdict)))
+
+
+def _entry_for(verdict: Verdict) -> _Entry:
+    opened, release = _opened_by(verdict), verdict.reply(Release) or Release()
+    return _Entry(
+        opened=opened,
+        searches=_searches(opened),
         file_states=[vars(state) for state in verdict.file_states],
         added=verdict.added,
         hazards=verdict.hazards,
@@ -134,8 +143,6 @@ def remember(verdict: Verdict, host: Host) -> None:
         version=release.version,
         cuda=release.cuda,
     )
-    with suppress(_FOLDER_ERRORS):
-        slot.write(vars(entry))
 
 
 def _recall(slot: Slot, plan: Plan) -> Verdict | None:
@@ -144,9 +151,10 @@ def _recall(slot: Slot, plan: Plan) -> Verdict | None:
         if fields is None:
             return None
         entry = _Entry(**fields)
-        now, then = _states_for(entry.opened), [FileState(**each) for each in entry.file_states]
+        now = _states_for(entry.opened, entry.searches)
     except _FOLDER_ERRORS:
         return None
+    then = [FileState(**each) for each in entry.file_states]
     if len(now) != len(then) or not all(map(FileState.matches, now, then)):
         return None
     return Verdict(
@@ -171,23 +179,29 @@ def _opened_by(verdict: Verdict) -> list[str]:
     return list(dict.fromkeys([*verdict.added, *by_health_check])) or [verdict.candidate.path]
 
 
-def _states_for(opened: Sequence[str]) -> list[FileState]:
+def _states_for(opened: Sequence[str], searches: Sequence[Search]) -> list[FileState]:
     """Look at the files that a load opened, and at those that the loader would now find for it."""
-    binaries = list(filter(None, map(headers.try_read, opened)))
-    found = [loader.resolve(name, dependents) for name, dependents in _searches(binaries)]
+    found = [
+        loader.resolve(name, list(filter(None, map(headers.try_read, dependents))))
+        for name, dependents in searches
+    ]
     return [FileState.read(path) for path in dict.fromkeys([*opened, *filter(None, found)])]
 
 
-def _searches(binaries: Sequence[Binary]) -> Iterator[tuple[str, Chain]]:
-    """Yield each name that a load searches for, with its dependents. The files are in order."""
-    file_names = [loader.name_key(os.path.basename(binary.path)) for binary in binaries]
-    dependents_of: dict[str, Chain] = {}
-    for index, (binary, file_name) in enumerate(zip(binaries, file_names, strict=True)):
+def _searches(opened: Sequence[str]) -> list[Search]:
+    """List the searches that the loader makes for some files, which are in load order."""
+    file_names = [loader.name_key(os.path.basename(path)) for path in opened]
+    searches: list[Search] = []
+    dependents_of: dict[str, list[str]] = {}
+    for index, (path, file_name) in enumerate(zip(opened, file_names, strict=True)):
         if file_name not in dependents_of:  # any earlier file's constructor may have asked for it
-            yield from [(file_name, (earlier,)) for earlier in binaries[:index]]
-        for name in map(loader.name_key, binary.needed):
-            dependents_of.setdefault(name, (binary, *dependents_of.get(file_name, ())))
-    for name, dependents in dependents_of.items():
-        # Nearly every file needs the runtimes, which the host has already.
-        if name in file_names or not (loader.is_runtime(name) or loader.is_virtual(name)):
-            yield name, dependents
+            searches += [(file_name, [earlier]) for earlier in opened[:index]]
+        binary = headers.try_read(path)
+        for name in map(loader.name_key, binary.needed if binary else ()):
+            dependents_of.setdefault(name, [path, *dependents_of.get(file_name, [])])
+    # Nearly every file needs the runtimes, which the host has already.
+    return searches + [
+        (name, dependents)
+        for name, dependents in dependents_of.items()
+        if name in file_names or not (loader.is_runtime(name) or loader.is_virtual(name))
+    ]

@@ -14,7 +14,7 @@ from ..base.files import FileState
 from ..base.record import Record
 from ..steps import PROTOCOL_VERSION
 from ..steps.health import Health
-from ..system import loader, process
+from ..system import loader, native, process
 from .host import Host
 from .plan import Plan
 from .trial import Context
@@ -41,7 +41,7 @@ def for_plan(plan: Plan, context: Context) -> str | None:
         earlier_files = [binary.path for each in host.plans for binary in each.files]
         facts = (
             _machine(),
-            _settings(host),
+            _settings(),
             _libraries(host),
             [FileState.read(path).lasting_part for path in earlier_files],
             [(each.candidate.path, each.steps) for each in plans],
@@ -63,13 +63,11 @@ def _machine() -> str:
     return _digest((interpreter, process.kernel_version(), process.processor_features(), drivers))
 
 
-def _settings(host: Host) -> object:
-    settings = host.settings()
+def _settings() -> object:
+    environment, dll_directories = loader.child_settings(preloaded=())  # those count as libraries
     prefixes = (*loader.VARIABLE_PREFIXES, *catalog.variable_prefixes(), *_RUNTIME_VARIABLES)
-    variables = sorted(
-        each for each in settings.environment.items() if each[0].startswith(prefixes)
-    )
-    return variables, settings.dll_directories, settings.stack_size, process.memory_limits()
+    variables = sorted([each for each in environment.items() if each[0].startswith(prefixes)])
+    return variables, dll_directories, native.thread_stack_size(), process.memory_limits()
 
 
 class _Libraries(Record):
@@ -103,7 +101,13 @@ def _libraries(host: Host) -> _Libraries:
     for library in host.loaded:
         if library.deleted:
             raise FileNotFoundError(library.path)
-        binding = library.is_global, library.rank, library.is_lazy, library.aliases
+        binding = (
+            library.is_global,
+            library.rank,
+            library.is_lazy,
+            library.preloaded,
+            library.aliases,
+        )
         facts = FileState.read(library.path).lasting_part, binding
         result = result.plus(facts, library.path in imported)
     _known_libraries.clear()

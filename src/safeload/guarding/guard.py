@@ -22,7 +22,7 @@ from ..engine.mirror import Mirror
 from ..engine.plan import Plan
 from ..engine.pool import Pool
 from ..engine.state import state
-from ..engine.trial import Context
+from ..engine.trial import Context, try_plan
 from ..engine.verdict import Verdict
 from ..steps import hooks
 from ..steps.importing import NativeLoad
@@ -298,19 +298,26 @@ def _commit(call: Open, verdict: Verdict, host: Host) -> _Decision:
 
 def _judge(plan: Plan, context: Context) -> Verdict:
     """Try a foreign plan. A healthy one takes a single round trip to the child."""
+    verdict = cache.recall_or_try(plan, context, _try_unless_damaged)
+    if not verdict.passed:
+        return verdict
+    if ambiguity := planner.ambiguity_of(plan, verdict.added, context.host):
+        return Verdict(plan.candidate, ambiguity)
+    return verdict if context.mirror.keeps_child else exit_and_check(verdict, context)
+
+
+def _try_unless_damaged(plan: Plan, context: Context) -> Verdict:
+    """Try a plan, and diagnose a failure. A damaged file fails even if a child survives it."""
     candidate = plan.candidate
     # Where a bare name leads is only a guess, until a child has opened it.
     if candidate.found_via == "path" and (damage := planner.damage_among([candidate.path])):
         return Verdict(candidate, damage)
 
-    verdict = cache.recall_or_try(plan, context)
+    verdict = try_plan(plan, context)
     if not verdict.passed:
         return verdict if verdict.is_unproven else _diagnosed(verdict, plan, context)
-
-    added = verdict.added
-    if fault := planner.damage_among(added) or planner.ambiguity_of(plan, added, context.host):
-        return Verdict(candidate, fault)
-    return verdict if context.mirror.keeps_child else exit_and_check(verdict, context)
+    damage = planner.damage_among(verdict.added)
+    return Verdict(candidate, damage) if damage else verdict
 
 
 def _diagnosed(verdict: Verdict, plan: Plan, context: Context) -> Verdict:

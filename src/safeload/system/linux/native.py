@@ -312,6 +312,8 @@ _memmove = ctypes.PYFUNCTYPE(_pointer, _pointer, _pointer, _size)(("memmove", li
 _copy_info = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, _size)(
     partial(_memmove, ctypes.byref(_info))
 )
+_scope = global_scope()
+_scope_size = view(_scope + ctypes.sizeof(_pointer), ctypes.c_uint) if _scope else ctypes.c_uint()
 _ever_changing = itertools.count(1 << 40, 1 << 20)
 
 
@@ -325,9 +327,7 @@ def change_counts() -> list[int]:
     if not _can_call_back():
         return [next(_ever_changing), 0, 0]
     libc.dl_iterate_phdr(_copy_info, None)
-    scope = global_scope()
-    scope_size = view(scope + ctypes.sizeof(_pointer), ctypes.c_uint).value if scope else 0
-    return [_info.loads, _info.unloads, scope_size]
+    return [_info.loads, _info.unloads, _scope_size.value]
 
 
 def _can_call_back() -> bool:
