@@ -87,11 +87,23 @@ def run(code, *arguments, env=None):
     return [time.perf_counter() - start, *map(float, printed.split())]
 
 
-def medians(rounds, *cases):
-    """Each case's median results. They run in turns, after one round that warms the caches."""
+def take_turns(rounds, *cases):
+    """Each case's results by round. One more round goes first, and warms the caches."""
     results = [[case() for case in cases] for _ in range(rounds + 1)][1:]
-    by_case = zip(*results, strict=True)
-    return [[statistics.median(column) for column in zip(*case, strict=True)] for case in by_case]
+    return list(zip(*results, strict=True))
+
+
+def median_of(results):
+    return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+def medians(rounds, *cases):
+    return list(map(median_of, take_turns(rounds, *cases)))
+
+
+def time_ratio(ours, theirs):
+    """The median of each round's ratio, which holds up even if the machine's speed drifts."""
+    return statistics.median(a[0] / b[0] for a, b in zip(ours, theirs, strict=True))
 
 
 def small_libraries(folder, count):
@@ -128,9 +140,11 @@ def measure_guard(rounds, env):
                 partial(run, GUARD + code + RESIDENT, env=cached_env),
                 partial(run, code + RESIDENT, env=env),
             ]
-            (guarded, ours), (cached, _), (plain, theirs) = medians(rounds, *cases)
-        show(f"Guarded `{code}`", f"{guarded:.2f} s, plain {plain:.2f} s", guarded / plain)
-        show("The same with a full cache, and no child", f"{cached:.2f} s", cached / plain)
+            results = take_turns(rounds, *cases)
+        (guarded, ours), (cached, _), (plain, theirs) = map(median_of, results)
+        ratios = [time_ratio(each, results[2]) for each in results]
+        show(f"Guarded `{code}`", f"{guarded:.2f} s, plain {plain:.2f} s", ratios[0])
+        show("The same with a full cache, and no child", f"{cached:.2f} s", ratios[1])
         _, resident, own = run(GUARD + code + CHILDS_MEMORY, env=env)
         measured = (
             f"{ours / 1e6:.0f} MB; the child {resident / 1e6:.0f} MB, {own / 1e6:.0f} MB unshared"
@@ -206,12 +220,12 @@ def measure_loads(rounds, env):
                 *(partial(run, code) for code in codes),
                 partial(run, codes[0], env=cached_env),
             ]
-            *times, cached = [seconds for (seconds,) in medians(rounds, *cases)]
-        measured = ", ".join(f"{k} {t * 1000:.0f} ms" for k, t in zip(LOADERS, times, strict=True))
-        show(f"Whole process, {name}", measured, times[0] / times[1])
-        show(
-            "The same with a full cache, and no child", f"{cached * 1000:.0f} ms", cached / times[1]
-        )
+            results = take_turns(rounds, *cases)
+        *times, cached = [f"{median_of(each)[0] * 1000:.0f} ms" for each in results]
+        ratios = [time_ratio(each, results[1]) for each in results]
+        measured = ", ".join(map(" ".join, zip(LOADERS, times, strict=True)))
+        show(f"Whole process, {name}", measured, ratios[0])
+        show("The same with a full cache, and no child", cached, ratios[3])
 
     ((_, ours, plain),) = medians(5, lambda: run(SECOND_LOAD))
     show("Second load", f"{ours * 1e6:.1f} µs, ctypes {plain * 1e6:.1f} µs", ours / plain)

@@ -4,7 +4,17 @@ import signal
 
 import pytest
 
-from support import HANG, SEGFAULT, WINDOWS, children, is_loaded, leave_mark, marks, on_load
+from support import (
+    HANG,
+    SEGFAULT,
+    WINDOWS,
+    children,
+    forbid_call,
+    is_loaded,
+    leave_mark,
+    marks,
+    on_load,
+)
 
 pytestmark = pytest.mark.safeload
 linux = pytest.mark.linux
@@ -96,3 +106,11 @@ def test_a_failed_candidate_never_runs_in_the_host(copies, tmp_path):
     copies.falls_through("crashed")
     # The second run is the second opinion. There is no bisection, since the load succeeded.
     assert (marks(tmp_path / "runs"), is_loaded(copies.first)) == (2, False)
+
+
+@pytest.mark.linux
+@pytest.mark.safeload
+def test_a_crash_stands_although_its_stack_cannot_be_read(copies):
+    copies.build(on_load(SEGFAULT))
+    forbid_call(copies.root, "ptrace", 16)  # PTRACE_ATTACH
+    assert statuses(safeload.probe(copies.first)) == ["crashed"]

@@ -102,11 +102,17 @@ def _nearest_to_working(verdict: Verdict, host: Host) -> Verdict:
 
 @contextmanager
 def experiments(context: Context, deadline: float) -> Iterator[Context]:
-    """Give a `with` block a mirror of its own. At the deadline the block ends, with no error."""
+    """Give a `with` block a mirror of its own.
+
+    The block ends with no error at the deadline, and if an experiment cannot be made. The failure
+    that is being diagnosed stands either way.
+    """
     is_cancelled = context.mirror.is_cancelled
     try:
         with Mirror(CONFINED, lambda: is_cancelled() or time.monotonic() > deadline) as mirror:
             yield context._replace(mirror=mirror)
+    except ProbeUnavailableError:
+        pass
     except Cancelled:
         if is_cancelled():
             raise
@@ -138,7 +144,7 @@ def _find_frame(verdict: Verdict, plan: Plan, context: Context, deadline: float)
     from ..system.linux import freeze
 
     is_hang, frames = death.status == "timeout", list[stacks.NativeFrame]()
-    with experiments(context, deadline) as own_context, suppress(ProbeUnavailableError, Unusable):
+    with experiments(context, deadline) as own_context, suppress(Unusable):
         mirror, must_stop = own_context.mirror, own_context.mirror.is_cancelled
 
         def read_frames(pid: int) -> None:
