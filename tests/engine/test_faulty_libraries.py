@@ -9,6 +9,7 @@ from support import (
     SEGFAULT,
     WINDOWS,
     children,
+    failure,
     forbid_call,
     is_loaded,
     leave_mark,
@@ -113,4 +114,4 @@ def test_a_failed_candidate_never_runs_in_the_host(copies, tmp_path):
 def test_a_crash_stands_although_its_stack_cannot_be_read(copies):
     copies.build(on_load(SEGFAULT))
     forbid_call(copies.root, "ptrace", 16)  # PTRACE_ATTACH
-    assert statuses(safeload.probe(copies.first)) == ["crashed"]
+    assert failure(copies.first).attempts[0].status == "crashed"
