@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -188,7 +189,9 @@ print(ctypes.CDLL(sys.argv[1]).answer())
 try: ctypes.CDLL(sys.argv[2])
 except safeload.LoadError: print("blocked")
 """
-    done = command("-c", code, sound, damaged, env={"PYTHONPATH": public_folder / "copy"})
+    # The interpreter is named, since the new user may be unable to find one.
+    env = {"PYTHONPATH": public_folder / "copy", "SAFELOAD_PYTHON": sys.executable}
+    done = command("-c", code, sound, damaged, env=env)
     assert done.stdout.split() == ["42", "blocked"], done.stderr
     assert f"{sound}: loading it unguarded" in done.stderr
     assert "can no longer read safeload's files" in done.stderr
