@@ -51,7 +51,7 @@ class Candidates(Record):
 
     def start_child(self) -> None:
         """Let the child start up while the host searches and plans."""
-        if self.context.uses_cache:
+        if self.context.uses_cache and cache.folder():
             return  # no child may be needed
         # If no child can be had, the probe says so. The files alone may yet give a verdict.
         with suppress(ProbeUnavailableError):

@@ -114,7 +114,8 @@ class DependencyFinder(Record):
             yield from _in_installation(target, dependent)
         else:
             yield from _in_sibling_wheels(target, dependent)
-            yield from filter(None, [loader_choice])
+            if loader_choice:
+                yield loader_choice
         yield from self._searched(target)
 
     def _searched(self, target: Target) -> Iterator[str]:
@@ -224,17 +225,19 @@ def _parts_beside(library: Binary) -> list[str]:
 def _in_installation(target: Target, dependent: Binary) -> Iterator[str]:
     if target.entry:
         layout = catalog.vendor_of(target.entry).layout
-        roots = layout.roots_around(dependent.path)
-        yield from _in_folders(target, (path for root in roots for path in layout.folders_in(root)))
+        yield from _in_roots(target, layout, layout.roots_around(dependent.path))
 
 
 def _in_sibling_wheels(target: Target, dependent: Binary) -> Iterator[str]:
     """Yield the copies in a vendor's other wheels, if the dependent is in one of those wheels."""
     if target.entry and not target.entry.is_driver:
         layout = catalog.vendor_of(target.entry).layout
-        root = layout.root_of(dependent.path)
-        roots = layout.sibling_wheels(root) if root else []
-        yield from _in_folders(target, (path for each in roots for path in layout.folders_in(each)))
+        if root := layout.root_of(dependent.path):
+            yield from _in_roots(target, layout, layout.sibling_wheels(root))
+
+
+def _in_roots(target: Target, layout: catalog.Layout, roots: Iterable[str]) -> Iterator[str]:
+    return _in_folders(target, (folder for root in roots for folder in layout.folders_in(root)))
 
 
 def _in_folders(target: Target, folders: Iterable[str]) -> Iterator[str]:

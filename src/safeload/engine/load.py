@@ -55,7 +55,7 @@ def load(requests: Sequence[Request], mirror: Mirror) -> tuple[list[Choice], Hos
 
     def attempt(host: Host) -> tuple[list[Choice], Host]:
         # Steps 1 to 4 choose a file for each request, and load nothing.
-        context = Context(host, mirror, requests[0].timeout, uses_cache=cache.folder() is not None)
+        context = Context(host, mirror, requests[0].timeout, uses_cache=True)
         if len(requests) == 1:
             # A strict caller must know of a hazard before the host loads.
             overlaps_exit = not requests[0].is_strict

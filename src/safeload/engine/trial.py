@@ -96,7 +96,7 @@ def _try_unwatched(plan: Plan, context: Context) -> Verdict:
         lacking = gaps.loadable[0]  # nothing tells which files an import will open
     if lacking:
         unproven = Verdict(plan.candidate, UnreplayableLibrary(), lacking)
-        return _overruling(_second_opinion(plan, context)) or unproven
+        return _opinion_in_childs_place(plan, context) or unproven
 
     if gaps.loadable:
         if second := _ask_fork(plan, context, context.timeout):
@@ -136,7 +136,7 @@ def _reconsider_failure(verdict: Verdict, plan: Plan, context: Context) -> Verdi
     """
     cause, gaps = verdict.cause, context.mirror.gaps
     if verdict.is_unproven and not isinstance(cause, ImportRaised):
-        return _overruling(_second_opinion(plan, context)) or verdict
+        return _opinion_in_childs_place(plan, context) or verdict
 
     second = None
     if isinstance(cause, ChildDeath) and cause.status == "timeout":
@@ -152,11 +152,12 @@ def _reconsider_failure(verdict: Verdict, plan: Plan, context: Context) -> Verdi
         files = plan.files or list(filter(None, [headers.try_read(plan.candidate.path)]))
         if gaps.may_affect(files):
             second = _ask_fork(plan, context, context.timeout)
-    return _overruling(second if second and second.passed else None) or verdict
+    return second._replace(needs_hosts_state=True) if second and second.passed else verdict
 
 
-def _overruling(second: Verdict | None) -> Verdict | None:
-    """Mark a second opinion that stands where a child with only the host's libraries has none."""
+def _opinion_in_childs_place(plan: Plan, context: Context) -> Verdict | None:
+    """Return the second opinion on a plan that the child cannot judge."""
+    second = _second_opinion(plan, context)
     return second and second._replace(needs_hosts_state=True)
 
 

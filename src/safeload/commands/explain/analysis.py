@@ -162,9 +162,8 @@ class Analysis:
                 continue
             if self._is_new("loads", (load.name, load.by)):
                 verdict = self._diagnose_refusal(load, python)
-                yield from (
-                    [problem_for(verdict, "load-failed", severity, prefix)] if verdict else []
-                )
+                if verdict:
+                    yield problem_for(verdict, "load-failed", severity, prefix)
 
     def _diagnose_refusal(self, load: Load, python: Python) -> Verdict | None:
         """Diagnose a load that the loader has refused, in a child that confines the libraries."""

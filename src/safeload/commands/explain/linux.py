@@ -27,6 +27,7 @@ from .watch import MAX_CRASHES, Watch, parse_faulthandler
 _FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM}
 _FORWARDED |= {signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH}
 _GROUP_SECONDS = 0.1  # for a signal to reach the rest of a process group
+_NOT_IDLE = psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP, psutil.STATUS_ZOMBIE
 _MIN_PAUSE, _MAX_PAUSE = 0.02, 2  # seconds between looks at the threads
 _PAUSE_PER_WORK = 20  # so that watching takes a twentieth of one core at most
 _SCAN_SECONDS = 1
@@ -134,9 +135,8 @@ class LinuxWatch(Watch):
         self._read_events()  # a Python's last event comes before its end
         descriptors = {_USUAL_DESCRIPTOR, *[each.descriptor for each in self._live.values()]}
         for pid in set(psutil.pids()) - self._live.keys():
-            if any(self._has_stacks_file(pid, each) for each in descriptors) and freeze.is_armed(
-                pid
-            ):
+            has_stacks_file = any(self._has_stacks_file(pid, each) for each in descriptors)
+            if has_stacks_file and freeze.is_armed(pid):
                 with suppress(psutil.Error):
                     self._add_fork(pid, psutil.Process(pid).ppid())
         running.update(self._running_pids())
@@ -254,8 +254,7 @@ class _GroupSignals:
                 self._shell.wait(_GROUP_SECONDS)
             except subprocess.TimeoutExpired:
                 # On a busy machine, a shell that the signal has woken may still await its turn.
-                status = files.contents(f"/proc/{self._shell.pid}/stat")
-                if status.rpartition(b") ")[2][:1] not in (b"R", b"D", b"Z"):
+                if psutil.Process(self._shell.pid).status() not in _NOT_IDLE:
                     return False
         has_died_of_it = self._shell.returncode == -number
         self.__exit__()
