@@ -1,23 +1,27 @@
 """safeload, cuda-pathfinder and plain ctypes, in turns and in fresh processes.
 
-    benchmark.py PACKAGES_FOLDER [ROUNDS [loads | guard | explain | check | marker]]
+    benchmark.py PACKAGES_FOLDER [ROUNDS [loads | guard | explain | check | marker | executor]]
 
 Run it through scripts/benchmark, which installs what it needs. Linux only.
 """
 
+import copy
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import safeload
 
+RUNS_TO_FILL = 5
 WHOLE_PROCESS = ("cudart", "nvrtc", "cublas")
 LOADERS = {
     "safeload": "import safeload; safeload.load({name!r})",
@@ -68,6 +72,17 @@ NATIVE_PACKAGES = """
 import json, sys
 from safeload.catalog import wheels
 print(json.dumps({p.key: p.modules() for p in wheels.installed(sys.argv[1:]) if p.files}))
+"""
+
+GPU_CODE = """
+import sys, time
+from safeload.catalog import wheels
+from safeload.commands.gpu_faults import GpuCheck
+from safeload.commands.machines import Machine
+packages = wheels.installed(sys.argv[1:])
+start = time.perf_counter()
+list(GpuCheck.of_packages(Machine(["A100"], "580"), packages).problems())
+print(time.perf_counter() - start)
 """
 
 PYTEST = "import sys, pytest; sys.stdout = open('/dev/null', 'w'); sys.exit(pytest.main())"
@@ -124,15 +139,15 @@ def show(case, measured, ratio, unit=""):
 
 @contextmanager
 def filled_cache(code, env):
-    """Variables with which `code` has a full cache, and fails if it still needs a child."""
+    """Variables with which `code` has a cache that a few runs have filled."""
     with tempfile.TemporaryDirectory() as folder:
         env = env | {"SAFELOAD_CACHE": folder}
-        run(code, env=env)
-        yield env | {"SAFELOAD_PYTHON": "/none", "SAFELOAD_STRICT": "1"}
+        for _ in range(RUNS_TO_FILL):
+            run(code, env=env)
+        yield env
 
 
 def measure_guard(rounds, env):
-    env = env | {"PYTHONHASHSEED": "1"}  # so that SciPy imports in one order
     for code in GUARDED_IMPORTS:
         with filled_cache(GUARD + code, env) as cached_env:
             cases = [
@@ -144,7 +159,7 @@ def measure_guard(rounds, env):
         (guarded, ours), (cached, _), (plain, theirs) = map(median_of, results)
         ratios = [time_ratio(each, results[2]) for each in results]
         show(f"Guarded `{code}`", f"{guarded:.2f} s, plain {plain:.2f} s", ratios[0])
-        show("The same with a full cache, and no child", f"{cached:.2f} s", ratios[1])
+        show("The same with the cache", f"{cached:.2f} s", ratios[1])
         _, resident, own = run(GUARD + code + CHILDS_MEMORY, env=env)
         measured = (
             f"{ours / 1e6:.0f} MB; the child {resident / 1e6:.0f} MB, {own / 1e6:.0f} MB unshared"
@@ -191,6 +206,8 @@ def measure_check(rounds, env):
     (ours,), (plain,) = medians(rounds, lambda: run(CHECK, *packages, env=env), import_each)
     measured = f"{len(packages)} packages in {ours:.1f} s, their imports {plain:.1f} s"
     show("`check` of the torch environment", measured, ours / plain)
+    ((_, reading),) = medians(5, lambda: run(GPU_CODE, env["PYTHONPATH"], env=env))
+    show("Its GPU code, as a part of that", f"{reading:.2f} s", reading / ours)
 
     with tempfile.TemporaryDirectory() as folder:
         sites = [stand_in_packages(Path(folder, str(count)), count) for count in (100, 10)]
@@ -211,6 +228,27 @@ def measure_marker(rounds, env):
     show('Ten marked tests with `per="module"`, against one', measured, shared / one)
 
 
+def measure_executor(rounds, env):
+    def seconds_for(pool, argument, count):
+        start = time.perf_counter()
+        for _ in range(count):
+            pool.submit(copy.copy, argument).result()
+        return [(time.perf_counter() - start) / count]
+
+    spawning = multiprocessing.get_context("spawn")
+    with safeload.IsolatedExecutor() as ours, ProcessPoolExecutor(1, spawning) as theirs:
+        for name, argument, count in (
+            ("A tiny call", b"", 300),
+            ("64 MB each way", bytes(64 << 20), 1),
+        ):
+            cases = [partial(seconds_for, pool, argument, count) for pool in (ours, theirs)]
+            results = take_turns(rounds, *cases)
+            measured = "{:.3f} ms, ProcessPoolExecutor {:.3f} ms".format(
+                *[median_of(each)[0] * 1000 for each in results]
+            )
+            show(name, measured, time_ratio(*results))
+
+
 def measure_loads(rounds, env):
     for name in WHOLE_PROCESS:
         path = safeload.find(name)[0].path
@@ -225,7 +263,7 @@ def measure_loads(rounds, env):
         ratios = [time_ratio(each, results[1]) for each in results]
         measured = ", ".join(map(" ".join, zip(LOADERS, times, strict=True)))
         show(f"Whole process, {name}", measured, ratios[0])
-        show("The same with a full cache, and no child", cached, ratios[3])
+        show("The same with the cache", cached, ratios[3])
 
     ((_, ours, plain),) = medians(5, lambda: run(SECOND_LOAD))
     show("Second load", f"{ours * 1e6:.1f} µs, ctypes {plain * 1e6:.1f} µs", ours / plain)
@@ -259,6 +297,7 @@ def main(packages, rounds="21", part=None):
         "explain": (measure_explain, "torch", 2),
         "check": (measure_check, "torch", 8),
         "marker": (measure_marker, "pandas", 4),
+        "executor": (measure_executor, "pandas", 1),
     }
     for name, (measure, folder, slowness) in parts.items():
         if part in (None, name):

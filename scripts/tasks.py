@@ -5,7 +5,7 @@ tasks.py test [--large] [PYTEST]  the test suite
 tasks.py test --quick [PYTEST]    a minute's selection from every file of it
 tasks.py test-lowest [PYTEST]     the core tests, on the lowest declared versions
 tasks.py lint                     ruff, and mypy for Linux and for Windows
-tasks.py benchmark | soak
+tasks.py benchmark | soak [explain]
 tasks.py windows-packages FOLDER PYTHON_VERSION   for scripts/test-wine
 """
 
@@ -72,6 +72,7 @@ CONDA += ["cuda-cupti-dev", "cuda-cudart-static", "cuda-cccl", "cutensor", "tbb"
 CONDA_DRIVER = ["cuda-compat-impl=595.45.04"]  # a real libcuda, which loads without a GPU
 CONDA_PYTHON = ["python=3.12", "numpy", "scipy", "pillow", "pyarrow-core"]
 CONDA_PYTHON += ["psutil", "packaging", "cloudpickle", "msgpack-python"]
+OLD_HEADERS = ["python=3.12.3"]  # built with kernel headers that lack CLOCK_BOOTTIME and O_PATH
 _FOR_ONE_PYTHON = ("bindings", "tensorflow", "torch", "popular", "service", "old-torchvision")
 _FOR_ONE_PYTHON += ("onnxruntime", "onnxruntime-gpu", "cupy", "pandas")
 CORE_TESTS = ("pytest_plugin", "commands/check", "commands/test_run_isolated.py", "test_parent.py")
@@ -135,15 +136,9 @@ def install_intel(python):
     once(folder, INTEL, lambda: pip(python, "--ignore-installed", "--prefix", folder, *INTEL))
 
 
-def install_conda():
-    if not shutil.which("micromamba"):
-        sys.exit("--large needs micromamba, to make a conda-forge environment")
+def install_conda(environments):
     command = ["micromamba", "create", "-qy", "--override-channels", "-c", "conda-forge", "-p"]
-    for name, packages in {
-        "conda": CONDA,
-        "conda-python": CONDA_PYTHON,
-        "driver": CONDA_DRIVER,
-    }.items():
+    for name, packages in environments.items():
         once(PACKAGES / name, packages, partial(call, *command, PACKAGES / name, *packages))
 
 
@@ -161,9 +156,13 @@ def test(*arguments):
     install(python, SMALL | (SMALL_LINUX if os.name == "posix" else {}))
     if platform.machine() in ("x86_64", "AMD64"):
         install_intel(python)
+    if sys.platform == "linux" and shutil.which("micromamba"):
+        install_conda({"old-headers": OLD_HEADERS})
     if is_large:
+        if not shutil.which("micromamba"):
+            sys.exit("--large needs micromamba, to make a conda-forge environment")
         install(python, LARGE)
-        install_conda()
+        install_conda({"conda": CONDA, "conda-python": CONDA_PYTHON, "driver": CONDA_DRIVER})
     # One worker more than cores, since many tests wait for a timeout.
     workers = min(os.cpu_count() or 1, 4) + 1
     call(python, "-m", "pytest", "-n", workers, "--dist", "worksteal", *arguments, cwd=ROOT)
@@ -211,7 +210,10 @@ def benchmark(*arguments):
 
 
 def soak(*arguments):
-    call(development(), ROOT / "scripts/soak.py", *arguments)
+    if arguments[:1] in (("explain",), ("executor",)):
+        call(development(), ROOT / f"scripts/soak_{arguments[0]}.py", *arguments[1:])
+    else:
+        call(development(), ROOT / "scripts/soak.py", *arguments)
 
 
 def windows_packages(site, version, *pytest_arguments):

@@ -22,13 +22,14 @@ FUNCTIONS = {
     "probe": LOAD,
     "load_all": LOAD_ALL,
     "load_first": LOAD_ALL,
-    "check_environment": "(packages=(), *, strict=None, imports=())",
+    "check_environment": "(packages=(), *, strict=None, imports=(), gpus=(), driver=None)",
     "find": "(target, *, search=(), cuda=None)",
     "locate": "(kind, name)",
     "loaded": "(pid=None)",
     "conflicts": "(pid=None)",
     "guard": "(*, strict=None, timeout=None)",
     "import_module": "(name, *, timeout=None)",
+    "IsolatedExecutor": "(max_workers=1, *, load=(), env=None, timeout=None, initializer=None, initargs=())",
     "run_isolated": "(func, *args, load=(), timeout=None)",
     "Loader": "(search=(), cuda=None, timeout=None, idle=60, *, strict=None)",
 }
@@ -51,10 +52,10 @@ ERRORS = {  # the base classes, and the attributes
 }
 FLAGS = {
     "run": "--strict --timeout",
-    "explain": "--report --timeout",
-    "doctor": "--json --import --python",
+    "explain": "--report --timeout --pid --children --try-fixes",
+    "doctor": "--json --import --python --gpu --driver",
     "probe": "--json --search --cuda --timeout --strict --recursive",
-    "check": "--json --strict --against --import --python",
+    "check": "--json --strict --against --import --python --timeout --gpu --driver",
     "find": "--json --kind --all --search --cuda",
     "loaded": "--json --pid --children",
     "conflicts": "--json --pid --children",
@@ -129,7 +130,10 @@ def test_errors_keep_their_bases_and_attributes(name):
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_commands_keep_their_flags(command):
-    flags = set(re.findall(r"--\w+", cli(command, "--help").stdout))
+    text = cli(command, "--help").stdout
+    assert f"example:\n  safeload {command} " in text
+    assert "2 wrong usage" in text.partition("exit status:")[2]
+    flags = set(re.findall(r"--[\w-]+", text))
     assert flags == {"--help", *FLAGS[command].split()}
 
 
@@ -157,9 +161,24 @@ def test_doctor_keeps_its_json_keys(tmp_path):
     imported = as_json("doctor", "--import", "user", env={"PYTHONPATH": path})
     copy = {"path", "found_via", "version", "cuda", "package"}
     for report in (machine, imported):
-        assert set(report) == {"ok", "environment", "driver", "libraries", "imports", "problems"}
+        assert set(report) == {
+            "ok",
+            "environment",
+            "driver",
+            "libraries",
+            "imports",
+            "problems",
+            "gpus",
+        }
         assert set(report["driver"]) == {"path", "version", "cuda"}
-        assert set(report["libraries"][0]) == copy | {"name", "ok", "attempts", "error", "shadowed"}
+        assert set(report["libraries"][0]) == copy | {
+            "name",
+            "ok",
+            "attempts",
+            "error",
+            "shadowed",
+            "plain",
+        }
     assert set(machine["libraries"][0]["shadowed"][0]) == copy
     assert set(imported["imports"][0]) == {"module", "ok", "error", "attempts", "output"}
 

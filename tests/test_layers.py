@@ -18,6 +18,7 @@ LAYERS = [
     "base",
     "system",
     "already_loaded",
+    "tracing",
     "catalog",
     "catalog.vendors",
     "steps",

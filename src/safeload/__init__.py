@@ -6,36 +6,39 @@ spawned child that looks like this process.
 PYTEST_DONT_REWRITE: a marked test's process imports this before it starts pytest.
 """
 
-from typing import TYPE_CHECKING
+from .base.shadows import StandardLibraryFirst as _StandardLibraryFirst
 
-from .api import (
-    Loader,
-    aload,
-    check_environment,
-    conflicts,
-    find,
-    guard,
-    import_module,
-    load,
-    load_all,
-    load_first,
-    loaded,
-    locate,
-    probe,
-    run_isolated,
-)
-from .base import __version__ as __version__
-from .base.errors import (
-    ChildDiedError,
-    LoadError,
-    NotFoundError,
-    ProbeUnavailableError,
-    SafeloadError,
-    UnsafeImportError,
-)
-from .base.results import Attempt, Candidate, Conflict, Library, Module, ProbeResult, Report
-from .catalog import vendors as vendors  # fills the catalog
-from .guarding import Guard
+with _StandardLibraryFirst():
+    from typing import TYPE_CHECKING
+
+    from .api import (
+        Loader,
+        aload,
+        check_environment,
+        conflicts,
+        find,
+        guard,
+        import_module,
+        load,
+        load_all,
+        load_first,
+        loaded,
+        locate,
+        probe,
+        run_isolated,
+    )
+    from .base import __version__ as __version__
+    from .base.errors import (
+        ChildDiedError,
+        LoadError,
+        NotFoundError,
+        ProbeUnavailableError,
+        SafeloadError,
+        UnsafeImportError,
+    )
+    from .base.results import Attempt, Candidate, Conflict, Library, Module, ProbeResult, Report
+    from .catalog import vendors as vendors  # fills the catalog
+    from .guarding import Guard
 
 __all__ = [
     "Attempt",
@@ -43,6 +46,7 @@ __all__ = [
     "ChildDiedError",
     "Conflict",
     "Guard",
+    "IsolatedExecutor",
     "Library",
     "LoadError",
     "Loader",
@@ -68,12 +72,16 @@ __all__ = [
     "run_isolated",
 ]
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from .commands.executor import IsolatedExecutor
+else:
 
     def __getattr__(name):
-        """Import `safeload.pathfinder` on first use."""
-        if name != "pathfinder":
-            raise AttributeError(f"module 'safeload' has no attribute {name!r}")
-        from importlib import import_module
+        """Import `safeload.pathfinder` and `IsolatedExecutor` on first use."""
+        from .base import shadows
 
-        return import_module(".pathfinder", __name__)
+        if name == "pathfinder":
+            return shadows.import_module(f"{__name__}.pathfinder")
+        if name == "IsolatedExecutor":
+            return shadows.import_module(f"{__name__}.commands.executor").IsolatedExecutor
+        raise AttributeError(f"module 'safeload' has no attribute {name!r}")

@@ -2,6 +2,9 @@
 
 import sys
 
-from .commands.cli import main
+from .base.shadows import StandardLibraryFirst
+
+with StandardLibraryFirst():
+    from .commands.cli import main
 
 sys.exit(main(is_script=False))

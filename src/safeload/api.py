@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 from . import already_loaded
 from .base.errors import SafeloadError, own_errors_as_unavailable
 from .base.results import Candidate, Conflict, Library, Module, ProbeResult, Report
+from .base.shadows import StandardLibraryFirst
 from .catalog.search import cuda_of_path
 from .commands import load as calls
 from .engine import request
-from .engine.candidates import best_first
+from .engine.children.pool import Pool
+from .engine.choice.candidates import best_first
 from .engine.host import Host
-from .engine.pool import Pool
 from .engine.request import CheckFunction, Names, Path, Paths, Request, Scope, Targets
 from .guarding import Guard
 
 T = TypeVar("T")
 FileKind = Literal["headers", "binary", "static", "bitcode"]
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Cover the import of a part of safeload that is only needed now."""
+    with own_errors_as_unavailable(), StandardLibraryFirst():
+        yield
 
 
 def load(
@@ -139,18 +148,18 @@ def locate(kind: FileKind, name: str) -> Candidate:
     The installation of a library that is already loaded is preferred.
     """
     request.require_supported()
-    with own_errors_as_unavailable():
+    with _importing():
         from .commands.locate import locate_all
-
+    with own_errors_as_unavailable(TypeError, ValueError):
         return locate_all(kind, name, request.parse_cuda(None))[0]
 
 
 def loaded(pid: int | None = None) -> list[Module]:
     """List the libraries in this process, or in another, which is neither stopped nor entered."""
     modules = _modules_of(pid)
-    with own_errors_as_unavailable():
+    with _importing():
         from .commands.loaded import with_owners
-
+    with own_errors_as_unavailable():
         return with_owners(modules)
 
 
@@ -176,29 +185,37 @@ def _modules_of(pid: int | None) -> list[Module]:
 def conflicts(pid: int | None = None) -> list[Conflict]:
     """List the problems among the libraries of this process, or of another. Errors come first."""
     modules = _modules_of(pid)
-    with own_errors_as_unavailable():
+    with _importing():
         from .commands.conflicts import conflicts_of_process
-
-        return conflicts_of_process(pid or os.getpid(), modules)
+    with own_errors_as_unavailable():
+        return [each.to_conflict() for each in conflicts_of_process(pid or os.getpid(), modules)]
 
 
 def check_environment(
-    packages: Names = (), *, strict: bool | None = None, imports: Names = ()
+    packages: Names = (),
+    *,
+    strict: bool | None = None,
+    imports: Names = (),
+    gpus: Names = (),
+    driver: str | None = None,
 ) -> Report:
     """Check that the installed packages' native code works. Nothing is loaded in this process.
 
     `packages` names the distributions to check; the default is all that have native code.
     `imports` names further modules to import, such as the program's own.
+    `gpus` and `driver` name another machine to judge for, as ["A100"] and "535".
     The report is `ok` unless it has an error or, with `strict`, a warning.
     """
     request.require_supported()
     names = request.parse_names(packages, "packages")
     modules = request.parse_names(imports, "imports")
     is_strict, timeout = request.parse_strict(strict), request.parse_timeout(None)
-    with own_errors_as_unavailable():
+    with _importing():
         from .commands.check import check
-
-        return check(names, modules, is_strict, timeout).report
+        from .commands.machines import Machine
+    machine = Machine(request.parse_names(gpus, "gpus"), driver)
+    with own_errors_as_unavailable(ValueError):
+        return check(names, modules, is_strict, timeout, machine).report
 
 
 def guard(*, strict: bool | None = None, timeout: float | None = None) -> Guard:
@@ -208,7 +225,7 @@ def guard(*, strict: bool | None = None, timeout: float | None = None) -> Guard:
     raises UnsafeImportError instead, and ctypes and cffi raise LoadError.
     With `strict`, nothing is opened that has not passed without a hazard.
     """
-    with own_errors_as_unavailable():
+    with _importing():
         from .guarding.guard import resolve, start
     request.require_supported()
     return start(resolve(strict, timeout))
@@ -223,7 +240,7 @@ def import_module(name: str, *, timeout: float | None = None) -> ModuleType:
 
 
 def _import_module(name: str, pool: Pool, strict: bool | None, timeout: float | None) -> ModuleType:
-    with own_errors_as_unavailable():
+    with _importing():
         from .guarding.imports import guarded_import
     request.require_supported()
     return guarded_import(name, pool, strict, timeout)
@@ -239,12 +256,11 @@ def run_isolated(
 
     Raises what `func` raises, or ChildDiedError if the process crashes or outlasts `timeout`.
     """
-    with own_errors_as_unavailable():
+    with _importing():
         from .commands import isolated
-    if not callable(func):
-        raise TypeError(f"func must be a function, not {func!r}")
-    seconds = None if timeout is None else request.parse_seconds(timeout, "timeout")
-    return isolated.run_isolated(func, args, request.parse_many(load).values(), seconds)
+    recipe = isolated.Recipe.parse(load, timeout)
+    result: T = isolated.run_isolated(isolated.PickledCall.of(func, args, {}), recipe)
+    return result
 
 
 class Loader:

@@ -11,15 +11,31 @@ import marshal
 import os
 import sys
 
-from .steps import DEPTH_VARIABLE, MAX_TEXT, WITHHELD_PREFIX, Failed, Reply, Step, greeting, pack
+from .base import c_calls, shadows
+from .steps import (
+    DEPTH_VARIABLE,
+    MAX_TEXT,
+    WITHHELD_PREFIX,
+    Bulky,
+    Failed,
+    Reply,
+    Step,
+    greeting,
+    pack,
+)
 from .steps.session import Session
-from .system import FREE, child, native
+from .system import EXPLAIN_VARIABLE, FREE, child, native
+
+_LARGE = 1 << 16
 
 
 def main() -> None:
     """Serve the host until the host closes the channel, or leaves it idle."""
     _, _, depth, *arguments = sys.argv
     os.environ[DEPTH_VARIABLE] = depth
+    # Only a probe has this variable withheld. The crash of any other child is the program's.
+    if sys.platform != "win32" and (address := os.environ.get(WITHHELD_PREFIX + EXPLAIN_VARIABLE)):
+        c_calls.run(child.excusing_calls(address))
     for name in [name for name in os.environ if name.startswith(WITHHELD_PREFIX)]:
         os.environ[name.removeprefix(WITHHELD_PREFIX)] = os.environ.pop(name)
     server = Server(*child.become_child(arguments))
@@ -31,9 +47,9 @@ def main() -> None:
 class Server:
     """Reads steps from one descriptor, and writes their replies to another."""
 
-    def __init__(self, requests: int, replies: int, is_fork: bool = False) -> None:
+    def __init__(self, requests: int, replies: int) -> None:
         self._requests = open(requests, "rb", closefd=False)  # noqa: SIM115  # for the child's life
-        self._session = Session(replies, self.send, self._receive, is_fork)
+        self._session = Session(replies, self.send, self._receive)
 
     def serve(self) -> None:
         """Run steps until the child ends."""
@@ -56,7 +72,7 @@ class Server:
             child.exit_immediately()
         steps = []
         for module, name, fields in marshal.load(self._requests):
-            step_type = getattr(__import__(f"{__package__}.steps.{module}", fromlist=[name]), name)
+            step_type = getattr(shadows.import_module(f"{__package__}.steps.{module}"), name)
             steps.append(step_type(**fields))
         return steps
 
@@ -70,22 +86,30 @@ class Server:
         except native.LoaderError as error:
             return Failed(text=str(error)[:MAX_TEXT], code=error.code)
         except Exception as error:
-            # A step words its expected failures as OSError. Any other is shown with its type.
-            return Failed(text=(str(error) if type(error) is OSError else repr(error))[:MAX_TEXT])
-        return _with_state(reply) if session.is_mirror and step.reports_state else reply
+            is_expected = step.may_fail and isinstance(error, OSError)
+            text = str(error) if type(error) is OSError else repr(error)
+            return Failed(text=text[:MAX_TEXT], is_own_error=not is_expected)
+        return _with_state(reply, session) if session.is_mirror and step.reports_state else reply
 
     def send(self, reply: Reply) -> None:
         """Write a reply or an event."""
         if os.getpid() != self._session.pid:  # a constructor forked, and the fork returned here
             child.exit_immediately()
-        unsent = memoryview(pack(reply))
-        while unsent:
-            unsent = unsent[os.write(self._session.replies, unsent) :]
+        packed = pack(reply)
+        data = reply.data if isinstance(reply, Bulky) else b""
+        # One write for a small reply, so that the host wakes only once.
+        for piece in (packed + data,) if len(data) < _LARGE else (packed, data):
+            unsent = memoryview(piece)
+            while unsent:
+                unsent = unsent[os.write(self._session.replies, unsent) :]
 
 
-def _with_state(reply: Reply) -> Reply:
+def _with_state(reply: Reply, session: Session) -> Reply:
     try:
-        counts = tuple(native.change_counts())
-        return reply._replace(descriptor_count=child.descriptor_count(), change_counts=counts)
+        return reply._replace(
+            descriptor_count=child.descriptor_count(),
+            thread_count=session.library_thread_count(),
+            change_counts=tuple(native.change_counts()),
+        )
     except OSError:  # a library may have used up the descriptors, or changed the user
         return reply

@@ -8,9 +8,11 @@ import marshal
 import os
 import sys
 import time
+import types
 import typing
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,9 +22,9 @@ from .base.errors import SHORTAGES, ProbeUnavailableError
 from .base.modules import import_privately
 from .base.record import Record
 from .base.text import printable
-from .steps import DEPTH_VARIABLE, WITHHELD_PREFIX, Failed, Greeting, Reply, Step, greeting
+from .steps import DEPTH_VARIABLE, WITHHELD_PREFIX, Bulky, Failed, Greeting, Reply, Step, greeting
 from .steps.mirroring import Destructors, Exit
-from .system import process
+from .system import machine, process
 
 # msgpack's pure-Python decoder. Its extension module would be native code that no child has tried.
 _msgpack = import_privately("msgpack", "fallback")
@@ -36,8 +38,11 @@ MAX_OUTPUT = 8192
 MAX_EVENTS = 100_000
 MAX_DEPTH = 6  # children of children; a marked test that isolates a function that loads needs 3
 MIN_START_SECONDS = 5  # a short timeout is meant for the library, not for Python's start
-_MAX_ITEMS = 24  # of a map or an array in a reply
+_MAX_FIELDS, _MAX_ITEMS = 24, 1 << 16  # of a map and of an array in a reply
+_SHORT_MESSAGE = 100
+_BYTES_TAG, _HEADER_SIZE = b"\xc6", 5
 _TICK = 0.05  # how soon a cancellation, or a death that closed no pipe, is noticed
+_MAX_SLOWDOWN = 20  # how many times its timeout a step may take on a busy machine
 _GRACE_SECONDS = 1  # for reading what is already in the pipe at the deadline
 
 
@@ -48,6 +53,45 @@ class Cancelled(BaseException):
 def never() -> bool:
     """Return False. This is `is_cancelled` for a call that cannot be cancelled."""
     return False
+
+
+class Waiting(Record):
+    """How the host waits for a child."""
+
+    is_cancelled: Callable[[], bool] = staticmethod(never)
+    # A child that only waits for a processor has not hung. `load` promises time on the clock.
+    counts_time_in_queue: bool = False
+
+
+class Deadline:
+    """A time limit that starts now. It leaves out the time that `pid` waits for a processor."""
+
+    def __init__(self, timeout: float, pid: int | None) -> None:
+        self.timeout = timeout
+        self._pid = pid
+        self._started = time.monotonic()
+        self._times_before: machine.ProcessorTimes | None = None
+        self._extra_seconds = 0.0
+
+    def seconds_left(self) -> float:
+        """Return the time that is left, which is negative once the limit has passed."""
+        elapsed = time.monotonic() - self._started
+        if self._pid is not None and elapsed > _TICK:  # most steps end sooner, and read no file
+            if self._times_before is None:
+                self._times_before = machine.processor_times(self._pid)
+            elif elapsed > self.timeout + self._extra_seconds:
+                self._extend(self._times_before, machine.processor_times(self._pid))
+        return self.timeout + self._extra_seconds - elapsed
+
+    def _extend(self, before: machine.ProcessorTimes, now: machine.ProcessorTimes) -> None:
+        """Add the longest wait of any thread, unless the threads have had the time between them."""
+        running = longest_wait = 0.0
+        for thread, (ran, waited) in now.items():
+            ran_before, waited_before = before.get(thread, (0, 0))
+            running += ran - ran_before
+            longest_wait = max(longest_wait, waited - waited_before)
+        if running < self.timeout:
+            self._extra_seconds = min(longest_wait, (_MAX_SLOWDOWN - 1) * self.timeout)
 
 
 def was_killed(failure: StepFailure | None) -> bool:
@@ -62,67 +106,103 @@ class ReplyReader:
 
     def __init__(self, limit: int = MAX_REPLY) -> None:
         self._limit = limit
-        self._received = 0  # bytes, in all
-        self._reply_start = 0
-        self._unpacker = _msgpack.Unpacker(
-            use_list=False,
-            unicode_errors="surrogatepass",
-            max_buffer_size=limit + MAX_REPLY,  # one reply, and the read that completes it
-            max_array_len=_MAX_ITEMS,
-            max_map_len=_MAX_ITEMS,
-            max_ext_len=0,
-        )
+        self._buffer = bytearray()
+        self._without_data: Bulky | None = None  # a reply whose data has yet to arrive
 
     def feed(self, data: bytes) -> None:
         """Take in more of the stream."""
-        self._received += len(data)
-        try:
-            self._unpacker.feed(data)
-        except _msgpack.BufferFull:
-            raise ValueError("more was sent than was asked for") from None
+        self._buffer += data
+        if len(self._buffer) > self._limit + MAX_REPLY:  # one reply, and the read that completes it
+            raise ValueError("more was sent than was asked for")
 
     def next(self, expected: Iterable[type[Reply]]) -> Reply | None:
         """Return the next reply, which must have one of some types. None until it is complete."""
-        try:
-            message, end = self._unpacker.unpack(), self._unpacker.tell()
-        except _msgpack.OutOfData:
-            self._check_size(self._received)
-            return None
-        self._check_size(end)
-        self._reply_start = end
-        name = message.pop("type", None) if isinstance(message, dict) else None
-        for reply_type in expected:
-            if name == reply_type.__name__:
-                hints = _field_types(reply_type)  # type: ignore[arg-type]  # a class is hashable
-                if all(key in hints and _has_type(message[key], hints[key]) for key in message):
-                    return reply_type(**message)
-        raise ValueError("a message is not a reply")
+        reply = self._without_data or self._next_message(expected)
+        if not isinstance(reply, Bulky):
+            return reply
+        data = self._next_payload()
+        self._without_data = reply if data is None else None
+        return None if data is None else reply._replace(data=data)
 
-    def _check_size(self, end: int) -> None:
-        if end - self._reply_start > self._limit:
+    def _next_message(self, expected: Iterable[type[Reply]]) -> Reply | None:
+        payload = self._next_payload()
+        if payload is None:
+            return None
+        parse: Callable[..., Reply] = _parse_short if len(payload) < _SHORT_MESSAGE else _parse
+        return parse(bytes(payload), tuple(expected))
+
+    def _next_payload(self) -> bytearray | None:
+        """Take the next msgpack byte string out of the stream: a tag, a length and the bytes."""
+        if self._buffer[:1] not in (b"", _BYTES_TAG):
+            raise ValueError("a message is not a reply")
+        size = int.from_bytes(self._buffer[1:_HEADER_SIZE], "big")
+        if size > self._limit:
             raise ValueError("a message is larger than the limit")
+        end = _HEADER_SIZE + size
+        if len(self._buffer) < end:
+            return None
+        if len(self._buffer) == end:  # the usual case, which needs no copy
+            payload, self._buffer = self._buffer, bytearray()
+        else:
+            payload = self._buffer[:end]
+            del self._buffer[:end]
+        del payload[:_HEADER_SIZE]
+        return payload
+
+
+def _parse(payload: bytes, expected: tuple[type[Reply], ...]) -> Reply:
+    message = _msgpack.unpackb(
+        payload,
+        use_list=False,
+        unicode_errors="surrogatepass",
+        max_array_len=_MAX_ITEMS,
+        max_map_len=_MAX_FIELDS,
+        max_ext_len=0,
+    )
+    name = message.pop("type", None) if isinstance(message, dict) else None
+    for reply_type in expected:
+        if name == reply_type.__name__:
+            reply: Reply = _decode(message, reply_type)
+            return reply
+    raise ValueError("a message is not a reply")
+
+
+# Each call of a worker has the same two short messages, and the decoder is slow.
+_parse_short = functools.lru_cache(maxsize=16)(_parse)
+
+
+def _decode(value: Any, hint: Any) -> Any:
+    """Return a value from msgpack as the type that an annotation names, or raise ValueError."""
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin is types.UnionType:
+        for option in options:
+            with suppress(ValueError):
+                return _decode(value, option)
+    elif origin is tuple:
+        if isinstance(value, tuple):
+            return tuple([_decode(item, options[0]) for item in value])
+    elif issubclass(hint, Record):
+        hints = _field_types(hint)
+        if isinstance(value, dict) and hint._required <= value.keys() <= hints.keys():
+            return hint(**{name: _decode(item, hints[name]) for name, item in value.items()})
+    elif isinstance(value, hint):
+        return value
+    raise ValueError("a field has the wrong type")
 
 
 @functools.cache
-def _field_types(reply_type: type) -> dict[str, Any]:
-    """Evaluate the annotations of a reply's fields.
+def _field_types(record_type: type) -> dict[str, Any]:
+    """Evaluate the annotations of a record's fields.
 
     From Python 3.14, `typing.get_type_hints` imports more modules when it is called. That is slow,
     and it fails once the program has changed its user or `sys.path`.
     """
     return {
         name: eval(hint, vars(sys.modules[owner.__module__])) if isinstance(hint, str) else hint
-        for owner in reply_type.__mro__
-        if issubclass(owner, Reply)
+        for owner in record_type.__mro__
+        if issubclass(owner, Record) and owner is not Record
         for name, hint in owner.__annotations__.items()
     }
-
-
-def _has_type(value: object, hint: Any) -> bool:
-    if typing.get_origin(hint) is tuple:
-        item_type = typing.get_args(hint)[0]
-        return type(value) is tuple and all(isinstance(item, item_type) for item in value)
-    return isinstance(value, hint)
 
 
 class State(enum.Enum):
@@ -167,7 +247,7 @@ class Child:
         echo: Echo | None = None,
     ) -> None:
         self.state = State.NEW
-        self.is_cancelled: Callable[[], bool] = never
+        self.waiting = Waiting()
         self._program: str | None = None  # set until a spawned child has sent its greeting
         self._reader = ReplyReader(limit)
         self._echo = echo
@@ -223,22 +303,27 @@ class Child:
         """Say whether the child is no longer running."""
         return self._process.ending() is not None
 
+    def pass_output_on(self) -> None:
+        """Read what an idle child has printed, so that its threads do not block on a full pipe."""
+        with suppress(ValueError):  # nonsense on the channel, which the next call will meet too
+            self._read(0)
+
     def run(self, steps: Sequence[Step], timeout: float, is_per_step: bool = False) -> Outcome:
         """Run steps until one fails. `timeout` is for all the steps, or else for each."""
         state_after = State.RETIRED if self.state is State.RETIRED else State.IDLE
         self.state, self._output, self._events = State.BUSY, b"", []
         replies: list[tuple[Step, Reply]] = []
         failure: StepFailure | None = self.send(steps, timeout)
-        started = time.monotonic()
+        deadline = self.deadline(timeout)
         while failure is None and len(replies) < len(steps):
             step = steps[len(replies)]
-            answer = self.receive(step.reply_type, timeout, started, step.event_types)
+            answer = self.receive(step.reply_type, deadline, step.event_types)
             if isinstance(answer, Reply):
                 replies.append((step, answer))
             else:
                 failure = answer
             if is_per_step:
-                started = time.monotonic()
+                deadline = self.deadline(timeout)
         if not isinstance(failure, ChildDeath):
             self.state = state_after
         failed_step = steps[len(replies)] if failure and steps else None
@@ -260,8 +345,8 @@ class Child:
 
     def await_exit(self, timeout: float) -> ChildDeath | None:
         """Wait for a child that is exiting. Return how that went wrong, if it did."""
-        started, has_replied = time.monotonic(), False
-        while not isinstance(ending := self.receive(Reply, timeout, started), ChildDeath):
+        deadline, has_replied = self.deadline(timeout), False
+        while not isinstance(ending := self.receive(Reply, deadline), ChildDeath):
             has_replied = True
         # The status is None if other code has reaped the child. Then only the reply can tell.
         is_clean = ending.exit_code == 0 or (ending.exit_code is None and has_replied)
@@ -281,7 +366,7 @@ class Child:
         self._process.send(marshal.dumps(requests))
         if self._program is None:
             return None
-        answer = self.receive(Greeting, max(timeout, MIN_START_SECONDS))
+        answer = self.receive(Greeting, self.deadline(max(timeout, MIN_START_SECONDS)))
         if answer == greeting():
             self._program = None
             return None
@@ -294,23 +379,22 @@ class Child:
         last_line = self.output.strip().rpartition("\n")[2]
         raise _cannot_start(self._program, f"{reason}: {last_line}" if last_line else reason)
 
+    def deadline(self, timeout: float) -> Deadline:
+        """Start a time limit for `receive`."""
+        return Deadline(timeout, None if self.waiting.counts_time_in_queue else self.pid)
+
     def receive(
-        self,
-        reply_type: type[Reply],
-        timeout: float,
-        started: float | None = None,
-        event_types: tuple[type[Reply], ...] = (),
+        self, reply_type: type[Reply], deadline: Deadline, event_types: tuple[type[Reply], ...] = ()
     ) -> Reply | StepFailure:
         """Return the next reply, or how the step failed. An exit status is never success."""
-        deadline = (started or time.monotonic()) + timeout
         try:
             while True:
                 reply = self._reader.next([reply_type, Failed, *event_types])
                 if reply is None:
-                    if death := self._wait(deadline, timeout):
+                    if death := self._wait(deadline):
                         return death
                 elif isinstance(reply, Failed):
-                    return StepError(reply.text, reply.code)
+                    return StepError(reply.text, reply.code, reply.is_own_error)
                 elif not isinstance(reply, event_types):
                     return reply
                 elif len(self._events) < MAX_EVENTS:
@@ -320,14 +404,14 @@ class Child:
         except ValueError as error:
             return ChildDeath("crashed", f"sent nonsense on its channel ({error})")
 
-    def _wait(self, deadline: float, timeout: float) -> ChildDeath | None:
+    def _wait(self, deadline: Deadline) -> ChildDeath | None:
         """Wait briefly for more of a reply. Return the child's death if no more can come."""
-        if self.is_cancelled():
+        if self.waiting.is_cancelled():
             raise Cancelled
         # The ending is checked before reading, so that the child's last reply is not missed.
         # End of file proves nothing, because a grandchild may hold the pipes.
         ending = self._process.ending()
-        seconds_left = deadline - time.monotonic()
+        seconds_left = deadline.seconds_left()
         has_read = self._read(0 if ending else min(max(seconds_left, 0), _TICK))
         if has_read and seconds_left > -_GRACE_SECONDS:
             return None
@@ -336,7 +420,7 @@ class Child:
                 return ChildDeath("crashed", process.describe(ending), *ending)
             return ChildDeath("exited", process.describe(ending), *ending)
         if seconds_left <= 0:
-            return ChildDeath("timeout", f"hung for {timeout:g} s")
+            return ChildDeath("timeout", f"hung for {deadline.timeout:g} s")
         return None
 
     def _read(self, seconds: float) -> bool:
@@ -368,7 +452,8 @@ _BOOTSTRAP = (
     "import gc, sys; gc.disable(); sys.path[:] = filter(None, sys.path); "
     "package = sys.modules['safeload_child'] = type(sys)('safeload_child'); "
     "package.__path__ = [sys.argv[1]]; "
-    "from safeload_child.child_probe import main; main()"
+    "from safeload_child.base.shadows import import_module; "
+    "import_module('safeload_child.child_probe').main()"
 )
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _SHARED_FLAGS = {"isolated": "I", "ignore_environment": "E", "no_user_site": "s", "no_site": "S"}

@@ -32,16 +32,16 @@ linux = pytest.mark.linux
 
 
 def fix_in(error):
-    return str(error).rpartition("Fix: ")[2].partition("\n")[0].removesuffix(".")
+    return str(error).rpartition("Fix: ")[2]
 
 
 def advised_call(error):
-    return re.search(r"safeload\.load\(.*?\)(?= |$)", fix_in(error))[0]
+    return re.search(r"safeload\.load\(.*", fix_in(error))[0]
 
 
 def advised_variables(error):
-    words = shlex.split(fix_in(error).replace(",", ""))
-    return [dict([word.split("=", 1)]) for word in words if re.match(r"[A-Z_]+=", word)]
+    settings = re.findall(r"^ *([A-Z_]+=.*)", fix_in(error), re.MULTILINE)
+    return [dict(word.split("=", 1) for word in shlex.split(line)) for line in settings]
 
 
 def failed_import(name):
@@ -76,7 +76,7 @@ def test_an_extension_for_another_release_quotes_the_requirement(site, tmp_path)
     error = failure(core) if WINDOWS else failed_import("vision")
     assert "tensor::old (" in str(error)
     assert "vision 0.20 requires tensor<2.6,>=2.5, and tensor 2.14 is installed" in str(error)
-    assert "tensor<2.6,>=2.5" in fix_in(error).partition(", or ")[0]
+    assert "tensor<2.6,>=2.5" in fix_in(error).partition("Or: ")[0]
 
 
 @pytest.mark.quick
@@ -177,8 +177,8 @@ def test_an_older_copy_on_the_library_path_is_named(site, tmp_path, has_newer_co
     assert "from LD_LIBRARY_PATH" in message
     assert ("tried in a child" in fix) == has_newer_copy
     if has_newer_copy:
-        (variables,) = advised_variables(fix)
-        python("import adapter", env=env | variables)
+        assert fix.startswith(f"remove {older.parent} from LD_LIBRARY_PATH")
+        python("import adapter", env=env | {"LD_LIBRARY_PATH": newer.parent})
         python(f"{advised_call(fix)}; import adapter", env=env)
 
 

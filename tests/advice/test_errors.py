@@ -14,10 +14,10 @@ def test_the_error_is_the_numbered_trail(copies):
         f"  1. {copies.first} (search)",
         "     exited: the child exited with status 3 while loading it",
         "     | no \\x1b[2Jluck",
-        "     Fix: use another version or build of it.",
+        "     Fix: use another version or build of it",
         f"  2. {copies.second} (search)",
         "     bad-file: is a text file, not a library that this system loads",
-        "     Fix: replace the file with a sound copy.",
+        "     Fix: replace the file with a sound copy",
     ]
 
 

@@ -52,7 +52,7 @@ def test_an_init_function_that_refuses_its_peer(site, way, phase):
     (site / "tables/__init__.py").write_text("import arrays, bystander\nfrom . import _core")
     text = diagnosis(way, "tables", site)
     assert "belongs to tables 1.0, and uses arrays 2.4" in text
-    assert ("--no-deps tables;" in text, "arrays<2" in text, "bystander 1" in text) == (
+    assert ("--no-deps tables\n" in text, "arrays<2" in text, "bystander 1" in text) == (
         True,
         True,
         False,
@@ -68,8 +68,8 @@ def test_a_dependency_that_another_wheel_has_overwritten(site, way):
     core.with_name(part.name).symlink_to(part)
     wheel(site, "comm-cu12", "1.0", build(part))
     text = diagnosis(way, "tensor", site)
-    assert "comm-cu12 1.0 and comm-cu13 1.0 each installed" in text
-    assert "Fix: keep only one of them" in text
+    assert "comm-cu12 1.0 and comm-cu13 1.0 overwrite each other" in text
+    assert "Fix: uninstall comm-cu12, and then restore comm-cu13" in text
 
 
 @needs_notes

@@ -26,10 +26,10 @@ def test_advice_on_condas_python_package_goes_by_condas_record(tmp_path):
     }
     (tmp_path / "conda-meta").mkdir()
     (tmp_path / "conda-meta/py-fast-2.3-0.json").write_text(json.dumps(record))
-    assert "just as py-fast 2.3 shipped it" in packages.replace_file(
-        str(core), is_defect_seen=False
+    assert "just as py-fast 2.3 shipped it" in str(
+        packages.replace_file(str(core), is_defect_seen=False)[0]
     )
     truncate(core)
-    assert packages.replace_file(str(core), is_defect_seen=False).startswith(
-        "conda install --yes --prefix"
+    assert str(packages.replace_file(str(core), is_defect_seen=False)[0]).startswith(
+        "reinstall py-fast=2.3 from "
     )

@@ -86,7 +86,7 @@ def test_a_healthy_load_of_nvidias_reads_no_list_of_packages():
         ("imaging/lib/libengine.so.13", "13.0"),
         ("imaging/lib/libengine.so.1300", "13.0"),
         ("imaging/lib/libaging.so.5", None),
-        ("imaging/lib/libcore.so", "13.0"),
+        ("imaging/lib/libcore.so", None),
     ],
 )
 def test_only_a_wheels_own_library_takes_its_version(site, relative, version):

@@ -1,4 +1,4 @@
-"""The advised commands suit the installer. Those of pip, uv and micromamba are run as printed."""
+"""The advised commands suit the installer. Each kind of command is run as printed."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from safeload.catalog import conda, installers, wheels
+from safeload.catalog.packages import Package
 from support import as_json, command, native_wheel, need, package, touch, truncate, wheel
 
 pytestmark = pytest.mark.linux
@@ -67,6 +68,10 @@ class Environment:
         if not self.prefix.exists():
             venv.create(self.prefix, with_pip=tool == "pip")
         program = f"{python} -m pip install" if tool == "pip" else f"uv pip install -p {python}"
+        if tool == "another pip":
+            venv.create(self.root / "tools", with_pip=True)
+            self.variables["PATH"] = f"{self.root}/tools/bin:{self.variables['PATH']}"
+            program = f"pip --python {python} install"
         self.run(f"{program} --no-deps {words}")
 
     @property
@@ -78,7 +83,7 @@ class Environment:
         words = "check", "--strict", "--python", self.prefix
         (problem,) = as_json(*words, status=1)["problems"]
         assert problem["kind"] == kind
-        line = problem["remedy"].removeprefix("keep only one of them: ").partition(", or ")[0]
+        line = problem["remedy"].partition("\nOr: ")[0].splitlines()[-1]
         self.run(line)
         assert as_json(*words)["problems"] == []
         return line
@@ -89,13 +94,15 @@ def environment(tmp_path):
     return Environment(tmp_path)
 
 
-@pytest.mark.parametrize("tool", ["pip", "uv", "uv project", "uv project with an extra"])
+@pytest.mark.parametrize(
+    "tool", ["pip", "another pip", "uv", "uv project", "uv project with an extra"]
+)
 def test_a_damaged_file_is_restored(environment, tool):
     make_wheel(environment.index, "fast", "1.0")
     environment.install(tool, "fast")
     make_wheel(environment.index, "fast", "2.0")
     truncate(next(environment.prefix.rglob("_core*.so")))
-    assert ("uv sync" in environment.follow_the_fix("damaged")) == (tool == "uv project")
+    environment.follow_the_fix("damaged")
     assert (environment.prefix / SITE / "fast-1.0.dist-info").exists()
 
 
@@ -122,21 +129,40 @@ def test_overwriting_and_then_a_violated_requirement_are_repaired(environment, t
     environment.follow_the_fix("requirement")
 
 
-@pytest.mark.large
-@pytest.mark.timeout(900)
-def test_micromambas_command_replaces_the_file_in_its_cache_too(environment):
-    need(shutil.which("micromamba"), "micromamba")
-    environment.variables["MAMBA_ROOT_PREFIX"] = environment.root / "mamba"
-    environment.prefix = environment.root / "env"
-    environment.run(
-        "micromamba create -qy -p ./env --override-channels -c conda-forge python=3.12 lz4-c"
-    )
-    library = (environment.prefix / "lib/liblz4.so.1").resolve()
-    assert truncate(library).stat().st_nlink == 2
-    assert "micromamba install" in environment.follow_the_fix("damaged")
+@pytest.mark.parametrize("tool", ["pip", "uv"])
+def test_nothing_is_uninstalled_if_the_package_to_keep_cannot_be_had(environment, tool):
+    kept = make_wheel(environment.index, "engine-gpu", "1.0", "engine", "int gpu;")
+    make_wheel(environment.index, "engine", "1.0")
+    environment.install(tool, "engine-gpu"), environment.install(tool, "engine")
+    kept.unlink()
+    (problem,) = as_json("check", "--python", environment.prefix, status=1)["problems"]
+    environment.run(f"! ({problem['remedy'].splitlines()[-1]})")
+    environment.run(f"{shlex.quote(str(environment.python))} -c 'import engine'")
 
 
-# Commands that are only read
+@pytest.mark.parametrize("tool", ["pip", "uv"])
+def test_the_commands_that_add_and_upgrade_a_package(environment, tool):
+    make_wheel(environment.index, "fast", "1.0")
+    environment.install(tool, "fast")
+    make_wheel(environment.index, "fast", "2.0"), make_wheel(environment.index, "extra", "1.0")
+    site = str(environment.prefix / SITE)
+    (fast,) = [each for each in wheels.installed([site]) if each.name == "fast"]
+    environment.run(str(installers.change_version(fast)))
+    environment.run(installers._wheel_installer(site, tool).command("install", "extra"))
+    assert {"fast 2.0", "extra 1.0"} <= set(map(str, wheels.installed([site])))
+
+
+def test_a_damaged_file_in_a_target_is_restored(environment):
+    make_wheel(environment.index, "fast", "1.0")
+    target = environment.root / "my target"
+    environment.run(f"uv pip install --target '{target}' fast")
+    truncate(next(target.rglob("_core*.so")))
+    (problem,) = as_json("check", "fast", status=1, env={"PYTHONPATH": target})["problems"]
+    environment.run(problem["remedy"])
+    assert as_json("check", "fast", env={"PYTHONPATH": target})["problems"] == []
+
+
+# Where the fix is a sentence
 
 
 @pytest.fixture
@@ -155,35 +181,32 @@ def installed(prefix, version="1.0", **records):
     return wheels.installed([str(prefix / SITE)])[0]
 
 
+def reinstall(package):
+    return str(installers.reinstall(package))
+
+
 @pytest.mark.parametrize(
-    ("origin", "ending"),
+    ("origin", "source"),
     [
-        ({"url": "file:///", "dir_info": {"editable": True}}, " --editable /"),
-        ({"url": "file:///no%20such", "dir_info": {}}, "source, which is no longer /no such"),
+        ({"url": "file:///", "dir_info": {"editable": True}}, "/"),
+        ({"url": "file:///no%20such.whl", "archive_info": {}}, "/no such.whl"),
         (
-            {"url": "https://me:secret@host.example/fast.whl?token=secret", "archive_info": {}},
-            " 'fast @ https://host.example/fast.whl' (with the credentials that it needs)",
+            {"url": "https://me:secret@host.example/a.whl?token=secret"},
+            "https://host.example/a.whl",
         ),
-        (
-            {
-                "url": "ssh://git@host.example/fast",
-                "vcs_info": {"vcs": "git", "commit_id": "0a1b"},
-                "subdirectory": "python",
-            },
-            " 'fast @ git+ssh://git@host.example/fast@0a1b#subdirectory=python'",
-        ),
+        ({"url": "ssh://git@host.example/fast", "vcs_info": {}}, "ssh://git@host.example/fast"),
     ],
 )
-def test_a_package_from_no_index_comes_from_its_source_again(prefix, origin, ending):
+def test_a_package_from_no_index_comes_from_its_source_again(prefix, origin, source):
     fast = installed(prefix, direct_url=origin)
-    assert installers.reinstall(fast).endswith(ending)
-    other_version = installers.change_version(fast, "<1")
-    assert ("pip" in other_version, "secret" in other_version) == (False, False)
+    assert reinstall(fast) == f"install fast 1.0 again from its own source, {source}"
+    other_version = str(installers.change_version(fast, "<1"))
+    assert other_version == f"install fast<1 from its own source, {source}"
 
 
 def test_a_local_version_needs_its_own_index(prefix):
     fast = installed(prefix, "2.5+cpu")
-    assert installers.reinstall(fast).endswith("==2.5+cpu (with the --index-url that it came from)")
+    assert reinstall(fast) == "reinstall fast==2.5+cpu, from the index that it came from"
 
 
 @pytest.mark.parametrize(
@@ -191,93 +214,68 @@ def test_a_local_version_needs_its_own_index(prefix):
 )
 def test_a_package_of_the_systems_is_not_pips_to_replace(prefix, records):
     fast = installed(prefix, **records)
-    assert "pip install" not in installers.reinstall(fast) + installers.change_version(fast)
+    assert "pip install" not in f"{reinstall(fast)} {installers.change_version(fast)}"
 
 
-@pytest.mark.parametrize(("tool", "is_pips"), [("pip", True), ("", False)])
-def test_an_externally_managed_python(prefix, tool, is_pips):
+def test_an_externally_managed_python_gets_no_command(prefix):
     touch((prefix / SITE).with_name("EXTERNALLY-MANAGED"))
-    fix = installers.reinstall(installed(prefix, INSTALLER=tool))
-    assert ("-m pip" in fix, "--break-system-packages" in fix) == (is_pips, is_pips)
+    assert reinstall(installed(prefix, INSTALLER="pip")).startswith("reinstall fast==1.0 in ")
 
 
-def test_a_file_of_debians_is_restored_by_apt():
+def test_a_file_of_debians_has_its_package_named():
     need(os.path.exists("/var/lib/dpkg"), "Debian or Ubuntu")
     fix = installers.reinstall_system_file(str(next(Path("/lib").glob("*/libz.so.1"))))
-    assert fix.startswith("apt-get install --reinstall zlib1g")
+    assert str(fix).startswith("reinstall the system's package zlib1g")
 
 
-def test_an_environment_without_pip_is_named_to_another_pip(prefix):
-    (prefix / SITE / "pip").rmdir()
-    assert installers.reinstall(installed(prefix)).startswith(f"pip --python {prefix}/bin/python ")
-
-
-@pytest.mark.parametrize("name", ["poetry.lock", "pdm.lock", "Pipfile.lock"])
+@pytest.mark.parametrize("name", ["uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock"])
 def test_a_locked_version_is_changed_in_its_project(prefix, name):
     lock, fast = touch(prefix.parent / name), installed(prefix)
-    assert (
-        installers.change_version(fast, "<1") == f"require fast<1 in the project that {lock} locks"
-    )
-    assert installers.reinstall(fast).endswith(" fast==1.0")
+    fix = str(installers.change_version(fast, "<1"))
+    assert fix == f"require fast<1 in the project that {lock} locks"
+    assert reinstall(fast).endswith(" fast==1.0")
 
 
 def test_a_folder_in_a_target_that_has_other_files_is_not_replaced(tmp_path):
     wheel(tmp_path, "fast", "1.0", touch(tmp_path / "bin/fast"))
     (fast,) = wheels.installed([str(tmp_path)])
-    assert "--target" in installers.reinstall(fast)
+    assert "--target" in reinstall(fast)
     touch(tmp_path / "bin/deploy.sh")
-    assert "--target" not in installers.reinstall(fast)
+    assert "--target" not in reinstall(fast)
 
 
 def test_a_sentence_is_never_chained_to_a_command(prefix):
     kept = installed(prefix, direct_url={"url": "file:///gone.whl"})
     wheel(prefix / SITE, "other", "1.0", touch(prefix / SITE / "other.py"))
-    fix = installers.keep_only(kept, wheels.installed([str(prefix / SITE)])[1:])
-    assert ("--yes other, then install" in fix, "&&" in fix) == (True, False)
+    fix = str(installers.keep_only(kept, wheels.installed([str(prefix / SITE)])[1:]))
+    assert (fix.startswith("uninstall other, and then"), "&&" in fix) == (True, False)
 
 
 def test_a_wheel_of_another_environment_is_taken_off_the_path(prefix):
-    assert installers.get_for_this_python(installed(prefix)).startswith(f"take {prefix / SITE} off")
+    fix = str(installers.get_for_this_python(installed(prefix)))
+    assert fix.startswith(f"take {prefix / SITE} off")
 
 
 @pytest.mark.parametrize("name", ["--index-url=elsewhere", "a; rm b"])
 def test_a_name_from_the_metadata_is_no_option_and_no_command(prefix, name):
-    fast = installed(prefix, METADATA=f"Name: {name}\n")
-    assert installers.reinstall(fast).endswith(" --no-deps fast==1.0")
+    assert reinstall(installed(prefix, METADATA=f"Name: {name}\n")).endswith(" --no-deps fast==1.0")
 
 
-@pytest.mark.parametrize(
-    ("file", "text", "reinstall", "upgrade"),
-    [
-        (
-            "history",
-            "# cmd: /opt/mambaforge/bin/conda install fast",
-            "conda install --yes --prefix {0} --force-reinstall --no-deps --channel {1} fast=1.0=h0",
-            "conda update --yes --prefix {0} --channel {1} fast",
-        ),
-        (
-            "history",
-            "# cmd: /opt/conda/bin/mamba create -p x",
-            "mamba remove --yes --prefix {0} --force fast && mamba install ",
-            "mamba update ",
-        ),
-        (
-            "pixi",
-            json.dumps({"manifest_path": "/app/pixi.toml", "environment_name": "gpu"}),
-            "pixi reinstall --manifest-path /app/pixi.toml --environment=gpu --frozen fast",
-            "pixi update --manifest-path /app/pixi.toml fast",
-        ),
-    ],
-)
-def test_a_conda_package_goes_by_the_tool_that_made_its_environment(
-    prefix, file, text, reinstall, upgrade
-):
-    library, channel = touch(prefix / "lib/libfast.so"), "https://host.example/team"
+def test_a_conda_package_has_its_build_and_channel_named_without_the_token(prefix):
+    library = touch(prefix / "lib/libfast.so")
     record = {"name": "fast", "version": "1.0", "build": "h0", "files": ["lib/libfast.so"]}
     record |= {"channel": "https://host.example/t/secret/team/linux-64", "subdir": "linux-64"}
-    record["extracted_package_dir"] = str(prefix)  # not a cache, so it must not be removed
     touch(prefix / "conda-meta/fast-1.0-h0.json").write_text(json.dumps(record))
-    (prefix / "conda-meta" / file).write_text(text)
-    fast = conda.owner_in(str(prefix), str(library)).package
-    assert installers.reinstall(fast).startswith(reinstall.format(prefix, channel))
-    assert installers.change_version(fast).startswith(upgrade.format(prefix, channel))
+    fix = reinstall(conda.owner_in(str(prefix), str(library)).package)
+    assert fix.startswith(f"reinstall fast=1.0=h0 from https://host.example/team in {prefix}, ")
+
+
+def test_no_package_of_condas_is_to_be_uninstalled():
+    first, second = (Package("conda", name, "1", "/env") for name in ("sqlite", "libsqlite"))
+    assert str(installers.keep_only(first, [second])).startswith("update sqlite and libsqlite ")
+
+
+def test_another_pythons_folder_gets_no_command(tmp_path):
+    site = tmp_path / "lib/python3.9/site-packages"
+    wheel(site, "fast", "1.0", touch(site / "fast/libfast.so"))
+    assert "pip" not in reinstall(wheels.installed([str(site)])[0]).replace(str(tmp_path), "")

@@ -4,6 +4,7 @@ import pytest
 
 import safeload
 from safeload import catalog
+from safeload.base.problems import Problem, either
 from support import LIB, PART, USES_PART, build, failure, file_name, preload
 
 pytestmark = [pytest.mark.safeload, pytest.mark.portable]
@@ -20,7 +21,9 @@ class Acme(catalog.Vendor):
         for dependent, provider in bindings:
             if "recalled" in provider.path:
                 paths = (dependent.path, provider.path)
-                yield safeload.Conflict("recalled", "error", paths, "it was recalled", "return it")
+                yield Problem(
+                    "recalled", "error", paths, "it was recalled", (), either("return it")
+                )
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +46,7 @@ def test_its_rule_stops_a_load_and_is_reported(tmp_path):
     (attempt,) = failure("rocket").attempts
     assert (attempt.status, attempt.culprit) == ("conflict", str(anvil))
     problem, *_, fix = attempt.message.splitlines()
-    assert (problem, fix) == ("it was recalled", "Fix: return it.")
+    assert (problem, fix) == ("it was recalled", "Fix: return it")
     preload(rocket)
     assert [conflict.kind for conflict in safeload.conflicts()] == ["recalled"]
 

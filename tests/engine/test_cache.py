@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from safeload.engine import cache_folder
+from safeload.engine.cache import folder as cache_folder
 from support import (
     HANG,
     NULL_SLOT,
@@ -461,7 +461,7 @@ def test_the_oldest_passes_make_room(tmp_path):
             opened.truncate(cache_folder.MAX_BYTES // 32)
         os.utime(file, (1e9 - age,) * 2)
     slot = f"cache_folder.Slot({str(tmp_path)!r}, 16 * '0')"
-    command("-c", f"from safeload.engine import cache_folder; {slot}.write(1)")
+    command("-c", f"from safeload.engine.cache import folder as cache_folder; {slot}.write(1)")
     assert [file.exists() for file in [*old, mine]] == [True] * 32 + [False] * 8 + [True]
 
 

@@ -16,6 +16,7 @@ from support import (
     cli,
     command,
     forbid_call,
+    has_landlock,
     keeps_pid_file,
     leave_mark,
     marks,
@@ -37,6 +38,7 @@ HEADERS = "".join(
     f"#include <{name}.h>\n"
     for name in ("errno", "pthread", "arpa/inet", "sys/mman", "sys/shm", "sys/stat", "sys/un")
 )
+IS_REFUSED = "(errno == EPERM || errno == EACCES)"
 # Each gives a negative number if it is refused.
 CALLS = [
     'open("file", O_WRONLY)',
@@ -48,6 +50,7 @@ CALLS = [
     'symlink("file", "new")',
     'mkdir("new", 0700)',
     'chmod("file", 0)',
+    'syscall(463, AT_FDCWD, "file", 0, "user.a", 0, 0)',  # setxattrat
     'flock(open("file", O_RDONLY), LOCK_SH)',
     'fcntl(open("file", O_RDONLY), F_SETLK, &(struct flock){F_RDLCK})',
     'bind(socket(AF_UNIX, SOCK_STREAM, 0), (void *)&(struct sockaddr_un){AF_UNIX, "new"}, 6)',
@@ -88,9 +91,12 @@ def use_every_kind_of_child(copies, site):
 
 @pytest.mark.quick
 @fresh
-def test_every_such_call_fails_in_a_replay(copies, tmp_path):
+@pytest.mark.parametrize("has_landlock", [True, False])
+def test_every_such_call_fails_in_a_replay(copies, tmp_path, has_landlock):
+    if not has_landlock:
+        forbid_call(tmp_path, "landlock_create_ruleset")
     os.chdir(tmp_path)
-    attempts = "".join(f"errno = 0; n += ({call}) < 0 && errno == EPERM;" for call in CALLS)
+    attempts = "".join(f"errno = 0; n += ({call}) < 0 && {IS_REFUSED};" for call in CALLS)
     source = HEADERS + "int n;" + in_a_thread(f'if (getenv("ARMED")) {{ {attempts} }}')
     preload(host_library := copies.other("host", "busy", source))
     (tmp_path / "file").write_text("precious")
@@ -100,11 +106,31 @@ def test_every_such_call_fails_in_a_replay(copies, tmp_path):
     assert ((tmp_path / "file").read_text(), (tmp_path / "new").exists()) == ("precious", False)
 
 
+@fresh
+def test_a_replay_may_write_to_nowhere_and_read_through_openat2(copies, runs):
+    if not has_landlock():
+        pytest.skip("this kernel has no Landlock")
+    runs.write_text("precious")
+    opens = f"syscall(437, AT_FDCWD, {c_string(runs)}, (long long[3]){{FLAGS}}, 24L) >= 0"
+    results = [opens.replace("FLAGS", flags) for flags in ("O_RDONLY", "O_RDWR | O_TRUNC")]
+    results.append('open("/dev/null", O_WRONLY) >= 0')
+    source = "char said[4];" + on_load(
+        f'if (getenv("ARMED")) sprintf(said, "%d%d%d", {", ".join(results)});'
+    )
+    preload(host_library := copies.other("host", "reader", source))
+    os.environ["ARMED"] = "1"
+    copies.build("extern char said[];" + on_load('printf("%s", said);'), host_library)
+    assert (safeload.probe(copies.first).attempts[0].output, runs.read_text()) == (
+        "101",
+        "precious",
+    )
+
+
 @pytest.mark.parametrize("call", CALLS)
 def test_a_candidate_may_make_each_such_call(copies, tmp_path, monkeypatch, call):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
-    copies.build(HEADERS + on_load(f'errno = 0; {call}; printf("%d", errno == EPERM);'))
+    copies.build(HEADERS + on_load(f'errno = 0; {call}; printf("%d", {IS_REFUSED});'))
     started = spawns(monkeypatch)
     (attempt,) = safeload.probe(copies.first).attempts
     assert (attempt.status, attempt.output, len(started) > 1) == ("ok", "0", True)
@@ -174,7 +200,9 @@ def test_a_plug_in_never_reopens_a_library_that_was_left_out(copies, site, tmp_p
     preload(core)
     log.write_text("precious")
     assert statuses(safeload.probe(bad)) == ["crashed"]
-    assert safeload.probe(copies.first, check=lambda library: library.answer() == 42).ok
+    assert safeload.probe(copies.first).ok
+    with pytest.raises(safeload.ProbeUnavailableError, match="cannot be checked"):
+        safeload.probe(copies.first, check=lambda library: library.answer() == 42)
     safeload.import_module("wrapper")
     assert log.read_text() == "precious"
 
@@ -235,10 +263,12 @@ def test_the_numbers_are_the_kernels(column, header):
 
     if column == 0 and os.uname().machine != "x86_64":
         pytest.skip("only x86-64 has that header")
-    table = calls.ALWAYS | calls.SIGNALS | {name: row[0] for name, row in calls.OPENS.items()}
+    table = calls.ALWAYS | calls.FILE_CHANGES | calls.PROCESS_STARTS | calls.SIGNALS
+    table |= {name: row[0] for name, row in calls.OPENS.items()}
     table |= {"fcntl": calls.FCNTL, "clone": calls.CLONE, "clone3": calls.CLONE3}
-    table["rt_sigaction"] = calls.SIGACTION
-    del table["fchmodat2"]  # which is newer than some systems' headers
+    table |= {"rt_sigaction": calls.SIGACTION, "creat": calls.CREAT, "openat2": calls.OPENAT2}
+    for name in ("fchmodat2", "setxattrat", "removexattrat", "file_setattr"):
+        del table[name]  # which is newer than some systems' headers
     source = "".join(f'"{name}" __NR_{name}\n' for name in table)
     wants = ["-D__ARCH_WANT_RENAMEAT", "-D__ARCH_WANT_SYS_CLONE3"]  # as AArch64 defines them
     words = ["cc", "-E", "-P", *wants, "-include", header, "-"]
@@ -249,6 +279,7 @@ def test_the_numbers_are_the_kernels(column, header):
 
 @pytest.fixture
 def no_filter(copies):
+    forbid_call(copies.root, "landlock_create_ruleset")
     forbid_call(copies.root, "prctl", "PR_SET_SECCOMP")
 
 

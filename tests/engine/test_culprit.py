@@ -16,7 +16,7 @@ def test_the_culprit_is_found_by_bisection(copies, fate):
     timeout = 30 if WINDOWS else 12  # a hang is bisected in shares of it
     (attempt,) = failure(candidate, search=rival.parent, timeout=timeout).attempts
     assert attempt.culprit == str(rival)
-    assert "process of its own" in attempt.message
+    assert ("process of its own" in attempt.message) == (fate != HANG)  # no trial ended then
 
 
 @pytest.mark.quick

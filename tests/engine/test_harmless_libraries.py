@@ -12,7 +12,7 @@ linux = pytest.mark.linux
 @pytest.mark.portable
 def test_hang_at_unload_is_no_fault(copies):
     copies.build(on_exit(HANG))
-    result = safeload.probe(copies.first, timeout=float("inf"))
+    result = safeload.probe(copies.first, timeout=2)
     assert (result.ok, result.attempts[0].hazards) == (True, ("fails-at-exit",))
 
 

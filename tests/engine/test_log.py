@@ -37,7 +37,7 @@ def test_each_candidate_of_a_load_has_a_record(copies, logged):
 @pytest.mark.portable
 def test_a_failed_load_logs_the_file_and_the_fix(copies, logged, caplog):
     failure(copies.build(on_load(SEGFAULT)))
-    assert logged() == [("WARNING", copies.first.name, str(copies.first), "crashed")]
+    assert logged() == [("INFO", copies.first.name, str(copies.first), "crashed")]
     assert "cannot load" in caplog.text
 
 
@@ -48,8 +48,8 @@ def test_an_absent_library_and_a_missing_verdict_are_logged(copies, logged, monk
     with pytest.raises(safeload.ProbeUnavailableError):
         copies.load()
     assert logged() == [
-        ("WARNING", "nosuchthing", None, "not-found"),
-        ("WARNING", "widget", None, "no-verdict"),
+        ("INFO", "nosuchthing", None, "not-found"),
+        ("INFO", "widget", None, "no-verdict"),
     ]
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from safeload import Candidate
 from safeload.base.causes import BadFile, Unusable
-from safeload.engine.dependencies import DependencyFinder
 from safeload.engine.host import Host, dependencies_first
-from safeload.engine.planner import make_plan
+from safeload.engine.planning.dependencies import DependencyFinder
+from safeload.engine.planning.planner import make_plan
 from safeload.steps.opening import Open
 from support import PART, USES_PART, build, file_name, runpath, stand_in
 

@@ -1,10 +1,12 @@
 """A plug-in that crashes only until its core has been initialised is not blamed."""
 
 import ctypes
+import mmap
 import os
 import select
 import signal
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -17,6 +19,7 @@ from support import (
     extension,
     failure,
     file_name,
+    is_loaded,
     keeps_pid_file,
     leave_mark,
     marks,
@@ -90,22 +93,26 @@ def test_a_plug_in_loads_after_its_cores_init_call(copies, core, caplog, call):
 
 
 @linux
-@pytest.mark.parametrize("when", ["source", "on_init"])
-def test_an_import_works_after_its_cores_init_call(site, core, when):
-    code = {"source": on_load("use();")} if when == "source" else {"on_init": "use()"}
-    extension(site, "plug", code.pop("source", ""), core, **code)
+def test_an_import_works_after_its_cores_init_call(site, core):
+    extension(site, "plug", on_load("use();"), core)
     assert safeload.import_module("plug").__name__ == "plug"
+
+
+@linux
+def test_the_fork_runs_no_init_function(site, core, runs):
+    extension(site, "plug", "", core, on_init="use();" + leave_mark(runs))
+    with pytest.raises(safeload.UnsafeImportError, match="initialisation"):
+        safeload.import_module("plug")
+    assert marks(runs) == 0
 
 
 @pytest.mark.quick
 @linux
-def test_a_check_runs_in_the_fork_too(copies, core, tmp_path):
+def test_the_fork_runs_no_check(copies, core, runs):
     copies.build(on_load("use();"), core)
-    assert not safeload.probe(copies.first, check=lambda library: False).ok
-    with (tmp_path / "hosts").open("wb") as file:
-        number = file.fileno()
-        assert safeload.probe(copies.first, check=lambda _: os.write(number, b"x") == 1).ok
-    assert marks(tmp_path / "hosts") == 0
+    with pytest.raises(safeload.ProbeUnavailableError, match="drop check="):
+        safeload.load(copies.first, check=lambda library: runs.touch())
+    assert (runs.exists(), is_loaded(copies.first)) == (False, False)
 
 
 @linux
@@ -123,10 +130,12 @@ def test_the_fork_reads_the_hosts_files_and_spoils_none(copies, tmp_path):
 
 
 @linux
-def test_a_check_of_a_loaded_library_is_not_failed_by_its_confinement(copies):
-    opens = 'fd = open("/dev/null", O_RDWR);'
+def test_a_check_of_a_loaded_library_is_not_failed_by_its_confinement(copies, runs):
+    opens = f"fd = creat({c_string(runs)}, 0600);"
     preload(copies.build("static int fd; int works(void) { return fd > 0; }" + on_load(opens)))
-    assert safeload.load(copies.first, check=lambda library: library.works() == 1).reused
+    assert safeload.load(copies.first, check=lambda library: library.answer() == 42).reused
+    with pytest.raises(safeload.ProbeUnavailableError, match="cannot be checked"):
+        safeload.load(copies.first, check=lambda library: library.works() == 1)
 
 
 @linux
@@ -214,10 +223,75 @@ def test_the_fork_works_beside_busy_threads(copies, core, monkeypatch, has_under
 
 
 @linux
-def test_a_lock_file_that_the_crash_has_left_does_not_clear_the_library(copies, runs):
-    name = c_string(runs)
-    crashes_first = f"if (open({name}, O_CREAT | O_EXCL, 0600) >= 0) abort();"
-    failure(copies.build(on_load(crashes_first) + on_exit(f"unlink({name});")))
+@pytest.mark.parametrize("needs_core", [False, True])
+@pytest.mark.parametrize(
+    "test", ["open(NAME, O_CREAT | O_EXCL, 0600) >= 0", "access(NAME, 0) && creat(NAME, 0600)"]
+)
+def test_a_lock_file_that_the_crash_has_left_does_not_clear_the_library(
+    copies, core, runs, needs_core, test
+):
+    source = on_load(f"if ({test}) abort();") + on_exit("unlink(NAME);")
+    copies.build(source.replace("NAME", c_string(runs)), *[core] * needs_core)
+    with suppress(
+        safeload.LoadError
+    ):  # the host survives, since a lock that stays holds for it too
+        safeload.load(copies.first)
+    assert is_loaded(copies.first) <= runs.exists()
+
+
+WORKER = """
+    #include <pthread.h>
+    static void (*volatile job)(void);
+    static void *work(void *unused) { for (;;) { if (job) job(), job = 0; nap(1); } }
+    void submit(void (*function)(void)) { job = function; for (int i = 0; job && i < 300; i++) nap(1); }
+""" + on_load("pthread_t thread; pthread_create(&thread, 0, work, 0);")
+
+
+@linux
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_the_fork_does_not_overrule_a_crash_on_a_thread_that_it_lacks(copies, runs, writes_first):
+    preload(core := copies.other("host", "core", WORKER))
+    first = f"creat({c_string(runs)}, 0600);" * writes_first
+    error = failure(copies.build(on_load(f"{first} submit(abort);"), core))
+    assert statuses(error) == ["crashed"]
+
+
+@linux
+def test_the_fork_overrules_a_crash_on_the_loading_thread_beside_other_threads(copies, core):
+    preload(copies.other("host", "pool", WORKER))
+    copies.build(on_load("use();"), core)
+    copies.takes_first()
+
+
+@linux
+def test_a_fork_that_hangs_once_is_tried_again(copies, core, runs):
+    hangs_once = f"if (access({c_string(runs)}, 0)) {{ {leave_mark(runs)} {HANG} }}"
+    copies.build(on_load("use();" + hangs_once), core)
+    copies.takes_first(timeout=2)
+
+
+@linux
+@pytest.mark.parametrize("call", [safeload.load, safeload.import_module])
+def test_a_destructor_in_the_fork_spares_the_hosts_file(copies, site, runs, call):
+    source = f"static int n; void init(void) {{ n = 1; }} void stop(void) {{ if (n) unlink({c_string(runs)}); }}"
+    preload(
+        core := copies.other("host", "core", source + "void use(void) { if (!n) abort(); }")
+    ).init()
+    runs.touch()
+    plug = extension(site, "plug", on_load("use();") + on_exit("stop();"), core)
+    call(plug if call is safeload.load else "plug")
+    assert (runs.exists(), is_loaded(plug)) == (True, True)
+
+
+@linux
+def test_a_destructor_in_the_fork_spares_the_hosts_shared_memory(copies):
+    source = "char *store; void init(char *memory) { store = memory; }"
+    shared = mmap.mmap(-1, 1)
+    preload(core := copies.other("host", "core", source)).init(
+        ctypes.byref(ctypes.c_char.from_buffer(shared))
+    )
+    uses = "extern char *store;" + on_load("if (!store) abort();") + on_exit("*store = 1;")
+    assert (safeload.probe(copies.build(uses, core)).ok, shared[0]) == (True, 0)
 
 
 @linux
@@ -258,7 +332,9 @@ def test_a_plug_in_does_not_make_its_core_open_a_log_again(copies, runs):
 def denied(copies):
     """A library of the host's that goes on without its log when it is confined."""
     source = "FILE *out; void say(char *text) { if (out) fputs(text, out); }"
-    path = copies.other("host", "denied", source + on_load('out = fopen("/dev/null", "w");'))
+    path = copies.other(
+        "host", "denied", source + on_load(f'out = fopen({c_string(copies.root / "log")}, "w");')
+    )
     preload(path)
     return path
 
@@ -276,11 +352,10 @@ def test_a_crash_that_confinement_hides_is_caught(copies, site, denied, call):
 
 
 @linux
-def test_confinement_causes_no_hazard_and_fails_no_check(copies, denied):
-    source = "extern FILE *out; int works(void) { return !!out; }" + on_exit('fputs("bye", out);')
+def test_confinement_causes_no_hazard(copies, denied):
+    source = "extern FILE *out;" + on_exit('fputs("bye", out);')
     copies.build(source, denied)
     assert safeload.probe(copies.first, strict=True).ok
-    assert safeload.probe(copies.first, check=lambda library: library.works() == 1).ok
 
 
 @linux

@@ -1,6 +1,7 @@
 """`import_module` tries an import in a child first."""
 
 import importlib.machinery
+import mmap
 import os
 import sys
 import sysconfig
@@ -141,12 +142,20 @@ def test_child_imports_what_a_finder_added_later_finds(tmp_path):
 
 
 @pytest.mark.linux
-def test_a_fork_judges_an_import_that_needs_what_only_the_host_has(copies, module):
+def test_an_import_that_needs_what_only_the_host_has_is_guarded(copies, module):
     preload(api := copies.other("host", "api", PART), "global")
     api.unlink()
-    source = f"ctypes.CDLL({str(copies.build(USES_PART))!r})"
-    assert statuses(unsafe(module(f"{source}; os.abort()", "crashing"))) == ["crashed"]
-    assert safeload.import_module(module(source)).ctypes
+    bad = copies.other("first", "bad", "int part(void);" + on_load("part(); abort();"))
+    with pytest.raises(safeload.LoadError, match="SIGABRT"):
+        safeload.import_module(module(f"ctypes.CDLL({str(bad)!r})", "crashing"))
+    assert safeload.import_module(module(f"ctypes.CDLL({str(copies.build(USES_PART))!r})")).ctypes
+
+
+@pytest.mark.portable
+def test_an_exit_in_the_child_alone_proves_nothing(module):
+    __import__(module("store = None", "registry")).store = mmap.mmap(-1, 1)
+    source = "import registry\nif not registry.store: sys.exit('configure')\nregistry.store[0] += 1"
+    assert safeload.import_module(module(source)).registry.store[0] == 1
 
 
 def unsafe(name, **keywords):
@@ -202,7 +211,7 @@ def test_the_advised_order_of_imports_works(site):
             site, name, "", build(site / name / file_name("state"), state), on_init=on_init
         )
     __import__("setter")
-    assert "Fix: import fussy before setter (tried in a child)." in str(unsafe("fussy"))
+    assert "Fix: import fussy before setter (tried in a child)" in str(unsafe("fussy"))
     assert python("import fussy, setter; print('fine')", env={"PYTHONPATH": site}) == "fine"
 
 
@@ -236,16 +245,15 @@ def test_a_load_that_the_child_did_not_make_is_guarded(copies, module):
 
 
 @pytest.mark.portable
-def test_a_loader_replays_each_import_once(site, runs):
-    for name in "abc":
+def test_a_loader_runs_each_new_import_in_one_child(site, runs):
+    for name in "bc":
         native_package(site, name, on_init=leave_mark(runs))
     code = """
-        import a
         with safeload.Loader() as loader:
             loader.import_module("b"), loader.import_module("c")
     """
     python(code, env={"PYTHONPATH": site})
-    assert marks(runs) == 6  # in the host, and in one child
+    assert marks(runs) == 4  # in the host, and in one child
 
 
 @pytest.mark.portable

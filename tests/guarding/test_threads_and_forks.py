@@ -1,9 +1,9 @@
 """The guard under threads, forks and greenlets."""
 
 import ctypes
+import logging
 import os
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,7 +38,7 @@ def succeeds(load, path):
 
 @pytest.mark.portable
 @pytest.mark.parametrize("other_load", [ctypes.CDLL, safeload.load])
-@pytest.mark.parametrize("milliseconds", [200, 2500])  # the second makes a thread stop waiting
+@pytest.mark.parametrize("milliseconds", [200, 2500])
 def test_only_one_of_two_rivals_loads(copies, other_load, milliseconds):
     source = f"static int n; void claim(void) {{ nap({milliseconds}); if (n++) abort(); }}"
     preload(registry := copies.other("host", "registry", source))
@@ -64,13 +64,32 @@ def test_an_init_function_may_wait_for_another_threads_load(copies, site):
     assert sys.modules["helper"].library.answer() == 42
 
 
-def test_threads_that_load_slow_libraries_share_one_child(copies, monkeypatch):
-    libraries = [copies.other("host", f"slow{n}", on_load("nap(20);")) for n in range(8)]
+@pytest.mark.parametrize("milliseconds", [20, 2500])
+def test_threads_take_turns_at_one_child(copies, monkeypatch, milliseconds):
+    slow = copies.other("host", "slow", on_load(f"nap({milliseconds});"))
+    libraries = [slow] * 4 + [copies.other("host", f"quick{n}") for n in range(8)]
     started = spawns(monkeypatch)
-    with safeload.guard(strict=True), ThreadPoolExecutor(2) as pool:
-        preload(copies.second)
-        list(pool.map(preload, libraries))
-    assert len(started) <= 2  # a second one if a thread has had to wait too long
+    with safeload.guard(strict=True), ThreadPoolExecutor(len(libraries)) as pool:
+        assert {each.answer() for each in pool.map(preload, libraries)} == {42}
+    assert len(started) == 1
+
+
+@pytest.mark.portable
+def test_a_thread_does_not_wait_for_ever_for_one_that_waits_for_it(copies):
+    """The holder of the guard's child may need a lock that the waiting thread has."""
+
+    class LoadsOnAnotherThread(logging.Handler):
+        def emit(self, record):
+            if "hung" in record.getMessage():
+                results.append(pool.submit(succeeds, ctypes.CDLL, copies.second).result())
+
+    results = []
+    source = on_load(f"if (getpid() != {os.getpid()}) {HANG}")
+    preload(copies.other("host", "jealous", source))
+    logging.getLogger("safeload").addHandler(LoadsOnAnotherThread())
+    with safeload.guard(timeout=2), ThreadPoolExecutor(1) as pool:
+        preload(copies.build())
+    assert results == [True]
 
 
 @linux
@@ -101,27 +120,26 @@ def test_many_threads_import_at_once(site):
         assert [module.__name__ for module in pool.map(__import__, names)] == names
 
 
-def test_a_hang_does_not_hold_up_another_thread(copies, runs):
+def test_a_hang_holds_up_another_thread_only_until_the_timeout(copies, runs):
     copies.build(on_load(leave_mark(runs) + HANG))
-    with safeload.guard(timeout=8):
-        thread = threading.Thread(target=succeeds, args=(ctypes.CDLL, copies.first), daemon=True)
-        thread.start()
+    with safeload.guard(timeout=2), ThreadPoolExecutor(1) as pool:
+        hanging = pool.submit(succeeds, ctypes.CDLL, copies.first)
         wait_until(lambda: marks(runs))
-        assert (succeeds(ctypes.CDLL, copies.second), thread.is_alive()) == (True, True)
+        assert (succeeds(ctypes.CDLL, copies.second), hanging.result()) == (True, False)
 
 
 @pytest.mark.quick
 @linux
-def test_a_fork_has_a_child_of_its_own(copies):
+def test_the_child_ends_before_a_fork_and_both_processes_stay_guarded(copies):
     bad, good = copies.build(on_load("abort();")), copies.other("first", "other")
     with safeload.guard(strict=True):
         ctypes.CDLL(str(copies.second))
-        before = children()
         pid = os.fork()
         if pid == 0:
             os._exit([succeeds(ctypes.CDLL, path) for path in (bad, good)] == [False, True])
-        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
-        assert (succeeds(ctypes.CDLL, good), children()) == (True, before)
+        assert os.wait() == (pid, 1 << 8)
+        assert children() == []  # or a program that waits for all its forks would wait for it
+        assert [succeeds(ctypes.CDLL, path) for path in (bad, good)] == [False, True]
 
 
 @linux

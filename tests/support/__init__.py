@@ -2,6 +2,7 @@
 
 from .compiling import (
     CACHE_VARIABLE,
+    FAULTS_ON_PURPOSE,
     HANG,
     NULL_SLOT,
     PART,
@@ -40,7 +41,7 @@ from .hosting import (
     rivals,
     statuses,
 )
-from .machine import LIB, PACKAGES, ROOT, WINDOWS, WINE, need, package
+from .machine import LIB, PACKAGES, ROOT, WINDOWS, WINE, has_landlock, need, package
 from .processes import (
     as_json,
     children,

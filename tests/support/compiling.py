@@ -39,6 +39,16 @@ PART = "int part(void) { return 1; }"
 USES_PART = "int part(void);" + on_load("part();")
 NULL_SLOT = "int *slot(void) { return 0; }"
 USES_SLOT = "static int x; int *slot(void) { return &x; }" + on_load("*slot() = 1;")
+# As a JVM's threads do, also while Python ends.
+FAULTS_ON_PURPOSE = """
+    #include <pthread.h>
+    #include <setjmp.h>
+    static __thread sigjmp_buf back;
+    static void on_fault(int number) { siglongjmp(back, 1); }
+    static void *work(void *unused) { for (;;) { if (!sigsetjmp(back, 1)) *(volatile int *)0 = 1; nap(1); } }
+    void start(void) { pthread_t thread; signal(SIGSEGV, on_fault); pthread_create(&thread, 0, work, 0); }
+    __attribute__((destructor)) static void linger(void) { nap(50); }
+"""
 
 
 def file_name(stem, number=1):

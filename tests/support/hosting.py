@@ -19,8 +19,9 @@ def preload(path, scope="local"):
     return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL if scope == "global" else ctypes.RTLD_LOCAL)
 
 
-def forbid_call(folder, name, first_argument):
-    """Have the kernel refuse one use of a system call, to this thread and to what it starts."""
+def forbid_call(folder, name, first_argument=None):
+    """Have the kernel refuse a system call, or one use of it, to this thread and to what it starts."""
+    comparison = "BPF_JGE, 0" if first_argument is None else f"BPF_JEQ, {first_argument}"
     source = f"""
         #include <errno.h>
         #include <linux/filter.h>
@@ -31,7 +32,7 @@ def forbid_call(folder, name, first_argument):
         int forbid(void) {{
             struct sock_filter code[] = {{
                 BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_{name}, 0, 3),
-                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 16), BPF_JUMP(BPF_JMP | BPF_JEQ, {first_argument}, 0, 1),
+                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 16), BPF_JUMP(BPF_JMP | {comparison}, 0, 1),
                 BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EINVAL), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)}};
             return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, 2, &(struct sock_fprog){{6, code}});
         }}

@@ -1,5 +1,6 @@
 """The system that the tests run on, and the real packages that are installed for them."""
 
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -23,3 +24,8 @@ def package(name):
     """The folder of one of the sets of real packages that scripts/test installs."""
     need((PACKAGES / name).is_dir(), f"the packages {name!r}, which scripts/test installs")
     return PACKAGES / name
+
+
+def has_landlock():
+    asks_for_version = 444, None, ctypes.c_long(0), 1  # landlock_create_ruleset
+    return not WINDOWS and ctypes.CDLL(None).syscall(*asks_for_version) > 0

@@ -57,7 +57,11 @@ def is_gone(process):
 
 
 def _environment(changes):
-    return os.environ | {"PYTHONUTF8": "1"} | {key: str(value) for key, value in changes.items()}
+    return (
+        os.environ
+        | {"PYTHONUTF8": "1", "COLUMNS": ""}
+        | {key: str(value) for key, value in changes.items()}
+    )
 
 
 def command(*arguments, env=None, cwd=None, program=(sys.executable,)):

@@ -136,7 +136,7 @@ def test_a_folder_that_came_into_place_never_lets_an_unprobed_copy_in(
     time.sleep(0.05)  # the start time of a process is known only to 10 ms
     env = {"LD_LIBRARY_PATH": f"{tmp_path / 'new/lib'}:{tmp_path / 'old'}"}
     said = python(code, copies.first, env=env, cwd=tmp_path)
-    assert said == ("42" if soname else "restart this process.")
+    assert said == ("42" if soname else "restart this process")
 
 
 @pytest.mark.safeload(per="module")

@@ -1,5 +1,6 @@
 """What only Windows has: long paths, launchers and jobs."""
 
+import contextlib
 import ctypes
 import os
 import shutil
@@ -16,6 +17,7 @@ from safeload.system import headers
 from support import (
     PART,
     SEGFAULT,
+    children,
     compile_c,
     is_gone,
     on_load,
@@ -138,3 +140,46 @@ def test_only_a_replay_runs_under_the_restricted_token(copies):
     reports = f'printf("%d %d", was_confined(), {has_token}); fflush(stdout);'
     copies.build(on_load(reports), replayed)
     assert safeload.probe(copies.first).attempts[0].output == "1 0"
+
+
+def test_the_guard_blocks_a_dllmain_that_fails(copies):
+    """Windows gives the same error, 1114, for one that crashes."""
+    copies.build("int DllMain(void *module, int why, void *reserved) { return 0; }")
+    with safeload.guard(), pytest.raises(safeload.LoadError, match="1114"):
+        preload(copies.first)
+
+
+@pytest.mark.parametrize(
+    ("call", "is_kept"),
+    [("CreateEventA(0, 0, 0, 0)", True), ('CreateMutexA(0, 1, "only one")', False)],
+)
+def test_only_a_handle_that_may_keep_the_host_out_ends_the_warm_child(copies, call, is_kept):
+    with safeload.guard(strict=True):
+        preload(copies.build(on_load(f"{call};")))
+        assert bool(children()) == is_kept
+
+
+def test_a_child_that_cannot_join_its_job_works_and_dies_with_the_host(copies):
+    code = """
+import safeload
+from safeload.system.windows.native import kernel32
+kernel32.AssignProcessToJobObject = lambda job, process: 0
+safeload.guard(strict=True)
+assert ctypes.CDLL(sys.argv[1]).answer() == 42
+"""
+    with start_host(code, copies.second) as host:
+        assert host.stdout.readline()
+        started = psutil.Process(host.pid).children()
+        host.kill()
+    assert started
+    wait_until(lambda: all(map(is_gone, started)), seconds=8)  # before it would end by itself
+
+
+def handles_an_exception():
+    with contextlib.suppress(OSError):
+        ctypes.WinDLL("kernel32").RaiseException(0xC0000005, 0, 0, None)
+
+
+def test_an_exception_that_a_function_handles_prints_nothing(capfd):
+    safeload.run_isolated(handles_an_exception)
+    assert capfd.readouterr() == ("", "")

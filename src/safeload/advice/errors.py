@@ -10,6 +10,7 @@ from .. import catalog
 from ..base import files
 from ..base.errors import LoadError, NotFoundError, ProbeUnavailableError, SafeloadError
 from ..base.modules import module_path
+from ..base.problems import Command, fix
 from ..base.text import near_name, plural, printable, printable_lines, shell_command
 from ..catalog import search
 from ..catalog.search import Target, files_in
@@ -17,6 +18,7 @@ from ..engine.request import Request
 from ..engine.verdict import Verdict
 from ..system import headers, loader
 from . import missing
+from .rendering import Layout
 from .report import attempts_for, explain
 
 _LAST_WORDS, _ADVICE_LINES = 3, 10  # lines of a child's output
@@ -65,7 +67,7 @@ def printed_lines(verdict: Verdict) -> list[str]:
     A library explains a crash in its last words. A package that fails to import may print advice,
     and then a traceback. faulthandler's dump shows only safeload's own frames.
     """
-    lines = verdict.output.partition("Fatal Python error")[0].splitlines()
+    lines = verdict.trial.output.partition("Fatal Python error")[0].splitlines()
     lines = [line[:_OUTPUT_WIDTH] for line in lines if line.strip()]
     if verdict.is_crash:
         return lines[-_LAST_WORDS:]
@@ -102,25 +104,29 @@ def _search_report(request: Request) -> list[str]:
         lines.append(f"  {len(lines) + 1}. every installed package's files, and {sys.prefix}")
     in_working_directory = files_in(os.curdir, target)
     if in_working_directory:
-        path = shell_command(in_working_directory[0])
-        return [*lines, f"  Fix: the working directory is never searched, so ask for {path}"]
-    is_catalog_name = target.entry and target.stems
-    guess = None if is_catalog_name else near_name(target.name, _known_names(target, searched))
+        path = Command(shell_command(in_working_directory[0]))
+        advice = fix("the working directory is never searched, so ask for the path", path)
+        return [*lines, *Layout().details((), [advice])]
+    is_known = (target.entry and target.stems) or missing.system_advice([target.name])
+    guess = None if is_known else _near_name(target, searched)
     if guess:
         lines.append(f"  Did you mean {guess!r}?")
-    lines.append(f"  Fix: {missing.install_advice(target.entry, target.name, request.cuda)}.")
-    return lines
+    fixes = missing.install_advice(target.entry, target.name, request.cuda)
+    return [*lines, *Layout().details((), fixes)]
 
 
-def _known_names(target: Target, searched: Sequence[search.Place]) -> set[str]:
-    """Collect the catalog's names, and the searched folders' stems (file names for a soname)."""
-    known = {entry.name for entry in catalog.entries()}
+def _near_name(target: Target, searched: Sequence[search.Place]) -> str | None:
+    """Find a like name. Only stems are compared, since all file names start and end alike."""
+    by_stem = {entry.name: entry.name for entry in catalog.entries()}
     for folder, _ in searched:
-        for file_name in files.listing(folder):
+        for file_name in sorted(files.listing(folder), key=len, reverse=True):
             name = loader.parse_name(file_name)
-            if name:
-                known.update([file_name] if target.file_name else name.stems)
-    return known
+            for stem in name.stems if name else ():
+                by_stem[stem] = file_name if target.file_name else stem
+    wanted = loader.parse_name(target.file_name) if target.file_name else None
+    stem = wanted.stems[-1] if wanted else target.name
+    guess = by_stem.get(stem) or by_stem.get(near_name(stem, by_stem) or "")
+    return guess if guess != target.name else None
 
 
 def describe_places(searched: Iterable[search.Place]) -> list[str]:

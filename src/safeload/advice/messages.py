@@ -1,4 +1,4 @@
-"""Gives each cause its status, its message and its usual remedy."""
+"""Gives each cause its status, its message and its usual fixes."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import os
 
 from ..already_loaded import LoadedLibrary
 from ..base import causes
-from ..base.text import one_line, shell_command
+from ..base.problems import Fixes, either, fix
+from ..base.results import Status
+from ..base.text import listed, one_line
 from ..catalog import installers
 from ..engine.verdict import Verdict
-from ..system import process
+from ..system import machine, process
 from . import Explanation, packages, remedies
 from .missing import explain_missing
 from .symbols import explain_symbol
 
-_FOR_THIS_PROCESSOR = "use a build for this processor, or build it from source here"
+FOR_THIS_PROCESSOR = either("use a build for this processor", "build it from source here")
+_RESTART = either("restart this process")
 _OTHER_PROCESSOR = "so it was probably built for another processor"
 _HAZARDS = {
     "fails-at-exit": "with it loaded, a normal exit crashes or hangs",
@@ -43,31 +46,33 @@ def explain_failure(verdict: Verdict) -> Explanation:
     """Explain why a candidate failed. That file is the problem's implied subject.
 
     The facts that follow the problem name the packages, the other files that an import tried, and
-    a remedy that has failed. Packages that have overwritten each other outrank any other remedy.
+    a remedy that has failed. Packages that have overwritten each other outrank any other fix.
     """
     explanation = explain_cause(verdict)
-    facts, remedy = list(explanation.facts), explanation.remedy
-    if frame := verdict.frame:
+    facts, fixes = list(explanation.facts), explanation.fixes
+    if frame := verdict.diagnosis.frame:
         function = frame.function if frame.symbol else "a function with no name"
         facts.insert(0, f"The child was in {function}, of {os.path.basename(frame.library)}")
     if not isinstance(verdict.cause, causes.Unmet | causes.Unproven | causes.ForeignBuild):
-        facts += filter(None, [packages.describe_packages(verdict, explanation.problem)])
-    if verdict.alternatives:
-        others = [_alternative(each, verdict) for each in verdict.alternatives]
+        facts += filter(
+            None, [packages.describe_packages(verdict, " ".join([explanation.problem, *facts]))]
+        )
+    if verdict.diagnosis.alternatives:
+        others = [_alternative(each, verdict) for each in verdict.diagnosis.alternatives]
         facts.append(f"The import also tried {'; '.join(others)}")
-    if verdict.trials and not verdict.working_remedies:
-        failed_remedy, result = verdict.trials[0]
+    if verdict.diagnosis.remedies and not verdict.working_remedies:
+        failed_remedy, result = verdict.diagnosis.remedies[0]
         facts.append(f"{remedies.what_was_tried(failed_remedy)} does not help: {_brief(result)}")
     if explanation.status != "rejected" and (overwriting := packages.overwriting_behind(verdict)):
-        facts.append(overwriting.message)
-        remedy = overwriting.remedy
-    return explanation._replace(facts=tuple(facts), remedy=remedy)
+        facts += [overwriting.headline, *overwriting.facts]
+        fixes = overwriting.fixes
+    return explanation._replace(facts=tuple(facts), fixes=fixes)
 
 
 def _alternative(other: Verdict, main: Verdict) -> str:
     """Say briefly what sets another attempt apart from the one that is explained."""
-    assert other.failed_load is not None
-    path = other.failed_load.call.path
+    assert other.trial.failed_load is not None
+    path = other.trial.failed_load.call.path
     if not os.path.isfile(path):
         return path
     if not isinstance(other.cause, causes.MissingDependency):
@@ -93,8 +98,12 @@ def explain_cause(verdict: Verdict) -> Explanation:
             return _foreign_build(cause.file) or Explanation("bad-file", "is for another Python")
         case causes.InitRaised():
             problem = f"the init function of {cause.file} raises {one_line(cause.text)}"
-            remedy = packages.change_either_side(cause.file, packages.peers_of(verdict))
-            return Explanation("load-error", problem, remedy)
+            fixes = packages.change_either_side(
+                cause.file, packages.peers_of(verdict), is_coupled=True
+            )
+            return Explanation("load-error", problem, fixes)
+        case causes.AbsentExtension():
+            return _absent_extension(cause.module)
         case causes.TooManyDependencies():
             limits = f"{cause.max_depth} levels or {cause.max_files:,} files"
             return Explanation("load-error", f"has dependencies past the limit of {limits}")
@@ -104,6 +113,8 @@ def explain_cause(verdict: Verdict) -> Explanation:
             return explain_symbol(cause, verdict)
         case causes.StartupException():
             return _startup_exception(cause)
+        case causes.StartupFailure():
+            return Explanation("load-error", f"its start-up code refused or crashed ({cause.text})")
         case causes.LoaderLimit():
             return _no_room(cause, verdict)
         case causes.LoaderRefusal():
@@ -111,39 +122,41 @@ def explain_cause(verdict: Verdict) -> Explanation:
         case causes.ChildDeath():
             return _death(cause, verdict)
         case causes.BrokenRule():
-            remedy = remedies.tried(verdict) or cause.conflict.remedy
-            return Explanation(
-                "conflict" if culprit else "rejected", cause.conflict.message, remedy
-            )
+            status: Status = "conflict" if culprit else "rejected"
+            rule = cause.problem
+            return Explanation(status, rule.message, remedies.tried(verdict) or rule.fixes)
         case causes.Unmet():
             return Explanation("rejected", _unmet(cause), _for_unmet(cause))
         case causes.Hazardous():
             problem = f"{describe_hazards(cause.hazards)}, and the load is strict"
             if cause.hazards == ("replaced-dependency",):
-                return Explanation("rejected", problem, "restart this process")
-            remedy = "use another build, or accept the hazard with strict=False"
-            return Explanation("rejected", problem, remedy)
+                return Explanation("rejected", problem, _RESTART)
+            fixes = either("use another build", "accept the hazard with strict=False")
+            return Explanation("rejected", problem, fixes)
         case causes.AmbiguousDependency():
             problem = (
                 f"cannot be probed: a child takes {cause.childs_file}, but its folder is newer "
                 f"than this process, which may take {cause.other_file}"
             )
-            return Explanation("conflict", problem, "restart this process")
+            return Explanation("conflict", problem, _RESTART)
         case causes.BreaksSet():
             return Explanation("rejected", f"loads, but {cause.member} does not load beside it")
+        case causes.CheckNeedsHost():
+            problem = "cannot be checked: it relies on state of this process that a child lacks"
+            return Explanation(
+                "conflict", problem, either("drop check=, and call the library after the load")
+            )
         case causes.Unproven():
             return Explanation("conflict", f"cannot be probed: {_unproven(cause, culprit)}")
         case causes.SonameTaken() if culprit:
             problem = (
                 f"another {cause.soname} is already in this process: {remedies.describe(culprit)}"
             )
-            return Explanation(
-                "conflict", problem, remedies.tried(verdict) or "remove one of the copies"
-            )
+            return Explanation("conflict", problem, remedies.tried(verdict))
         case causes.LoadedCopyUnfit() if culprit:
             problem = f"is already in this process, but {_unmet(cause.reason)}"
-            remedy = remedies.tried(verdict) or _for_unmet(cause.reason)
-            return Explanation("conflict", problem, remedy)
+            fixes = remedies.tried(verdict) or _for_unmet(cause.reason)
+            return Explanation("conflict", problem, fixes)
         case causes.Interference() if culprit:
             return _interference(cause, verdict, culprit)
     raise NotImplementedError(cause)
@@ -165,36 +178,48 @@ def _bad_file(cause: causes.BadFile, path: str) -> Explanation:
     if cause.defect in ("wrong-architecture", "other-format") and (
         foreign := _foreign_build(cause.file)
     ):
-        problem, remedy = f"{problem}. {foreign.problem}", foreign.remedy
+        problem, fixes = f"{problem}. {foreign.problem}", foreign.fixes
     else:
-        remedy = _repair(cause, is_dependency=cause.file != path)
+        fixes = _repair(cause, is_dependency=cause.file != path)
     if cause.defect == "wrong-architecture":
-        return Explanation("wrong-architecture", problem, remedy)
-    return Explanation("bad-file", problem, remedy)
+        return Explanation("wrong-architecture", problem, fixes)
+    return Explanation("bad-file", problem, fixes)
 
 
-def _repair(cause: causes.BadFile, is_dependency: bool) -> str | None:
+def _repair(cause: causes.BadFile, is_dependency: bool) -> Fixes:
     match cause.defect:
         case "damaged" | "other-format":
             return packages.replace_file(cause.file, is_defect_seen=True)
         case "forbidden":
-            return "let this user read the file"
+            return either("let this user read the file")
         case "unnameable":
-            return "rename that folder"
+            return either("rename that folder")
         case "wrong-architecture":
-            return "install the build for this processor"
+            return either("install the build for this processor")
         case "wheel":
-            return f"{installers.add(cause.file)}, and then run safeload check"
+            return either(fix(installers.add(cause.file), "and then run safeload check"))
         case "linker-script" if not is_dependency:
-            return "load the versioned file that the script names"
-    return None
+            return either("load the versioned file that the script names")
+    return ()
+
+
+def _absent_extension(module: str) -> Explanation:
+    library = causes.OPTIONAL_EXTENSIONS[module]
+    problem = f"this Python lacks its standard module {module}, which is built on {library}"
+    fixes = either(
+        f"use a Python that has {module}, which a distribution may package apart",
+        f"install {library} with its headers, and build this Python again",
+    )
+    return Explanation("missing-dependency", problem, fixes)
 
 
 def _foreign_build(path: str) -> Explanation | None:
     problem, package = packages.describe_foreign_build(path), packages.package_of(path)
     if problem is None or package is None:
         return None
-    return Explanation("wrong-architecture", problem, installers.get_for_this_python(package))
+    return Explanation(
+        "wrong-architecture", problem, either(installers.get_for_this_python(package))
+    )
 
 
 def _death(cause: causes.ChildDeath, verdict: Verdict) -> Explanation:
@@ -209,30 +234,32 @@ def _death(cause: causes.ChildDeath, verdict: Verdict) -> Explanation:
         when = f"while loading {file}"
     problem = f"the child {cause.ending} {when}"
 
-    remedy: str | None
     if process.is_illegal_instruction((cause.signal, cause.exit_code)):
-        problem, remedy = f"{problem}, {_OTHER_PROCESSOR}", _FOR_THIS_PROCESSOR
-    elif cause.check == causes.CALLERS_CHECK:
+        return Explanation(cause.status, f"{problem}, {_OTHER_PROCESSOR}", FOR_THIS_PROCESSOR)
+    limits = machine.tight_limits()
+    if cause.check == causes.CALLERS_CHECK:
         problem = f"loads, but the child {cause.ending} in the caller's check"
-        remedy = "make sure that the check calls the library rightly; if it does, use another build"
+        fixes = either("make sure that the check calls the library rightly", "use another build")
         if cause.status == "timeout":
-            remedy = "if the check is only slow, raise the timeout"
-        remedy = remedies.tried(verdict) or remedy
+            fixes = either("if the check is only slow, raise the timeout")
     elif cause.status == "timeout":
-        remedy = "if it is only slow, raise the timeout"
+        fixes = either("if it is only slow, raise the timeout")
+    elif limits:  # the file may be sound
+        fixes = ()
     elif cause.check in (causes.IMPORT_CHECK, causes.MODULE_INIT):
         # These run other modules' code too, so the file may not be at fault.
-        remedy = packages.change_either_side(file, packages.peers_of(verdict))
+        fixes = packages.change_either_side(file, packages.peers_of(verdict))
     else:
-        remedy = packages.replace_file(file, is_defect_seen=False)
-    return Explanation(cause.status, problem, remedy)
+        fixes = packages.replace_file(file, is_defect_seen=False)
+    facts = (f"The process has {listed(limits)}",) if limits else ()
+    return Explanation(cause.status, problem, remedies.tried(verdict) or fixes, facts)
 
 
 def _startup_exception(cause: causes.StartupException) -> Explanation:
     exception = f"exception {cause.code:#010x}" if cause.code else "an access violation"
     problem = f"its start-up code raised {exception}"
     if process.is_illegal_instruction((None, cause.code)):
-        return Explanation("crashed", f"{problem}, {_OTHER_PROCESSOR}", _FOR_THIS_PROCESSOR)
+        return Explanation("crashed", f"{problem}, {_OTHER_PROCESSOR}", FOR_THIS_PROCESSOR)
     return Explanation("crashed", problem)
 
 
@@ -242,9 +269,9 @@ def _no_room(cause: causes.LoaderLimit, verdict: Verdict) -> Explanation:
         problem = f"{cause.file}: cannot allocate memory in static TLS block"
         return Explanation("load-error", problem, tried)
     problem = f"{cause.file} asks for an executable stack, which this system does not grant later"
-    command = shell_command("patchelf", "--clear-execstack", cause.file)
-    remedy = f"since few libraries really need one, {command}"
-    return Explanation("load-error", problem, f"{tried}; or, {remedy}" if tried else remedy)
+    return Explanation(
+        "load-error", problem, either(*tried, "use a build that does not ask for one")
+    )
 
 
 def _interference(
@@ -253,14 +280,15 @@ def _interference(
     """Explain a candidate that works in an empty process, but fails beside the culprit."""
     alone = explain_cause(verdict._replace(cause=cause.symptom, culprit=None))
     fact = f"It works in an empty process, but not beside {remedies.describe(culprit)}"
-    remedy = remedies.tried(verdict) or remedies.IN_ITS_OWN_PROCESS
-    return alone._replace(facts=(fact, *alone.facts), remedy=remedy)
+    return alone._replace(facts=(fact, *alone.facts), fixes=remedies.for_clash(verdict))
 
 
-def _for_unmet(cause: causes.Unmet) -> str | None:
+def _for_unmet(cause: causes.Unmet) -> Fixes:
     if isinstance(cause, causes.WrongVersion) and cause.found is None:
-        return "drop version=, and give a check= that calls the library's own version function"
-    return None
+        return either(
+            "drop version=, and give a check= that calls the library's own version function"
+        )
+    return ()
 
 
 def _unmet(cause: causes.Unmet) -> str:

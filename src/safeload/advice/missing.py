@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from functools import partial
 
 from .. import catalog
 from ..base.causes import MissingDependency
-from ..base.text import listed
+from ..base.problems import Command, Fix, Fixes, either, fix
+from ..base.text import listed, numbers_in
 from ..catalog import installers, requirements, wheels
 from ..catalog.packages import Package
 from ..catalog.requirements import Need
@@ -69,6 +71,9 @@ _PACKAGES = {
     "libzbar.so.0": ("libzbar0t64", "zbar-libs"),
     "libusb-1.0.so.0": ("libusb-1.0-0", "libusb1"),
 }
+# The projects that people know better than the names of their libraries, each with its packages.
+_FFMPEG = ("avcodec", "avdevice", "avfilter", "avformat", "avutil", "swresample", "swscale")
+_PROJECTS = {("FFmpeg", "ffmpeg", "ffmpeg-free"): _FFMPEG}
 _VISUAL_CPP = ("msvcp140", "vcruntime140", "vcomp140", "concrt140")
 
 
@@ -78,38 +83,50 @@ def explain_missing(cause: MissingDependency, verdict: Verdict) -> Explanation:
     The most specific explanation that applies is given:
 
     1. An installed package lists the file, and the file has been deleted.
-    2. A violated requirement has brought in a package that lacks the library.
-    3. The library belongs to another build of an installed package.
-    4. All the libraries are installed, but in folders that the system loader does not search.
-    5. Some of the libraries are not installed.
+    2. The package is a build for another kind of GPU than a package that it requires.
+    3. A violated requirement has brought in a package that lacks the library.
+    4. The library belongs to another release, or another build, of an installed package.
+    5. All the libraries are installed, but in folders that the system loader does not search.
+    6. Some of the libraries are not installed.
     """
 
-    def explanation(
-        names: Sequence[str], state: str, remedy: str | None, *facts: str
-    ) -> Explanation:
-        start = f"{cause.dependent} needs {listed(names)}, which " if cause.dependent else ""
-        return Explanation("missing-dependency", start + state, remedy, facts)
+    def explanation(names: Sequence[str], state: str, fixes: Fixes, *facts: str) -> Explanation:
+        start = f"{cause.dependent} needs {by_project(names)}, which " if cause.dependent else ""
+        return Explanation("missing-dependency", start + state, fixes, facts)
 
     absent = cause.absent_names
     for name in (cause.name, *absent):
         if deleted := _deleted_file(name):
-            remedy = packages.replace_file(deleted, is_defect_seen=True)
-            return explanation([name], f"is gone from {os.path.dirname(deleted)}", remedy)
+            fixes = packages.replace_file(deleted, is_defect_seen=True)
+            return explanation([name], f"is gone from {os.path.dirname(deleted)}", fixes)
     if os.path.dirname(cause.name):
-        return explanation([cause.name], "was not found", None)
+        variable = _variable_behind(cause.name)
+        facts = [f"That path starts with the value of {variable}"] if variable else []
+        fixes = either(
+            f"set {variable} to the folder under which that file is" if variable else None
+        )
+        return explanation([cause.name], "was not found", fixes, *facts)
 
     names = absent or [cause.name]
     not_found = "were not found" if names[1:] else "was not found"
+    if absent and (other_build := packages.other_build_behind(verdict.blamed_file)):
+        fact, fixes = other_build
+        return explanation(names, not_found, fixes, fact)
     if violation := violated_requirement(cause):
-        state = f"{not_found}. {packages.describe_violation(violation)}"
-        return explanation(names, state, packages.for_violation(violation))
+        fact = packages.describe_violation(violation)
+        return explanation(names, not_found, packages.for_violation(violation), fact)
+    if releases := _other_releases(absent, verdict.blamed_file):
+        steps = fix(*[step for _, step in releases])
+        return explanation(names, not_found, (steps,), *[fact for fact, _ in releases])
     for name in absent:
         if peer := _package_whose_other_build_has(name, verdict):
             fact = f"{name} is named like the files of {peer}, but that build lacks it"
             package = packages.package_of(verdict.blamed_file)
-            remedy = f"use a build of {package.name if package else 'it'} for {peer}"
-            remedy += f", or a build of {peer.name} that has {name}"
-            return explanation(names, not_found, remedy, fact)
+            fixes = either(
+                f"use a build of {package.name if package else 'it'} for {peer}",
+                f"use a build of {peer.name} that has {name}",
+            )
+            return explanation(names, not_found, fixes, fact)
 
     others = [path for path in cause.elsewhere if absent or not _is_copy_of(path, cause.name)]
     facts = [f"The system loader would also miss {listed(others)}"] if others else []
@@ -118,6 +135,41 @@ def explain_missing(cause: MissingDependency, verdict: Verdict) -> Explanation:
     path = next((each for each in cause.elsewhere if each not in others), cause.elsewhere[-1])
     state = f"is at {path}, where the system loader does not look"
     return explanation(names, state, remedies.tried(verdict), *facts)
+
+
+def _project_of(name: str) -> tuple[str, str, str] | None:
+    parsed = loader.parse_name(name)
+    stems = set(parsed.stems if parsed else ())
+    return next((each for each in _PROJECTS if not stems.isdisjoint(_PROJECTS[each])), None)
+
+
+def by_project(names: Sequence[str]) -> str:
+    """List libraries. Those of a well-known project are one item, which has the project's name."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        project = _project_of(name)
+        groups.setdefault(project[0] if project else name, []).append(name)
+    return listed(
+        key if [key] == group else f"{key} ({packages.first_and_count(group)})"
+        for key, group in groups.items()
+    )
+
+
+def _variable_behind(path: str) -> str | None:
+    """Name the variable whose value a path starts with. Many name the home or working folder."""
+    usual = [os.path.abspath(each) for each in ("", os.path.expanduser("~"), *sys.path)]
+    folders = {
+        name: os.path.join(value, "")
+        for name, value in os.environ.items()
+        if os.path.isabs(value) and os.path.join(path, "").startswith(os.path.join(value, ""))
+    }
+    own = [
+        name
+        for name, folder in folders.items()
+        if not any(os.path.join(each, "").startswith(folder) for each in usual)
+        and name not in ("OLDPWD", "TMPDIR", "TEMP", "TMP")
+    ]
+    return max(own, key=lambda name: len(folders[name]), default=None)
 
 
 def _is_copy_of(path: str, name: str) -> bool:
@@ -143,6 +195,30 @@ def violated_requirement(cause: MissingDependency) -> Need | None:
     return need if is_related else None
 
 
+def _other_releases(absent: Sequence[str], dependent: str) -> list[tuple[str, Fix]]:
+    """Find each required wheel that has a missing library under another number.
+
+    Return a fact and a fix for each. Many wheels are numbered as their library is.
+    """
+    wanted = {_stem_and_number(name)[0]: name for name in absent if not catalog.by_file_name(name)}
+    releases = []
+    for package in requirements.required_by_file(dependent) if wanted else ():
+        for file in package.files:
+            stem, number = _stem_and_number(file.name)
+            if stem in wanted and number not in (None, other := _stem_and_number(wanted[stem])[1]):
+                advice = fix(f"install the release of {package.name} that has {wanted[stem]}")
+                if other and numbers_in(package.version)[:1] == (number,):
+                    advice = installers.change_version(package, f"=={other}.*")
+                releases.append((f"{package} has {file.name} instead", advice))
+                break
+    return releases
+
+
+def _stem_and_number(file_name: str) -> tuple[str, int | None]:
+    name = loader.parse_name(file_name)
+    return (name.stems[-1], next(iter(name.numbers), None)) if name else (file_name, None)
+
+
 def _package_whose_other_build_has(name: str, verdict: Verdict) -> Package | None:
     """Find a package that a failing wheel uses or requires, and that has files of a like name.
 
@@ -165,32 +241,42 @@ def _is_named_like(name: str, package: Package) -> bool:
     return any(stem == each or stem.startswith(f"{each}_") for each in own_stems)
 
 
-def install_advice(entry: catalog.Entry | None, name: str, cuda: int | None = None) -> str:
+def install_advice(entry: catalog.Entry | None, name: str, cuda: int | None = None) -> Fixes:
     """Say how to get a library that safeload's own search did not find."""
     if entry:
         return catalog.vendor_of(entry).install_advice(entry, name, cuda, installers.add)
-    return (
-        _system_advice([name]) or f"install {name}, or name its folder in search= or SAFELOAD_PATH"
-    )
+    if from_system := system_advice([name]):
+        return either(from_system)
+    return either(f"install {name}", "name its folder in search= or SAFELOAD_PATH")
 
 
-def _install_all(names: Sequence[str], cause: MissingDependency) -> str:
-    """Say how to install every library that is absent."""
+def _install_all(names: Sequence[str], cause: MissingDependency) -> Fixes:
+    """Say how to install every library that is absent. With several sources, one fix has all."""
     in_catalog = {name: entry for name in names if (entry := catalog.by_file_name(name))}
-    advice = _install_from_vendors(in_catalog, cause)
-    of_system = [name for name in names if name not in in_catalog and _system_advice([name])]
-    advice += filter(None, [_system_advice(of_system)])
+    parts = _install_from_vendors(in_catalog, cause)
+    of_system = [name for name in names if name not in in_catalog and system_advice([name])]
+    if of_system:
+        parts.append(either(system_advice(of_system)))
     if unknown := [name for name in names if name not in (*in_catalog, *of_system)]:
         if cause.is_loaders_search:
             which = "one" if unknown[1:] else "it"
             otherwise = f"if {which} is installed, {loader.HOW_TO_ADD_A_FOLDER}"
-            advice.append(f"install {listed(unknown)}, or {otherwise}")
+            parts.append(either(f"install {listed(unknown)}", otherwise))
         else:
-            advice.append(install_advice(None, listed(unknown)))
-    return "; and ".join(dict.fromkeys(advice))
+            parts.append(install_advice(None, listed(unknown)))
+    parts = list(dict.fromkeys(parts))
+    if len(parts) == 1:
+        return parts[0]
+    # The commands go first, or a sentence would seem to introduce one.
+    firsts = sorted(
+        [each[0] for each in parts], key=lambda each: not isinstance(each.lines[0], Command)
+    )
+    return either(fix(*firsts))
 
 
-def _install_from_vendors(entries: dict[str, catalog.Entry], cause: MissingDependency) -> list[str]:
+def _install_from_vendors(
+    entries: dict[str, catalog.Entry], cause: MissingDependency
+) -> list[Fixes]:
     """Say how to get the catalog's libraries of some file names. The wheels share a command."""
     dependent = headers.try_read(cause.dependent) if cause.dependent else None
     cuda = catalog.cuda_of(dependent) if dependent else None
@@ -202,7 +288,7 @@ def _install_from_vendors(entries: dict[str, catalog.Entry], cause: MissingDepen
     required: list[str] = []  # the exact releases that the dependent's package asks for
     others: dict[str, str] = {}  # the wheel for each other library that has one
 
-    def note_wheel(name: str, requirement: str) -> str:
+    def note_wheel(name: str, requirement: str) -> Fix:
         others[name] = requirement
         return installers.add(requirement)
 
@@ -215,15 +301,14 @@ def _install_from_vendors(entries: dict[str, catalog.Entry], cause: MissingDepen
         else:
             advice[name] = vendor.install_advice(entry, name, cuda, partial(note_wheel, name))
 
-    if required or len(others) > 1:
-        advice = {name: text for name, text in advice.items() if name not in others}
-        advice["wheels"] = installers.add(*dict.fromkeys([*required, *others.values()]))
-    phrases = list(advice.values())
+    if not (required or len(others) > 1 or (others and cause.is_loaders_search)):
+        return list(advice.values())
+    for_wheels = installers.add(*dict.fromkeys([*required, *others.values()]))
     if others and cause.is_loaders_search:  # the system loader does not look into those wheels
         names = list(others)
         call = f"load_all({names!r})" if names[1:] else f"load({names[0]!r})"
-        phrases[-1] += f"; then call safeload.{call} first"
-    return phrases
+        for_wheels = fix(for_wheels, "then call this first", Command(f"safeload.{call}"))
+    return [*[advice[name] for name in advice if name not in others], either(for_wheels)]
 
 
 def _deleted_file(name: str) -> str | None:
@@ -236,18 +321,16 @@ def _deleted_file(name: str) -> str | None:
     return None
 
 
-def _system_advice(names: Sequence[str]) -> str | None:
-    """Say how to install well-known system libraries. A name may lack its version."""
+def system_advice(names: Sequence[str]) -> str | None:
+    """Say how to install well-known system libraries. A name may be a short one."""
     if any(loader.name_key(name).startswith(_VISUAL_CPP) for name in names):
         return "install Microsoft's Visual C++ Redistributable"
-    sonames = [each for each in _PACKAGES if each in names or each.rpartition(".")[0] in names]
-    if not sonames:
+    spellings = {*names, *[f"lib{name}.so" for name in names]}
+    sonames = [each for each in _PACKAGES if {each, each.rpartition(".")[0]} & spellings]
+    projects = filter(None, map(_project_of, names))
+    pairs = [*[_PACKAGES[each] for each in sonames], *[project[1:] for project in projects]]
+    if not pairs:
         return None
-    debian = " ".join(dict.fromkeys(_PACKAGES[each][0] for each in sonames))
-    fedora = " ".join(dict.fromkeys(_PACKAGES[each][1] for each in sonames))
-    older = (
-        f" ({debian.replace('t64', '')} before Debian 13 and Ubuntu 24.04)"
-        if "t64" in debian
-        else ""
-    )
-    return f"apt-get install {debian} on Debian or Ubuntu{older}, or dnf install {fedora} on Fedora"
+    debian, fedora = (" ".join(dict.fromkeys(each)) for each in zip(*pairs, strict=True))
+    older = " (without t64 before Debian 13 and Ubuntu 24.04)" if "t64" in debian else ""
+    return f"install {debian} on Debian or Ubuntu{older}, or {fedora} on Fedora"

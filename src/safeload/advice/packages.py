@@ -12,8 +12,8 @@ from importlib.machinery import EXTENSION_SUFFIXES
 
 from .. import catalog
 from ..base import files
-from ..base.causes import InitRaised
-from ..base.results import Conflict
+from ..base.causes import InitRaised, UndefinedSymbol
+from ..base.problems import Fix, Fixes, Problem, either, fix
 from ..base.text import listed, numbers_in
 from ..catalog import installers, owners, requirements, wheels
 from ..catalog.packages import Package, RecordedFile
@@ -22,6 +22,7 @@ from ..engine.verdict import Verdict
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
 
+BELONGS_TO = "The failing file belongs to"
 _OTHER_TARGETS = {"wrong-architecture": "processor", "other-format": "system"}
 _WHEEL_TAG = re.compile(r"^Tag: *(\S+)", re.MULTILINE)
 
@@ -44,7 +45,7 @@ def describe_packages(verdict: Verdict, problem: str) -> str | None:
     if all(str(each) in problem for each in (package, *peers)):
         return None
     uses = f", and uses {listed(peers)}" if peers else ""
-    return f"The failing file belongs to {package}{uses}"
+    return f"{BELONGS_TO} {package}{uses}"
 
 
 def dependencies_of(verdict: Verdict) -> list[Binary]:
@@ -95,18 +96,37 @@ def describe_violation(need: Need) -> str:
     return f"{need.dependent} requires {need.specification}, and {need.provider} is installed"
 
 
-def for_violation(need: Need) -> str:
+def for_violation(need: Need) -> Fixes:
     """Say how to meet a violated requirement."""
     assert need.provider is not None
-    command = installers.change_version(need.provider, str(need.requirement.specifier))
-    return f"{command}, or install the {need.dependent.name} that was built for {need.provider}"
+    return either(
+        installers.change_version(need.provider, str(need.requirement.specifier)),
+        f"install the {need.dependent.name} that was built for {need.provider}",
+    )
 
 
-def change_either_side(path: str, peers: Sequence[Package]) -> str | None:
-    """Say how to make a file's package and its peers fit. Either side may be changed."""
+def other_build_behind(path: str) -> tuple[str, Fixes] | None:
+    """Give the fact and the fixes, if a file's package requires a package of another build."""
+    for need in requirements.needs_of_file(path):
+        if need.provider and need.provider.files and need.joins_other_builds:
+            own, peer = need.dependent, need.provider
+            own_build, peers_build = map(requirements.build_of, (own, peer))
+            return f"{own} is a {own_build} build, and {peer} is a {peers_build} build", either(
+                f"install the {peers_build} build of {own.name}",
+                f"install the {own_build} build of {peer.name}",
+            )
+    return None
+
+
+def change_either_side(path: str, peers: Sequence[Package], is_coupled: bool = False) -> Fixes:
+    """Say how to make a file's package and its peers fit. Either side may be changed.
+
+    A module `is_coupled` to its peers if its init function tests them. Then each release fits only
+    the peers of its own time, so the peers are upgraded with it.
+    """
     package, keys = package_of(path), [peer.key for peer in peers]
     if package is None or not peers:
-        return None
+        return ()
     needs = [
         each
         for each in requirements.needs_of_file(path)
@@ -115,16 +135,21 @@ def change_either_side(path: str, peers: Sequence[Package]) -> str | None:
     for need in needs:
         if need.is_violated:
             return for_violation(need)
-    own_side = f"get a build of {package.name} for {listed(peers)}"
-    peers_side = f"get the {listed(each.name for each in peers)} that {package} was built for"
-    if command := next(filter(None, map(_back_to_required_major, needs)), None):
-        peers_side += f": {command}"
-    elif len(peers) == 1:
-        peers_side += f", which may be newer: {installers.change_version(peers[0])}"
-    return f"{own_side}: {installers.change_version(package)}; or {peers_side}"
+    own_side = fix(
+        f"get a build of {package.name} for {listed(peers)}", installers.change_version(package)
+    )
+    if is_coupled:
+        upgrades = map(installers.change_version, (*peers, package))
+        own_side = fix(
+            f"upgrade {listed(each.name for each in (package, *peers))} together", *upgrades
+        )
+    peers_side = fix(f"get the {listed(each.name for each in peers)} that {package} was built for")
+    if older := next(filter(None, map(_back_to_required_major, needs)), None):
+        peers_side = fix(peers_side, older)
+    return own_side, peers_side
 
 
-def _back_to_required_major(need: Need) -> str | None:
+def _back_to_required_major(need: Need) -> Fix | None:
     """Return the command that goes back one major, if the requirement starts in that major."""
     assert need.provider is not None
     minimums = [each.version for each in need.requirement.specifier if each.operator == ">="]
@@ -137,7 +162,7 @@ def _back_to_required_major(need: Need) -> str | None:
 # Bad files
 
 
-def replace_file(path: str, is_defect_seen: bool) -> str:
+def replace_file(path: str, is_defect_seen: bool) -> Fixes:
     """Say how to replace a file that is defective, or that only crashes.
 
     Installing the same bytes again would not help. And a crash alone does not prove any damage.
@@ -145,12 +170,14 @@ def replace_file(path: str, is_defect_seen: bool) -> str:
     owner = owners.installer_of(path) or catalog.owner_of_path(path)
     is_intact = owner.file.is_as_recorded() if owner else None
     if owner and is_intact:
-        return f"the file is just as {owner.package} shipped it, so use another version or build"
+        return either(
+            f"the file is just as {owner.package} shipped it, so use another version or build"
+        )
     if is_intact is None and not is_defect_seen:
-        return "use another version or build of it"
+        return either("use another version or build of it")
     if owner:
-        return installers.reinstall(owner.package)
-    return installers.reinstall_system_file(path) or "replace the file with a sound copy"
+        return either(installers.reinstall(owner.package))
+    return either(installers.reinstall_system_file(path) or "replace the file with a sound copy")
 
 
 def describe_foreign_build(path: str) -> str | None:
@@ -193,17 +220,18 @@ def _tag_in(file_name: str) -> str:
 # Packages that have overwritten each other
 
 
-def overwriting_behind(verdict: Verdict) -> Conflict | None:
+def overwriting_behind(verdict: Verdict) -> Problem | None:
     """Find packages that have overwritten the failing file, or a file that it is bound to."""
-    used = [verdict.blamed_file, *[each.path for each in dependencies_of(verdict)]]
-    identities = set(map(files.identity, used)) - {None}
-    for conflict in overwritten(wheels.installed()):
-        if not identities.isdisjoint(map(files.identity, conflict.paths)):
-            return conflict
+    dependencies = [each.path for each in dependencies_of(verdict)]
+    identities = set(map(files.identity, [verdict.blamed_file, *dependencies])) - {None}
+    lacking = dependencies if isinstance(verdict.symptom, UndefinedSymbol) else []
+    for problem in overwritten(owners.packages(), lacking):
+        if not identities.isdisjoint(map(files.identity, problem.paths)):
+            return problem
     return None
 
 
-def overwritten(installed: Sequence[Package]) -> Iterator[Conflict]:
+def overwritten(installed: Sequence[Package], lacking: Sequence[str] = ()) -> Iterator[Problem]:
     """Find the packages that have installed different files at the same path.
 
     Installers allow this, as with onnxruntime and onnxruntime-gpu, and the last one wins. The
@@ -211,7 +239,8 @@ def overwritten(installed: Sequence[Package]) -> Iterator[Conflict]:
 
     Packages that share any such path form a group, and groups that share a package are joined. So
     three builds of one project are one finding, even if no file is in all three. Only the group's
-    first file is hashed, to find out whose copy is on disk.
+    first file is hashed, to find out whose copy is on disk. If a file of the group is among those
+    that are `lacking` a symbol, the package whose copy is on disk is not the one to keep.
     """
     records_by_path: dict[str, dict[Package, RecordedFile]] = defaultdict(dict)
     for package in installed:
@@ -228,13 +257,15 @@ def overwritten(installed: Sequence[Package]) -> Iterator[Conflict]:
         records = records_by_path[os.path.normcase(paths[0])]
         on_disk = next((each for each in records if records[each].is_as_recorded()), None)
         names = tuple(package.name for package in packages)
-        message = f"{' and '.join(map(str, packages))} each installed {first_and_count(paths)}"
+        headline = f"{listed(packages)} overwrite each other's files"
+        fact = f"Each has installed {first_and_count(paths)}"
         if on_disk:
-            message += f", and the copy on disk is {on_disk.name}'s"
-        kept = _package_to_keep(packages, on_disk, installed)
-        command = installers.keep_only(kept, [each for each in packages if each is not kept])
-        remedy = f"keep only one of them: {command}"
-        yield Conflict("overwritten", "error", tuple(paths), message, remedy, names)
+            fact += f", and the copy on disk is {on_disk.name}'s"
+        is_broken = not set(map(files.identity, paths)).isdisjoint(map(files.identity, lacking))
+        choices = [each for each in packages if not (is_broken and each is on_disk)]
+        kept = _package_to_keep(choices, on_disk, installed)
+        advice = installers.keep_only(kept, [each for each in packages if each is not kept])
+        yield Problem("overwritten", "error", tuple(paths), headline, (fact,), (advice,), names)
 
 
 def _records_disagree(records: dict[Package, RecordedFile]) -> bool:

@@ -1,4 +1,4 @@
-"""Words for the remedies that a child has tried. Each is a phrase that follows "Fix:"."""
+"""Words for the remedies that a child or the program has tried."""
 
 from __future__ import annotations
 
@@ -6,27 +6,37 @@ from .. import catalog
 from ..already_loaded import LoadedLibrary
 from ..already_loaded.importers import finished_importer_of, importer_of
 from ..base.modules import is_imported_within, top_package
+from ..base.problems import Command, Fix, Fixes, fix
 from ..base.text import listed, shell_command
 from ..engine.verdict import Remedy, Verdict
+from ..system import loader
 
-IN_ITS_OWN_PROCESS = "use it in a process of its own, as with safeload.run_isolated"
-_GLOBAL_SCOPE = "load it with scope='global'"
+IN_ITS_OWN_PROCESS = "use it in a process of its own, through safeload.IsolatedExecutor"
 
 
-def tried(verdict: Verdict) -> str | None:
-    """Offer the remedies that have worked in a child, if any has."""
-    # A variable comes last, so that no comma follows its value.
-    working = sorted(verdict.working_remedies, key=lambda remedy: remedy.variable is not None)
-    phrases = [_phrase(remedy, verdict.culprit) for remedy in working]
-    return f"{', or '.join(phrases)} (tried in a child)" if phrases else None
+def tried(verdict: Verdict) -> Fixes:
+    """Offer the remedies that have worked in a child."""
+    fixes = [as_fix(remedy, verdict.culprit) for remedy in verdict.working_remedies]
+    return tuple([with_proof(each, "tried in a child") for each in fixes])
+
+
+def for_clash(verdict: Verdict) -> Fixes:
+    """Offer the fixes for code that works alone. A trial that did not end rules out no order."""
+    return (*tried(verdict), fix(IN_ITS_OWN_PROCESS)) if verdict.diagnosis.remedies else ()
+
+
+def with_proof(untried: Fix, proof: str) -> Fix:
+    """Say of a remedy's fix how it is known to work."""
+    words, *commands = untried.lines
+    return Fix((f"{words} ({proof})", *commands), is_tried=True)
 
 
 def what_was_tried(remedy: Remedy) -> str:
     """Name a remedy that has failed, as the subject of a sentence."""
     if remedy.preloads:
         return f"Loading {listed(remedy.preloads)} first"
-    if remedy.variable:
-        return f"Changing {remedy.variable[0]}"
+    if remedy.variables:
+        return f"Changing {listed(dict(remedy.variables))}"
     if remedy.dll_directories:
         return f"Searching {listed(remedy.dll_directories)}"
     return "The other order" if remedy.is_early else "The global scope"
@@ -39,24 +49,50 @@ def describe(library: LoadedLibrary) -> str:
     return f"{description}, which import {importer} loaded" if importer else description
 
 
-def _phrase(remedy: Remedy, culprit: LoadedLibrary | None) -> str:
-    if remedy.variable:
-        name, value = remedy.variable
-        setting = f"with {name}={shell_command(value)}" if value else f"without {name}"
-        return f"start the program {setting}"
+def as_fix(remedy: Remedy, culprit: LoadedLibrary | None = None) -> Fix:
+    """Word a remedy: a sentence, and then anything that is to be copied."""
+    if remedy.variables:
+        return _for_variables(dict(remedy.variables))
     if remedy.dll_directories:
-        calls = [f"os.add_dll_directory({folder!r})" for folder in remedy.dll_directories]
-        return f"call {listed(calls)} first"
-    if not remedy.preloads:
-        return _go_first(remedy.module, culprit) if culprit and remedy.is_early else _GLOBAL_SCOPE
+        calls = [Command(f"os.add_dll_directory({each!r})") for each in remedy.dll_directories]
+        return fix("call this first", *calls)
+    if remedy.before:
+        return fix(f"import {remedy.module} before {remedy.before}")
+    if remedy.start_method:
+        call = Command(f"multiprocessing.set_start_method({remedy.start_method!r})")
+        return fix(f"use the start method {remedy.start_method!r}", call)
+    if remedy.stack_kib:
+        return fix(
+            "start the program with a larger stack", Command(f"ulimit -s {remedy.stack_kib}")
+        )
+    if remedy.launcher:
+        return fix("put this in front of the command", Command(shell_command(*remedy.launcher)))
+    if remedy.preloads:
+        return _for_preloads(remedy, culprit)
+    if culprit and remedy.is_early:
+        return fix(_go_first(remedy.module, culprit))
+    return fix("load it with scope='global'")
 
+
+def _for_variables(variables: dict[str, str]) -> Fix:
+    (name, value), *_ = variables.items()
+    present, wanted = loader.variables_at_start().get(name, "").split(":"), value.split(":")
+    if not value or set(wanted) < set(present):
+        removed = [each for each in present if each and each not in wanted]
+        return fix(f"remove {listed(removed or ['everything'])} from {name}")
+    settings = [f"{name}={shell_command(value)}" for name, value in variables.items()]
+    return fix("start the program with this setting", Command(" ".join(settings)))
+
+
+def _for_preloads(remedy: Remedy, culprit: LoadedLibrary | None) -> Fix:
     scope = ", scope='global'" if remedy.is_global else ""
     call = f"safeload.load_all({list(remedy.preloads)!r}{scope})"
     if len(remedy.preloads) == 1:
         call = f"safeload.load({remedy.preloads[0]!r}{scope})"
     if remedy.is_early and culprit:
-        return f"call {call} before {catalog.origin(culprit.path, finished_importer_of(culprit))}"
-    return f"call {call} first"
+        earlier = catalog.origin(culprit.path, finished_importer_of(culprit))
+        return fix(f"call this before {earlier}", Command(call))
+    return fix("call this first", Command(call))
 
 
 def _go_first(module: str | None, culprit: LoadedLibrary) -> str:

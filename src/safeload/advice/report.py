@@ -13,7 +13,7 @@ from ..base.causes import ChildDeath
 from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
 from ..base.results import Attempt
 from ..base.text import printable_lines
-from ..engine import driver
+from ..engine.choice import driver
 from ..engine.host import Host
 from ..engine.load import Choice
 from ..engine.verdict import Verdict, passing
@@ -22,14 +22,14 @@ from . import Explanation
 
 
 def explain(verdict: Verdict) -> Explanation:
-    """Return the status, the problem and the remedy for a verdict."""
-    if not (verdict.cause or verdict.hazards or verdict.skipped_preload):
+    """Return the status, the problem and the fixes for a verdict."""
+    if not (verdict.cause or verdict.hazards or verdict.selection.skipped_preload):
         return Explanation("ok", "")
     from . import messages  # a healthy load does not need it
 
     if verdict.cause:
         return messages.explain_failure(verdict)
-    return messages.explain_caveats(verdict.hazards, verdict.skipped_preload)
+    return messages.explain_caveats(verdict.hazards, verdict.selection.skipped_preload)
 
 
 def attempts_for(verdicts: Iterable[Verdict]) -> tuple[Attempt, ...]:
@@ -47,7 +47,7 @@ def _attempt_for(verdict: Verdict) -> Attempt:
         message=printable_lines([explanation.problem, *explanation.conclusions]),
         signal=death.signal if death else None,
         exit_code=death.exit_code if death else None,
-        output=verdict.output,
+        output=verdict.trial.output,
         culprit=verdict.culprit.path if verdict.culprit else None,
         hazards=verdict.hazards,
     )
@@ -56,7 +56,7 @@ def _attempt_for(verdict: Verdict) -> Attempt:
 class CallLog:
     """The log of one call, with the level of its routine records and of its failures.
 
-    A call such as `probe` logs failures at INFO, because it returns them to its caller.
+    A failure that the caller hears of anyway is logged at INFO.
     """
 
     def __init__(self, routine: int = log.INFO, failure: int = log.WARNING) -> None:
@@ -85,7 +85,7 @@ class CallLog:
             explanation = explain(verdict)
             action = "passed over" if passing(verdicts) else "cannot load"
             text = f"{target}: {action} {verdict.candidate.path} ({explanation.status}): "
-            text += ". ".join([explanation.problem, *explanation.conclusions])
+            text += " | ".join([explanation.problem, *map(str.strip, explanation.conclusions)])
             is_expected = is_filtering and explanation.status == "rejected" and not verdict.hazards
             level = self.routine if is_expected else self.failure
             self._write(text, target, verdict, explanation.status, level)
@@ -112,7 +112,7 @@ class CallLog:
             action = "reused"
         else:
             action = "loaded"
-        name = f"{target} {verdict.version}" if verdict.version else target
+        name = f"{target} {verdict.selection.version}" if verdict.selection.version else target
         origin = f"{verdict.candidate.path} ({verdict.candidate.found_via})"
         text = f"{action} {name} from {origin} in {self._seconds() * 1000:.0f} ms"
         caveats = explain(verdict).problem
@@ -147,7 +147,7 @@ def warn_of_mismatches(choices: Sequence[Choice], host: Host) -> None:
     majors, ask_no_child = host.cuda_majors(), partial(driver.ask, is_worth_a_child=never)
     for choice in choices:
         name, verdict = choice.request.target.name, choice.chosen
-        path, cuda = verdict.candidate.path, verdict.cuda
+        path, cuda = verdict.candidate.path, verdict.selection.cuda
         if verdict.reused_copy and verdict.reused_copy.deleted:
             log.warn_once(f"{name}: reusing {path} as it was before it changed on disk")
         if cuda is None or verdict.reused_copy or choice.request.cuda:

@@ -14,7 +14,7 @@ from ..system.elf import Elf
 from ..system.linux import startup
 from . import linux_link_map, linux_maps
 from .library import UNKNOWN_RANK, LoadedLibrary
-from .linux_link_map import Link, Memory
+from .linux_link_map import LinkEntry, Memory
 from .linux_maps import MappedFile
 
 
@@ -49,7 +49,7 @@ def _mapped_files_at(addresses: list[int]) -> dict[int, MappedFile]:
 
 
 def _describe(
-    link: Link, mapped: MappedFile, ranks: dict[int, int], memory: Memory
+    link: LinkEntry, mapped: MappedFile, ranks: dict[int, int], memory: Memory
 ) -> LoadedLibrary:
     """Combine the loader's link, the kernel's mapping and the file on disk into one record."""
     file, deleted = mapped.locate()

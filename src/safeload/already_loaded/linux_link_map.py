@@ -96,7 +96,7 @@ class Memory:
 # The chain of links
 
 
-class Link(Record):
+class LinkEntry(Record):
     """A copy of one `struct link_map`."""
 
     address: int
@@ -106,7 +106,7 @@ class Link(Record):
     aliases: tuple[str, ...] | None  # the names that it was asked for by, if those can be read
 
 
-def chain() -> list[Link]:
+def chain() -> list[LinkEntry]:
     """List every loaded object after the program itself. Start over if the chain changes."""
     with Memory() as memory:
         for _ in range(_MAX_WALKS):
@@ -117,7 +117,7 @@ def chain() -> list[Link]:
     raise ProbeUnavailableError("this process keeps loading and unloading libraries")
 
 
-def _walk(memory: Memory) -> list[Link]:
+def _walk(memory: Memory) -> list[LinkEntry]:
     """Copy the chain once. Raises LookupError if another thread changed it meanwhile.
 
     Each link must point back to the one that led to it. A link that was removed or freed during the
@@ -130,7 +130,7 @@ def _walk(memory: Memory) -> list[Link]:
         if node.previous != previous:
             raise LookupError(address)
         name = memory.text(node.name) if node.name else ""
-        links.append(Link(address, name, node.base, node.dynamic, _aliases(address, memory)))
+        links.append(LinkEntry(address, name, node.base, node.dynamic, _aliases(address, memory)))
         previous, address = address, node.next
     return links
 
@@ -153,7 +153,7 @@ def _aliases(link: int, memory: Memory) -> tuple[str, ...] | None:
     return tuple([name for name in names if name and "/" not in name])
 
 
-def is_bound_lazily(link: Link, binary: Elf, memory: Memory) -> bool:
+def is_bound_lazily(link: LinkEntry, binary: Elf, memory: Memory) -> bool:
     """Say whether a library's calls are bound at their first use, and not when it was loaded.
 
     Only for lazy binding does the loader put the link's address in the second entry of the GOT.
@@ -167,7 +167,7 @@ def is_bound_lazily(link: Link, binary: Elf, memory: Memory) -> bool:
     return second_entry == link.address
 
 
-def soname_of(link: Link) -> str | None:
+def soname_of(link: LinkEntry) -> str | None:
     """Read a library's soname from memory, for when its file is gone."""
     with Memory() as memory:
         try:
@@ -180,7 +180,7 @@ def soname_of(link: Link) -> str | None:
             return None
 
 
-def _dynamic_tags(link: Link, memory: Memory) -> dict[int, int]:
+def _dynamic_tags(link: LinkEntry, memory: Memory) -> dict[int, int]:
     tags = {}
     for offset in range(0, _MAX_DYNAMIC_SIZE, struct.calcsize(_DYNAMIC_ENTRY)):
         tag, value = memory.unpack(_DYNAMIC_ENTRY, link.dynamic + offset)

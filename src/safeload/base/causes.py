@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from typing import Literal
 
+from .problems import Problem
 from .record import Record
-from .results import Conflict, Status
+from .results import Status
 
 Defect = Literal[
     "damaged",
@@ -29,6 +30,20 @@ Defect = Literal[
 CALLERS_CHECK = "check"  # the name of the check that the caller has given
 IMPORT_CHECK = "import"  # the name of the check that imports a module
 MODULE_INIT = "initialisation"  # in place of a check: an extension module's own init function
+# The standard modules that a build of Python leaves out if it lacks a library, and that library.
+OPTIONAL_EXTENSIONS = {
+    "_bz2": "libbz2",
+    "_ctypes": "libffi",
+    "_curses": "libncurses",
+    "_gdbm": "libgdbm",
+    "_lzma": "liblzma",
+    "_sqlite3": "libsqlite3",
+    "_ssl": "libssl",
+    "_tkinter": "libtk",
+    "_zstd": "libzstd",
+    "readline": "libreadline",
+    "zlib": "libz",
+}
 
 
 class Cause(Record):
@@ -65,7 +80,7 @@ class TooManyDependencies(Cause):
 class BrokenRule(Cause):
     """A vendor's rule forbids one of the bindings that the load would make."""
 
-    conflict: Conflict
+    problem: Problem
 
 
 class SonameTaken(Cause):
@@ -108,6 +123,12 @@ class StartupException(Cause):
     code: int | None  # None for an access violation, which the loader reports in its own way
 
 
+class StartupFailure(Cause):
+    """Windows' error 1114: a library's start-up code has refused to load, or has crashed."""
+
+    text: str
+
+
 class LoaderLimit(Cause):
     """glibc has run out of static TLS, or cannot make the stack executable."""
 
@@ -130,6 +151,7 @@ class StepError(Cause):
 
     text: str
     code: int | None = None  # the number of a Windows error
+    is_own_error: bool = False  # safeload's code has failed, which says nothing about a library
 
 
 class ChildDeath(Cause):
@@ -153,6 +175,12 @@ class InitRaised(Cause):
     file: str
     text: str
     loaded: tuple[str, ...] = ()  # the libraries that the process had by then
+
+
+class AbsentExtension(Cause):
+    """This Python was built without one of its standard extension modules."""
+
+    module: str
 
 
 class ForeignBuild(Cause):
@@ -243,6 +271,10 @@ class UnreplayableLibrary(Unproven):
 
 class LoadedFileGone(Unproven):
     """A check needs the loaded library's file, which was deleted or replaced."""
+
+
+class CheckNeedsHost(Unproven):
+    """The candidate relies on state that only the host has, and no check may run on that state."""
 
 
 class ImportRaised(Unproven):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from .results import Attempt
 
@@ -55,9 +56,10 @@ class UnsafeImportError(SafeloadError, ImportError):
 
 
 class ChildDiedError(SafeloadError):
-    """The process of `run_isolated` crashed, exited or hung."""
+    """The process of `run_isolated`, or a worker of `IsolatedExecutor`, crashed, exited or hung."""
 
     __module__ = "safeload"
+    _has_run = True  # False if the process died before it had accepted the call
 
     def __init__(
         self,
@@ -73,21 +75,52 @@ class ChildDiedError(SafeloadError):
 
 
 @contextmanager
-def own_errors_as_unavailable() -> Iterator[None]:
-    """Turn a system error, or a failed import of safeload's, into ProbeUnavailableError."""
+def own_errors_as_unavailable(*bad_argument_errors: type[Exception]) -> Iterator[None]:
+    """Turn an error of safeload's own into ProbeUnavailableError.
+
+    That is any exception but a public error, one of `bad_argument_errors`, and one that the
+    program's signal handler has raised.
+    """
     try:
         yield
-    except SafeloadError:
-        raise
-    except ImportError as error:
-        raise ProbeUnavailableError(
-            f"no verdict: safeload can no longer import what it needs ({error}). "
-            "Let this process's user read Python's and safeload's files."
-        ) from error
-    except (MemoryError, OSError) as error:
-        # An OSError with no number is not the system's. It may come from the program's signal
-        # handler.
-        if isinstance(error, OSError) and not error.errno:
+    except Exception as error:
+        if isinstance(error, (SafeloadError, *bad_argument_errors)) or is_from_handler(error):
             raise
-        reason = str(error) or "out of memory"
-        raise ProbeUnavailableError(f"no verdict: {reason}") from error
+        raise ProbeUnavailableError(f"no verdict: {_describe(error)}") from error
+
+
+@contextmanager
+def ignoring_own_errors() -> Iterator[None]:
+    """End a `with` block quietly at an error of safeload's own. It suits work that is optional."""
+    with suppress(ProbeUnavailableError), own_errors_as_unavailable():
+        yield
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return (
+            f"safeload can no longer import what it needs ({error}). "
+            "Let this process's user read Python's and safeload's files."
+        )
+    if isinstance(error, MemoryError | OSError):
+        return str(error) or "out of memory"
+    return f"safeload itself failed with {error!r}"
+
+
+def is_from_handler(error: BaseException) -> bool:
+    """Say whether an exception has passed through a signal handler, as a program's time limit does.
+
+    Python gives a handler the frame that the signal has interrupted. So a handler is a function
+    that is installed for a signal, or that has its caller's frame among its arguments.
+    """
+    handlers = map(_signal.getsignal, _signal.valid_signals())
+    handlers_code = [getattr(handler, "__code__", None) for handler in handlers]
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        caller, frame = entry.tb_frame, entry.tb_next.tb_frame
+        arguments = list(frame.f_locals.values())
+        arguments += [item for each in arguments if type(each) is tuple for item in each]  # *args
+        if frame.f_code in handlers_code or any(each is caller for each in arguments):
+            return True
+        entry = entry.tb_next
+    return False

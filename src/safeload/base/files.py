@@ -1,8 +1,9 @@
-"""File system queries that return an empty result for an absent or forbidden file."""
+"""File system helpers. A query returns an empty result for an absent or forbidden file."""
 
 import functools
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import source_hash
 
 from .errors import SHORTAGES
@@ -148,3 +149,19 @@ def matches(name: str, part: str) -> bool:
     """Say whether a name matches one part of a pattern for `expand`."""
     prefix, star, suffix = part.partition("*")
     return name.startswith(prefix) and name.endswith(suffix) if star else name == part
+
+
+def new_temporary_path() -> str:
+    """Return an unused path in the folder for temporary files. `tempfile` would load libraries."""
+    folder = os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp"
+    return os.path.join(folder, f"safeload-{os.urandom(8).hex()}")
+
+
+def remove_folder(folder: str) -> None:
+    """Remove as much of a folder as can be, and follow no link. `shutil` would load libraries."""
+    for parent, folders, names in os.walk(folder, topdown=False):
+        for name in (*names, *folders):  # a link to a folder is among the folders
+            with suppress(OSError):
+                os.remove(os.path.join(parent, name))
+        with suppress(OSError):
+            os.rmdir(parent)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
+import os
 import sys
 from collections.abc import Iterator
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from . import paths
+from . import paths, shadows
 
 MAIN_MODULES = ("__main__", "__mp_main__")  # the second is multiprocessing's copy of the first
+# A module that each dependency has, and that a program's own package of that name would not.
+_TELLTALE_MODULES = {"msgpack": "fallback", "packaging": "specifiers", "psutil": "_pslinux"}
 
 
 def find_spec(name: str, folders: list[str] | None = None) -> ModuleSpec | None:
@@ -33,7 +35,7 @@ def import_privately(package: str, module: str) -> Any:
         stand_in = ModuleType(name)
         stand_in.__path__ = [folder_of(package)]
         sys.modules.setdefault(name, stand_in)
-    return importlib.import_module(f"{name}.{module}")
+    return shadows.import_module(f"{name}.{module}")
 
 
 def folder_of(package: str) -> str:
@@ -41,9 +43,19 @@ def folder_of(package: str) -> str:
     if stand_in := sys.modules.get(f"_safeload_{package}"):
         return stand_in.__path__[0]
     spec = find_spec(package)
-    if spec is None or not spec.submodule_search_locations:
-        raise ModuleNotFoundError(f"safeload needs the package {package}", name=package)
-    return paths.absolute(spec.submodule_search_locations[0])
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    # The first module of that name may be the program's own.
+    folders += [os.path.join(entry, package) for entry in module_path()]
+    for folder in folders:
+        if PathFinder.find_spec(_TELLTALE_MODULES[package], [folder]):
+            return paths.absolute(folder)
+    raise ModuleNotFoundError(f"safeload needs the package {package}", name=package)
+
+
+def folder_above(package: str) -> str | None:
+    """Return the entry of `sys.path` that has a package, if the package is installed."""
+    spec = find_spec(package)
+    return os.path.dirname(os.path.dirname(spec.origin)) if spec and spec.origin else None
 
 
 def module_path() -> Iterator[str]:

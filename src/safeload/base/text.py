@@ -81,3 +81,8 @@ def numbers_in(text: str) -> tuple[int, ...]:
     """Return the numbers in a text, such as (12, 10) for "cuda-12.10". They sort by version."""
     digits = "".join([character if "0" <= character <= "9" else " " for character in text])
     return tuple(map(int, digits.split()))
+
+
+def describe_exception(error: BaseException) -> str:
+    """Return an exception's type and text."""
+    return f"{type(error).__name__}: {text_of(error)}"

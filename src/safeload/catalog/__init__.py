@@ -13,7 +13,7 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 
-from ..base.results import Conflict
+from ..base.problems import Problem, either
 from ..base.text import numbers_in
 from ..system import loader
 from ..system.binary import BadBinary, Binary, Binding
@@ -25,15 +25,6 @@ from .vendor import Entry as Entry
 from .vendor import ImporterOf as ImporterOf
 from .vendor import Layout as Layout
 from .vendor import Vendor as Vendor
-
-# Libraries that wheels often bundle, and that `_is_bundled` cannot detect by the number in the file
-# name, because that number is 0, 1 or absent.
-_OFTEN_BUNDLED = frozenset(
-    {"z", "zlib", "zlib1", "bz2", "lz4", "zstd", "expat", "uuid", "sqlite3", "ssl", "crypto", "ffi"}
-    | {"gomp", "omp", "gcc_s", "quadmath", "atomic", "numa", "openblas", "blas", "lapack", "uv"}
-    | {"jpeg", "png", "png16", "tiff", "sndfile", "portaudio", "msvcp140", "vcruntime140"}
-    | {"webp", "sdl2", "zmq", "curl", "xml2", "freetype", "opus", "ogg", "vorbis", "hdf5"}
-)
 
 _vendors: list[Vendor] = []
 _vendor_by_entry_name: dict[str, Vendor] = {}
@@ -130,13 +121,13 @@ def variable_prefixes() -> list[str]:
 
 def binding_conflicts(
     bindings: Sequence[Binding], importer_of: ImporterOf = lambda path: None
-) -> Iterator[Conflict]:
+) -> Iterator[Problem]:
     """Apply every vendor's rules on which provider a dependent may be bound to."""
     for vendor in _vendors:
         yield from vendor.binding_conflicts(bindings, importer_of)
 
 
-def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Problem]:
     """Apply every vendor's rules on which libraries may share a process."""
     for vendor in _vendors:
         yield from vendor.process_conflicts(binaries)
@@ -189,9 +180,9 @@ def _is_bundled(binary: Binary, package: Package) -> bool:
     1. conda gives each project its own package, so a conda package's file is not bundled.
     2. A file that auditwheel or delvewheel has renamed, or put into `*.libs`, is bundled.
     3. A file that is named after the wheel, or after a word of the wheel's name, is not bundled.
-    4. A file whose number does not start with the wheel's major version is bundled. So
-       libnvinfer.so.10 belongs to TensorRT 10, and libarrow.so.2100 to PyArrow 21.
-    5. The numbers 0 and 1 are too common to compare, so the list `_OFTEN_BUNDLED` decides the rest.
+    4. Any other file is bundled, unless its number starts with the wheel's major version. So
+       libnvinfer.so.10 belongs to TensorRT 10, and libarrow.so.2100 to PyArrow 21. The majors 0 and
+       1 are too common to show anything.
     """
     if package.kind == "conda":
         return False
@@ -205,8 +196,7 @@ def _is_bundled(binary: Binary, package: Package) -> bool:
     if stems & {package.key.replace("-", "_"), *package.key.split("-")}:
         return False
     number, major = str(name.numbers[0] if name.numbers else 0), package.version.partition(".")[0]
-    has_other_number = number not in ("0", "1") and not number.startswith(major)
-    return has_other_number or not _OFTEN_BUNDLED.isdisjoint(stems)
+    return major in ("0", "1") or not (number == major or (major[1:] and number.startswith(major)))
 
 
 def version_of(binary: Binary, entry: Entry | None = None) -> str | None:
@@ -263,11 +253,10 @@ def describe(binary: Binary) -> str:
     return f"{binary.path} ({', '.join(facts)})" if facts else binary.path
 
 
-def warning(kind: str, binaries: Sequence[Binary], problem: str, remedy: str) -> Conflict:
-    """Make a warning whose message ends by describing the files."""
-    listed = " and ".join(map(describe, binaries))
-    paths = tuple(binary.path for binary in binaries)
-    return Conflict(kind, "warning", paths, f"{problem}: {listed}", remedy)
+def warning(kind: str, binaries: Sequence[Binary], headline: str, *fixes: str) -> Problem:
+    """Make a warning whose facts describe the files."""
+    paths, facts = tuple([each.path for each in binaries]), tuple(map(describe, binaries))
+    return Problem(kind, "warning", paths, headline, facts, either(*fixes))
 
 
 def origin(path: str, importer: str | None) -> str:

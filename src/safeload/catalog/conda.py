@@ -17,8 +17,12 @@ def installed() -> list[Package]:
     """List the packages of each conda environment that this Python uses."""
     around_sites = [prefix for site in module_path() for prefix in prefixes_of(site)]
     prefixes = {files.identity(prefix): prefix for prefix in [*around_sites, sys.prefix]}
-    records = [record for prefix in prefixes.values() for record in sorted(_records_in(prefix))]
-    return [package for package, _ in filter(None, map(_parse, records))]
+    return [package for prefix in prefixes.values() for package in installed_in(prefix)]
+
+
+def installed_in(prefix: str) -> list[Package]:
+    """List the packages of one conda environment."""
+    return [package for package, _ in filter(None, map(_parse, sorted(_records_in(prefix))))]
 
 
 def owner_in(prefix: str, path: str) -> Owner | None:
@@ -54,7 +58,7 @@ def _parse(record: str) -> tuple[Package, _Rows] | None:
         name, version = fields["name"], fields["version"]
         details = (fields.get("paths_data") or {}).get("paths") or []
         by_path = {row.get("_path", "").replace("\\", "/"): row for row in details}
-        depends = [each.split()[0] for each in fields.get("depends") or ()]
+        depends = dict([*each.split(), ""][:2] for each in fields.get("depends") or ())
         relatives = [each.replace("\\", "/") for each in fields["files"] or ()]
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
@@ -71,7 +75,7 @@ def _parse(record: str) -> tuple[Package, _Rows] | None:
     ]
     package = Package("conda", name, version, prefix, info, natives)
     package.all_infos, package.conda_record = infos, record
-    package.conda_depends = [each for each in depends if not each.startswith("__")]  # as __glibc
+    package.conda_depends = {key: depends[key] for key in depends if key[:2] != "__"}  # as __glibc
     return package, rows
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from ..base.modules import import_privately, module_path
 from ..base.record import Record
 from ..system import headers, loader
-from . import owners, wheels
+from . import conda, owners, wheels
 from .packages import Package, normalise
 
 # `packaging` takes as long to import as a probe takes, so it is imported where it is used.
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from packaging.requirements import Requirement
 
 Installed = Mapping[str, Package]  # by the normalised name
+_BUILD_TAG = re.compile(r"\+(?:.*[._])?(cpu|xpu|rocm|cu\d\d)")  # as in 2.8.0+rocm6.4 and +cu128
+_CUDA_WHEEL = re.compile(r"nvidia-[\w-]*cu(\d\d)\b")
 
 
 class Need(Record):
@@ -34,9 +37,29 @@ class Need(Record):
         return satisfies(self.provider.version, str(self.requirement.specifier)) is False
 
     @property
+    def joins_other_builds(self) -> bool:
+        """Whether the dependent is built for a kind of GPU that the provider is not built for."""
+        own, other = build_of(self.dependent), self.provider and build_of(self.provider)
+        return own not in (None, "cpu") and other not in (None, own)
+
+    @property
     def specification(self) -> str:
         """The requirement as pip takes it, such as "torch==2.5.1"."""
         return f"{self.requirement.name}{self.requirement.specifier}"
+
+
+def build_of(package: Package) -> str | None:
+    """Return "cpu", "rocm", "xpu" or a CUDA major such as "cu12", if a package shows its build.
+
+    The build is in the version's tag. A CUDA build may have no tag, and require NVIDIA's wheels.
+    """
+    if tag := _BUILD_TAG.search(package.version):
+        return tag[1]
+    if "-cpu_" in os.path.basename(package.conda_record or ""):  # conda's build string
+        return "cpu"
+    always = [each for each in package.fields("Requires-Dist") if "extra" not in each]
+    wheel = _CUDA_WHEEL.search(" ".join(always))
+    return f"cu{wheel[1]}" if wheel else None
 
 
 def satisfies(version: str, specifier: str) -> bool | None:
@@ -72,8 +95,23 @@ def needs_of_file(path: str) -> list[Need]:
     owner = owners.installer_of(path)
     if owner is None:
         return []
+    if owner.package.kind == "conda":
+        return list(_conda_needs(owner.package))
     installed = wheels.installed([*module_path(), owner.package.root])
     return needs_of(owner.package, {package.key: package for package in installed})
+
+
+def required_by_file(path: str) -> list[Package]:
+    """List the wheels that a native file's package requires, directly or not."""
+    owner = owners.installer_of(path)
+    if owner is None:
+        return []
+    installed = {each.key: each for each in wheels.installed([*module_path(), owner.package.root])}
+    packages = [owner.package]
+    for package in packages:  # which grows
+        providers = dict.fromkeys(need.provider for need in needs_of(package, installed))
+        packages += [each for each in providers if each and each not in packages]
+    return packages[1:]
 
 
 def violation_for_file(path: str, provider_path: str | None = None) -> Need | None:
@@ -84,11 +122,25 @@ def violation_for_file(path: str, provider_path: str | None = None) -> Need | No
     """
     binary = headers.try_read(path)
     names = [os.path.basename(provider_path)] if provider_path else binary.needed if binary else ()
-    keys = set(map(loader.name_key, names))
+    keys = tuple(map(loader.name_key, names))
     for need in needs_of_file(path):
-        if need.provider and need.is_violated and any(f.name in keys for f in need.provider.files):
+        # conda records libfoo.so.1.2, and not the link libfoo.so.1.
+        provided = need.provider.files if need.provider else ()
+        if any(file.name.startswith(keys) for file in provided) and need.is_violated:
             return need
     return None
+
+
+def _conda_needs(package: Package) -> Iterator[Need]:
+    """Yield the requirements of a conda package that PEP 440 can express too."""
+    parse = import_privately("packaging", "requirements").Requirement
+    installed = {each.name: each for each in conda.installed_in(package.root)}
+    for name, versions in package.conda_depends.items():
+        operator = "==" if versions[:1].isdigit() else ""
+        try:
+            yield Need(package, parse(name + operator + versions), installed.get(name))
+        except ValueError:
+            continue
 
 
 def _requirements(package: Package, extras: Collection[str]) -> Iterator[Requirement]:

@@ -25,6 +25,7 @@ Place = tuple[str, str]  # a folder, and the `found_via` of the candidates in it
 RootFinder = Callable[[Layout, Entry | None], Iterable[Place]]
 
 _PREFIX_FOLDERS = ("Library/bin", "DLLs") if sys.platform == "win32" else ("lib", "lib64")
+_SEARCHED_PREFIX_FOLDERS = (*_PREFIX_FOLDERS, "bin" if sys.platform == "win32" else "lib/*-linux-*")
 
 
 class Target(Record):
@@ -112,7 +113,7 @@ def in_search_order(
 def library_folders(target: Target, search: Iterable[str]) -> Iterator[Place]:
     """Yield the folders in which to look for a target, in this order:
 
-    1. The caller's `search`, then SAFELOAD_PATH.
+    1. The caller's `search`, then SAFELOAD_PATH. Each entry may also be a prefix.
     2. The vendors' wheels, under each entry of sys.path.
     3. The active conda environment.
     4. LD_LIBRARY_PATH, or PATH on Windows.
@@ -135,7 +136,8 @@ def library_folders(target: Target, search: Iterable[str]) -> Iterator[Place]:
             for root, found_via in find_roots(layout, entry):
                 yield from _via(layout.folders_in(root), found_via)
 
-    yield from _via([*search, *paths.from_variable("SAFELOAD_PATH")], "search")
+    for folder in (*search, *paths.from_variable("SAFELOAD_PATH")):
+        yield from _via([folder, *existing_folders(folder, _SEARCHED_PREFIX_FOLDERS)], "search")
     yield from inside(wheel_roots)
     yield from inside(conda_roots)
     yield from _via(loader.library_path(), "library-path")

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..base import files, paths
+from ..base.problems import Fix, Fixes, Problem, either
 from ..base.record import Record
-from ..base.results import Conflict
 from ..system import loader
 from ..system.binary import Binary, Binding
 from .packages import Package
@@ -19,7 +19,7 @@ from .packages import Package
 # Runs a `version_call` of the driver at a path, in a child. Returns the version, or None.
 AskDriver = Callable[[str, tuple[str, str]], str | None]
 ImporterOf = Callable[[str], str | None]  # names the import that loaded a path, if that is known
-AddWheel = Callable[[str], str]  # from a requirement to the command that installs it here
+AddWheel = Callable[[str], Fix]  # says how to install a requirement here
 
 
 class Entry(Record):
@@ -133,9 +133,9 @@ class Vendor:
     is_searched_for_every_name = False  # search its folders for other vendors' libraries too
     variable_prefixes: tuple[str, ...] = ()  # of the variables that its libraries read
 
-    def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> str:
+    def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> Fixes:
         """Say how to get a library that was asked for by `name`, perhaps for a CUDA major."""
-        return f"install {entry.package}, or name its folder in search= or SAFELOAD_PATH"
+        return either(f"install {entry.package}", "name its folder in search= or SAFELOAD_PATH")
 
     def is_wheel_of(self, package: str, entry: Entry) -> bool:
         """Say whether `package` is the name of the wheel that provides a library."""
@@ -149,14 +149,14 @@ class Vendor:
 
     def binding_conflicts(
         self, bindings: Sequence[Binding], importer_of: ImporterOf
-    ) -> Iterable[Conflict]:
-        """Find the bindings that cannot work. Each conflict's `paths` are those of one binding.
+    ) -> Iterable[Problem]:
+        """Find the bindings that cannot work. Each problem's `paths` are those of one binding.
 
         A load applies these rules before the host opens anything.
         """
         return ()
 
-    def process_conflicts(self, binaries: Sequence[Binary]) -> Iterable[Conflict]:
+    def process_conflicts(self, binaries: Sequence[Binary]) -> Iterable[Problem]:
         """Find other problems among the libraries of a process. These stop no load."""
         return ()
 

@@ -6,27 +6,35 @@ reports on the libraries that some imports load. Both return a `DoctorReport`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from .. import catalog
+from ..advice.remedies import as_fix
 from ..advice.report import attempts_for, explain
 from ..already_loaded import LoadedLibrary
 from ..base import files
 from ..base.causes import ChildDeath, ImportRaised, MissingDependency
-from ..base.results import Candidate, Conflict, Module
+from ..base.problems import Problem
+from ..base.results import Candidate
 from ..catalog import owners, search
 from ..catalog.packages import Package
-from ..catalog.vendors.nvidia import driver, libraries
+from ..catalog.vendors.nvidia import libraries
 from ..engine import request
+from ..engine.diagnosis import remedies
 from ..engine.request import Request
 from ..engine.verdict import Verdict
-from ..system import headers
+from ..system import headers, loader
+from ..system.binary import BadBinary, Binary
 from . import driver_faults, locate
 from .check import findings, records
-from .conflicts import conflicts_among, conflicts_of_child, with_packages
+from .conflicts import conflicts_of_child, with_packages
 from .facts import describe_environment
+from .gpu_faults import GpuCheck
+from .machines import Machine
 from .probes import ProbeReport, probe_all
 from .series import ImportSeries, Leftovers, exit_hazard, import_plan
 
@@ -60,6 +68,7 @@ class LibraryReport:
     chosen: Copy | None
     probe: ProbeReport = field(default_factory=ProbeReport)
     shadowed: Sequence[Copy] = ()
+    plain: Copy | None = None  # another copy, which the system loader finds by the same name
 
     @property
     def expected_failure(self) -> Verdict | None:
@@ -87,6 +96,7 @@ class LibraryReport:
             "ok": self.chosen is not None,
             **asdict(self.chosen or Copy()),
             "shadowed": [asdict(copy) for copy in self.shadowed],
+            "plain": asdict(self.plain) if self.plain else None,
         }
 
 
@@ -116,12 +126,11 @@ class DoctorReport:
     """Everything that one run of `doctor` found."""
 
     libraries: Sequence[LibraryReport]
-    problems: Sequence[Conflict]
+    problems: Sequence[Problem]
+    machine: Machine
+    gpu_table: list[list[str]]
     imports: Sequence[ImportReport] = ()
     environment: str = field(default_factory=describe_environment)
-    driver_path: str | None = field(default_factory=driver.library)
-    driver_version: str | None = field(default_factory=driver.version)
-    driver_cuda: str | None = field(default_factory=driver_faults.newest_cuda)
 
     @property
     def ok(self) -> bool:
@@ -138,20 +147,21 @@ class DoctorReport:
             "ok": self.ok,
             "environment": self.environment,
             "driver": {
-                "path": self.driver_path,
-                "version": self.driver_version,
-                "cuda": self.driver_cuda,
+                "path": self.machine.driver_path,
+                "version": self.machine.driver_version,
+                "cuda": self.machine.newest_cuda,
             },
+            "gpus": self.machine.gpu_facts(),
             "imports": [each.to_dict() for each in self.imports],
             "libraries": [library.to_dict() for library in self.libraries],
-            "problems": [problem.to_dict() for problem in self.problems],
+            "problems": [problem.to_conflict().to_dict() for problem in self.problems],
         }
 
 
 # `safeload doctor`: probes each of NVIDIA's libraries that this environment has.
 
 
-def examine_machine(show_progress: Callable[[str], None]) -> DoctorReport:
+def examine_machine(machine: Machine, show_progress: Callable[[str], None]) -> DoctorReport:
     """Report on every library that is found or pinned, and on the driver."""
     requests, found = [], []
     for entry in libraries.LIBRARIES:
@@ -163,26 +173,49 @@ def examine_machine(show_progress: Callable[[str], None]) -> DoctorReport:
     reports = list(map(_library_report, requests, found, probe_all(requests, show_progress)))
     paths = [report.chosen.path for report in reports if report.chosen and report.chosen.path]
     in_use = list(filter(None, map(headers.try_read, paths)))
-    # Keep only the warnings. The probes chose each library's dependencies, and report bad bindings.
-    modules = [Module(each.path, each.soname, False) for each in in_use]
-    conflicts = conflicts_among(
-        modules, importer_of=lambda path: None, may_run=lambda binary: False
-    )
-    problems = [
-        *driver_faults.machine_conflicts(in_use),
-        *_wheel_problems(),
-        *[conflict for conflict in conflicts if conflict.severity == "warning"],
-        *map(with_packages, locate.header_conflicts(in_use)),
-    ]
-    return DoctorReport(reports, sorted(problems, key=lambda each: each.severity != "error"))
-
-
-def _wheel_problems() -> list[Conflict]:
-    """Compare NVIDIA's packages with their records, and with what other packages require."""
+    # The probes chose each library's dependencies, and report bad bindings. Each had a process of
+    # its own, so two CUDA majors among them are no mix.
+    together = [each for each in catalog.process_conflicts(in_use) if each.kind != "mixed-major"]
     installed = owners.packages()
-    nvidia_packages = {package.name for package in installed if _is_nvidia_package(package)}
+    nvidia_packages = list(filter(_is_nvidia_package, installed))
+    gpu_check = GpuCheck.of_packages(machine, installed)
+    problems = [
+        *driver_faults.machine_conflicts(machine, in_use),
+        *gpu_check.problems(),
+        *_wheel_problems(installed, nvidia_packages),
+        *map(
+            with_packages,
+            [*_plain_programs_problems(in_use), *together, *locate.header_conflicts(in_use)],
+        ),
+    ]
+    return DoctorReport(
+        reports,
+        sorted(problems, key=lambda each: findings.SEVERITIES.index(each.severity)),
+        machine,
+        gpu_check.table(),
+    )
+
+
+def _plain_programs_problems(in_use: Sequence[Binary]) -> Iterator[Problem]:
+    """Apply the rules to the dependencies that the system loader finds with no help."""
+    for binary in in_use:
+        found = filter(None, [loader.resolve(name, [binary]) for name in binary.needed])
+        bindings = [(binary, each) for each in filter(None, map(headers.try_read, found))]
+        with suppress(BadBinary):
+            for problem in catalog.binding_conflicts(bindings):
+                without = remedies.without_folder(os.path.dirname(problem.paths[1]))
+                yield problem._replace(
+                    severity="warning",
+                    headline=f"without safeload.load, {problem.headline}",
+                    fixes=tuple(map(as_fix, without)) or problem.fixes,
+                )
+
+
+def _wheel_problems(installed: Sequence[Package], own: Sequence[Package]) -> list[Problem]:
+    """Compare NVIDIA's packages with their records, and with what other packages require."""
+    names = {package.name for package in own}
     found = findings.merge(records.examine(installed))
-    return [problem for problem in found if not nvidia_packages.isdisjoint(problem.packages)]
+    return [problem for problem in found if not names.isdisjoint(problem.packages)]
 
 
 def _is_nvidia_package(package: Package) -> bool:
@@ -195,18 +228,23 @@ def _library_report(wanted: Request, found: list[Candidate], probe: ProbeReport)
     if probe.ok:
         verdict = probe.verdicts[-1]
         chosen = Copy.read(verdict.candidate.path, verdict.candidate.found_via)
-        chosen = replace(chosen, version=verdict.version)  # the probe may have a better version
+        chosen = replace(
+            chosen, version=verdict.selection.version
+        )  # the probe may have a better version
     tried = {files.identity(verdict.candidate.path) for verdict in probe.verdicts}
     untried = [candidate for candidate in found if files.identity(candidate.path) not in tried]
-    shadowed = [Copy.read(candidate.path, candidate.found_via) for candidate in untried]
-    return LibraryReport(wanted.target.name, chosen, probe, shadowed)
+    binary = headers.try_read(chosen.path) if chosen and chosen.path else None
+    by_loader = files.identity(loader.resolve(binary.name) or "") if binary else None
+    copies = {files.identity(each.path): Copy.read(each.path, each.found_via) for each in untried}
+    plain = copies.pop(by_loader, None) if by_loader else None
+    return LibraryReport(wanted.target.name, chosen, probe, list(copies.values()), plain)
 
 
 # `safeload doctor --import`: imports modules in a fresh process, and reports on that process.
 
 
 def examine_imports(
-    names: Sequence[str], timeout: float, show_progress: Callable[[str], None]
+    names: Sequence[str], timeout: float, machine: Machine, show_progress: Callable[[str], None]
 ) -> DoctorReport:
     """Import modules in order in a fresh process, leaving out those that fail, and report on it."""
     for name in names:
@@ -218,7 +256,14 @@ def examine_imports(
         show_progress("exiting")
         if series.exit():
             problems += _exit_problems(series, leftovers)
-    return DoctorReport(_nvidia_libraries_among(snapshot.loaded), problems, imports)
+    gpu_check = GpuCheck.of_files(machine, [library.path for library in snapshot.loaded])
+    if machine.is_named:  # so this machine's driver does not count
+        binaries = list(filter(None, [library.intact for library in snapshot.loaded]))
+        problems = [each for each in problems if each.kind != "driver"]
+        problems += driver_faults.machine_conflicts(machine, binaries)
+    problems += gpu_check.problems()
+    loaded = _nvidia_libraries_among(snapshot.loaded)
+    return DoctorReport(loaded, problems, machine, gpu_check.table(), imports)
 
 
 def _try_import(
@@ -227,7 +272,7 @@ def _try_import(
     show_progress(f"importing {name}")
     verdict = series.try_import(name)
     if verdict.passed:
-        return ImportReport(name, output=verdict.output)
+        return ImportReport(name, output=verdict.trial.output)
 
     show_progress(f"finding out why {name} failed")
     failure = series.with_native_cause(verdict, name)
@@ -236,10 +281,10 @@ def _try_import(
     error = verdict.exception
     if error is None and isinstance(verdict.cause, ChildDeath):
         error = f"the process {verdict.cause.ending}"
-    return ImportReport(name, error or "the process died", verdicts, verdict.output)
+    return ImportReport(name, error or "the process died", verdicts, verdict.trial.output)
 
 
-def _exit_problems(failing: ImportSeries, leftovers: Leftovers) -> list[Conflict]:
+def _exit_problems(failing: ImportSeries, leftovers: Leftovers) -> list[Problem]:
     """Name the first import after which a normal exit fails."""
     with ImportSeries(failing.timeout, leftovers) as series:
         for name in failing.imported:

@@ -13,22 +13,22 @@ from functools import partial
 from ..advice.report import explain
 from ..base import files, paths
 from ..base.causes import CheckFailed, ChildDeath
+from ..base.problems import Problem, either
 from ..base.record import Record
-from ..base.results import Conflict
 from ..base.text import numbers_in
 from ..catalog import describe
 from ..catalog.search import is_stub
 from ..catalog.vendors.nvidia import driver, libraries, release
-from ..engine import driver as driver_child
+from ..engine.choice import driver as driver_child
 from ..engine.request import parse_timeout
 from ..engine.verdict import Verdict
-from ..steps.health import Release
+from ..steps.health import Status
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
+from .machines import Machine
 
 MayRun = Callable[[Binary], bool]  # says whether it is safe to run a file's code in a child
 
-_START_CALL = "status", "cuInit"  # cuInit creates no CUDA context
 _NIXOS_FOLDER = "/run/opengl-driver/lib"  # programs there have it in their RUNPATH
 
 # The results of cuInit (cuda.h) whose explanation depends on the machine.
@@ -61,19 +61,16 @@ class _Fault(Record):
     severity: str = "error"
 
 
-def newest_cuda() -> str | None:
-    """Return the newest CUDA that this machine's driver runs, such as "12.6"."""
-    path = driver.library()
-    return driver_child.ask(path, driver.NEWEST_CUDA_CALL) if path else None
-
-
-def machine_conflicts(binaries: Sequence[Binary] = ()) -> Iterator[Conflict]:
-    """Start this machine's driver in a child, and check that it can run `binaries`."""
-    path = driver.library()  # may be a stub: the system loader does not skip stubs
-    if path is None:
-        yield from conflicts(binaries, lambda library: True)
-    else:
-        yield from _installed_driver_conflicts(path, binaries)
+def machine_conflicts(machine: Machine, binaries: Sequence[Binary]) -> Iterator[Problem]:
+    """Check that a machine's driver starts, and that it can run `binaries`."""
+    for major, binary in release.first_of_each_major(binaries).items():
+        if too_old := machine.too_old_for(major):
+            yield too_old_problem(too_old, major, binary, machine.driver_path)
+    if machine.is_named:
+        return
+    path = machine.driver_path
+    if path:
+        yield from _installed_driver_conflicts(path, machine.start)
 
     for_linking = loader.resolve("libcuda.so")  # some programs open the driver by this name
     if for_linking and is_stub(for_linking) and not (path and is_stub(path)):
@@ -81,14 +78,16 @@ def machine_conflicts(binaries: Sequence[Binary] = ()) -> Iterator[Conflict]:
         yield _conflict(for_linking, for_linking, fault)
 
 
-def _installed_driver_conflicts(path: str, binaries: Sequence[Binary]) -> Iterator[Conflict]:
+def _installed_driver_conflicts(path: str, start: Verdict | None) -> Iterator[Problem]:
     try:
         own = headers.read(path)
     except BadBinary as error:
-        yield Conflict("driver", "error", (path,), str(error), _REINSTALL)
+        yield Problem(
+            "driver", "error", (path,), "the driver is damaged", (str(error),), either(_REINSTALL)
+        )
         return
-    others = [each for each in binaries if each.identity != own.identity]
-    yield from conflicts([own, *others], lambda library: True, always_start=True)
+    if fault := _start_fault(start, path) if start else _stub_fault(path):
+        yield _conflict(path, describe(own), fault)
 
     folder = os.path.dirname(path)
     if loader.resolve(driver.SONAME) is None and folder != _NIXOS_FOLDER:
@@ -96,9 +95,7 @@ def _installed_driver_conflicts(path: str, binaries: Sequence[Binary]) -> Iterat
         yield _conflict(path, path, _Fault(problem, loader.how_to_add(folder), "warning"))
 
 
-def conflicts(
-    binaries: Sequence[Binary], may_run: MayRun, always_start: bool = False
-) -> Iterator[Conflict]:
+def conflicts(binaries: Sequence[Binary], may_run: MayRun) -> Iterator[Problem]:
     """Yield a conflict if a driver among `binaries` cannot start, or if the driver is too old.
 
     The driver must support the CUDA major of each of NVIDIA's libraries among `binaries`. If those
@@ -106,34 +103,41 @@ def conflicts(
     """
     drivers = libraries.named(binaries, "cuda")
     for library in drivers[:1] if driver.is_wsl_pair(drivers) else drivers:
-        fault = _find_fault(library, may_run, always_start)
+        fault = _find_fault(library, may_run)
         if fault:
             yield _conflict(library.path, describe(library), fault)
 
     path = drivers[0].path if drivers else None
     ask = partial(driver_child.ask, is_worth_a_child=lambda: all(map(may_run, drivers[:1])))
     for major, binary in release.first_of_each_major(binaries).items():
-        too_old = driver.too_old_for(major, ask, path)
-        if too_old:
-            branch = driver.BRANCHES.get(major, f"{max(driver.BRANCHES.values())} or later")
-            yield Conflict(
-                "driver",
-                "error",
-                tuple(each.path for each in (binary, *drivers[:1])),
-                f"{describe(binary)} is for CUDA {major}, which {too_old} cannot run",
-                f"upgrade the driver to branch {branch}, or install packages for an older CUDA",
-            )
+        if too_old := driver.too_old_for(major, ask, path):
+            yield too_old_problem(too_old, major, binary, path)
 
 
-def _conflict(path: str, description: str, fault: _Fault) -> Conflict:
-    message = f"{description} {fault.problem}"
-    return Conflict("driver", fault.severity, (path,), message, fault.remedy)
+def too_old_problem(too_old: str, major: int, binary: Binary, path: str | None) -> Problem:
+    """Describe a file whose CUDA major the driver at `path` cannot run."""
+    branch = driver.BRANCHES.get(major, f"{max(driver.BRANCHES.values())} or later")
+    return Problem(
+        "driver",
+        "error",
+        (binary.path, path) if path else (binary.path,),
+        f"{too_old} is too old for CUDA {major}",
+        (f"{describe(binary)} is for CUDA {major}",),
+        either(f"upgrade the driver to branch {branch}", "install packages for an older CUDA"),
+    )
 
 
-def _find_fault(library: Binary, may_run: MayRun, always_start: bool) -> _Fault | None:
+def _conflict(path: str, description: str, fault: _Fault) -> Problem:
+    headline = f"the driver {fault.problem}"
+    return Problem(
+        "driver", fault.severity, (path,), headline, (description,), either(fault.remedy)
+    )
+
+
+def _find_fault(library: Binary, may_run: MayRun) -> _Fault | None:
     """Find out whether a driver library can start.
 
-    The only sure test is to call cuInit in a child, which is slow. Unless `always_start` is set,
+    The only sure test is to call cuInit in a child, which is slow. So
     that call is made only if the file's name has no version, or has another version than the
     kernel's module. If the file may not run, the two versions alone decide.
     """
@@ -142,8 +146,8 @@ def _find_fault(library: Binary, may_run: MayRun, always_start: bool) -> _Fault 
         return _stub_fault(path)
     version, kernel = driver.version_of(path), driver.kernel_version()
     may_mismatch = version is None or kernel not in (None, version)
-    if (always_start or may_mismatch) and may_run(library):
-        return _start_fault(driver_child.call(path, _START_CALL, parse_timeout(None)), path)
+    if may_mismatch and may_run(library):
+        return _start_fault(driver_child.start(path, parse_timeout(None)), path)
     # A newer library may be a forward compatibility package, so only an older one is a fault.
     is_older = version and kernel and numbers_in(version) < numbers_in(kernel)
     return _mismatch_fault(path) if is_older else None
@@ -166,8 +170,7 @@ def _start_fault(verdict: Verdict, path: str) -> _Fault | None:
         return _Fault(f"cannot start: {cause.detail} in cuInit", _REINSTALL)
     if cause:
         return _Fault(f"does not load: {explain(verdict).problem}", _REINSTALL)
-    answer = verdict.reply(Release) or Release()
-    result = int(answer.version or 0)
+    result = (verdict.reply(Status) or Status()).result
     fault = _result_fault(result, path) if result else None
     if fault is None:
         return None
@@ -190,12 +193,12 @@ def _result_fault(result: int, path: str) -> _Fault | None:
 
 def _stub_fault(path: str) -> _Fault:
     """Explain a stub that the loader finds instead of the driver."""
-    return _Fault("is a stub for linking against, not the driver", _take_off_path(path))
+    return _Fault("is only a stub for linking against", _take_off_path(path))
 
 
 def _mismatch_fault(path: str) -> _Fault:
     """Explain a driver library of another version than the kernel's module."""
-    problem = f"does not fit the kernel's driver ({driver.kernel_version() or 'unknown'})"
+    problem = f"does not fit the kernel's module ({driver.kernel_version() or 'unknown'})"
     folders = os.path.dirname(paths.real(path)).split(os.sep)
     if any(folder.endswith("compat") for folder in folders):
         return _Fault(problem, _take_off_path(path))
@@ -208,7 +211,7 @@ def _no_device_fault(path: str) -> _Fault | None:
     if not has_wsl_gpu and not _has_gpu_on_bus():
         return None
     if has_wsl_gpu and files.identity(path) != files.identity(_WSL_DRIVER):
-        remedy = "remove the Linux driver, or put /usr/lib/wsl/lib first on LD_LIBRARY_PATH"
+        remedy = "put /usr/lib/wsl/lib first on LD_LIBRARY_PATH"
         return _Fault("sees no GPU, and hides WSL's own driver", remedy)
     # CUDA reads the list up to its first invalid entry, and any working machine has a GPU 0.
     first_visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
@@ -228,4 +231,4 @@ def _has_gpu_on_bus() -> bool:
 
 
 def _take_off_path(path: str) -> str:
-    return f"take {os.path.dirname(path)} off the library path, or remove the file"
+    return f"take {os.path.dirname(path)} off the library path"

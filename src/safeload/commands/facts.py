@@ -12,10 +12,9 @@ import psutil
 
 from ..base import __version__
 from ..catalog.packages import Package, RecordedFile
-from ..catalog.vendors.nvidia import driver
-from ..system import headers, loader, process
+from ..system import headers, loader, machine
 from ..system.binary import BadBinary
-from . import driver_faults
+from .machines import Machine
 
 # The variables that a report includes. They are listed in full, because a prefix such as "LD_"
 # could match a variable that holds a secret.
@@ -32,7 +31,7 @@ def describe_environment() -> str:
     return f"{_abbreviate_home(sys.prefix)} (Python {platform.python_version()})"
 
 
-def machine_facts() -> dict[str, Any]:
+def machine_facts(target: Machine, starts_driver: bool = True) -> dict[str, Any]:
     """Describe what native code depends on, outside the packages."""
     glibc = loader.glibc_version()
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
@@ -42,11 +41,12 @@ def machine_facts() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.release()}",
         "libc": f"glibc {glibc}" if glibc else None,
         "processor": platform.machine(),
-        "features": process.processor_features(),
+        "features": machine.processor_features(),
         "cores": psutil.cpu_count(),
         "memory_gib": round(psutil.virtual_memory().total / (1 << 30)),
-        "driver": driver.version(),
-        "driver_cuda": driver_faults.newest_cuda(),
+        "driver": target.driver_version,
+        "driver_cuda": target.newest_cuda,
+        "gpus": target.gpu_facts() if starts_driver else None,
         "variables": {name: _abbreviate_home(value) for name, value in variables.items()},
     }
 

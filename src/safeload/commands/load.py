@@ -14,20 +14,23 @@ from ..base.errors import (
     SafeloadError,
     own_errors_as_unavailable,
 )
-from ..base.log import INFO
+from ..base.log import INFO, WARNING
 from ..base.results import Attempt, Library, ProbeResult
 from ..engine import load as engine
-from ..engine.candidates import Candidates
+from ..engine.children.mirror import Mirror
+from ..engine.children.pool import Pool
+from ..engine.choice.candidates import Candidates
 from ..engine.host import Host
 from ..engine.load import Choice
-from ..engine.mirror import Mirror
-from ..engine.pool import Pool
 from ..engine.request import Request
-from ..engine.state import share, state
-from ..engine.trial import Context
+from ..engine.state import state
+from ..engine.trial.opinions import Context
+from ..engine.turns import share
 from ..engine.verdict import Verdict, passing
-from ..parent import never
+from ..parent import Waiting, never
 from ..system import native
+
+_AS_A_LOAD_DOES = Waiting(counts_time_in_queue=True)
 
 
 def load(request: Request, pool: Pool) -> Library:
@@ -48,16 +51,18 @@ def load_all(
     """Load one library for each request, or raise."""
     if not requests:
         return []
-    with own_errors_as_unavailable(), pool.borrow(is_cancelled) as mirror:
+    waiting = Waiting(is_cancelled, counts_time_in_queue=True)
+    with own_errors_as_unavailable(), pool.borrow(waiting) as mirror:
         return share(requests, lambda: _load_and_report(requests, mirror), is_cancelled)
 
 
 def _load_and_report(requests: Sequence[Request], mirror: Mirror) -> list[Library]:
-    log = CallLog()
+    log = CallLog(failure=INFO)  # the caller gets an exception, and may well expect one
     with log.if_no_verdict([request.target.name for request in requests]):
         choices, host = engine.load(requests, mirror)
     is_loaded = choices[-1].passed
     if is_loaded:
+        log.failure = WARNING  # nothing else tells of a copy that was passed over
         warn_of_mismatches(choices, host)
     for choice in choices:
         log.choice(choice, is_loaded)
@@ -76,7 +81,7 @@ def _library_for(choice: Choice) -> Library:
         name=choice.request.target.name,
         path=path,
         handle=handle,
-        version=verdict.version,
+        version=verdict.selection.version,
         found_via=verdict.candidate.found_via,
         reused=reused is not None,
         attempts=attempts_for(choice.verdicts),
@@ -109,12 +114,12 @@ def load_first(requests: Sequence[Request], pool: Pool) -> Library:
 
 
 def dry_run(
-    request: Request, pool: Pool, is_cancelled: Callable[[], bool] = never
+    request: Request, pool: Pool, waiting: Waiting = _AS_A_LOAD_DOES
 ) -> tuple[Verdict, ...]:
     """Return the verdicts that a load would reach, and load nothing."""
     log = CallLog(failure=INFO)
     # The child ends up with more than the host, so it is not kept.
-    with own_errors_as_unavailable(), pool.borrow(is_cancelled, keeps_child=False) as mirror:
+    with own_errors_as_unavailable(), pool.borrow(waiting, keeps_child=False) as mirror:
         with log.if_no_verdict([request.target.name]):
             context = Context(Host.this_process(), mirror, request.timeout)
             choice = engine.choose(Candidates(request, context, ruled_out={}))
@@ -130,7 +135,7 @@ def probe_result(verdicts: Sequence[Verdict]) -> ProbeResult:
         attempts = attempts_for(verdicts)
     chosen = passing(verdicts)
     if chosen:
-        return ProbeResult(True, chosen.candidate.path, chosen.version, attempts)
+        return ProbeResult(True, chosen.candidate.path, chosen.selection.version, attempts)
     return ProbeResult(False, None, None, attempts)
 
 

@@ -8,9 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .. import already_loaded, catalog
 from ..advice.errors import describe_places
+from ..advice.rendering import Layout
 from ..base import files
 from ..base.errors import NotFoundError
-from ..base.results import Candidate, Conflict
+from ..base.problems import Problem, either
+from ..base.results import Candidate
 from ..base.text import near_name, numbers_in, printable_lines
 from ..catalog import search
 from ..catalog.search import Place
@@ -113,7 +115,9 @@ def _not_found(kind: str, name: str, cuda: int | None, roots: list[Place]) -> No
     lines = [
         f"cannot find the {kind} {name!r}: no {wanted} is under any of these places",
         *describe_places(roots),
-        "  Fix: install the wheel that has it, or set CUDA_PATH to a toolkit.",
+        *Layout().details(
+            (), either("install the wheel that has it", "set CUDA_PATH to a toolkit")
+        ),
     ]
     return NotFoundError(printable_lines(lines))
 
@@ -121,7 +125,7 @@ def _not_found(kind: str, name: str, cuda: int | None, roots: list[Place]) -> No
 # For `doctor`: nvrtc compiles the headers that `locate` returns, so their releases should match.
 
 
-def header_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+def header_conflicts(binaries: Sequence[Binary]) -> Iterator[Problem]:
     """Warn if nvrtc and the runtime's headers differ in their major or minor version."""
     for compiler in libraries.named(binaries, "nvrtc"):
         header = _runtime_header(release.cuda_of(compiler)) or _runtime_header(None)
@@ -131,14 +135,16 @@ def header_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
             continue
         found = int(defined[1]) // 1000, int(defined[1]) % 1000 // 10
         if found != wanted:
-            yield Conflict(
+            yield Problem(
                 "mixed-release",
                 "warning",
                 (compiler.path, header),
-                f"{catalog.describe(compiler)} would compile the headers of CUDA "
-                f"{found[0]}.{found[1]}, in {os.path.dirname(header)}",
-                f"install the runtime's headers for CUDA {wanted[0]}.{wanted[1]}, "
-                f"or nvrtc {found[0]}.{found[1]}",
+                f"nvrtc would compile the headers of CUDA {found[0]}.{found[1]}",
+                (catalog.describe(compiler), f"The headers are in {os.path.dirname(header)}"),
+                either(
+                    f"install the runtime's headers for CUDA {wanted[0]}.{wanted[1]}",
+                    f"install nvrtc {found[0]}.{found[1]}",
+                ),
             )
 
 

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from ..advice.report import explain
 from ..base.errors import ProbeUnavailableError
-from ..engine.pool import Pool
+from ..engine.children.pool import Pool
 from ..engine.request import Request
 from ..engine.verdict import Verdict, passing
+from ..parent import Waiting
 from .load import dry_run, full_stacks, probe_result
 
 Item = TypeVar("Item")
@@ -66,7 +67,7 @@ def probe_all(
 
 def _try_probe(request: Request, is_cancelled: Callable[[], bool]) -> ProbeReport:
     try:
-        return ProbeReport(dry_run(request, Pool(), is_cancelled))
+        return ProbeReport(dry_run(request, Pool(), Waiting(is_cancelled)))
     except ProbeUnavailableError as error:
         return ProbeReport(error=str(error))
 

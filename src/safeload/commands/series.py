@@ -11,30 +11,31 @@ import psutil
 
 from ..base import files, paths
 from ..base.causes import ChildDeath
-from ..base.results import Conflict
-from ..engine import outcomes
-from ..engine.diagnose import diagnose, find_remedies
-from ..engine.exits import MAX_EXIT_SECONDS
+from ..base.problems import Problem, either
+from ..engine.children.fresh import FreshProcess
+from ..engine.children.mirror import MIN_EXIT_SECONDS, Mirror
+from ..engine.diagnosis.diagnose import diagnose, find_remedies
+from ..engine.diagnosis.import_errors import with_native_cause
 from ..engine.host import Host, note_importer, with_importers
-from ..engine.import_errors import with_native_cause
-from ..engine.mirror import Mirror
-from ..engine.plan import Plan
-from ..engine.trial import Context, try_plan
+from ..engine.planning.plan import Plan
+from ..engine.trial import outcomes
+from ..engine.trial.opinions import Context
 from ..engine.verdict import Verdict
-from ..parent import never
+from ..parent import Outcome, Waiting, never
+from ..steps import Step
 from ..steps.importing import folders_in, loads_in
-from ..steps.listing import Listing, ListLibraries
+from ..steps.listing import DescribeLibraries, Listing
 from ..steps.opening import Open
-from ..system import FREE, native
+from ..system import CONFINED, native
 
 _MARK_VARIABLE = "_SAFELOAD_STARTED_BY"
 
 
 class ImportSeries:
-    """A mirror of an empty host, whose plans are the imports that have passed.
+    """A fresh process, whose plans are the imports that have passed.
 
-    After a failure the mirror replaces the process, and repeats those imports. The `with` block
-    ends the process.
+    After a failure a new process takes its place, and repeats those imports. The `with` block ends
+    the process.
     """
 
     def __init__(
@@ -44,9 +45,8 @@ class ImportSeries:
         self.imported: list[str] = []
         self.importers: dict[files.Identity, str] = {}  # the import that loaded each library
         self.dll_directories: tuple[str, ...] = ()
-        self._variables = leftovers.variables
-        self._mirror = Mirror(FREE, is_cancelled)
-        self._mirror.before_kill = leftovers.note_descendants
+        self._waiting = Waiting(is_cancelled)
+        self._process = FreshProcess(leftovers.variables, self._waiting, leftovers.note_descendants)
         self._plans: list[Plan] = []
         self._snapshot = Host.of()
 
@@ -54,12 +54,27 @@ class ImportSeries:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._mirror.end_child()
+        self._process.close()
 
-    def context(self) -> Context:
-        """Return the context in which a plan is tried after the imports that have passed."""
-        host = Host.fresh(self._variables, lambda: self.snapshot().loaded)
-        return Context(host.after(*self._plans), self._mirror, self.timeout)
+    def host(self) -> Host:
+        """Describe the process as it is after the imports that have passed."""
+        return Host.fresh(lambda: self.snapshot().loaded).after(*self._plans)
+
+    def try_plan(self, plan: Plan, host: Host | None = None) -> Verdict:
+        """Try a plan after the imports that have passed. `host` saves listing the libraries."""
+        outcome = self._run(plan.steps)
+        verdict = outcomes.verdict_on(outcome, plan, host or self.host())
+        is_plain_refusal = isinstance(outcome.failed_step, Open) and not verdict.is_crash
+        if not (verdict.passed or is_plain_refusal):
+            self._process.close()  # half an import may have left libraries and modules behind
+        return verdict
+
+    def _run(self, steps: Sequence[Step]) -> Outcome:
+        earlier = [step for plan in self._plans for step in plan.steps]
+        return self._process.run(earlier, steps, self.timeout)
+
+    def _context(self, host: Host) -> Context:
+        return Context(host, Mirror(CONFINED, self._waiting), self.timeout)
 
     def try_import(self, name: str) -> Verdict:
         """Import a module. If it passes, it stays."""
@@ -67,19 +82,19 @@ class ImportSeries:
         verdict = self._try_and_keep(plan)
         if verdict.passed:
             self.imported.append(name)
-            self.dll_directories += folders_in(verdict.events)
-            for load in loads_in(verdict.events).values():
-                note_importer(self.importers, load.added_paths, load.importer or name)
+            self.dll_directories += folders_in(verdict.trial.events)
+            for load in loads_in(verdict.trial.events).values():
+                note_importer(self.importers, load.added_paths, load.call.importer or name)
         return verdict
 
     def try_open(self, plan: Plan) -> Verdict:
         """Try a plan from `open_plan`. If it passes, the file stays."""
         verdict = self._try_and_keep(plan)
-        note_importer(self.importers, verdict.added, plan.module or "")
+        note_importer(self.importers, verdict.trial.added, plan.module or "")
         return verdict
 
     def _try_and_keep(self, plan: Plan) -> Verdict:
-        verdict = try_plan(plan, self.context())
+        verdict = self.try_plan(plan)
         if verdict.passed:
             self._plans.append(plan)
         return verdict
@@ -92,38 +107,37 @@ class ImportSeries:
 
     def diagnose(self, verdict: Verdict, plan: Plan) -> Verdict:
         """Find a failed plan's remedies, and its culprit among the earlier plans' libraries."""
-        return diagnose(verdict, plan, self.context()._replace(host=self.snapshot()))
+        return diagnose(verdict, plan, self._context(self.snapshot()))
 
     def with_native_cause(self, verdict: Verdict, name: str) -> Verdict:
         """Trace the exception of a failed import back to native code, if that has caused it."""
-        return with_native_cause(verdict, import_plan(name), self.context().host)
+        return with_native_cause(verdict, import_plan(name), self.host())
 
     def find_remedies(self, verdict: Verdict, host: Host | None = None) -> Verdict:
         """Try the remedies for a load that has failed now, or at an earlier `snapshot`."""
         if verdict.plan is None:
             return verdict
-        context = self.context()._replace(host=host or self.snapshot())
+        context = self._context(host or self.snapshot())
         return find_remedies(verdict, verdict.plan, context)
 
     def refused_loads(self, verdict: Verdict, name: str) -> list[Verdict]:
         """Judge each load that was refused during an import, unless that file loaded later."""
-        return outcomes.refused_loads(verdict, import_plan(name), self.context().host)
+        return outcomes.refused_loads(verdict, import_plan(name), self.host())
 
     def snapshot(self) -> Host:
         """Return the process as it is, or as it last was if a thread has crashed it since."""
-        outcome = self._mirror.run(self.context().host, [ListLibraries()], self.timeout, FREE)
-        assert outcome is not None
+        outcome = self._run([DescribeLibraries()])
         if outcome.failure is None:
             listing = outcome.replies[-1][1]
             assert isinstance(listing, Listing)
-            loaded, imports = listing.parse()
+            loaded, imports = listing.libraries(), listing.modules_by_library()
             self._snapshot = Host.of(with_importers(loaded, self.importers), imports)
         return self._snapshot
 
     def exit(self) -> ChildDeath | None:
         """Have the process exit normally. Return how that went wrong, if it did."""
-        self._mirror.run(self.context().host, [], self.timeout, FREE)  # in case it was replaced
-        return self._mirror.exit_child(MAX_EXIT_SECONDS, runs_all_destructors=True)
+        self._run([])  # in case it was replaced
+        return self._process.exit(max(self.timeout, MIN_EXIT_SECONDS))
 
 
 def import_plan(name: str) -> Plan:
@@ -131,11 +145,12 @@ def import_plan(name: str) -> Plan:
     return Plan.for_import(name, is_fresh=True)
 
 
-def exit_hazard(module: str, death: ChildDeath, library_paths: Sequence[str]) -> Conflict:
+def exit_hazard(module: str, death: ChildDeath, library_paths: Sequence[str]) -> Problem:
     """Describe an import after which a normal exit fails."""
-    message = f"fails-at-exit: after import {module}, the process {death.ending} in a normal exit"
-    remedy = f"use another build of {module}, or end the program with os._exit"
-    return Conflict("hazard", "warning", tuple(library_paths), message, remedy)
+    headline = f"import {module} has the hazard fails-at-exit"
+    fact = f"After it, the process {death.ending} in a normal exit"
+    fixes = either(f"use another build of {module}", "end the program with os._exit")
+    return Problem("hazard", "warning", tuple(library_paths), headline, (fact,), fixes)
 
 
 class Leftovers:

@@ -5,23 +5,27 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from threading import TIMEOUT_MAX
 from typing import TypeVar
 
 from ..base import files
 from ..base.causes import Unusable
 from ..base.errors import ProbeUnavailableError
 from ..system import headers, loader
-from . import cache, planner
+from .cache import passes as cache
+from .children.mirror import Mirror
 from .host import Host, note_importer
-from .mirror import Mirror
-from .plan import Plan
-from .state import retry_turn, state
+from .planning import planner
+from .planning.plan import Plan
+from .state import state
+from .trial.exits import finish_exit
+from .trial.opinions import Context
+from .turns import await_turn, retry_turn
 from .verdict import Verdict
 
 T = TypeVar("T")
 
 MAX_ROUNDS = 4
-_MAX_ROUNDS_WITHOUT_TURNS = 16
 
 
 class HostChanged(Exception):
@@ -36,41 +40,51 @@ class HostChanged(Exception):
         self.is_progress = is_progress
 
 
-def in_rounds(attempt: Callable[[Host], T], mirror: Mirror, subject: str, takes_turns: bool) -> T:
+def in_rounds(attempt: Callable[[Host], T], mirror: Mirror, subject: str) -> T:
     """Call `attempt` with this process as it is now. Call it again if it raises HostChanged.
 
-    A load that takes turns is sure to get its chance, so only rounds with no progress count against
-    it. The guard takes no turns, because a program's imports must not wait for another thread's
-    probe. Every round counts against the guard, which therefore gets more rounds.
+    Loads take turns, so each is sure to get its chance. Only rounds with no progress count.
     """
-    limit = MAX_ROUNDS if takes_turns else _MAX_ROUNDS_WITHOUT_TURNS
     turn: AbstractContextManager[None] = nullcontext()  # the first round waits for no other load
     rounds = 0
-    while rounds < limit:
+    while rounds < MAX_ROUNDS:
         try:
             with turn:
                 started = time.monotonic()
                 return attempt(Host.this_process())
         except HostChanged as change:
-            if not (takes_turns and change.is_progress):
+            if not change.is_progress:
                 rounds += 1
         mirror.end_child()
-        if takes_turns:  # the next round should take about as long as this one
-            turn = retry_turn(1 + 2 * (time.monotonic() - started), mirror.is_cancelled)
+        # The next round should take about as long as this one.
+        turn = retry_turn(1 + 2 * (time.monotonic() - started), mirror.waiting.is_cancelled)
     raise ProbeUnavailableError(
         f"no verdict on {subject}: its files, or this process's libraries, "
-        f"changed during each of {limit} probes"
+        f"changed during each of {MAX_ROUNDS} probes"
     )
 
 
 def commit(
-    verdicts: Sequence[Verdict], host: Host, open_files: Callable[[], T], patience: float = -1
-) -> T:
-    """Call `open_files` while no other load can, if verdicts that were reached for `host` hold.
+    verdicts: Sequence[Verdict], context: Context, open_files: Callable[[], None]
+) -> list[Verdict]:
+    """Have the host load what has passed, through `open_files`, and remember the passes.
 
-    Raises HostChanged if they do not, or if another commit outlasts `patience` seconds.
-    The caller has ended any child that may hold a lock which the libraries are about to take.
+    Return the verdicts, with any hazard that the child's exit has shown meanwhile.
+    Raises HostChanged if the verdicts no longer hold, or if another commit outlasts the timeout.
     """
+    context.mirror.end_child_unless_kept()
+    await_turn(context.mirror.waiting.is_cancelled)
+    _open_if_current(verdicts, context.host, open_files, min(context.timeout, TIMEOUT_MAX))
+    final = [*verdicts[:-1], finish_exit(verdicts[-1], context)]
+    for verdict in final:
+        cache.remember(verdict, context.host)
+    return final
+
+
+def _open_if_current(
+    verdicts: Sequence[Verdict], host: Host, open_files: Callable[[], None], patience: float
+) -> None:
+    """Call `open_files` while no other load can, if verdicts that were reached for `host` hold."""
     lock = state.commit_lock
     try:  # before the lock is taken, so that Ctrl-C cannot leave it held
         if not lock.acquire(timeout=patience):
@@ -86,12 +100,11 @@ def commit(
             if not may_load:
                 raise HostChanged(is_progress=True)  # the next round does without the cache
             try:
-                result = open_files()
+                open_files()
             finally:
                 state.commit_count += bool(plans)
         for verdict in verdicts:
             _note_findings(verdict)
-        return result
     finally:
         try:  # noqa: SIM105  # `suppress` would run Python code first, which Ctrl-C can interrupt
             lock.release()
@@ -104,11 +117,11 @@ def _note_findings(verdict: Verdict) -> None:
     if verdict.plan is None:
         return  # a loaded library was reused with no probe
     if importer := verdict.plan.module:
-        note_importer(state.importers, verdict.added, importer)
+        note_importer(state.importers, verdict.trial.added, importer)
     if not verdict.plan.is_foreign:  # then reusing the library need not start a child to ask
         copy = verdict.reused_copy
         if identity := copy.identity if copy else files.identity(verdict.candidate.path):
-            state.releases[identity] = verdict.version, verdict.cuda
+            state.releases[identity] = verdict.selection.version, verdict.selection.cuda
 
 
 def _are_current(verdicts: Sequence[Verdict], plans: Sequence[Plan], then: Host) -> bool:

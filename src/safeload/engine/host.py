@@ -16,14 +16,12 @@ from ..base.record import Record
 from ..catalog.search import Target
 from ..steps import Step
 from ..system import child, loader, native
-from .plan import Plan
+from .planning.plan import Plan
 from .state import state
 
 T = TypeVar("T")
 # By a library's path: the package that owns the library, and then its extension module.
 Imports = Mapping[str, Sequence[str]]
-
-_preloaded_here: list[list[str]] = []  # a cache: LD_PRELOAD's libraries never change
 
 
 class Settings(Record):
@@ -55,7 +53,7 @@ class Host:
     def __init__(self, list_libraries: Callable[[], Iterable[LoadedLibrary]]) -> None:
         self.plans: tuple[Plan, ...] = ()
         self.imports: Imports | None = None
-        self.fresh_variables: Mapping[str, str] | None = None  # set for a fresh process
+        self.is_fresh = False
         self.change_counts: list[int] | None = None  # set for this process
         self.commit_count = state.commit_count  # read before the listing, as the other counts are
         self._list_libraries = list_libraries
@@ -79,15 +77,10 @@ class Host:
         return host
 
     @classmethod
-    def fresh(
-        cls, variables: Mapping[str, str], list_libraries: Callable[[], Iterable[LoadedLibrary]]
-    ) -> Host:
-        """Describe a new Python that has this process's present variables, and some more.
-
-        `list_libraries` asks that Python. It is called only to explain a failure.
-        """
+    def fresh(cls, list_libraries: Callable[[], Iterable[LoadedLibrary]]) -> Host:
+        """Describe a new Python. `list_libraries` asks it, and only to explain a failure."""
         host = cls(list_libraries)
-        host.fresh_variables = variables
+        host.is_fresh = True
         return host
 
     def after(self, *plans: Plan) -> Host:
@@ -125,6 +118,10 @@ class Host:
         }
         return host
 
+    def module_names(self) -> list[str]:
+        """List the modules that the host has already run, as far as that is known."""
+        return list(sys.modules) if self.is_this_process else []
+
     def unfinished_imports(self) -> list[str]:
         """List the packages that own libraries, and that are still being imported."""
         owned = importers.modules_by_library(self.loaded)
@@ -134,11 +131,6 @@ class Host:
     def is_this_process(self) -> bool:
         """Whether the host is the running process, with all of its libraries."""
         return self.change_counts is not None
-
-    @property
-    def is_fresh(self) -> bool:
-        """Whether this is a new Python."""
-        return self.fresh_variables is not None
 
     @property
     def loaded(self) -> tuple[LoadedLibrary, ...]:
@@ -177,10 +169,7 @@ class Host:
     def settings(self) -> Settings:
         """Return what a child must start with."""
         if self._settings is None:
-            if self.fresh_variables is None:
-                variables, dll_directories = loader.child_settings(self._preloaded())
-            else:
-                variables, dll_directories = {**os.environ, **self.fresh_variables}, []
+            variables, dll_directories = loader.child_settings(self._preloaded())
             self._settings = Settings(
                 variables,
                 tuple(dll_directories),
@@ -192,11 +181,11 @@ class Host:
         return self._settings
 
     def _preloaded(self) -> list[str]:
-        if self.is_this_process and _preloaded_here:
-            return _preloaded_here[0]
+        if self.is_this_process and state.preloaded is not None:
+            return state.preloaded
         preloaded = [library.path for library in self.loaded if library.preloaded]
         if self.is_this_process:
-            _preloaded_here.append(preloaded)
+            state.preloaded = preloaded
         return preloaded
 
     def library_named(self, path: str) -> LoadedLibrary | None:

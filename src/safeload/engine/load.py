@@ -10,15 +10,16 @@ from ..base.record import Record
 from ..base.results import Candidate
 from ..parent import Cancelled
 from ..system import native
-from . import cache, outcomes, reuse
-from .candidates import Candidates
+from .children.mirror import Mirror
+from .choice import reuse
+from .choice.candidates import Candidates
 from .commit import HostChanged, commit, in_rounds
-from .exits import exit_normally, finish_exit
 from .host import Host
-from .mirror import Mirror
+from .probe import Demands
 from .request import Request
-from .state import await_turn
-from .trial import Context
+from .trial import outcomes
+from .trial.exits import exit_normally
+from .trial.opinions import Context
 from .verdict import Verdict, passing
 
 RuledOut = dict[str, Verdict]  # files that must not be used, by path, and why
@@ -58,9 +59,8 @@ def load(requests: Sequence[Request], mirror: Mirror) -> tuple[list[Choice], Hos
         context = Context(host, mirror, requests[0].timeout, uses_cache=True)
         if len(requests) == 1:
             # A strict caller must know of a hazard before the host loads.
-            overlaps_exit = not requests[0].is_strict
-            only = Candidates(requests[0], context, ruled_out, overlaps_exit=overlaps_exit)
-            choices = [choose(only)]
+            demands = Demands(overlaps_exit=not requests[0].is_strict)
+            choices = [choose(Candidates(requests[0], context, ruled_out, demands=demands))]
         else:
             choices = _SetChooser(requests, context).choose(ruled_out)
         if not choices[-1].passed:
@@ -68,23 +68,18 @@ def load(requests: Sequence[Request], mirror: Mirror) -> tuple[list[Choice], Hos
 
         # Step 5: commit. If the host and the files are still as they were, the host carries out
         # the plans that passed. If not, this raises HostChanged, and the load starts over.
-        mirror.end_child_unless_kept()
-        await_turn(mirror.is_cancelled)
-        commit([choice.chosen for choice in choices], host, lambda: open_all(choices, host))
-
-        choices[-1] = choices[-1].with_chosen(finish_exit(choices[-1].chosen, context))
-        for choice in choices:
-            cache.remember(choice.chosen, host)
-        return choices, host
+        chosen = [choice.chosen for choice in choices]
+        loaded = commit(chosen, context, lambda: open_all(choices, host))
+        return list(map(Choice.with_chosen, choices, loaded)), host
 
     def open_all(choices: list[Choice], host: Host) -> None:
-        if mirror.is_cancelled():
+        if mirror.waiting.is_cancelled():
             raise Cancelled
         for choice in choices:
             _open(choice, host, ruled_out)
 
     names = ", ".join(request.target.name for request in requests)
-    return in_rounds(attempt, mirror, names, takes_turns=True)
+    return in_rounds(attempt, mirror, names)
 
 
 def choose(candidates: Candidates) -> Choice:
@@ -112,7 +107,7 @@ def choose(candidates: Candidates) -> Choice:
     if not passing(verdicts):
         verdicts = _diagnose_all(verdicts, candidates)
     elif any(isinstance(verdict.cause, UndefinedSymbol) for verdict in verdicts):
-        from .remedies import with_installed_copies  # a healthy load does not need it
+        from .diagnosis.remedies import with_installed_copies  # a healthy load does not need it
 
         verdicts = [with_installed_copies(verdict, candidates.context.host) for verdict in verdicts]
     return Choice(candidates.request, tuple(verdicts))
@@ -128,7 +123,7 @@ def _ends_search(verdict: Verdict) -> bool:
 
 def _diagnose_all(verdicts: Sequence[Verdict], candidates: Candidates) -> list[Verdict]:
     """Diagnose the failures of one request, within one more timeout for all."""
-    from .diagnose import diagnose, experiments  # a healthy load does not need it
+    from .diagnosis.diagnose import diagnose, experiments  # a healthy load does not need it
 
     context = candidates.context
     deadline, diagnosed = time.monotonic() + context.timeout, []
@@ -137,7 +132,9 @@ def _diagnose_all(verdicts: Sequence[Verdict], candidates: Candidates) -> list[V
         if isinstance(verdict.cause, SonameTaken | LoadedCopyUnfit):
             # A loaded copy is in the way. Find out what the request would get without that copy.
             with experiments(context._replace(host=Host.of()), deadline) as empty:
-                alone = choose(candidates._replace(context=empty, checks_exit=False))
+                alone = choose(
+                    candidates._replace(context=empty, demands=Demands(checks_exit=False))
+                )
                 plan = alone.chosen.plan if alone.passed else None
         seconds = deadline - time.monotonic()
         if plan and seconds > 0:
@@ -213,7 +210,8 @@ class _SetChooser(Record):
         choices, host = [], self.context.host
         for request in self.requests:
             context = self.context._replace(host=host, timeout=request.timeout)
-            choice = choose(Candidates(request, context, ruled_out, majors, checks_exit))
+            demands = Demands(checks_exit=checks_exit)
+            choice = choose(Candidates(request, context, ruled_out, majors, demands))
             choices.append(choice)
             if not choice.passed:
                 break
@@ -223,7 +221,11 @@ class _SetChooser(Record):
 
 
 def _majors_of(choices: Sequence[Choice]) -> list[int]:
-    return list(dict.fromkeys(choice.chosen.cuda for choice in choices if choice.chosen.cuda))
+    return list(
+        dict.fromkeys(
+            choice.chosen.selection.cuda for choice in choices if choice.chosen.selection.cuda
+        )
+    )
 
 
 def _file_to_take_back(choices: Sequence[Choice], ruled_out: Collection[str]) -> Verdict | None:

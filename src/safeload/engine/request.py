@@ -13,6 +13,7 @@ from ..base import paths
 from ..base.errors import NotFoundError, ProbeUnavailableError, own_errors_as_unavailable
 from ..base.modules import import_privately
 from ..base.record import Record
+from ..base.shadows import StandardLibraryFirst
 from ..catalog.search import Target
 from ..system import loader
 
@@ -43,7 +44,7 @@ class Request(Record):
     version: str | None = None
     cuda: int | None = None
     symbols: tuple[str, ...] = ()
-    check: CheckFunction | None = None
+    check: bytes | None = None  # pickled, so that a process can pass it on without importing it
     is_global: bool = False
     timeout: float = DEFAULT_TIMEOUT
     is_strict: bool = False
@@ -70,15 +71,13 @@ def parse(
 ) -> Request:
     """Turn the arguments of `load` into a Request, or raise TypeError or ValueError."""
     require_supported()
-    if check is not None and not callable(check):
-        raise TypeError(f"check must be a function, not {check!r}")
     return Request(
         _parse_target(target),
         parse_search(search),
         _parse_version(version),
         parse_cuda(cuda),
         parse_names(symbols, "symbols"),
-        check,
+        _parse_check(check),
         _parse_scope(scope),
         parse_timeout(timeout),
         parse_strict(strict),
@@ -101,6 +100,23 @@ def parse_many(
     for target in _as_list(targets, "targets"):
         requests[target] = parse(target, **shared, **_own_requirements(targets, target))
     return requests
+
+
+def parse_variables(env: object) -> dict[str, str | None]:
+    """Check `env`, which maps names to values. None unsets a variable."""
+    if env is None:
+        return {}
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env must be a mapping of names to values, not {env!r}")
+    variables: dict[str, str | None] = {}
+    for name, value in env.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise ValueError(f"env has {name!r}, which cannot be the name of a variable")
+        if value is None:
+            variables[name] = None
+        else:
+            variables[name] = as_text(value, f"the value of {name} in env")
+    return variables
 
 
 def _own_requirements(targets: Any, target: object) -> Any:
@@ -220,6 +236,17 @@ def parse_strict(strict: bool | None) -> bool:
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True, False or None, not {strict!r}")
     return strict
+
+
+def _parse_check(check: CheckFunction | None) -> bytes | None:
+    if check is None:
+        return None
+    if not callable(check):
+        raise TypeError(f"check must be a function, not {check!r}")
+    with own_errors_as_unavailable(TypeError):
+        with StandardLibraryFirst():
+            from ..steps.calling import pickled  # only a check needs pickle
+        return pickled(check, "check")
 
 
 def _parse_scope(scope: str) -> bool:

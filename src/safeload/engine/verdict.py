@@ -17,6 +17,7 @@ from ..base.causes import (
     LoaderLimit,
     MissingDependency,
     StartupException,
+    StartupFailure,
     StepError,
     UndefinedSymbol,
     Unproven,
@@ -26,25 +27,70 @@ from ..base.record import Record
 from ..base.results import Candidate
 from ..steps import Reply
 from ..steps.importing import Imported, NativeLoad
-from .cache_folder import Slot
-from .plan import Plan
+from .cache.folder import Slot
+from .planning.plan import Plan
 
 if TYPE_CHECKING:
-    from .stacks import NativeFrame
+    from .diagnosis.stacks import NativeFrame
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
 
 
 class Remedy(Record):
-    """A change to a program that may make a failed load work. A child can try each of these."""
+    """A change to a program that may cure a failure. A child or the program itself tries it."""
 
     preloads: tuple[str, ...] = ()  # the files to give to `safeload.load` first
     # These two apply to the preloads, or if there are none, to the candidate.
     is_global: bool = False
     is_early: bool = False  # loaded before the host's libraries
     module: str | None = None  # the import that goes early, if an import opens the candidate
-    variable: tuple[str, str] | None = None  # the name and value to start the program with
+    variables: tuple[tuple[str, str], ...] = ()  # to start with. An empty value unsets one
     dll_directories: tuple[str, ...] = ()
+
+    # Only the program itself can try these.
+    before: str | None = None  # the import that `module` goes before
+    start_method: str | None = None  # of multiprocessing
+    stack_kib: int | None = None
+    launcher: tuple[str, ...] = ()  # a command to put in front of the program's
+
+
+class Trial(Record):
+    """What the process that carried out a plan has reported."""
+
+    replies: Sequence[Reply] = ()  # to the plan's own steps
+    events: Sequence[Reply] = ()  # what the child reported while it imported a module
+    output: str = ""
+    added: tuple[str, ...] = ()  # the files that the plan's opens brought in
+    failed_file: str | None = None  # the file of the plan that did not open, unless it hung
+    refusal: StepError | None = None  # the system loader's error, if it refused `failed_file`
+    failed_load: NativeLoad | None = None  # the load that ended an import
+    has_reached_outside: bool = False  # so a confined trial of the plan would be denied a call
+    needs_hosts_state: bool = False  # a child with only the host's libraries would not agree
+
+
+class Diagnosis(Record):
+    """What more trials of a failed plan have shown."""
+
+    alternatives: tuple[Verdict, ...] = ()  # the other files that the import tried in its place
+    frame: NativeFrame | None = None  # where the child crashed or hung
+    remedies: tuple[tuple[Remedy, Verdict], ...] = ()  # each that was tried, and the result
+
+
+class Selection(Record):
+    """What `load` has learned of a candidate, to compare it with the request."""
+
+    version: str | None = None
+    cuda: int | None = None
+    loaded_copy: LoadedLibrary | None = None  # set if the host already has the candidate
+    skipped_preload: str | None = None  # a dependency that failed, before another plan passed
+
+
+class CachedPass(Record):
+    """Where a pass is, or will be, remembered."""
+
+    slot: Slot
+    file_states: Sequence[FileState]  # of the files that the pass rests on
+    is_recalled: bool  # no child was asked
 
 
 class Verdict(Record):
@@ -53,34 +99,31 @@ class Verdict(Record):
     candidate: Candidate
     cause: Cause | None = None  # None for a pass
     culprit: LoadedLibrary | None = None  # the loaded library that is to blame
-
-    # From a child
     plan: Plan | None = None  # the plan that was tried, or that of an import's failed load
-    replies: Sequence[Reply] = ()  # to the plan's own steps
-    events: Sequence[Reply] = ()  # what the child reported while it imported a module
-    output: str = ""
     hazards: tuple[str, ...] = ()
-    added: tuple[str, ...] = ()  # the files that the plan's opens brought in
-    failed_file: str | None = None  # the file of the plan that did not open, unless it hung
-    refusal: StepError | None = None  # the system loader's error, if it refused `failed_file`
-    failed_load: NativeLoad | None = None  # the load that ended an import
-    needs_hosts_state: bool = False  # a child with only the host's libraries would not agree
 
-    # From the cache
-    cache_slot: Slot | None = None  # where a pass is, or will be, remembered
-    file_states: Sequence[FileState] = ()  # of the files that the pass rests on
-    is_recalled: bool = False  # no child was asked
+    # Each later stage keeps its own findings.
+    trial: Trial = Trial()
+    diagnosis: Diagnosis = Diagnosis()
+    selection: Selection = Selection()
+    cached: CachedPass | None = None
 
-    # From `diagnose`
-    alternatives: tuple[Verdict, ...] = ()  # the other files that the import tried in its place
-    frame: NativeFrame | None = None  # where the child crashed or hung
-    trials: tuple[tuple[Remedy, Verdict], ...] = ()  # each remedy that was tried, and the result
+    def with_trial(self, **changes: object) -> Verdict:
+        """Return a copy with some fields of `trial` changed."""
+        return self._replace(trial=self.trial._replace(**changes))
 
-    # From the load
-    version: str | None = None
-    cuda: int | None = None
-    loaded_copy: LoadedLibrary | None = None  # set if the host already has the candidate
-    skipped_preload: str | None = None  # a dependency that failed, before another plan passed
+    def with_diagnosis(self, **changes: object) -> Verdict:
+        """Return a copy with some fields of `diagnosis` changed."""
+        return self._replace(diagnosis=self.diagnosis._replace(**changes))
+
+    def with_selection(self, **changes: object) -> Verdict:
+        """Return a copy with some fields of `selection` changed."""
+        return self._replace(selection=self.selection._replace(**changes))
+
+    def within(self, whole: Verdict) -> Verdict:
+        """Return this verdict on one load of an import, with all that the import has reported."""
+        trial = whole.trial
+        return self.with_trial(replies=trial.replies, events=trial.events, output=trial.output)
 
     @property
     def passed(self) -> bool:
@@ -109,8 +152,8 @@ class Verdict(Record):
 
     @property
     def is_crash(self) -> bool:
-        """Whether the candidate crashed, exited or hung."""
-        return isinstance(self.symptom, ChildDeath | StartupException)
+        """Whether the candidate crashed, exited or hung, or may have."""
+        return isinstance(self.symptom, ChildDeath | StartupException | StartupFailure)
 
     @property
     def is_dangerous(self) -> bool:
@@ -127,16 +170,16 @@ class Verdict(Record):
     @property
     def working_remedies(self) -> list[Remedy]:
         """The remedies with which the load has passed in a child."""
-        return [remedy for remedy, result in self.trials if result.passed]
+        return [remedy for remedy, result in self.diagnosis.remedies if result.passed]
 
     def reply(self, reply_type: type[AnyReply]) -> AnyReply | None:
         """Return the first reply of a type."""
-        return next((each for each in self.replies if isinstance(each, reply_type)), None)
+        return next((each for each in self.trial.replies if isinstance(each, reply_type)), None)
 
     @property
     def reused_copy(self) -> LoadedLibrary | None:
         """The candidate as the host has it, unless only an earlier member's plan brings it in."""
-        return self.loaded_copy if self.candidate.found_via == "loaded" else None
+        return self.selection.loaded_copy if self.candidate.found_via == "loaded" else None
 
     def under_strict(self) -> Verdict:
         """Return the verdict for a strict caller, to whom a hazard is a failure."""

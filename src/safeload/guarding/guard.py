@@ -2,41 +2,39 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from importlib.machinery import PathFinder
 
-from ..base import forks
-from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
+from ..base import forks, shadows
+from ..base.errors import ProbeUnavailableError, ignoring_own_errors, own_errors_as_unavailable
 from ..base.record import Record
-from ..engine import cache, planner, request
+from ..engine import request
+from ..engine.children.mirror import Mirror
+from ..engine.children.pool import Pool
 from ..engine.commit import HostChanged, commit, in_rounds
-from ..engine.exits import exit_and_check
 from ..engine.host import Host
-from ..engine.mirror import Mirror
-from ..engine.plan import Plan
-from ..engine.pool import Pool
+from ..engine.planning.plan import Plan
+from ..engine.probe import Demands, probe, unless_damaged
 from ..engine.state import state
-from ..engine.trial import Context, try_plan
+from ..engine.trial import outcomes
+from ..engine.trial.opinions import Context
+from ..engine.turns import guards_turn
 from ..engine.verdict import Verdict
+from ..parent import Outcome, Waiting
 from ..steps import hooks
 from ..steps.importing import NativeLoad
-from ..steps.opening import Open
+from ..steps.opening import Open, Opened
 from ..system import native
 from . import Guard
-from .reporting import FORMATTING_ERRORS, CallReport, add_init_note
+from .reporting import CallReport, add_init_note
 
-# A thread that waits here may hold an import lock that another needs, so no wait is endless.
-_COMMIT_PATIENCE_SECONDS = 8
-_pool = Pool(idle=10, patience=2, has_timer=False)
+_pool = Pool(idle=10, has_timer=False)
 _REFUSAL_SECONDS = 4  # for the diagnosis of a plain refusal
-_MAX_REFUSALS = 64
-_refusals: dict[object, Verdict] = {}  # the diagnosis of each, by its call and its cause
+_MAX_REFUSALS = 64  # whose diagnoses are kept
 
 
 class _Decision(Record):
@@ -49,23 +47,26 @@ class _Decision(Record):
 class VerifiedLoads:
     """Loads that passed during the child's import. Invalid once the host loads anything else."""
 
-    def __init__(self, loads: Iterable[NativeLoad], host: Host) -> None:
-        self._host = host
-        self._added = {(load.name, load.flags): load.added_paths for load in loads}
+    def __init__(self, loads: Iterable[NativeLoad], host: Host, timeout: float) -> None:
+        self._context = Context(host, Mirror(), timeout)
+        self._replies: dict[object, Opened] = {
+            (load.call.name, load.call.flags): load for load in loads if load.is_open
+        }
 
     def try_commit(self, call: Open) -> _Decision | None:
         """Commit to a call that the child has survived. Return None if the call needs a probe."""
-        added = self._added.get((call.name, call.flags))
-        if added is None and _is_standard_module(call):
-            added = [call.path]  # the child had this module before the import began
-        if added is None or planner.damage_among(added):
+        reply = self._replies.get((call.name, call.flags))
+        if reply is None and _is_standard_module(call):
+            reply = Opened(added=(call.name,))  # the child had this module before the import began
+        if reply is None:
             return None
-        plan = Plan.for_call(call)
-        verdict = Verdict(plan.candidate, plan=plan, added=tuple(added))
-        with suppress(HostChanged):
-            decision = _commit(call, verdict, self._host)
-            self._host.commit_count += 1  # the child has made this load too
-            return decision
+        host = self._context.host
+        verdict = outcomes.verdict_on(Outcome([(call, reply)]), Plan.for_call(call), host)
+        if unless_damaged(verdict).passed:
+            with suppress(HostChanged):
+                decision = _commit(call, verdict, self._context)
+                host.commit_count += 1  # the child has made this load too
+                return decision
         return None
 
 
@@ -116,6 +117,16 @@ class _Guards:
 _guards = _Guards()
 
 
+def _end_child_before_fork() -> None:
+    """End the child, which a program that waits for its forks would otherwise wait for too."""
+    with ignoring_own_errors(), guards_turn():
+        _pool.end_child()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(before=_end_child_before_fork)
+
+
 def resolve(strict: bool | None, timeout: float | None) -> Policy:
     """Check a guard's arguments. None takes the value of the guard in force, or the default."""
     outer = _guards.policy_here()
@@ -148,18 +159,24 @@ class _Screen:
         self._note: str | None = None
 
     def __enter__(self) -> None:
-        forks.reset_if_forked()
         call, policy = self._call, _policy_for_programs_code()
-        if policy is None or sys.is_finalizing() or _needs_no_probe(call, policy):
+        if policy is None or sys.is_finalizing():
             return
-        _audit(call)
-        with _as_guards_own_code():
+        needs_probe = False
+        with _unguarded_if_no_verdict(call, policy):
+            forks.reset_if_forked()
+            needs_probe = not native.is_already_loaded(call.name, call.flags)
+        if not needs_probe:
+            return
+        _audit(call)  # an audit hook's exception is the program's own
+        with _as_guards_own_code(), _unguarded_if_no_verdict(call, policy):
             self._spare_handle, self._note = _decide(call, policy)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         # After an exception the spare handle may be the only one, and a library's thread may run.
         if error is None and self._spare_handle:
-            native.close_library(self._spare_handle)
+            with ignoring_own_errors():
+                native.close_library(self._spare_handle)
         if isinstance(error, OSError | ImportError) and self._note and sys.version_info >= (3, 11):
             error.add_note(self._note)
 
@@ -187,12 +204,8 @@ class _ShadowRefuser:
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
-        if threading.get_ident() in state.threads_in_guard and name in sys.stdlib_module_names:
-            standard_folder = os.path.dirname(os.__file__)
-            earlier = list(itertools.takewhile(lambda entry: entry != standard_folder, sys.path))
-            spec = PathFinder.find_spec(name, earlier) if standard_folder in sys.path else None
-            if spec and spec.origin and name not in sys.builtin_module_names:
-                raise ImportError(f"the program has its own module {name}")
+        if threading.get_ident() in state.threads_in_guard and shadows.programs_own(name):
+            raise ImportError(f"the program has its own module {name}")
 
 
 def _policy_for_programs_code() -> Policy | None:
@@ -217,48 +230,33 @@ def _audit(call: Open) -> None:
         sys.audit("ctypes.dlopen", call.path)
 
 
-def _needs_no_probe(call: Open, policy: Policy) -> bool:
-    """Say whether a call only gives back a loaded library, or must go ahead with no verdict."""
+@contextmanager
+def _unguarded_if_no_verdict(call: Open, policy: Policy) -> Iterator[None]:
+    """Let the call go ahead if a `with` block reaches no verdict, for whatever reason."""
     try:
-        return native.is_already_loaded(call.name, call.flags)
-    except Exception as error:
-        if _can_call_libc():  # so a signal handler has raised the error
-            raise
-        reason = ProbeUnavailableError(f"no verdict: an audit hook forbids ctypes ({error})")
+        with own_errors_as_unavailable():
+            yield
+    except ProbeUnavailableError as error:
         if policy.is_strict:
-            raise reason from error
-        CallReport(call).no_verdict(reason)
-        return True
-
-
-def _can_call_libc() -> bool:
-    """Make one foreign call. Since Python 3.14, each raises an audit event."""
-    try:
-        native.change_counts()
-    except Exception:
-        return False
-    return True
+            raise
+        with ignoring_own_errors():
+            CallReport(call).no_verdict(error)
 
 
 def _decide(call: Open, policy: Policy) -> tuple[int | None, str | None]:
     """Raise unless the call may go ahead. Return the spare handle, or a note for its failure."""
     report = CallReport(call)
-    try:
-        with own_errors_as_unavailable():
-            decision = policy.verified.try_commit(call) if policy.verified else None
-            if decision is None:
-                with _pool.borrow() as mirror:
-                    attempt = partial(_probe_and_commit, call, policy, mirror)
-                    decision = in_rounds(attempt, mirror, call.path, takes_turns=False)
-        verdict = decision.verdict
-        if verdict.is_unproven:
-            raise report.lack_of_proof(verdict)
-    except ProbeUnavailableError as error:
-        if policy.is_strict:
-            raise
-        report.no_verdict(error)
-        return None, None
-
+    decision = policy.verified.try_commit(call) if policy.verified else None
+    if decision is None:
+        with guards_turn() as beat:
+            if native.is_already_loaded(call.name, call.flags):  # by the thread that had the turn
+                return None, None
+            with _pool.borrow(Waiting(beat)) as mirror:
+                attempt = partial(_probe_and_commit, call, policy, mirror)
+                decision = in_rounds(attempt, mirror, call.path)
+    verdict = decision.verdict
+    if verdict.is_unproven:
+        raise report.lack_of_proof(verdict)
     if verdict.passed:
         report.passed(verdict)
         return decision.spare_handle, None
@@ -268,70 +266,50 @@ def _decide(call: Open, policy: Policy) -> tuple[int | None, str | None]:
 
 
 def _probe_and_commit(call: Open, policy: Policy, mirror: Mirror, host: Host) -> _Decision:
-    verdict = _judge(Plan.for_call(call), Context(host, mirror, policy.timeout, uses_cache=True))
-    if policy.is_strict:
-        verdict = verdict.under_strict()
+    """Judge a call, and open its library if it passes. A healthy call takes one round trip."""
+    plan, context = Plan.for_call(call), Context(host, mirror, policy.timeout, uses_cache=True)
+    verdict = probe(plan, context, Demands(policy.is_strict))
     if verdict.passed:
-        mirror.end_child_unless_kept()
-        decision = _commit(call, verdict, host)
-        if decision.spare_handle:
-            cache.remember(verdict, host)
-        return decision
-    if not verdict.refusal:  # the child may have what the host will not have
-        mirror.end_child()
+        return _commit(call, verdict, context)
+    if verdict.plan and not verdict.is_unproven and not verdict.hazards:
+        verdict = _diagnosed(verdict, plan, context)
+    if not verdict.trial.refusal:  # the child may have what the host will not have
+        with ignoring_own_errors():
+            mirror.end_child()
     return _Decision(verdict)
 
 
-def _commit(call: Open, verdict: Verdict, host: Host) -> _Decision:
-    def open_library() -> int | None:
+def _commit(call: Open, verdict: Verdict, context: Context) -> _Decision:
+    handles = []
+
+    def open_library() -> None:
         thread = threading.get_ident()
         state.threads_in_guard.discard(thread)  # a constructor's own imports are guarded too
         try:
-            return call.open_here()
-        except native.LoaderError:
-            return None  # the real call will raise its usual exception
+            handles.append(call.open_here())
         finally:
             state.threads_in_guard.add(thread)
 
-    return _Decision(verdict, commit([verdict], host, open_library, _COMMIT_PATIENCE_SECONDS))
-
-
-def _judge(plan: Plan, context: Context) -> Verdict:
-    """Try a foreign plan. A healthy one takes a single round trip to the child."""
-    verdict = cache.recall_or_try(plan, context, _try_unless_damaged)
-    if not verdict.passed:
-        return verdict
-    if ambiguity := planner.ambiguity_of(plan, verdict.added, context.host):
-        return Verdict(plan.candidate, ambiguity)
-    return verdict if context.mirror.keeps_child else exit_and_check(verdict, context)
-
-
-def _try_unless_damaged(plan: Plan, context: Context) -> Verdict:
-    """Try a plan, and diagnose a failure. A damaged file fails even if a child survives it."""
-    candidate = plan.candidate
-    # Where a bare name leads is only a guess, until a child has opened it.
-    if candidate.found_via == "path" and (damage := planner.damage_among([candidate.path])):
-        return Verdict(candidate, damage)
-
-    verdict = try_plan(plan, context)
-    if not verdict.passed:
-        return verdict if verdict.is_unproven else _diagnosed(verdict, plan, context)
-    damage = planner.damage_among(verdict.added)
-    return Verdict(candidate, damage) if damage else verdict
+    try:
+        (verdict,) = commit([verdict], context, open_library)
+    except native.LoaderError:
+        return _Decision(verdict)  # the real call will raise its usual exception
+    return _Decision(verdict, handles[0])
 
 
 def _diagnosed(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
     """Diagnose a failure. A program may try a refused library again and again, at no more cost."""
     key = plan.opens, verdict.cause
-    if known := _refusals.get(key):
+    known: Verdict | None = state.diagnosed_refusals.get(key)
+    if known:
         return known
-    if verdict.refusal and not verdict.is_crash:  # a healthy program may expect it, and go on
+    if verdict.trial.refusal and not verdict.is_crash:  # a healthy program may expect it, and go on
         context = context._replace(timeout=min(context.timeout, _REFUSAL_SECONDS))
     # The failure stands even if its diagnosis cannot be finished, as after a `setuid`.
-    with suppress(*FORMATTING_ERRORS, ProbeUnavailableError):
-        from ..engine.diagnose import diagnose  # a healthy program does not need it
+    with ignoring_own_errors():
+        from ..engine.diagnosis.diagnose import diagnose  # a healthy program does not need it
 
         verdict = diagnose(verdict, plan, context)
-    if verdict.refusal and len(_refusals) < _MAX_REFUSALS:
-        _refusals[key] = verdict
+    if verdict.trial.refusal and len(state.diagnosed_refusals) < _MAX_REFUSALS:
+        state.diagnosed_refusals[key] = verdict
     return verdict

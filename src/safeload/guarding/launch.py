@@ -15,7 +15,7 @@ from collections.abc import Collection, Sequence
 from importlib.machinery import PathFinder
 
 from ..base.modules import folder_of
-from ..engine import cache
+from ..engine.cache import passes as cache
 from ..steps import RUN_VARIABLE
 from ..system import loader
 from . import guard
@@ -39,6 +39,7 @@ def guarded_environment(
     variables = startup_environment() | {RUN_VARIABLE: os.pathsep.join(settings)}
     if cache_folder := cache.folder():  # absolute, since the program may change its folder
         variables[cache.VARIABLE] = cache_folder
+        cache.warn_if_unwritable(cache_folder)
     return variables
 
 

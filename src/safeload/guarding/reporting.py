@@ -1,29 +1,29 @@
 """The log records, notes and errors for a guarded load.
 
-Formatting a message imports modules, which fails if the program has changed its user or
-`sys.path`. That never changes what happens to the call.
+Formatting a message can fail, as when the program has changed its user or `sys.path`. That never
+changes what happens to the call.
 """
 
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
 
 from .. import already_loaded
 from ..advice.report import CallLog, attempts_for, explain
 from ..base import log
 from ..base.causes import BadFile, ChildDeath, Hazardous, InitRaised
-from ..base.errors import LoadError, ProbeUnavailableError, SafeloadError, UnsafeImportError
+from ..base.errors import (
+    LoadError,
+    ProbeUnavailableError,
+    SafeloadError,
+    UnsafeImportError,
+    ignoring_own_errors,
+)
 from ..base.results import Attempt, Candidate
-from ..base.text import printable
+from ..base.text import describe_exception, printable
+from ..engine.state import state
 from ..engine.verdict import Verdict
-from ..steps.importing import describe_exception
 from ..steps.opening import Open
-
-# AttributeError comes from a module that the program has shadowed.
-FORMATTING_ERRORS = (ImportError, AttributeError, OSError)
-
-_reasons_warned_of: set[str] = set()
 
 
 class CallReport:
@@ -54,11 +54,11 @@ class CallReport:
 
         module = self._call.module
         headline = f"cannot import {module} safely" if module else f"cannot load {self._target}"
-        if verdict.refusal and not is_harmful:
-            headline = verdict.refusal.text  # callers search the loader's words for a name
+        if verdict.trial.refusal and not is_harmful:
+            headline = verdict.trial.refusal.text  # callers search the loader's words for a name
         text = f"{printable(headline)}\n{_trail(verdict)}"
         attempts: tuple[Attempt, ...] = ()
-        with suppress(*FORMATTING_ERRORS):
+        with ignoring_own_errors():
             attempts = attempts_for([verdict])
 
         error: SafeloadError
@@ -76,18 +76,26 @@ class CallReport:
 
     def no_verdict(self, error: Exception) -> None:
         """Warn that a call goes ahead unguarded. A reason that recurs gets one warning."""
-        reason = str(error)
-        level = log.DEBUG if reason in _reasons_warned_of else log.WARNING
-        _reasons_warned_of.add(reason)
-        with suppress(*FORMATTING_ERRORS):
-            self._log.no_verdict(self._target, f"loading it unguarded: {reason}", level)
+        reason = _origin_of(error.__cause__) if error.__cause__ else str(error)
+        level = log.DEBUG if reason in state.reasons_warned_of else log.WARNING
+        state.reasons_warned_of.add(reason)
+        self._log.no_verdict(self._target, f"loading it unguarded: {error}", level)
 
     def _write(self, verdict: Verdict) -> None:
-        try:
-            self._log.verdicts(self._target, [verdict], is_loaded=verdict.passed)
-        except FORMATTING_ERRORS:
-            if not verdict.passed:
+        with ignoring_own_errors():
+            return self._log.verdicts(self._target, [verdict], is_loaded=verdict.passed)
+        if not verdict.passed:
+            with ignoring_own_errors():
                 log.write(self._log.failure, f"{self._target}: {_unformatted(verdict)}")
+        return None
+
+
+def _origin_of(error: BaseException) -> object:
+    """Identify an error of safeload's own by its type and place. Its text may name each file."""
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        entry = entry.tb_next
+    return type(error), entry and (entry.tb_frame.f_code, entry.tb_lineno)
 
 
 def add_init_note(error: Exception, path: str) -> None:
@@ -95,17 +103,17 @@ def add_init_note(error: Exception, path: str) -> None:
     # The loader's refusal and the failure of a nested import both have their own explanation.
     if isinstance(error, SafeloadError | ModuleNotFoundError) or hasattr(error, "__notes__"):
         return
-    with suppress(*FORMATTING_ERRORS):
+    with ignoring_own_errors():
         loaded = tuple([library.path for library in already_loaded.libraries()])
         if sys.version_info >= (3, 11) and path in loaded:
             cause = InitRaised(path, describe_exception(error), loaded)
             verdict = Verdict(Candidate(path, "path"), cause)
-            if explain(verdict).remedy:
+            if explain(verdict).fixes:
                 error.add_note(f"safeload adds:\n{_trail(verdict)}")
 
 
 def _trail(verdict: Verdict) -> str:
-    with suppress(*FORMATTING_ERRORS):
+    with ignoring_own_errors():
         from ..advice.errors import trail
 
         return trail([verdict])

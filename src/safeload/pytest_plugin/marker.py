@@ -33,7 +33,7 @@ class Marker:
             _check_keywords(mark)
             if "per" in mark.kwargs:
                 self.is_shared = _parse_per(mark.kwargs["per"])
-            self._variables.update(_parse_env(mark.kwargs.get("env")))
+            self._variables.update(request.parse_variables(mark.kwargs.get("env")))
         with self.environment():  # which may set SAFELOAD_CUDA and the like
             self.requests = [each for mark in marks for each in _parse_targets(mark)]
 
@@ -62,22 +62,6 @@ def _parse_per(per: object) -> bool:
     if per not in ("test", "module"):
         raise ValueError(f"per must be 'test' or 'module', not {per!r}")
     return per == "module"
-
-
-def _parse_env(env: object) -> dict[str, str | None]:
-    if env is None:
-        return {}
-    if not isinstance(env, Mapping):
-        raise TypeError(f"env must be a mapping of names to values, not {env!r}")
-    variables: dict[str, str | None] = {}
-    for name, value in env.items():
-        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
-            raise ValueError(f"env has {name!r}, which cannot be the name of a variable")
-        if value is None:
-            variables[name] = None
-        else:
-            variables[name] = request.as_text(value, f"the value of {name} in env")
-    return variables
 
 
 def _parse_targets(mark: pytest.Mark) -> list[request.Request]:

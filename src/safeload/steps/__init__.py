@@ -5,17 +5,19 @@
 | `mirroring` | `Adopt`, `Follow`, `Begin` and `Exit`, which manage the child itself |
 | `opening` | `Open`, and the replay of the host's libraries |
 | `health` | `Health`, which calls a library's version functions |
-| `importing` | `Import`, and the replay of the host's imports |
-| `listing` | `ListLibraries`, for a process that has imported packages |
-| `stacks` | `FreezeOnCrash`, and `ReadStacks`, which reads another process |
+| `importing` | `Import`, which reports each native load |
+| `repeating` | `ReplayImport`, and the confinement of every module that the host has already run |
+| `listing` | `DescribeLibraries`, for a process that has imported packages |
+| `tracing` | `AllowTracing`, and `TraceProbe`, which reads another child's stacks |
 | `calling` | The steps that run the user's functions |
 
 The host sends a list of steps. The child replies to each step before it starts the next one, so the
 first step with no reply is the one that killed the child. A `Failed` reply ends the list.
 
 The child trusts the host, so steps travel in `marshal`'s format. The host does not trust the child,
-so replies are msgpack maps, whose fields the host checks. Paths travel as bytes, because the two
-processes may have different encodings.
+so replies are msgpack maps, whose fields the host checks against their annotations. A field may be
+a record, or a tuple of any length. Paths travel as bytes, because the two processes may have
+different encodings.
 
 Every probe waits for its child to import this package. So the files that a child imports do without
 `typing`, and spell out `TYPE_CHECKING = False`.
@@ -23,32 +25,36 @@ Every probe waits for its child to import this package. So the files that a chil
 
 from __future__ import annotations
 
-import os
 import sys
 
 from ..base.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
     from typing import ClassVar
 
     from .session import Session
 
-PROTOCOL_VERSION = 9
+PROTOCOL_VERSION = 11
 MAX_TEXT = 8192  # of an error or an exception
 DEPTH_VARIABLE = "_SAFELOAD_DEPTH"  # counts children of children
 REIMPORT_VARIABLE = "_SAFELOAD_REIMPORT"  # set while a child repeats one of its host's imports
 WITHHELD_PREFIX = "_SAFELOAD_LATER_"  # hides a variable from the child until its Python has started
 RUN_VARIABLE = "_SAFELOAD_RUN"  # how `safeload run` tells each Python to start the guard
-EXPLAIN_VARIABLE = "_SAFELOAD_EXPLAIN"  # how `safeload explain` reaches each Python
 
 
 class Reply(Record):
     """A message from a child. A mirror adds its state after the step, if it can read that."""
 
     descriptor_count: int | None = None
+    thread_count: int = 0  # of the threads that libraries have started
     change_counts: tuple[int, ...] = ()  # see `native.change_counts`
+
+
+class Bulky(Reply):
+    """A reply whose `data` may be very large. That travels apart, which saves several copies."""
+
+    data: bytes = b""
 
 
 class Failed(Reply):
@@ -56,6 +62,7 @@ class Failed(Reply):
 
     text: str = ""
     code: int | None = None  # the number of a Windows loader's error
+    is_own_error: bool = False  # safeload's code has failed, and not a library or a check
 
 
 class Greeting(Reply):
@@ -73,6 +80,7 @@ class Step(Record):
     label = ""  # what messages call the step, if it runs after a library has loaded
     reply_type = Reply
     event_types = ()  # what the step may send before its reply
+    may_fail = False  # the step reports a library's or a function's failure by raising OSError
     reports_state = True  # False where reading the child's state would cost too much
     runs_python = False  # the child needs `site` and the host's module path
     runs_callers_code = False  # which may change anything in the child
@@ -89,19 +97,16 @@ def greeting() -> Greeting:
     return Greeting(text=f"{bits}-bit Python {version}, protocol {PROTOCOL_VERSION}")
 
 
-def join_names(names: Iterable[bytes]) -> bytes:
-    """Join file names into one field, since the host accepts only short arrays."""
-    return b"\0".join(names)
-
-
-def split_names(names: bytes) -> list[str]:
-    """Undo `join_names`."""
-    return os.fsdecode(names).split("\0") if names else []
-
-
 def pack(reply: Reply) -> bytes:
-    """Encode a reply as a msgpack map, with its class's name under the key "type"."""
-    return _encode({"type": type(reply).__name__, **vars(reply)})
+    """Encode a reply as a msgpack map, with its class's name under the key "type".
+
+    The map is wrapped in a msgpack byte string, so that the host knows its length in advance.
+    A `Bulky` reply ends with the header of a second byte string, which its `data` then fills.
+    """
+    fields = {"type": type(reply).__name__, **vars(reply)}
+    if not isinstance(reply, Bulky):
+        return _encode(_encode(fields))
+    return _encode(_encode(fields | {"data": b""})) + _header(b"\xc6", len(reply.data))
 
 
 def _encode(value: object) -> bytes:
@@ -124,6 +129,8 @@ def _encode(value: object) -> bytes:
             return _header(b"\xdb", len(text)) + text
         case tuple():
             return _header(b"\xdd", len(value)) + b"".join(map(_encode, value))
+        case Record():
+            return _encode(vars(value))
         case dict():
             pairs = [_encode(key) + _encode(item) for key, item in value.items()]
             return _header(b"\xdf", len(value)) + b"".join(pairs)

@@ -6,22 +6,32 @@ If a step raises OSError, the host gets that text as it is.
 from __future__ import annotations
 
 import faulthandler
+import functools
+import io
 import os
 import pickle
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from ..base import shadows
 from ..base.causes import CALLERS_CHECK
 from ..base.modules import find_spec
-from . import Reply, Step
+from . import Bulky, Reply, Step
 from .opening import opened_library
+from .repeating import Repeating, confining_repeats
 
 if TYPE_CHECKING:
     from .session import Session
+
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+_SETS_UP_A_CLASS = "_class_setstate"  # a function of cloudpickle's, which its pickles name
+_by_value_locks: dict[
+    int, threading.RLock
+] = {}  # by the process's id, so that a fork has a new one
 
 
 class ReceiveCheck(Step):
@@ -29,10 +39,12 @@ class ReceiveCheck(Step):
 
     pickled: bytes
 
+    event_types = (Repeating,)
     runs_python = runs_callers_code = True
 
     def perform(self, session: Session) -> Reply:
-        session.check = pickle.loads(self.pickled)
+        with confining_repeats(session):
+            session.check = pickle.loads(self.pickled)
         return Reply()
 
 
@@ -42,7 +54,7 @@ class RunCheck(Step):
     path: bytes
 
     label = CALLERS_CHECK
-    runs_python = runs_callers_code = True
+    may_fail = runs_python = runs_callers_code = True
 
     def perform(self, session: Session) -> Reply:
         assert session.check is not None
@@ -57,11 +69,17 @@ class RunCheck(Step):
         return Reply()
 
 
-class Result(Reply):
-    """What a function has returned, or with `traceback` what it has raised."""
+class Result(Bulky):
+    """What a function has returned, or with `traceback` what it has raised, as a pickle.
 
-    pickled: bytes = b""  # empty for an exception that cannot be pickled
+    `data` is empty for an exception that cannot be pickled.
+    """
+
     traceback: str | None = None
+
+
+class Accepted(Reply):
+    """The child is about to run a call. A child that dies before it sends this has run nothing."""
 
 
 class Call(Step):
@@ -69,34 +87,66 @@ class Call(Step):
 
     pickled: bytes
     takes_link: bool = False
+    is_initializer: bool = False
+    stack_file: bytes | None = None  # for faulthandler, in place of stderr
 
     reply_type = Result
-    runs_python = True
+    event_types = (Accepted,)
+    may_fail = runs_python = True
 
     def perform(self, session: Session) -> Reply:
-        import cloudpickle
-
-        faulthandler.enable()
+        cloudpickle = shadows.import_module("cloudpickle")
+        if not session.dumps_stacks:
+            faulthandler.enable(os.open(self.stack_file, _APPEND) if self.stack_file else 2)
+            session.dumps_stacks = True
+        if not self.takes_link:
+            session.send(Accepted())
         try:
             function = pickle.loads(self.pickled)
         except Exception as error:
             raise OSError(f"the child could not unpickle the function: {error!r}") from None
         try:
-            value = function(Link(session)) if self.takes_link else function()
+            with _InitializersGlobals(function, self.is_initializer, session):
+                value = function(Link(session)) if self.takes_link else function()
         except BaseException as error:
-            text = "".join(traceback.format_exception(error))
+            below_here = error.__traceback__.tb_next if error.__traceback__ else None
+            text = "".join(traceback.format_exception(type(error), error, below_here))
             try:
-                return Result(pickled=cloudpickle.dumps(error), traceback=text)
+                return Result(data=cloudpickle.dumps(error), traceback=text)
             except Exception:
                 return Result(traceback=text)
         finally:
-            for stream in filter(None, (sys.stdout, sys.stderr)):
-                if not stream.closed:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(Exception):  # the function may have closed or replaced it
                     stream.flush()
         try:
-            return Result(pickled=cloudpickle.dumps(value))
+            return Result(data=cloudpickle.dumps(value))
         except Exception as error:
             raise OSError(f"cannot send the function's result back: {error}") from None
+
+
+class _InitializersGlobals:
+    """Lets the later functions of a script see the global variables that its initializer has used.
+
+    A function that travels whole gets globals of its own, with copies of the host's values.
+    """
+
+    def __init__(self, function: Any, is_initializer: bool, session: Session) -> None:
+        while isinstance(function, functools.partial):
+            function = function.func
+        self._own: dict[str, Any] = getattr(function, "__globals__", {})
+        if is_initializer:
+            session.initializers_globals = self._own
+        kept = session.initializers_globals
+        self._kept = kept if kept.get("__name__") == self._own.get("__name__") else {}
+
+    def __enter__(self) -> None:
+        if self._kept is not self._own:
+            self._own.update(self._kept)
+
+    def __exit__(self, *_: object) -> None:
+        if self._kept is not self._own:
+            self._kept.update({name: self._own[name] for name in self._kept.keys() & self._own})
 
 
 class Message(Step):
@@ -115,7 +165,7 @@ class Link:
     def send(self, value: object) -> None:
         """Send a value, in the form of a call's result. A forked process sends nothing."""
         if os.getpid() == self._session.pid:
-            result = Result(pickled=pickle.dumps(value))
+            result = Result(data=pickle.dumps(value))
             with self._lock:
                 self._session.send(result)
 
@@ -127,32 +177,28 @@ class Link:
 
 def pickled(function: object, description: str) -> bytes:
     """In the host, pickle a function or a `partial`. Raises TypeError if that is impossible."""
-    import cloudpickle
-
+    cloudpickle = shadows.import_module("cloudpickle")
     name = getattr(getattr(function, "func", function), "__module__", None) or ""
-    must_register = (
-        name in sys.modules
-        and not _child_can_import(name)
-        and name not in cloudpickle.list_registry_pickle_by_value()
-    )
     try:
-        if must_register:
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-        return bytes(cloudpickle.dumps(function))
+        if name not in sys.modules or _child_can_import(name):
+            return bytes(cloudpickle.dumps(function))
+        with _sent_by_value(cloudpickle, name):
+            return bytes(cloudpickle.dumps(function))
     except Exception as error:
         raise TypeError(f"cannot send {description} to a child process: {error}") from error
-    finally:
-        if must_register and name in cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.unregister_pickle_by_value(sys.modules[name])
 
 
-def kept_pickled(check: Callable[[Any], object]) -> Callable[[Any], object]:
-    """Wrap a check, so that a process can pass it on without importing the check's module."""
-    return partial(_call_pickled, pickled(check, "check"))
-
-
-def _call_pickled(data: bytes, library: object) -> object:
-    return pickle.loads(data)(library)
+@contextmanager
+def _sent_by_value(cloudpickle: Any, name: str) -> Iterator[None]:
+    """Have a module's functions pickled whole. The setting is one for all threads."""
+    with _by_value_locks.setdefault(os.getpid(), threading.RLock()):
+        was_registered = name in cloudpickle.list_registry_pickle_by_value()
+        cloudpickle.register_pickle_by_value(sys.modules[name])
+        try:
+            yield
+        finally:
+            if not was_registered:
+                cloudpickle.unregister_pickle_by_value(sys.modules[name])
 
 
 def _child_can_import(name: str) -> bool:
@@ -162,4 +208,34 @@ def _child_can_import(name: str) -> bool:
     # If the module is being imported now, importing it in a child would repeat this very call.
     if spec is None or getattr(spec, "_initializing", False):
         return False
-    return find_spec(name.partition(".")[0]) is not None  # else it was loaded from a path
+    return _is_on_path(name.partition(".")[0], tuple(sys.path))  # else it was loaded from a file
+
+
+@functools.lru_cache(maxsize=64)
+def _is_on_path(module: str, path: tuple[str, ...]) -> bool:
+    """Look for a top-level module. `path` is only there to invalidate the cache."""
+    return find_spec(module) is not None
+
+
+def unpickled(data: bytes) -> Any:
+    """In the host, unpickle a result."""
+    if _SETS_UP_A_CLASS.encode() in data:
+        return _ClassSparingUnpickler(io.BytesIO(data)).load()
+    return pickle.loads(data)
+
+
+class _ClassSparingUnpickler(pickle.Unpickler):
+    """Leaves the host's own classes alone.
+
+    cloudpickle would give a script's class the methods of the child's copy, whose globals are
+    stale.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+
+        def set_up_unless_own(cls: type, state: object) -> object:
+            is_own = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+            return cls if is_own else found(cls, state)
+
+        return set_up_unless_own if name == _SETS_UP_A_CLASS else found

@@ -1,12 +1,13 @@
-"""The step that calls a library's version functions and opens its parts. Either may abort."""
+"""The steps that call a library's own functions, for its version or its status. Each may abort."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 
+from ..base.record import Record
 from ..system import native
-from . import Reply, Step, join_names
+from . import Reply, Step
 from .opening import Open, opened_library
 
 TYPE_CHECKING = False
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .session import Session
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # attributes of a device, in cuda.h
 
 Stamp = tuple[str, bytes | None, str]  # a part's name, its file if it has one, and a symbol
 Numbers = tuple[int, ...]  # empty if the library gave an error, as some do with no driver
@@ -25,7 +28,7 @@ class Release(Reply):
 
     version: str | None = None
     cuda: int | None = None
-    added: bytes = b""  # the libraries that the calls have opened
+    added: tuple[bytes, ...] = ()  # the libraries that the calls have opened
 
 
 class Health(Step):
@@ -41,12 +44,13 @@ class Health(Step):
 
     label = "health check"
     reply_type = Release
+    may_fail = True
 
     def perform(self, session: Session) -> Reply:
         library, before = opened_library(self.path), set(native.library_names())
         release = session.call(lambda: self._examine(library), session.mode)
         added = [name for name in native.library_names() if name not in before]
-        return release._replace(added=join_names(added))
+        return release._replace(added=tuple(added))
 
     def _examine(self, library: ctypes.CDLL) -> Release:
         version = cuda = None
@@ -59,6 +63,54 @@ class Health(Step):
             cuda = library[self.cuda_call]() // 1000 or None
         _compare_parts(self.stamps)
         return Release(version=version, cuda=cuda)
+
+
+class Device(Record):
+    """A GPU, as the driver reports it."""
+
+    name: str
+    major: int
+    minor: int
+
+
+class Status(Reply):
+    """The result of starting a driver, and the GPUs that it then has."""
+
+    result: int = 0
+    devices: tuple[Device, ...] = ()
+
+
+class StartDriver(Step):
+    """Start a driver that has CUDA's interface, and list its GPUs. No call makes a context."""
+
+    path: bytes
+
+    label = "start-up call"
+    reply_type = Status
+    may_fail = True
+
+    def perform(self, session: Session) -> Reply:
+        library = opened_library(self.path)
+        return session.call(lambda: _start_driver(library), session.mode)
+
+
+def _start_driver(driver: ctypes.CDLL) -> Status:
+    result = driver.cuInit(0) if hasattr(driver, "cuInit") else 0
+    if result or not hasattr(driver, "cuDeviceGetCount"):
+        return Status(result=result)
+    devices = []
+    for ordinal in range(sum(_outputs(driver.cuDeviceGetCount, 1))):
+        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        name = ctypes.create_string_buffer(256)
+        errors = (
+            driver.cuDeviceGet(ctypes.byref(device), ordinal),
+            driver.cuDeviceGetName(name, len(name) - 1, device),
+            driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device),
+            driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device),
+        )
+        if not any(errors):
+            devices.append(Device(name.value.decode(errors="replace"), major.value, minor.value))
+    return Status(devices=tuple(devices))
 
 
 def _compare_parts(stamps: Sequence[Stamp]) -> None:
@@ -144,5 +196,4 @@ STYLES: dict[str, Callable[[Any], Numbers]] = {
     "pointer": _pointer,  # f() returns a pointer to three integers
     "text": _text,  # f() returns a string that has the version in it
     "text-buffer": _text_buffer,  # f(buffer, size) writes such a string
-    "status": lambda function: (function(0),),  # not a version, but the error that f(0) returns
 }

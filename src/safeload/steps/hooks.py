@@ -78,7 +78,7 @@ def _around(
     """Return the context for a load whose arguments `describe` understands."""
     try:
         call = describe(*arguments, **keywords)
-    except (TypeError, ValueError, AttributeError):
+    except (TypeError, ValueError, AttributeError, RecursionError):
         return nullcontext()  # it names no file, or the original will refuse its arguments
     return intercept(call)
 

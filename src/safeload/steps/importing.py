@@ -9,20 +9,21 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from ..base.causes import IMPORT_CHECK
 from ..base.modules import with_parents
-from ..base.text import text_of
+from ..base.text import describe_exception, text_of
 from ..system import CONFINED, child, native
-from . import MAX_TEXT, REIMPORT_VARIABLE, Reply, Step, hooks
-from .opening import Open, Opened, Replayed
+from . import MAX_TEXT, Reply, Step, hooks
+from .opening import Open, Opened
+from .repeating import Repeating, confining_repeats, run_confined
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import Any
 
     from .session import Session
 
@@ -31,53 +32,17 @@ _MAX_CHAINED_EXCEPTIONS = 20
 _ACCIDENTS = (AttributeError, LookupError, NameError, TypeError)
 
 
-class ReplayImport(Step):
-    """Import a module that the host has imported. The child does without a module that raises."""
-
-    name: str
-
-    reply_type = Replayed
-    runs_python = True
-    reports_state = False
-
-    def perform(self, session: Session) -> Reply:
-        @contextmanager
-        def open_confined(call: Open) -> Iterator[None]:
-            with suppress(native.LoaderError):  # the caller then gets its usual exception
-                session.call(lambda: native.open_library(call.name, call.flags), CONFINED)
-            yield
-
-        os.environ[REIMPORT_VARIABLE] = self.name
-        uninstall = hooks.install(open_confined)
-        reply = Replayed()
-        try:
-            importlib.import_module(self.name)
-        except BaseException as error:
-            reply = Replayed(refusal=describe_exception(error))
-        uninstall()
-        os.environ.pop(REIMPORT_VARIABLE, None)
-        return reply
-
-
 class NativeLoad(Opened):
     """One load that an import makes, as far as it has got. The child sends it at each change."""
 
     number: int = 0
-    name: bytes = b""  # these four are the fields of its `Open`
-    flags: int = 0
-    module: str | None = None
-    importer: str | None = None
+    call: Open = Open(b"", 0)
     caller: int = 0  # the same for loads that are made from the same Python stack
     is_lookup: bool = False  # not a load, but a `ctypes.util.find_library` that found nothing
     is_open: bool = False
     refusal: str | None = None  # the loader's error
     code: int | None = None
     is_running: bool = True  # the loader or the module's init function has yet to return
-
-    @property
-    def call(self) -> Open:
-        """The call of the system loader."""
-        return Open(self.name, self.flags, self.module, self.importer)
 
     def is_in_place_of(self, other: NativeLoad) -> bool:
         """Say whether two loads are attempts at one thing.
@@ -86,22 +51,20 @@ class NativeLoad(Opened):
         with any other lookup, or any call of ctypes or cffi, that the same package makes.
         """
         if self.is_lookup or other.is_lookup:
-            return self.importer == other.importer and not (self.module or other.module)
+            is_import = self.call.module or other.call.module
+            return self.call.importer == other.call.importer and not is_import
         return self.caller == other.caller or self._last_name == other._last_name
 
     @property
     def _last_name(self) -> str:
-        return self.module.rpartition(".")[2] if self.module else os.path.basename(self.call.path)
+        module = self.call.module
+        return module.rpartition(".")[2] if module else os.path.basename(self.call.path)
 
 
 class FolderAdded(Reply):
     """The import has called `os.add_dll_directory`."""
 
     path: bytes = b""
-
-
-class ExitCalled(Reply):
-    """The import has raised SystemExit, which is no fault of native code. The child now ends."""
 
 
 class Imported(Reply):
@@ -126,7 +89,7 @@ class Import(Step):
 
     label = IMPORT_CHECK
     reply_type = Imported
-    event_types = (NativeLoad, FolderAdded, ExitCalled)
+    event_types = (NativeLoad, FolderAdded, Repeating)
     runs_python = True
 
     def perform(self, session: Session) -> Reply:
@@ -137,14 +100,15 @@ class Import(Step):
         recorder, files_before = _Recorder(session), child.files_in_lock_folders()
         reply = Imported()
         try:
-            importlib.import_module(self.name)
-        except SystemExit as error:
-            recorder.send(ExitCalled())
-            _exit_at_once(error.code)
+            if session.mode == CONFINED:  # in a diagnosis, which repeats what has already run
+                run_confined(session, lambda: importlib.import_module(self.name))
+            else:
+                with confining_repeats(session):
+                    importlib.import_module(self.name)
         except BaseException as error:
             top = self.name.partition(".")[0]
             reply = Imported(
-                exception=describe_exception(error),
+                exception=describe_exception(error)[:MAX_TEXT],
                 is_absent=isinstance(error, ModuleNotFoundError) and error.name == top,
                 refused_load=recorder.refusal_behind(error),
                 failed_init=recorder.init_behind(error),
@@ -163,18 +127,6 @@ def loads_in(events: Iterable[Reply]) -> dict[int, NativeLoad]:
 def folders_in(events: Iterable[Reply]) -> tuple[str, ...]:
     """In the host, list the DLL directories that an import has added."""
     return tuple([os.fsdecode(event.path) for event in events if isinstance(event, FolderAdded)])
-
-
-def describe_exception(error: BaseException) -> str:
-    """Return an exception's type and text."""
-    return f"{type(error).__name__}: {text_of(error)}"[:MAX_TEXT]
-
-
-def _exit_at_once(code: object) -> NoReturn:
-    if not isinstance(code, int | None):
-        print(code, file=sys.stderr)
-        os._exit(1)
-    os._exit(code or 0)
 
 
 def _find_as_the_host_does(name: str, origin: str) -> None:
@@ -243,17 +195,11 @@ class _Recorder:
     @contextmanager
     def _record(self, call: Open) -> Iterator[None]:
         """Open a library ahead of its caller, which tells the loader's errors from a module's."""
-        if call.module is None and native.is_already_loaded(call.name, call.flags):
+        is_loaded = call.module is None and native.is_already_loaded(call.name, call.flags)
+        if is_loaded or self._session.is_repeating:  # the host has made that load already
             yield
             return
-        load = NativeLoad(
-            number=next(self._numbers),
-            name=call.name,
-            flags=call.flags,
-            module=call.module,
-            importer=call.importer,
-            caller=self._caller(),
-        )
+        load = NativeLoad(number=next(self._numbers), call=call, caller=self._caller())
         self.send(load)
         try:
             load = load._replace(is_open=True, **vars(call.perform(self._session)))
@@ -297,14 +243,18 @@ class _Recorder:
 
     def _find_library(self, find: Callable[[str], str | None], name: str) -> str | None:
         found = find(name)
-        if found is None and isinstance(name, str) and name.isprintable():
+        if (
+            found is None
+            and not self._session.is_repeating
+            and isinstance(name, str)
+            and name.isprintable()
+        ):
             file_name = name  # packages also try whole file names, and other systems' spellings
             if "." not in name and not name.startswith("lib"):
                 file_name = f"{name}.dll" if sys.platform == "win32" else f"lib{name}.so"
             lookup = NativeLoad(
                 number=next(self._numbers),
-                name=os.fsencode(file_name),
-                importer=hooks.package_being_imported(),
+                call=Open(os.fsencode(file_name), 0, importer=hooks.package_being_imported()),
                 is_lookup=True,
                 refusal=f"find_library found no {name}",
                 is_running=False,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from .. import already_loaded
 from ..already_loaded import LoadedLibrary, importers
+from ..base.record import Record
 from ..system import headers
 from . import Reply, Step
 
@@ -13,21 +14,33 @@ if TYPE_CHECKING:
     from .session import Session
 
 
+class ListedLibrary(Record):
+    """One of a child's libraries, and the modules that own it."""
+
+    library: LoadedLibrary  # without its `binary` and `identity`, which the host reads itself
+    modules: tuple[str, ...]
+
+
 class Listing(Reply):
-    """A child's libraries, as a Python literal. The host reads the files' headers again."""
+    """A child's libraries, in load order."""
 
-    literal: str = "[], {}"
+    entries: tuple[ListedLibrary, ...] = ()
 
-    def parse(self) -> tuple[list[LoadedLibrary], dict[str, list[str]]]:
-        """In the host, return the libraries, and the modules that own each library's path."""
-        import ast  # the child does not need it
+    def libraries(self) -> list[LoadedLibrary]:
+        """In the host, return the libraries with their files' headers."""
+        return [_with_file(entry.library) for entry in self.entries]
 
-        rows, modules_by_library = ast.literal_eval(self.literal)
-        loaded = [LoadedLibrary(**row | {"binary": headers.try_read(row["path"])}) for row in rows]
-        return loaded, modules_by_library
+    def modules_by_library(self) -> dict[str, tuple[str, ...]]:
+        """Map the path of each library that an import owns to that import's modules."""
+        return {entry.library.path: entry.modules for entry in self.entries if entry.modules}
 
 
-class ListLibraries(Step):
+def _with_file(library: LoadedLibrary) -> LoadedLibrary:
+    binary = headers.try_read(library.path)
+    return library._replace(binary=binary, identity=binary.identity) if binary else library
+
+
+class DescribeLibraries(Step):
     """List the loaded libraries. This needs no package that the child's environment may lack."""
 
     reply_type = Listing
@@ -35,5 +48,11 @@ class ListLibraries(Step):
 
     def perform(self, session: Session) -> Reply:
         loaded = already_loaded.libraries()
-        rows = [vars(library._replace(binary=None)) for library in loaded]
-        return Listing(literal=ascii((rows, importers.modules_by_library(loaded))))
+        modules = importers.modules_by_library(loaded)
+        entries = [
+            ListedLibrary(
+                library._replace(binary=None, identity=(0, 0)), tuple(modules.get(library.path, ()))
+            )
+            for library in loaded
+        ]
+        return Listing(entries=tuple(entries))

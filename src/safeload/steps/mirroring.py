@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
 import sys
 
 from ..system import WATCHED, child, confinement, native
-from . import DEPTH_VARIABLE, Reply, Step, join_names, pack
+from . import DEPTH_VARIABLE, Reply, Step, pack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -107,6 +108,20 @@ def _set_variables(wanted: dict[str, str]) -> None:
             os.environ[name] = value
 
 
+class DropThreads(Step):
+    """Go on in a fork of the child, which lacks the threads that the host's libraries started."""
+
+    def perform(self, session: Session) -> Reply:
+        if sys.platform != "win32":
+            from ..system.linux.fork import fork_call
+
+            if pid := next(fork_call()):
+                os.waitpid(pid, 0)
+                child.exit_immediately()
+            session.forget_threads()
+        return Reply()
+
+
 class StartWatched(Step):
     """Become a Python that is watched from its first instruction, and that prints "started"."""
 
@@ -119,9 +134,9 @@ class StartWatched(Step):
 
 
 class Names(Reply):
-    """Some file names; see `split_names`."""
+    """Some file names."""
 
-    names: bytes = b""
+    names: tuple[bytes, ...] = ()
 
 
 class ListLibraries(Step):
@@ -131,7 +146,7 @@ class ListLibraries(Step):
     reports_state = False
 
     def perform(self, session: Session) -> Reply:
-        return Names(names=join_names(native.library_names()))
+        return Names(names=tuple(native.library_names()))
 
 
 class Exit(Step):
@@ -143,12 +158,14 @@ class Exit(Step):
     libraries: Destructors | None
 
     def perform(self, session: Session) -> Reply:
-        if session.is_fork and sys.platform != "win32":
-            # Python is never finalised in a fork, because its objects are the host's.
-            for destructor in child.destructors(self.libraries or ()):
-                destructor()
-            session.send(Reply())
-            child.exit_immediately()
         if session.is_mirror:
             gc.freeze()  # collecting a large package's objects would double the time of the exit
+            _keep_objects_of(session.hosts_modules)
         child.exit_normally(self.libraries, session.replies, pack(Reply()))
+
+
+def _keep_objects_of(names: frozenset[str]) -> None:
+    """Keep the objects of some modules alive through the exit, so that no `__del__` runs."""
+    modules = [sys.modules[name] for name in names & sys.modules.keys()]
+    contents = [dict(module.__dict__) for module in modules if type(module) is type(sys)]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(contents))

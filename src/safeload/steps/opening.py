@@ -7,7 +7,7 @@ import os
 
 from ..base import paths
 from ..system import WATCHED, child, native
-from . import MAX_TEXT, Reply, Step, join_names, split_names
+from . import MAX_TEXT, Reply, Step
 from .mirroring import Names
 
 TYPE_CHECKING = False
@@ -21,12 +21,12 @@ class Opened(Reply):
     """What an open has done to the child."""
 
     effects: tuple[str, ...] = ()  # hazards, and "files" if the library may have made a file
-    added: bytes = b""  # the library that was asked for, and what came with it
+    added: tuple[bytes, ...] = ()  # the library that was asked for, and what came with it
 
     @property
     def added_paths(self) -> list[str]:
         """In the host, the absolute paths of `added`."""
-        return [paths.absolute(name) for name in split_names(self.added)]
+        return [paths.absolute(os.fsdecode(name)) for name in self.added]
 
     @property
     def hazards(self) -> tuple[str, ...]:
@@ -80,7 +80,7 @@ class Open(Step):
         effects = [name for name, value in _observe(session.mode).items() if value != before[name]]
         if float_mode.changed:
             effects.append("floating-point")
-        return Opened(effects=tuple(effects), added=join_names(new_libraries.names(handle)))
+        return Opened(effects=tuple(effects), added=tuple(new_libraries.names(handle)))
 
 
 def _observe(mode: str) -> dict[str, object]:
@@ -155,7 +155,7 @@ class FinishReplay(Step):
             session.replay_effects.undo()
         # A dependent that was replayed later may have supplied a name, as it did in the host.
         session.missing_aliases = _add_aliases(session.missing_aliases)
-        return Names(names=join_names([name for _, name in session.missing_aliases]))
+        return Names(names=tuple([name for _, name in session.missing_aliases]))
 
 
 def _add_aliases(aliases: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:

@@ -10,7 +10,7 @@ import _thread
 import os
 import sys
 
-from ..system import CONFINED, FREE, WATCHED, child, confinement, native
+from ..system import CONFINED, CONFINED_PYTHON, FREE, WATCHED, child, confinement, native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,11 +26,10 @@ class Session:
     """The state of a child. `send` writes a reply, and `receive` waits for the host's steps."""
 
     def __init__(
-        self, replies: int, send: Callable[[Any], None], receive: Callable[[], Any], is_fork: bool
+        self, replies: int, send: Callable[[Any], None], receive: Callable[[], Any]
     ) -> None:
         self.replies = replies  # the descriptor that `send` writes to
         self.send, self.receive = send, receive
-        self.is_fork = is_fork  # of the host, and not a spawned child
         self.pid = os.getpid()
 
         # What the host has set
@@ -39,13 +38,19 @@ class Session:
         self.idle_seconds: float | None = None  # if set, the child ends after so long a silence
         self.variables: dict[str, str] | None = None  # the host's, if this child is a mirror
         self.runs_python = False
+        self.hosts_modules: frozenset[str] = frozenset()  # their code is confined if it runs again
+        self.scratch_folder: str | None = None  # the one folder that such code may change
 
         # What one step leaves for a later one
         self.replay_effects: child.SavedState | None = None
         self.missing_aliases: list[tuple[int, bytes]] = []  # each with its library's handle
+        self.dumps_stacks = False  # faulthandler is on
+        self.initializers_globals: dict[str, Any] = {}
         self.check: Callable[[Any], object] | None = None
 
         self.can_watch = False
+        self.is_repeating = False  # the code of one of `hosts_modules` is running
+        self._is_confined = False  # where one thread enters that mode and leaves it
         self._main_mode = FREE
         self._workers: dict[tuple[str, int | None], _Worker] = {}  # by mode and stack size
 
@@ -53,6 +58,14 @@ class Session:
     def is_mirror(self) -> bool:
         """Whether the child follows the host, and so may hold the host's libraries."""
         return self.variables is not None
+
+    def library_thread_count(self) -> int:
+        """Count the threads that libraries have started."""
+        return max(child.thread_count() - len(self._workers) - 1, 0)
+
+    def forget_threads(self) -> None:
+        """Carry on in a fork of the child, which has only the main thread."""
+        self.pid, self._workers = os.getpid(), {}
 
     def start_confined_worker(self) -> None:
         """Start the thread for replays. Started after `watch_main`, it would be watched too."""
@@ -71,12 +84,15 @@ class Session:
         """Call a function in a mode. Without `stack_size`, it has a main thread's stack."""
         if self.is_mirror and (mode == FREE or not self.can_watch):
             child.skip_loaded_destructors()  # in case the code calls `exit`
-        if mode == CONFINED and confinement.release_thread is not None:
+        if confinement.release_thread is not None and mode in (CONFINED, CONFINED_PYTHON):
+            was_confined, self._is_confined = self._is_confined, True
             confinement.confine_thread()
             try:
                 return function()
             finally:
-                confinement.release_thread()
+                self._is_confined = was_confined
+                if not was_confined:
+                    confinement.release_thread()
         if (mode, stack_size) == (self._main_mode, None) or self._must_stay_on_this_thread():
             return function()
         worker = self._workers.get((mode, stack_size))
@@ -84,6 +100,8 @@ class Session:
             worker = _Worker(stack_size)
             if mode == CONFINED:
                 worker.call(confinement.confine_thread)
+            elif mode == CONFINED_PYTHON:
+                worker.call(lambda: confinement.confine_thread(self.scratch_folder))
             elif mode == WATCHED:
                 worker.call(confinement.watch_thread)
             self._workers[mode, stack_size] = worker

@@ -1,6 +1,6 @@
 """The contract with the operating system.
 
-`linux/` and `windows/` each implement the six modules below. `from ..system import loader` gives
+`linux/` and `windows/` each implement the seven modules below. `from ..system import loader` gives
 the one for this system. The code is type-checked for both systems, so a missing function is caught.
 
 native: calls into the system loader. Both the host and the child use it.
@@ -43,8 +43,13 @@ process: the host's handle on a child. A child never outlives the host.
   interrupted, a second call completes the work.
 - An `Ending` is (signal, exit code). `is_crash`, `is_illegal_instruction`, `was_killed`,
   `was_stopped` and `describe` interpret one.
-- `processor_features`, `kernel_version`, `memory_limits` and `oom_kill_count` describe the machine.
 - Also `direct_interpreter` and `exec_program`.
+
+machine: what the machine is, and what it has to spare.
+
+- `processor_features`, `kernel_version`, `memory_limits` and `oom_kill_count` describe it.
+- `processor_times(pid)` says how long each thread has run, and has waited for a processor.
+- `has_room_for_tasks(count)` is False if a limit forbids that many more threads.
 
 child: what a child does to its own process.
 
@@ -56,6 +61,7 @@ child: what a child does to its own process.
   when the host's own libraries make them. `reset_crash_handlers` removes libraries' handlers.
 - `descriptor_count`, `file_activity` and `files_in_lock_folders` are compared before and after
   unwatched code runs. A difference suggests that the code has left a descriptor or a file behind.
+- `thread_count` counts the process's threads, where a limit may apply to those.
 - `exit_normally` exits and runs destructors, and `exit_immediately` exits without them.
   `skip_loaded_destructors` makes a later exit skip those of the libraries loaded so far.
 
@@ -63,6 +69,7 @@ confinement: keeps one thread of a child from affecting anything outside the chi
 against accidents. It is no defence against code that tries to escape.
 
 - `confine_thread()` enters the CONFINED mode. It returns True if WATCHED is available too.
+  `confine_thread(scratch_folder)` enters the CONFINED_PYTHON mode.
 - `release_thread()` returns to FREE. It is None on a system where confinement is permanent.
 - `watch_thread()` enters the WATCHED mode.
 
@@ -80,21 +87,25 @@ import sys
 CONFINED = "confined"  # such a call fails, and the code goes on
 WATCHED = "watched"  # such a call ends the child before the call takes effect
 FREE = "free"
+# As CONFINED, but the code may use a scratch folder, and start processes that are confined too.
+CONFINED_PYTHON = "confined Python"
+
+EXPLAIN_VARIABLE = "_SAFELOAD_EXPLAIN"  # how `safeload explain` reaches each Python, and each probe
 
 TYPE_CHECKING = False
 if not TYPE_CHECKING:
 
     def __getattr__(name):
         """Import one of this system's modules on first use, since a child needs only three."""
-        if name not in ("native", "loader", "refusals", "process", "child", "confinement"):
+        if name not in __all__:
             raise AttributeError(name)
         module = f"{__name__}.{'windows' if sys.platform == 'win32' else 'linux'}.{name}"
         __import__(module)
         return sys.modules[module]
 
 elif sys.platform == "win32":
-    from .windows import child, confinement, loader, native, process, refusals
+    from .windows import child, confinement, loader, machine, native, process, refusals
 else:
-    from .linux import child, confinement, loader, native, process, refusals
+    from .linux import child, confinement, loader, machine, native, process, refusals
 
-__all__ = ["child", "confinement", "loader", "native", "process", "refusals"]
+__all__ = ["child", "confinement", "loader", "machine", "native", "process", "refusals"]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import stat
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -235,6 +235,10 @@ class Binary:
 
     def build_id(self) -> str | None:
         """Return the linker's identifier for this build, in hex."""
+        raise NotImplementedError
+
+    def section(self, source: Source, names: Collection[bytes]) -> tuple[int, int] | None:
+        """Return the offset and the size of the first section that has one of some names."""
         raise NotImplementedError
 
     def current_exports(self) -> Iterator[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from .binary import MAX_ENTRIES, MAX_SYMBOLS, BadBinary, Binary, Source
 
@@ -13,8 +14,11 @@ _LAYOUTS = {
     "header": {32: "16xH10xII8xH2xH2x", 64: "16xH14xQQ8xH2xH2x"},
     "segment": {32: "III4xII8x", 64: "I4xQQ8xQQ8x"},  # type, offset, vaddr, filesz, memsz
     "section": {32: "4xI12xI16x", 64: "4xI24xQ24x"},  # type, size
+    "named section": {32: "II8xII16x", 64: "II16xQQ24x"},  # name, type, offset, size
+    "names' section": {32: "50xH", 64: "62xH"},  # its number, which is in the header
     "dynamic": {32: "iI", 64: "qQ"},  # tag, value
     "symbol": {32: "I8xBxH", 64: "IBxH16x"},  # name, info, shndx
+    "symbol's address": {32: "II8x", 64: "I4xQ8x"},  # name, value
 }
 _MACHINES = {3: "x86", 20: "PowerPC", 21: "PowerPC", 22: "s390", 40: "Arm", 62: "x86-64"}
 _MACHINES |= {183: "AArch64", 243: "RISC-V", 258: "LoongArch"}
@@ -25,6 +29,7 @@ DT_GNU_HASH, DT_VERSYM, DT_FLAGS_1, DT_VERNEED = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFF
 DT_PLTGOT, DT_JMPREL, PT_NOTE, PT_TLS, NT_GNU_BUILD_ID = 3, 23, 4, 7, 3
 DT_FINI, DT_FINI_ARRAY, DT_FINI_ARRAYSZ = 13, 26, 28
 STB_LOCAL, STB_GLOBAL, STB_WEAK, STT_OBJECT, STT_FUNC = 0, 1, 2, 1, 2
+SHT_NOBITS = 8
 DF_1_PIE, VERSYM_HIDDEN = 0x08000000, 0x8000
 
 
@@ -103,6 +108,17 @@ class Elf(Binary):
                 return int(offset + address - start)
         raise BadBinary(self.path, f"is damaged: no segment holds the address {address:#x}")
 
+    def section(self, source: Source, names: Collection[bytes]) -> tuple[int, int] | None:
+        """Look a section up by name. The loader ignores sections, so a file may have none."""
+        rows = list(source.table(self._layout("named section"), *self._sections))
+        (number,) = source.unpack(self._layout("names' section"), 0)
+        if number >= len(rows):
+            return None
+        for name, kind, offset, size in rows:
+            if kind != SHT_NOBITS and os.fsencode(source.name(rows[number][2] + name)) in names:
+                return offset, size
+        return None
+
     def build_id(self) -> str | None:
         """Return GNU's build ID."""
         with Source(self.path) as source:
@@ -144,6 +160,17 @@ class Elf(Binary):
 
         libraries = self._libraries_by_version()
         return ((libraries.get(version), name) for name, version in self._symbols(is_required))
+
+    def function_offsets(self, names: Collection[str]) -> dict[str, int]:
+        """Return where some exported functions are, counted from the file's lowest mapping."""
+        _, lowest, _ = self._loaded[0]
+        with Source(self.path) as source:
+            start, count = self._offset(self._tags[DT_SYMTAB]), self._symbol_count(source)
+            rows = source.table(self._layout("symbol's address"), start, count, MAX_SYMBOLS)
+            offsets = {
+                source.name(self._strings + name): value - lowest for name, value in rows if value
+            }
+        return {name: offsets[name] for name in names if name in offsets}
 
     def _symbols(self, wanted: Callable[[int, int, int], bool]) -> Iterator[tuple[str, int]]:
         """Yield (name, version index) for each symbol whose (binding, type, section) is wanted."""

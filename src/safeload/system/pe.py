@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from .binary import MAX_SYMBOLS, BadBinary, Binary, Source
@@ -39,6 +39,7 @@ class Pe(Binary):
         (directories,) = source.unpack("<I", optional + position)
         rows = source.table("<I4x", optional + position + 4, min(directories, 16))
         self._directories = {index: address for index, (address,) in enumerate(rows) if address}
+        self._section_table = optional + size, count
         # address, size in the file, offset
         self._sections = list(source.table("<12xIII16x", optional + size, count))
         source.require(max((at + size for _, size, at in self._sections if size), default=0))
@@ -101,6 +102,13 @@ class Pe(Binary):
                 if not row[1]:
                     return
                 yield row
+
+    def section(self, source: Source, names: Collection[bytes]) -> tuple[int, int] | None:
+        """Look a section up by name. A name has at most eight bytes."""
+        for name, used, size, offset in source.table("<8sI4xII16x", *self._section_table):
+            if name.rstrip(b"\0") in names:
+                return offset, min(used, size)
+        return None
 
     def build_id(self) -> str | None:
         """Return the time stamp and the image's size, which identify a DLL to a symbol server."""

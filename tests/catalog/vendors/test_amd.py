@@ -76,7 +76,9 @@ def test_rocblas_gets_its_version_and_its_dependency(tmp_path, monkeypatch):
 def test_an_absent_library_names_its_package(monkeypatch):
     need(not safeload.find("MIOpen"), "a machine with no MIOpen")
     source = "rocm-sdk-libraries" + ("" if WINDOWS else " or the package amdrocm-dnn")
-    assert f"Fix: install the wheel {source} from AMD, or set ROCM_PATH" in str(failure("miopen"))
+    assert f"Fix: install the wheel {source} from AMD\n  Or: set ROCM_PATH" in str(
+        failure("miopen")
+    )
 
 
 @pytest.mark.parametrize("wheel", ["_rocm_sdk_libraries", "_rocm_sdk_libraries_gfx110X_all"])

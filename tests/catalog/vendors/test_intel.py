@@ -130,7 +130,7 @@ def test_a_damaged_file_under_the_prefix_names_its_wheel(tmp_path, on_path):
     os.truncate(path, 2000)
     (attempt, *_) = safeload.probe("tbb").attempts
     assert (attempt.path, attempt.found_via, attempt.status) == (str(path), "wheel", "bad-file")
-    assert " tbb==2022.1.0." in attempt.message
+    assert " tbb==2022.1.0" in attempt.message
 
 
 @pytest.mark.safeload(per="module")

@@ -115,7 +115,7 @@ def test_two_wheels_that_wrote_one_file_are_one_problem(site):
         wheel(site, name, "1.0", native_package(site, "engine", source).parent)
     problem = the_problem("overwritten", "error", "engine", "engine-gpu")
     assert problem.packages == ("engine", "engine-gpu")
-    assert f"uninstall engine from {site}, then " in problem.remedy
+    assert problem.remedy.startswith("uninstall engine, and then restore engine-gpu")
     assert problem.remedy.endswith("engine-gpu==1.0")
 
 
@@ -250,7 +250,7 @@ def test_an_order_of_imports_that_fails_is_found(site, first):
         )
     native_wheel(site, "other")
     problem = the_problem("import-order", "warning", first, "fussy", "other")
-    assert (problem.packages, problem.remedy) == (
+    assert (problem.packages, problem.remedy.splitlines()[0]) == (
         ("fussy", first),
         f"import fussy before {first} (tried in a child)",
     )
@@ -334,3 +334,11 @@ def test_the_report_names_no_home_folder(monkeypatch):
     monkeypatch.setenv("CUDA_HOME", "/home/al/a /home/al:/home/alex:/x/home/al/b")
     variables = safeload.check_environment("psutil").machine["variables"]
     assert variables["CUDA_HOME"] == "~/a ~:/home/alex:/x/home/al/b"
+
+
+def test_a_script_that_mentions_no_native_code_is_not_run(site, runs):
+    (site / "utils.py").write_text("import ctypes, os\nos.abort()\nctypes.CDLL('libc.so.6')")
+    (site / "reset_db.py").write_text(f"open({str(runs)!r}, 'w')")
+    wheel(site, "project", "1.0", site / "utils.py", site / "reset_db.py")
+    problem, *_ = safeload.check_environment("project").problems
+    assert ("import utils" in problem.message, runs.exists()) == (True, False)

@@ -87,14 +87,14 @@ def test_an_extension_for_another_torch_is_one_problem(name, has_cuda_12):
     if has_cuda_12:
         env["LD_LIBRARY_PATH"] = package("cuda12") / "nvidia/cuda_runtime/lib"
     (problem,) = errors("check", name, env=env)
-    assert " torch==2.5.1, or " in problem["remedy"]
+    assert " torch==2.5.1\nOr: " in problem["remedy"]
     assert "torch 2.14.1 is installed" in problem["message"]
 
 
 def test_tensorflow_and_triton_have_an_import_order():
     found = serious("check", env={"PYTHONPATH": package("tensorflow")}, status=0)
     (problem,) = [each for each in found if each["kind"] == "import-order"]
-    assert (problem["packages"], problem["remedy"]) == (
+    assert (problem["packages"], problem["remedy"].splitlines()[0]) == (
         ["triton", "tensorflow"],
         "import triton before tensorflow (tried in a child)",
     )

@@ -6,7 +6,6 @@ import safeload
 from support import (
     PART,
     USES_PART,
-    WINDOWS,
     build,
     extension,
     file_name,
@@ -98,7 +97,7 @@ def load(path):
         ("raise ImportError('no back end')", "error"),
         ("raise RuntimeError('the library is missing')", "error"),
         ("import sqlite3; raise ImportError('no back end')", "error"),
-        ("raise ValueError('Unable to find libsniff')", "note" if WINDOWS else "error"),
+        ("raise ValueError('Unable to find libsniff')", "error"),
         ("raise ModuleNotFoundError('install the back end')", "error"),
         ("raise SystemExit('cannot start')", "error"),
         ("raise KeyError('API_KEY')", "note"),

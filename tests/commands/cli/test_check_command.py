@@ -1,6 +1,7 @@
 """`safeload check`: its screen, and its baselines."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def test_the_screen_has_the_worst_first_and_only_counts_what_is_fine(site):
     native_wheel(site, "old", ABORTS), native_wheel(site, "quiet")
     native_wheel(site, "fast", requires=["old>1"])
     done = cli("check", "fast", "old", "quiet", env={"PYTHONPATH": site})
-    starts = [line.split()[0] for line in done.stdout.splitlines()]
+    starts = re.findall(r"^(?:  )?(error|warning|Fix:|Failed:)", done.stdout, re.MULTILINE)
     assert (done.returncode, starts) == (1, ["error", "Fix:", "warning", "Fix:", "Failed:"])
     assert "quiet" not in done.stdout
     assert done.stdout.splitlines()[-1] == (

@@ -5,8 +5,12 @@ import sys
 import venv
 from pathlib import Path
 
+import msgpack
+import packaging
+import psutil
 import pytest
 
+import safeload
 from support import (
     PART,
     USES_PART,
@@ -178,3 +182,22 @@ def test_a_python_that_cannot_be_guarded_runs_only_without_strict(other):
 )
 def test_strict_refuses_the_options_that_keep_the_guard_out(options, status):
     assert cli("run", "--strict", sys.executable, *options.split()).returncode == status
+
+
+def test_a_tool_takes_the_projects_environment_and_never_checks_its_own(tmp_path):
+    tool = Environment(tmp_path / "tool")
+    wheel(tool.site, "safeload", "1")
+    source = Path(safeload.__file__).parent
+    for package in (source, *[Path(each.__file__).parent for each in (msgpack, packaging, psutil)]):
+        (tool.site / package.name).symlink_to(package)
+    (folder := tmp_path / "project/src").mkdir(parents=True)
+
+    def check():
+        code = "from safeload.commands.cli import main; raise SystemExit(main())"
+        return command(
+            "-c", code, "check", program=[tool.python], cwd=folder, env={"VIRTUAL_ENV": ""}
+        )
+
+    assert (check().returncode, "no environment to check" in check().stderr) == (2, True)
+    native_wheel(Environment(tmp_path / "project/.venv").site, "fast", ABORTS)
+    assert "import fast fails" in check().stdout

@@ -108,14 +108,16 @@ def test_strict_and_the_timeout_reach_the_guard(copies):
     assert "hung for 0.3 s" in results[2].stderr
 
 
-def test_a_crash_that_cannot_be_prevented_leaves_a_stack(app):
-    program = app("import faulthandler\ndef deep(): faulthandler._sigsegv()\ndeep()")
-    assert "line 2 in deep" in cli("run", sys.executable, program).stderr
+@pytest.mark.parametrize("variable", ["", "1"])
+def test_crash_handlers_are_the_programs_own_choice(app, variable):
+    program = app("import faulthandler, sqlite3; print(faulthandler.is_enabled())")
+    done = cli("run", sys.executable, program, env={"PYTHONFAULTHANDLER": variable})
+    assert done.stdout.strip() == str(bool(variable))
 
 
 @linux
 @pytest.mark.parametrize("is_the_commands", [True, False])
-def test_a_pth_file_is_guarded_or_leaves_a_stack(tmp_path, is_the_commands):
+def test_a_pth_file_is_guarded_in_the_commands_own_python(tmp_path, is_the_commands):
     venv.create(tmp_path / "env", symlinks=True)
     python, (site,) = tmp_path / "env/bin/python", (tmp_path / "env/lib").glob("*/site-packages")
     native_package(site, "fast", on_load("abort();"))
@@ -127,7 +129,7 @@ def test_a_pth_file_is_guarded_or_leaves_a_stack(tmp_path, is_the_commands):
     if is_the_commands:
         assert (done.stdout, "cannot import fast._core safely" in done.stderr) == ("ran\n", True)
     else:
-        assert (done.returncode, "fast/__init__.py" in done.stderr) == (-signal.SIGABRT, True)
+        assert done.returncode == -signal.SIGABRT
 
 
 @linux
@@ -151,4 +153,4 @@ def test_a_wrong_command_gets_a_clear_error(app, tmp_path):
     if not WINDOWS:
         script = cli("run", app("", name="my app.py"), "--token=secret")
         assert (script.returncode, "secret" in script.stderr) == (126, False)
-        assert f"Fix: safeload run python '{tmp_path}/my app.py'" in script.stderr
+        assert f" safeload run python '{tmp_path}/my app.py'\n" in script.stderr

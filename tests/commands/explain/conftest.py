@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import sys
 import textwrap
 
@@ -40,6 +42,33 @@ class Explainer:
         self.report = json.loads((self.root / "report.json").read_text())
         return self
 
+    def start(self, code, *flags):
+        """Start the program, with pipes for its input and output, and `explain`'s text in a file."""
+        words = "-m", "safeload", "explain", "--report", "report.json", *flags, sys.executable
+        variables = (
+            os.environ
+            | {"COLUMNS": ""}
+            | {name: str(value) for name, value in self.variables.items()}
+        )
+        (self.root / "report.json").touch()
+        with (self.root / "log").open("w") as log:
+            return subprocess.Popen(
+                [sys.executable, *words, self.app(code)],
+                env=variables,
+                cwd=self.root,
+                text=True,
+                start_new_session=True,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+            )
+
+    def reread(self):
+        """Take in what a program that was started has produced so far."""
+        self.text = (self.root / "log").read_text()
+        self.report = json.loads((self.root / "report.json").read_text() or '{"crashes": []}')
+        return self
+
     @property
     def crash(self):
         assert len(self.report["crashes"]) == 1, self.text
@@ -47,7 +76,7 @@ class Explainer:
 
     @property
     def fix(self):
-        return self.text.partition("Fix: ")[2].partition("\n")[0]
+        return self.text.partition("Fix: ")[2].partition("\nsafeload: ")[0]
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from support import (
+    FAULTS_ON_PURPOSE,
     HANG,
     SEGFAULT,
     WINDOWS,
@@ -20,6 +21,7 @@ from support import (
     file_name,
     forbid_call,
     is_gone,
+    native_package,
     native_wheel,
     on_exit,
     on_load,
@@ -61,7 +63,7 @@ def test_a_crash_in_a_call_has_its_frames_its_package_and_who_loaded_it(explain)
         "app.py:3",
         "app.py:4",
     ]
-    assert "makers of engine" in fix
+    assert "--try-fixes" in fix
     assert "S3CRET" not in json.dumps(explain.report)
 
 
@@ -111,7 +113,7 @@ def test_several_forks_that_crash_alike_are_described_once(explain, fork):
         print({{os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(3)}})
     """)
     assert (explain.output, len(explain.report["crashes"])) == ("{-11}\n", 3)
-    assert (explain.text.count("died of"), "like 2 more" in explain.text) == (1, True)
+    assert (explain.text.count("    app.py:"), explain.text.count(", like process ")) == (1, 2)
 
 
 @linux
@@ -130,10 +132,39 @@ def test_a_python_handler_of_sigabrt_hides_no_abort_and_still_gets_its_signal(ex
 
 
 @linux
-def test_a_worker_whose_own_handler_ends_it_is_still_reported(explain):
-    explain.engine(PARSE + "void go(void) { signal(SIGSEGV, SIG_DFL); parse(); }")
+@pytest.mark.parametrize(
+    "source",
+    [
+        "void go(void) { signal(SIGSEGV, SIG_DFL); parse(); }",
+        "static void again(int n) { signal(n, SIG_DFL); raise(n); } void go(void) { signal(SIGSEGV, again); parse(); }",
+        "static void give_up(int n) { abort(); } void go(void) { signal(SIGSEGV, give_up); parse(); }",
+    ],
+    ids=["no handler", "raises it again", "aborts"],
+)
+def test_the_stack_starts_at_the_fault_whatever_the_handler_does(explain, source):
+    explain.engine(PARSE + source)
     crash = explain.run("os.waitpid(os.fork() or library().go(), 0)").crash
-    assert (crash["signal"], "handled the signal itself" in explain.text) == (signal.SIGSEGV, True)
+    assert [frame["symbol"] for frame in crash["native"]][1:3] == ["parse", "go"]
+
+
+@linux
+def test_faulthandler_hides_nothing(explain):
+    explain.engine(PARSE)
+    crash = explain.run("library().parse()", PYTHONFAULTHANDLER=1).crash
+    assert (crash["native"][1]["symbol"], "Fatal Python error" in explain.text) == ("parse", True)
+
+
+@linux
+def test_a_threads_stack_overflows(explain):
+    source = "int parse(void) { volatile char b[999]; b[0] = 1; return parse() + b[0]; }"
+    explain.engine(source + "\n" + ON_A_THREAD)
+    assert explain.run("library().go()").crash["native"][0]["symbol"] == "parse"
+
+
+@linux
+def test_a_child_that_is_no_python_has_only_its_signal(explain):
+    explain.run("import subprocess; subprocess.run(['sh', '-c', 'kill -SEGV $$'])")
+    assert (explain.crash["signal"], "no Python within reach" in explain.text) == (11, True)
 
 
 @linux
@@ -235,12 +266,31 @@ def test_it_works_in_front_of_the_guard(explain):
 
 @linux
 @pytest.mark.safeload
-def test_with_ptrace_forbidden_the_python_frames_remain(explain):
+@pytest.mark.parametrize(
+    "code", ["library().parse()", "os.waitpid(os.fork() or library().parse(), 0)"]
+)
+def test_with_ptrace_forbidden_the_python_frames_remain(explain, code):
     explain.engine(PARSE)
-    forbid_call(explain.root, "ptrace", 16)  # PTRACE_ATTACH
-    crash = explain.run("library().parse()").crash
-    assert (explain.status, crash["native"], crash["python"][0]["line"]) == (139, [], 3)
-    assert "there are no native frames" in explain.text.splitlines()[-1]
+    forbid_call(explain.root, "ptrace")
+    crash = explain.run(code).crash
+    assert (crash["signal"], crash["native"], crash["python"][0]["line"]) == (11, [], 3)
+    assert "no native frames, since this system refuses ptrace" in explain.text
+
+
+@linux
+@pytest.mark.safeload
+def test_with_ptrace_forbidden_a_timeout_still_says_where_the_program_is(explain):
+    forbid_call(explain.root, "ptrace")
+    test_a_timeout_says_where_the_program_is_and_ends_it(explain)
+
+
+@linux
+@pytest.mark.safeload
+def test_with_ptrace_forbidden_a_runtime_keeps_its_handler_through_the_exit(explain):
+    explain.engine(FAULTS_ON_PURPOSE)
+    forbid_call(explain.root, "ptrace")
+    explain.run("library().start()")
+    assert (explain.status, "Loads cannot be seen" in explain.text) == (0, True)
 
 
 @linux
@@ -253,7 +303,7 @@ def test_without_pystack_a_load_is_still_named(explain):
         "-c", code, "explain", sys.executable, explain.app("import fast"), env=explain.variables
     )
     assert (done.returncode, f"in {core.name} (wheel fast 1.0)" in done.stderr) == (139, True)
-    assert done.stderr.endswith(" install pystack\n")
+    assert ("app.py:3" in done.stderr, " install pystack\n" in done.stderr) == (True, True)
 
 
 @linux
@@ -272,6 +322,19 @@ def test_on_windows_a_crash_has_its_python_frames(explain):
     ).crash
     assert (explain.status != 0, crash["python"][0]["function"]) == (True, "handle")
     assert "there are no native frames" in explain.text
+
+
+@linux
+@pytest.mark.parametrize("ending", ["raise ValueError('a bug')", "from . import _core"])
+def test_the_programs_work_is_never_done_twice(explain, ending):
+    """The package's import does the work. An ordinary exception does not even repeat that import."""
+    core = native_package(explain.site, "job", on_init=SEGFAULT)
+    work = "print('paid', file=open('ledger', 'a'), flush=True); import os; os.system('echo sent >> ledger')"
+    core.with_name("__init__.py").write_text(f"{work}\n{ending}")
+    wheel(explain.site, "job", "1.0", core.parent)
+    explain.run("import job")
+    assert (explain.root / "ledger").read_text() == "paid\nsent\n"
+    assert ("import job._core fails" in explain.text) == ("_core" in ending)
 
 
 # Hangs

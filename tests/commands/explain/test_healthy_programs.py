@@ -1,45 +1,74 @@
 """A healthy program behaves under `safeload explain` as without it, and nothing is left behind."""
 
+import json
 import os
+import re
 import signal
-import subprocess
 import sys
+import time
+from pathlib import Path
 
 import psutil
 import pytest
 
-from support import build, cli, command, file_name, is_gone, wait_until
+from support import build, cli, command, file_name, wait_until
 
 linux = pytest.mark.linux
-CRASH_ON_A_LINE = "print(os.getpid(), flush=True); sys.stdin.readline(); ctypes.string_at(0)"
-
-
-def start(explain, code):
-    words = [sys.executable, "-m", "safeload", "explain", sys.executable, explain.app(code)]
-    variables = os.environ | {name: str(value) for name, value in explain.variables.items()}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(words, env=variables, text=True, start_new_session=True, **pipes)
+# Real-time signals are queued, so each one that is sent must arrive.
+LOADS_AMID_SIGNALS = """
+    #include <dlfcn.h>
+    #include <pthread.h>
+    static _Atomic int arrived, finished;
+    static void count(int number) { arrived++; }
+    static void *load(void *index) {
+        char name[99];
+        for (int n = 0; n < 100; n++) sprintf(name, "libnowhere%ld-%d.so", (long)index, n), dlopen(name, 2), dlerror();
+        for (finished++;;) pause();
+    }
+    int go(void) {
+        pthread_t threads[8];
+        signal(SIGRTMIN, count);
+        for (long i = 0; i < 8; i++) pthread_create(&threads[i], 0, load, (void *)i);
+        for (int i = 0; i < 1000; i++) pthread_kill(threads[i % 8], SIGRTMIN), usleep(200);
+        for (int i = 0; i < 12000 && (finished < 8 || arrived < 1000); i++) nap(10);
+        return arrived;
+    }
+"""
 
 
 @pytest.mark.quick
-def test_the_streams_and_the_status_pass_through_and_the_text_is_one_line(explain):
+def test_the_streams_and_the_status_pass_through_and_the_text_is_short(explain):
     explain.run("print('out'); print('err', file=sys.stderr); sys.exit(7)")
     assert (explain.status, explain.output.strip(), explain.report["status"]) == (7, "out", 7)
-    assert [line.split()[0] for line in explain.text.splitlines()] == ["err", "safeload:"]
-    assert list(explain.report) == ["format", "status", "machine", "crashes", "loads", "problems"]
+    assert [line.split()[0] for line in explain.text.splitlines()] == [
+        "err",
+        "safeload:",
+        "safeload:",
+    ]
+    assert list(explain.report) == [
+        "format",
+        "status",
+        "machine",
+        "crashes",
+        "loads",
+        "problems",
+        "trials",
+    ]
     assert list(explain.temporary.iterdir()) == []
 
 
 @linux
 def test_the_program_sees_what_it_would_see_alone(explain):
     script = explain.root / "tool"
-    script.write_text(f"""#!{sys.executable} -s
-import faulthandler, os, pickle, signal, sys
+    python = explain.root / "python"  # the first line of a script cannot have a space in a path
+    python.symlink_to(sys.executable)
+    script.write_text(f"""#!{python} -s
+import faulthandler, os, signal, sys
 print(sys.argv, sys.orig_argv, sys.flags, sys.path, open("/proc/self/comm").read(), os.open("/", 0))
 print(signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.getsignal(signal.SIGSEGV), faulthandler.is_enabled())
 print(sorted(name for name in os.environ if name != "_SAFELOAD_EXPLAIN"), flush=True)
-class File: close = os.close
-File().close(os.open("/", 0)), pickle.loads(pickle.dumps(os.close))(os.open("/", 0))
+print(sorted(os.listdir("/proc/self/fd")), os.close, os.waitpid, "_socket" in sys.modules)
+print([line for line in open("/proc/self/status") if line.startswith(("SigCgt", "SigIgn"))], flush=True)
 os.system("ls /proc/self/fd")
 """)
     script.chmod(0o755)
@@ -58,29 +87,14 @@ def test_a_program_that_handles_sigsegv_itself_goes_on(explain):
 
 
 @linux
-def test_a_thread_that_blocks_every_signal_but_sigsegv_has_not_crashed(explain):
-    code = """
-        import signal, time
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV})
-        time.sleep(0.5)
-    """
-    assert (explain.run(code).status, explain.report["crashes"]) == (0, [])
-
-
-@linux
-def test_the_loaders_log_never_reaches_a_file_of_a_daemons(explain):
+def test_a_thread_that_blocks_every_signal_may_load(explain):
     library = build(explain.root / file_name("late"))
-    explain.run(f"""
-        import contextlib, resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
-        os.closerange(3, 2048)
-        for number in range(3, 2048):
-            with contextlib.suppress(OSError): os.close(number)
-        files = [open(f"data{{number}}", "w") for number in range(1100)]
+    code = f"""
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         ctypes.CDLL({str(library)!r})
-    """)
-    assert {file.read_text() for file in explain.root.glob("data*")} == {""}
-    assert explain.report["loads"][-1]["path"] == str(library)
+    """
+    assert (explain.run(code).status, explain.report["loads"][-1]["path"]) == (0, str(library))
 
 
 @linux
@@ -97,21 +111,67 @@ def test_few_descriptors_or_a_closed_stream_change_nothing(explain, setting):
 
 
 @linux
-def test_the_log_stays_small_in_a_long_run(explain):
-    explain.run("""
-        import contextlib, glob, time
-        for count in range(12000):
-            with contextlib.suppress(OSError): ctypes.CDLL("libnowhere.so")
-            count % 1000 or time.sleep(0.2)
-        time.sleep(0.5)
-        print(max(map(os.path.getsize, glob.glob(os.environ["TMPDIR"] + "/*/*"))))
-    """)
-    names = [load["name"] for load in explain.report["loads"]]
-    assert (int(explain.output) <= 1 << 20, names.count("libnowhere.so")) == (True, 1)
+def test_no_load_and_no_signal_is_lost_among_threads(explain):
+    explain.engine(LOADS_AMID_SIGNALS)
+    explain.run("print(library().go())")
+    names = {load["name"] for load in explain.report["loads"] if "nowhere" in load["name"]}
+    assert (explain.status, explain.output, len(names)) == (0, "1000\n", 8 * 100)
 
 
 @linux
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_setuid_program_keeps_its_privileges_after_a_fork(explain):
+    """The kernel takes them from a process that is traced as it calls `execve`."""
+    explain.engine("""
+        void go(void) { execl("/bin/grep", "grep", "TracerPid", "/proc/self/status", NULL); }""")
+    explain.run("engine = library(); os.waitpid(os.fork() or engine.go(), 0)")
+    assert explain.output.split() == ["TracerPid:", "0"]
+
+
+@linux
+def test_job_control_stops_and_continues_the_program(explain):
+    with explain.start("print(os.getpid(), flush=True); input(); import sqlite3") as process:
+        program = psutil.Process(int(process.stdout.readline()))
+        os.killpg(process.pid, signal.SIGSTOP)
+        wait_until(lambda: "stop" in program.status())
+        print(file=process.stdin, flush=True)
+        time.sleep(0.3)
+        assert "stop" in program.status()
+        os.killpg(process.pid, signal.SIGCONT)
+    assert process.returncode == 0
+
+
+@linux
+def test_ctrl_c_ends_a_shells_loop(explain):
+    app = explain.app(
+        "import time; print('round', flush=True); time.sleep(0.5); os.killpg(0, 2); time.sleep(9)"
+    )
+    loop = (
+        "setsid",
+        "-w",
+        "env",
+        "--default-signal=INT",
+        "bash",
+        "-c",
+        'for i in 1 2; do "$@"; done',
+        "-",
+    )
+    done = command(sys.executable, "-m", "safeload", "explain", sys.executable, app, program=loop)
+    assert done.stdout == "round\n"
+
+
+@linux
+def test_a_python_that_nobody_answers_runs_as_it_would_alone(explain):
+    """As on another node of a cluster, which has the same variables."""
+    code = "import os; print(len(os.listdir('/proc/self/fd')), flush=True); os.abort()"
+    variables = json.loads(explain.run("import json; print(json.dumps(dict(os.environ)))").output)
+    done = command("-c", code, env=variables)
+    assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGABRT, "4\n", "")
+
+
+@linux
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGXCPU", None)]
+)
 @pytest.mark.parametrize("send", ["kill", "killpg"])
 def test_a_signal_arrives_once(explain, number, send):
     code = f"""
@@ -122,24 +182,43 @@ def test_a_signal_arrives_once(explain, number, send):
         while not got: time.sleep(0.05)
         time.sleep(0.3); sys.exit(10 + len(got))
     """
-    with start(explain, code) as process:
+    with explain.start(code) as process:
         process.stdout.readline()
         getattr(os, send)(process.pid, number)
     assert process.returncode == 11
 
 
 @linux
-@pytest.mark.parametrize("how", ["explain is killed", "the program leaves a daemon"])
-def test_no_process_stays_frozen_and_no_file_stays_after_explain(explain, how):
-    daemonise = "os.fork() and os._exit(0)\n" if "daemon" in how else ""
-    with start(explain, daemonise + CRASH_ON_A_LINE) as process:
-        program = psutil.Process(int(process.stdout.readline()))
-        if not daemonise:
-            process.kill()
-        process.wait()
-        assert not is_gone(program)
-    wait_until(lambda: is_gone(program))
-    wait_until(lambda: not any(explain.temporary.iterdir()))
+@pytest.mark.parametrize(
+    "how", ["explain is killed", "its group is", "its tracer is", "the program ends"]
+)
+def test_a_daemon_is_left_with_no_breakpoint(explain, how):
+    code = f"""
+        import threading
+        if os.fork():
+            sys.exit() if {"ends" in how} else os.wait()
+            sys.exit()
+        os.setsid()
+        def load(): input(); import sqlite3; print("loaded", flush=True)
+        (thread := threading.Thread(target=load)).start()
+        print(os.getpid(), flush=True); thread.join()
+    """
+
+    def tracer():
+        return int(re.search(r"TracerPid:\s*(\d+)", Path(f"/proc/{daemon}/status").read_text())[1])
+
+    with explain.start(code) as process:
+        daemon = int(process.stdout.readline())
+        time.sleep(0.5)  # until `explain` has heard of it
+        if "tracer" in how:
+            os.kill(tracer(), signal.SIGKILL)
+            time.sleep(1.5)
+        elif "ends" not in how:
+            (os.killpg if "group" in how else os.kill)(process.pid, signal.SIGKILL)
+        wait_until(lambda: not tracer())
+        print(file=process.stdin, flush=True)
+        assert process.stdout.readline() == "loaded\n"
+    assert list(explain.temporary.iterdir()) == []
 
 
 @pytest.mark.portable
@@ -153,6 +232,8 @@ def test_no_process_stays_frozen_and_no_file_stays_after_explain(explain, how):
             2,
             "cannot write the report",
         ),
+        (["--pid", "0"], 2, "--pid needs"),
+        (["--pid", "1", "python"], 2, "takes no command"),
         (["no-such-program"], 127, "there is no such command"),
     ],
 )

@@ -50,15 +50,16 @@ def test_the_report_has_each_load_with_the_file_that_asked(explain):
 @linux
 @pytest.mark.parametrize("ending", ["", "exit(3);", "abort();"])
 @pytest.mark.parametrize("lacks", ["library", "symbol"])
-def test_a_plug_in_that_is_refused_is_explained_however_the_program_ends(explain, ending, lacks):
+def test_a_plug_in_that_is_refused_is_shown_after_a_failure(explain, ending, lacks):
     links = [build(explain.root / "away" / file_name("part"), PART)] if lacks == "library" else []
     explain.engine(
         opens(build(explain.site / "engine/libscreen.so", USES_PART, *links), otherwise=ending)
     )
     explain.run("library().go()")
-    assert "libengine.so.1 could not open libscreen.so" in explain.text
-    assert ("needs libpart.so.1" if links else "needs part") in explain.text
-    assert explain.text.count("Fix:") == 1
+    # After a success it is not worth a word, and only a crash ties the failure to it.
+    assert ("libengine.so.1 could not open libscreen.so" in explain.text) == bool(ending)
+    assert (("needs libpart.so.1" if links else "needs part") in explain.text) == bool(ending)
+    assert ("Fix:" in explain.text) == (ending == "abort();" and lacks == "library")
 
 
 @linux

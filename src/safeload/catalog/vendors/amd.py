@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from ...base import files
+from ...base.problems import Fixes, either
 from .. import AddWheel, Entry, Layout, Vendor
 
 # By the wheel, and then by the system package.
@@ -51,12 +52,12 @@ class Amd(Vendor):
     )
     variable_prefixes = ("AMD_", "HIP_", "HIPBLAS", "HSA_", "MIOPEN_", "ROCBLAS_", "ROCM_", "ROCR_")
 
-    def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> str:
+    def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> Fixes:
         """Name the wheel and the package. There is no command, since only AMD hosts those."""
         source = f"the wheel {_WHEELS[entry.package]}"
         if sys.platform != "win32":
             source += f" or the package {entry.package}"
-        return f"install {source} from AMD, or set ROCM_PATH to an installation"
+        return either(f"install {source} from AMD", "set ROCM_PATH to an installation")
 
     def is_wheel_of(self, package: str, entry: Entry) -> bool:
         """Accept a wheel for any GPU family."""

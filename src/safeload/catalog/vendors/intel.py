@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from ... import catalog
-from ...base.results import Conflict
+from ...base.problems import Fixes, Problem, either
 from ...system import loader
 from ...system.binary import Binary
 from .. import AddWheel, Entry, Layout, Vendor
@@ -46,12 +46,12 @@ class Intel(Vendor):
     layout = Layout((*_FOLDERS, *_OLD_FOLDERS), variables=("MKLROOT",), wheels_use_prefix=True)
     variable_prefixes = ("MKL_", "KMP_", "TBB_")
 
-    def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> str:
+    def install_advice(self, entry: Entry, name: str, cuda: int | None, add: AddWheel) -> Fixes:
         """Name the wheel, and the variable for an existing installation."""
         variable = entry.variable or "MKLROOT"
-        return f"{add(entry.package)}, or set {variable} to an installation"
+        return either(add(entry.package), f"set {variable} to an installation")
 
-    def process_conflicts(self, binaries: Sequence[Binary]) -> Iterator[Conflict]:
+    def process_conflicts(self, binaries: Sequence[Binary]) -> Iterator[Problem]:
         """Warn if Intel's and LLVM's OpenMP runtimes are both loaded."""
         intel, llvm = _first_named(binaries, _INTEL_OPENMP), _first_named(binaries, _LLVM_OPENMP)
         if intel and llvm:
@@ -60,7 +60,8 @@ class Intel(Vendor):
                 [intel, llvm],
                 "Intel's and LLVM's OpenMP runtimes are both loaded, "
                 "and the second to start may abort",
-                "install packages that agree on one runtime; for MKL, set MKL_THREADING_LAYER=GNU",
+                "install packages that agree on one runtime",
+                "for MKL, set MKL_THREADING_LAYER=GNU",
             )
 
 

@@ -17,7 +17,8 @@ import psutil
 
 from ... import catalog
 from ...base.modules import find_spec
-from ...base.results import REPORT_FORMAT, Conflict, Report
+from ...base.problems import Problem
+from ...base.results import REPORT_FORMAT, Report
 from ...base.text import near_name
 from ...catalog import owners
 from ...catalog.packages import Package, normalise
@@ -25,6 +26,8 @@ from ...catalog.vendors.nvidia import libraries
 from ...engine import request
 from ...system import headers
 from .. import driver_faults, facts
+from ..gpu_faults import GpuCheck
+from ..machines import Machine
 from ..probes import run_all
 from ..series import ImportSeries, Leftovers
 from . import baseline, findings, records, sources
@@ -38,10 +41,12 @@ _MEMORY_PER_CHILD = 1 << 30  # importing PyTorch takes half of this
 
 @dataclass(frozen=True)
 class Examination:
-    """A report, and the findings that its problems merge."""
+    """A report, its problems as data, and the findings that those merge."""
 
     report: Report
+    problems: tuple[Problem, ...]
     failures: dict[Finding, list[baseline.Failure]]
+    gpu_table: list[list[str]]
 
 
 def check(
@@ -49,6 +54,7 @@ def check(
     imports: Sequence[str],
     is_strict: bool,
     timeout: float,
+    machine: Machine,
     show_progress: Callable[[str], None] = lambda text: None,
 ) -> Examination:
     """Check the named packages, or else all that may have native code. Also import some modules."""
@@ -59,7 +65,7 @@ def check(
 
     # 1. Compare the files with their records, and the versions with the requirements. This covers
     # every package, because a fault in any package may break a chosen one.
-    causes = RootCauses(installed, records.examine(installed))
+    causes = RootCauses(installed, records.examine(installed), machine.is_named)
 
     with Leftovers() as leftovers:
         open_series = partial(ImportSeries, timeout, leftovers)
@@ -67,12 +73,13 @@ def check(
         # 2. Import each package in a fresh process, and open its other native files there.
         # The largest go first, so that the run does not end waiting for one slow import.
         def alone(package: Package, is_cancelled: Callable[[], bool]) -> PackageResult:
-            modules = package.top_modules if package in programs else package.modules()
+            is_named = package in programs
+            modules = package.top_modules if is_named else sources.modules_to_import(package)
             with open_series(is_cancelled) as series:
                 return PackageCheck(package, causes, series).run(modules)
 
         largest_first = programs + sorted(chosen, key=_import_cost, reverse=True)
-        progress = "checked {} packages"
+        progress = "imported alone: {}"
         results = run_all(alone, largest_first, show_progress, progress, _max_children())
         native = [each for each in results if each.has_native_code and each.package in chosen]
         native.sort(key=lambda result: result.package.key)
@@ -82,8 +89,12 @@ def check(
             return TogetherCheck(causes, partial(open_series, is_cancelled)).run(order)
 
         working = [result for result in native if result.imported or result.extensions]
-        orders = [working, working[::-1]][: len(working)]  # one package has only one order
-        progress = "imported them together in {} orders"
+        orders = []
+        if working:
+            orders.append(working)
+        if len(working) > 1:
+            orders.append(working[::-1])
+        progress = "orders of all together that are done: {}"
         found_together = run_all(together, orders, show_progress, progress, _max_children())
 
     # A package that turns out to have no native code is left out, unless the caller has named it.
@@ -92,21 +103,23 @@ def check(
     found = list(itertools.chain(*[result.findings for result in wanted], *found_together))
     found += [_nothing_native(package) for package in chosen if names and package not in checked]
 
-    # 4. Start the driver in a child, and make one problem of each root cause.
-    found = causes.records_concerning(chosen, found) + found + _driver_findings(chosen)
+    # 4. Compare the packages with the driver and the GPUs. Make one problem of each root cause.
+    gpu_check = GpuCheck.of_packages(machine, chosen)
+    of_machine = [*_driver_problems(machine, chosen), *gpu_check.problems()]
+    found = causes.records_concerning(chosen, found) + found + list(map(Finding.of, of_machine))
     found = causes.blame_requirements(found)
     problems = findings.merge(found)
     failures = {finding: baseline.failures_of(finding, causes) for finding in found}
     report = Report(
         REPORT_FORMAT,
         findings.are_tolerable(problems, is_strict),
-        facts.machine_facts(),
+        facts.machine_facts(machine),
         tuple(map(facts.package_facts, checked)),
-        problems,
+        tuple([problem.to_conflict() for problem in problems]),
         facts.describe_environment(),
         tuple(map(asdict, dict.fromkeys(itertools.chain(*failures.values())))),
     )
-    return Examination(report, failures)
+    return Examination(report, problems, failures, gpu_check.table())
 
 
 def _as_package(module: str) -> Package:
@@ -125,12 +138,10 @@ def _may_have_native_code(package: Package) -> bool:
 
 
 def _nothing_native(package: Package) -> Finding:
-    message = f"nothing native was found in {package}, neither a file nor a load during its import"
-    remedy = "if one of its modules loads a library, name that module with --import"
-    return Finding(
-        ("not-native", package),
-        Conflict("not-native", "note", (), message, remedy, (package.name,)),
-    )
+    headline = f"nothing native was found in {package}"
+    fact = "It has no native file, and its import loads none. --import takes one of its modules"
+    problem = Problem("not-native", "note", (), headline, (fact,), packages=(package.name,))
+    return Finding(("not-native", package), problem)
 
 
 def _choose(names: Sequence[str], installed: Sequence[Package]) -> list[Package]:
@@ -161,7 +172,7 @@ def _max_children() -> int:
     return max(psutil.virtual_memory().available // _MEMORY_PER_CHILD, 1)
 
 
-def _driver_findings(chosen: Sequence[Package]) -> list[Finding]:
+def _driver_problems(machine: Machine, chosen: Sequence[Package]) -> list[Problem]:
     """Say whether the driver starts, and can run NVIDIA's libraries among these packages."""
     paths = [
         file.path
@@ -172,4 +183,4 @@ def _driver_findings(chosen: Sequence[Package]) -> list[Finding]:
     binaries = filter(None, map(headers.try_read, paths))
     # A package's own copy of the driver is not the one in use.
     users = [each for each in binaries if not catalog.is_driver(each.name)]
-    return list(map(Finding.of, driver_faults.machine_conflicts(users)))
+    return list(driver_faults.machine_conflicts(machine, users))

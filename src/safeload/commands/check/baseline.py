@@ -14,7 +14,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ...base.results import REPORT_FORMAT, Conflict, Report
+from ...base.problems import Problem
+from ...base.results import REPORT_FORMAT, Report
 from ...catalog.packages import normalise
 from .findings import SEVERITIES, Finding, merge
 from .root_causes import RootCauses
@@ -37,11 +38,11 @@ class Failure:
 
 def failures_of(finding: Finding, causes: RootCauses) -> list[Failure]:
     """List a finding's failures, one for each of its files."""
-    conflict = finding.conflict
-    package = normalise(conflict.packages[0]) if conflict.packages else ""
-    names = [_stable_name(path, causes) for path in conflict.paths if os.path.dirname(path)]
+    problem = finding.problem
+    package = normalise(problem.packages[0]) if problem.packages else ""
+    names = [_stable_name(path, causes) for path in problem.paths if os.path.dirname(path)]
     return [
-        Failure(conflict.severity, conflict.kind, package, name, finding.how)
+        Failure(problem.severity, problem.kind, package, name, finding.how)
         for name in names or [""]
     ]
 
@@ -84,7 +85,7 @@ class Baseline:
                 f"{REPORT_FORMAT}: upgrade safeload"
             )
 
-    def new_problems(self, failures: Mapping[Finding, Sequence[Failure]]) -> tuple[Conflict, ...]:
+    def new_problems(self, failures: Mapping[Finding, Sequence[Failure]]) -> tuple[Problem, ...]:
         """Merge the findings that the saved report does not excuse.
 
         The report excuses a file that fails as it did then, for the same package, and no more
@@ -95,7 +96,9 @@ class Baseline:
         return tuple(
             problem
             for problem in merge(failures)
-            if not any(old.covers(_Outline.of(problem.to_dict())) for old in self._problems)
+            if not any(
+                old.covers(_Outline.of(problem.to_conflict().to_dict())) for old in self._problems
+            )
         )
 
     def differences(self, report: Report) -> Iterator[str]:
@@ -194,8 +197,8 @@ class _Outline:
 
 def _compare(start: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     for name in {**old, **new}:
-        before, after = old.get(name), new.get(name)
-        if before == after:
+        before, after = _comparable(old.get(name)), _comparable(new.get(name))
+        if before == after or (before, after) == (None, []):  # an older report lacks some lists
             continue
         if isinstance(before, dict) and isinstance(after, dict):
             yield from _compare(start, before, after)
@@ -205,6 +208,13 @@ def _compare(start: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iter
             yield f"{start}{name}: {' '.join(changes) or 'in another order'}"
         else:
             yield _change(start + name, before, after)
+
+
+def _comparable(value: Any) -> Any:
+    """Turn each item of a list into text. A GPU is a mapping."""
+    if not isinstance(value, list):
+        return value
+    return ["/".join(map(str, each.values())) if isinstance(each, dict) else each for each in value]
 
 
 def _change(name: str, before: object, after: object) -> str:

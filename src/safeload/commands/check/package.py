@@ -11,13 +11,14 @@ from ...advice.problems import paths_of
 from ...base import files, paths
 from ...base.causes import ChildDeath, ImportRaised, MissingDependency
 from ...base.modules import with_parents
-from ...base.results import Conflict
-from ...base.text import one_line, shell_command
+from ...base.problems import Problem, either
+from ...base.text import listed, one_line
 from ...catalog.packages import Package, RecordedFile, module_name
 from ...engine.host import Host
-from ...engine.outcomes import has_alternative
+from ...engine.trial.outcomes import has_alternative
 from ...engine.verdict import Verdict
-from ...steps.importing import ExitCalled, loads_in
+from ...steps.importing import loads_in
+from ...system import headers, loader
 from ..series import ImportSeries, exit_hazard, import_plan
 from . import sources
 from .findings import Finding
@@ -60,10 +61,12 @@ class PackageCheck:
         """Import some modules, open the package's other files, and exit."""
         result = self._result
         for name in modules:
-            result.findings += self._import(name)
+            # A top-level extension may need what its package imports first, and has failed there.
+            if import_plan(name).candidate.path not in self._tried - self._loaded:
+                result.findings += self._import(name)
         result.imported = list(self._series.imported)
         # A file may depend on what the import sets up, so stop here if an import has failed.
-        if result.imported == modules:
+        if set(modules) <= set(result.imported):
             result.findings += self._open_the_rest()
             result.findings += self._exit() if result.imported or result.extensions else []
         for verdict in list(self._refused_extensions):
@@ -73,10 +76,13 @@ class PackageCheck:
     # Imports
 
     def _import(self, name: str) -> list[Finding]:
-        """Import one module, and return what went wrong. `exit` counts as an exception."""
+        """Import one module, and return what went wrong."""
         verdict = self._series.try_import(name)
-        if any(isinstance(event, ExitCalled) for event in verdict.events):
-            verdict = verdict._replace(cause=ImportRaised(f"SystemExit: {verdict.output[-200:]}"))
+        if isinstance(verdict.cause, ImportRaised):
+            # psycopg_binary's exception says that psycopg must be imported first.
+            users = self._causes.users_named_in(verdict.cause.text, self._package)
+            if users and self._series.try_import(users[0]).passed:
+                verdict = self._series.try_import(name)
         hazards = self._note_loads(name, verdict)
         if verdict.passed:
             return [*hazards, *self._swallowed_failures(name, verdict)]
@@ -84,7 +90,7 @@ class PackageCheck:
         failure = self._series.with_native_cause(verdict, name)
         if isinstance(failure.cause, ImportRaised):
             swallowed = list(self._swallowed_failures(name, verdict))
-            has_error = any(each.conflict.severity == "error" for each in swallowed)
+            has_error = any(each.problem.severity == "error" for each in swallowed)
             return [*hazards, *swallowed, *([] if has_error else [self._exception(name, failure)])]
         failure = self._series.diagnose(failure, import_plan(name))
         prefix = f"import {name} fails"
@@ -94,9 +100,9 @@ class PackageCheck:
     def _note_loads(self, name: str, verdict: Verdict) -> list[Finding]:
         """Note the files that an import has opened or tried, and return their hazards."""
         hazards: list[Finding] = []
-        for load in loads_in(verdict.events).values():
+        for load in loads_in(verdict.trial.events).values():
             added = load.added_paths
-            self._result.has_native_code |= load.importer in with_parents(name)
+            self._result.has_native_code |= load.call.importer in with_parents(name)
             self._loaded.update(added)
             self._tried.update([paths.absolute(load.call.path), *added])
             hazards += self._hazard_findings(added[0] if added else "", load.hazards, "warning")
@@ -105,11 +111,11 @@ class PackageCheck:
     def _swallowed_failures(self, name: str, verdict: Verdict) -> Iterator[Finding]:
         """Judge the package's own files that an import has failed to open, and gone without."""
         for each in filter(self._is_own, self._series.refused_loads(verdict, name)):
-            assert each.failed_load is not None
+            assert each.trial.failed_load is not None
             if has_alternative(each, verdict):
                 note = self._optional_finding(each, f"import {name} takes another file instead")
-                yield replace(note, conflict=note.conflict._replace(remedy="none is needed"))
-            elif verdict.passed and each.failed_load.module:
+                yield replace(note, problem=note.problem._replace(fixes=()))
+            elif verdict.passed and each.trial.failed_load.call.module:
                 self._refused_extensions.append(each)
             else:  # the package has no working module to fall back on, even if it says nothing
                 yield self._finding(
@@ -125,19 +131,25 @@ class PackageCheck:
         return owner is not None and owner.package is self._package
 
     def _exception(self, name: str, verdict: Verdict) -> Finding:
-        """Judge an exception that no load explains. It is an error only if the records do."""
+        """Judge an exception that no load explains.
+
+        That is an error if the caller has asked for the import, or if the records explain it.
+        """
         assert isinstance(verdict.cause, ImportRaised)
         package, exception = self._package, verdict.cause.text
         absent = [f"ModuleNotFoundError: No module named {each!r}" for each in with_parents(name)]
         if not package.root and exception.startswith(tuple(absent)):  # the caller has named it
             raise ValueError(f"there is no module named {name!r} to import")
         root = self._causes.fault_behind(package, exception)
-        message = f"import {name} raises {one_line(exception)}"
-        remedy = "native code is not the cause, so go by that message"
-        severity = "error" if root else "note"
-        conflict = Conflict("import-failed", severity, (), message, remedy, (package.name,))
+        headline = f"import {name} raises {one_line(exception)}"
+        severity = "error" if root or not package.root else "note"
+        refused = [
+            each.call.path for each in loads_in(verdict.trial.events).values() if each.refusal
+        ]
+        facts = (f"Before that, it could not open {listed(refused[-3:])}",) if refused else ()
+        problem = Problem("import-failed", severity, (), headline, facts, (), (package.name,))
         how = f"import {name}: {how_it_fails(verdict)}"
-        return Finding(root or ("raised", package), conflict, package, exception, how)
+        return Finding(root or ("raised", package), problem, package, exception, how)
 
     def _judge_refused_extension(self, verdict: Verdict) -> Iterator[Finding]:
         """Find out whether the package needs an extension module that the loader has refused.
@@ -162,7 +174,7 @@ class PackageCheck:
         if errors:
             yield from errors
             yield self._finding(verdict, "load-failed", "note", _REFUSED_EXTENSION)
-        elif verdict.failed_load is None and set(modules).isdisjoint(self._series.imported):
+        elif verdict.trial.failed_load is None and set(modules).isdisjoint(self._series.imported):
             yield self._finding(verdict, "load-failed", "warning", _UNOPENED)
         elif path not in self._loaded:  # or else a module has prepared what the file needs
             yield self._optional_finding(verdict, _OPTIONAL_EXTENSION)
@@ -170,7 +182,7 @@ class PackageCheck:
     def _errors_of_submodule(self, name: str) -> list[Finding]:
         if name not in self._submodule_errors:
             found = [] if name in self._series.imported else self._import(name)
-            self._submodule_errors[name] = [f for f in found if f.conflict.severity == "error"]
+            self._submodule_errors[name] = [f for f in found if f.problem.severity == "error"]
         return self._submodule_errors[name]
 
     # The files that no import opens
@@ -180,7 +192,8 @@ class PackageCheck:
 
         An extension module that crashes or hangs is an error, and a library that does is a warning.
         A library that the loader refuses is a note: a plug-in may need a library, or symbols, that
-        only the program that uses it supplies.
+        only the program that uses it supplies. So is a plug-in that crashes, if it is built on
+        another of the package's libraries, which the package would have set up first.
         """
         rest = [file for file in self._package.files if file.path not in self._tried]
         opener = UnopenedFiles(self._series)
@@ -198,10 +211,17 @@ class PackageCheck:
                 yield self._finding(verdict, "load-failed", "error", "an extension module fails")
             elif file.is_extension:
                 self._refused_extensions.append(verdict)
-            elif is_crash:
+            elif is_crash and not self._needs_a_sibling(file):
                 yield self._finding(verdict, "load-failed", "warning", _UNOPENED)
             else:
                 yield self._optional_finding(verdict, "an optional library does not load")
+
+    def _needs_a_sibling(self, file: RecordedFile) -> bool:
+        binary = headers.try_read(file.path)
+        needed = set(map(loader.name_key, binary.needed if binary else ()))
+        return any(
+            each.name in needed and each.path not in self._loaded for each in self._package.files
+        )
 
     def _hazard_findings(
         self, path: str, hazards: Sequence[str], severity: str
@@ -209,11 +229,14 @@ class PackageCheck:
         if hazards:
             owner = self._causes.owner_of(path)
             name = owner.package.name if owner else self._package.name
-            message = f"{path} {describe_hazards(tuple(hazards))}"
-            conflict = Conflict(
-                "hazard", severity, (path,), message, f"use another build of {name}", (name,)
+            fact, fixes = (
+                f"{path} {describe_hazards(tuple(hazards))}",
+                either(f"use another build of {name}"),
             )
-            yield Finding(("hazard", name, *hazards), conflict, how=" ".join(hazards))
+            headline = f"{name} changes the process as it loads"
+            problem = Problem("hazard", severity, (path,), headline, (fact,), fixes, (name,))
+            problem = problem.as_note() if severity == "note" else problem
+            yield Finding(("hazard", name, *hazards), problem, how=" ".join(hazards))
 
     # The exit, and findings of any stage
 
@@ -229,10 +252,10 @@ class PackageCheck:
         self._result.exits_normally = False
         opened = self._series.importers
         paths = [file.path for file in self._package.files if files.identity(file.path) in opened]
-        conflict = exit_hazard(", ".join(self._series.imported), death, paths)
-        conflict = conflict._replace(packages=(self._package.name,))
+        problem = exit_hazard(", ".join(self._series.imported), death, paths)
+        problem = problem._replace(packages=(self._package.name,))
         root, symptom = ("exit", self._package), ("exit", death.ending)
-        return [Finding(root, conflict, self._package, symptom, "fails-at-exit")]
+        return [Finding(root, problem, self._package, symptom, "fails-at-exit")]
 
     def _optional_finding(self, verdict: Verdict, prefix: str) -> Finding:
         """Make a note. A package's notes merge into one, unless they have a known root.
@@ -246,12 +269,13 @@ class PackageCheck:
             self._first_note = replace(finding, root=("optional", self._package))
             return self._first_note
         paths, how = paths_of(verdict), how_it_fails(verdict)
-        conflict = self._first_note.conflict._replace(
+        problem = self._first_note.problem._replace(
             paths=paths,
-            message=f"{prefix}: {paths[0]} ({how})",
-            remedy=f"to see why, run {shell_command('safeload', 'probe', paths[0])}",
+            headline=f"{prefix} ({self._package})",
+            facts=(f"{paths[0]} ({how})",),
+            fixes=(),
         )
-        return replace(self._first_note, conflict=conflict, how=how)
+        return replace(self._first_note, problem=problem, how=how)
 
     def _finding(self, verdict: Verdict, kind: str, severity: str, prefix: str) -> Finding:
         if verdict.is_crash and verdict.plan:

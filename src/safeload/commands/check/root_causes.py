@@ -8,10 +8,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from ... import catalog
-from ...advice import missing
+from ...advice import missing, packages, symbols
 from ...advice.messages import explain_cause
 from ...advice.problems import lacking, problem_for
 from ...base import causes, paths
+from ...base.problems import Fixes
 from ...base.text import one_line
 from ...catalog import requirements
 from ...catalog.packages import Owner, Package, normalise
@@ -33,7 +34,13 @@ class RootCauses:
     included, so every failure of theirs gets that root.
     """
 
-    def __init__(self, installed: Sequence[Package], from_records: Sequence[Finding]) -> None:
+    def __init__(
+        self,
+        installed: Sequence[Package],
+        from_records: Sequence[Finding],
+        is_for_another_machine: bool,
+    ) -> None:
+        self._is_for_another_machine = is_for_another_machine
         self._from_records = from_records
         self._by_key = {package.key: package for package in installed}
         self._by_name = {package.name: package for package in installed if package.files}
@@ -42,14 +49,15 @@ class RootCauses:
             _key(file.path): Owner(each, file) for each in installed for file in each.files
         }
         self._file_faults: dict[str, Hashable] = {}  # by a file's path, and by its name
+        self._better_fixes: dict[Hashable, Fixes] = {}  # than the records alone could give
         self._overwritten: dict[Package, Hashable] = {}
         for finding in from_records:
-            if finding.conflict.severity == "error":
-                for path in finding.conflict.paths:
+            if finding.problem.severity == "error":
+                for path in finding.problem.paths:
                     self._file_faults[_key(path)] = finding.root
                     self._file_faults[loader.name_key(os.path.basename(path))] = finding.root
-            if finding.conflict.kind == "overwritten":
-                for name in finding.conflict.packages:
+            if finding.problem.kind == "overwritten":
+                for name in finding.problem.packages:
                     self._overwritten[self._by_name[name]] = finding.root
 
     def owner_of(self, path: str) -> Owner | None:
@@ -82,10 +90,23 @@ class RootCauses:
     ) -> list[Finding]:
         """Pick the records' findings that name a chosen package, or that explain a failure."""
         names, roots = {package.name for package in chosen}, {finding.root for finding in found}
+        picked = []
+        for finding in self._from_records:
+            if finding.root in roots or not names.isdisjoint(finding.problem.packages):
+                fixes = self._better_fixes.get(finding.root, finding.problem.fixes)
+                picked.append(replace(finding, problem=finding.problem._replace(fixes=fixes)))
+        return picked
+
+    def users_named_in(self, exception: str, package: Package) -> list[str]:
+        """List the modules that an exception names, of the packages that may require `package`."""
+        words = set(re.findall(r"\w+", exception))
         return [
-            finding
-            for finding in self._from_records
-            if finding.root in roots or not names.isdisjoint(finding.conflict.packages)
+            module
+            for user in self._by_key.values()
+            for module in user.top_modules
+            if module in words
+            and user is not package
+            and any(package.key in normalise(each) for each in user.fields("Requires-Dist"))
         ]
 
     def is_known(self, root: Hashable) -> bool:
@@ -117,7 +138,7 @@ class RootCauses:
     def finding_for(
         self, verdict: Verdict, package: Package, kind: str, severity: str, prefix: str
     ) -> Finding:
-        """Turn a failed load into a finding. The message starts with `prefix`."""
+        """Turn a failed load into a finding. `prefix` starts the headline."""
         cause, blamed = verdict.symptom, verdict.blamed_file
         corruption = self._corruption(cause, blamed)
         if corruption:
@@ -126,10 +147,17 @@ class RootCauses:
         root = self.root_of(verdict)
         if root == _NO_DRIVER:
             kind, severity = "load-failed", "note"
-        conflict, owner = problem_for(verdict, kind, severity, prefix), self.owner_of(blamed)
+        is_overwritten = root in self._overwritten.values()
+        if (
+            is_overwritten
+            and severity == "error"
+            and (found := packages.overwriting_behind(verdict))
+        ):
+            self._better_fixes[root] = found.fixes  # the failure shows whose copy does not work
+        problem, owner = problem_for(verdict, kind, severity, prefix), self.owner_of(blamed)
         names = dict.fromkeys([package.name, *([owner.package.name] if owner else [])])
-        conflict = conflict._replace(packages=tuple(names))
-        finding = Finding(root, conflict, package, how=how_it_fails(verdict))
+        problem = problem._replace(packages=tuple(names))
+        finding = Finding(root, problem, package, how=how_it_fails(verdict))
         if isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK:
             return replace(finding, symptom=cause.ending)  # no file is to blame
         if isinstance(cause, causes.InitRaised):
@@ -162,7 +190,7 @@ class RootCauses:
     def root_of(self, verdict: Verdict) -> Hashable:
         """Return the root of a failed load. The first of these that applies is the root:
 
-        1. The lack of a driver.
+        1. The lack of a driver. For another machine, so is a symbol that this one's driver lacks.
         2. A recorded fault in the blamed file, in the missing library, or, for an undefined
            symbol, in one of the blamed file's dependencies.
         3. The overwriting of the package that owns the blamed file.
@@ -177,6 +205,8 @@ class RootCauses:
                 return _NO_DRIVER
             suspects += [loader.name_key(cause.name), _key(cause.name)]
         elif isinstance(cause, causes.UndefinedSymbol):
+            if self._is_for_another_machine and symbols.driver_that_lacks(cause, verdict):
+                return _NO_DRIVER
             binary = headers.try_read(blamed)
             suspects += map(loader.name_key, binary.needed if binary else ())
         for suspect in suspects:

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 
-from ...advice.remedies import IN_ITS_OWN_PROCESS
+from ...advice.remedies import for_clash
 from ...advice.report import explain
 from ...base.causes import ChildDeath, ImportRaised
+from ...base.problems import Problem
 from ...base.record import Record
-from ...base.results import Conflict
 from ...base.text import one_line
 from ...catalog.packages import Package
-from ...engine.host import Host
-from ...engine.plan import Plan
+from ...engine.planning.plan import Plan
 from ...engine.verdict import Verdict
-from ...system import headers, loader
-from ...system.binary import BadBinary, Binary
-from ..conflicts import conflicts_of_child
+from ..conflicts import borrowed_copies, conflicts_of_child, displaced_copies, separately
 from ..series import ImportSeries, import_plan
 from .findings import Finding
 from .package import PackageResult
@@ -43,20 +38,18 @@ class TogetherCheck:
                     found.append(self._order_finding(failure.module, result.package, verdict))
             snapshot = series.snapshot()
             found += map(Finding.of, conflicts_of_child(snapshot))
-            found += self._borrowed_copies(snapshot)
+            paths = [each.path for each in snapshot.loaded]
+            found += map(self._clash_finding, borrowed_copies(paths))
+            found += map(Finding.of, displaced_copies(paths))
             death = series.exit()
         return found + (self._exit_clash(order) if death else [])
 
     # A load that fails
 
     def _order_finding(self, module: str, package: Package, verdict: Verdict) -> Finding:
-        explanation, culprit = explain(verdict), verdict.culprit
-        problem, remedy = explanation.problem, explanation.remedy
+        symptom, culprit = explain(verdict).problem, verdict.culprit
         if isinstance(verdict.symptom, ImportRaised):
-            problem = f"it raises {one_line(verdict.symptom.text)}"
-        if not verdict.working_remedies:  # it works alone, so that much is known to help
-            remedy = IN_ITS_OWN_PROCESS
-
+            symptom = f"it raises {one_line(verdict.symptom.text)}"
         paths, packages = [verdict.candidate.path], [package.name]
         earlier = "the other packages"
         if culprit:
@@ -64,37 +57,26 @@ class TogetherCheck:
             owner = self._causes.owner_of(culprit.path)
             packages += [owner.package.name] if owner and owner.package is not package else []
             earlier = f"import {culprit.importer}" if culprit.importer else culprit.path
-        message = f"import {module} works alone, but fails after {earlier}: {problem}"
-        conflict = Conflict(
-            "import-order", "warning", tuple(paths), message, remedy or "", tuple(packages)
+        headline = f"import {module} works alone, but fails after {earlier}"
+        problem = Problem(
+            "import-order",
+            "warning",
+            tuple(paths),
+            headline,
+            (symptom,),
+            for_clash(verdict),
+            tuple(packages),
         )
         # The root is the unordered pair of packages that own the two files. That merges all the
-        # packages that import the failing file, and the same conflict as seen in the reverse order.
+        # packages that import the failing file, and the same problem as seen in the reverse order.
         owners = [self._causes.owner_of(path) for path in paths]
         pair = frozenset(owner.package if owner else package for owner in owners)
-        return Finding(("import-order", pair), conflict, how=how_it_fails(verdict))
+        return Finding(("import-order", pair), problem, how=how_it_fails(verdict))
 
-    # A bundled library that another package's copy replaces
-
-    def _borrowed_copies(self, process: Host) -> Iterator[Finding]:
-        """Find each package that bundles a dependency, and has got another package's copy instead.
-
-        The loader serves a name with the first library that has it, whatever an RPATH says.
-        """
-        for library in process.loaded:
-            user = self._causes.owner_of(library.path)
-            if user is None:
-                continue
-            for name in library.needs:
-                served = process.by_key.get(name)
-                lender = self._causes.owner_of(served.path) if served else None
-                if lender is None or lender.package is user.package:
-                    continue
-                copies = [file.path for file in user.package.files if file.name == name]
-                own = headers.try_read(copies[0]) if copies else None
-                other = headers.try_read(lender.file.path)
-                if own and other and _differ(own, other, library.needs):
-                    yield _borrowed_copy_finding(user.package, own, lender.package, other.path)
+    def _clash_finding(self, borrowing: Problem) -> Finding:
+        owners = filter(None, map(self._causes.owner_of, borrowing.paths))
+        pair = frozenset(owner.package for owner in owners)
+        return Finding(("import-order", pair), borrowing, how="another copy")
 
     # An exit that fails
 
@@ -121,11 +103,11 @@ class TogetherCheck:
             return []
         first = earlier[count - 1]
         names = last.package.name, first.package.name
-        message = f"with both {names[1]} and {names[0]} loaded, the process {death.ending} at exit"
-        remedy = f"use {names[1]} and {names[0]} in separate processes, or other versions of them"
-        conflict = Conflict("import-order", "warning", (), message, remedy, names)
+        headline = f"with both {names[1]} and {names[0]} loaded, the process {death.ending} at exit"
+        fixes = separately(first.package, last.package)
+        problem = Problem("import-order", "warning", (), headline, (), fixes, names)
         root = "import-order", frozenset([first.package, last.package])
-        return [Finding(root, conflict, how=f"fails-at-exit with {first.package.key}")]
+        return [Finding(root, problem, how=f"fails-at-exit with {first.package.key}")]
 
     def _exit_after(self, results: Sequence[PackageResult]) -> ChildDeath | None:
         with self._open_series() as series:
@@ -152,31 +134,3 @@ def _load(result: PackageResult, series: ImportSeries) -> _Failure | None:
         if not verdict.passed:
             return _Failure(file.module, plan, verdict)
     return None
-
-
-def _differ(own: Binary, served: Binary, users_needs: Sequence[str]) -> bool:
-    """Say whether two copies of a library differ in a way that matters to a file that needs one.
-
-    Wheels patch their libraries' search paths and the names of their dependencies. That is harmless
-    unless the user of the library also links such a dependency, and so would now have two.
-    """
-    lost = set(map(loader.name_key, own.needed)) - set(map(loader.name_key, served.needed))
-    if not lost.isdisjoint(users_needs):
-        return True
-    with suppress(BadBinary):
-        if own.build_id() and served.build_id():
-            return own.build_id() != served.build_id()
-        return set(own.exports()) != set(served.exports())
-    return False
-
-
-def _borrowed_copy_finding(user: Package, own: Binary, lender: Package, served: str) -> Finding:
-    name = os.path.basename(own.path)
-    message = (
-        f"{user} and {lender} bundle different copies of {name}. "
-        f"If {lender.name} is imported first, {user.name} gets {served}"
-    )
-    remedy = f"use {user.name} and {lender.name} in separate processes, or other versions of them"
-    names = user.name, lender.name
-    conflict = Conflict("import-order", "warning", (own.path, served), message, remedy, names)
-    return Finding(("import-order", frozenset([user, lender])), conflict, how="another copy")

@@ -9,10 +9,9 @@ from contextlib import suppress
 from ...base.causes import ChildDeath, ImportRaised, MissingDependency, Unusable
 from ...base.results import Candidate
 from ...catalog.packages import RecordedFile
-from ...engine.dependencies import DependencyFinder
 from ...engine.host import Host
-from ...engine.planner import make_plan
-from ...engine.trial import Context, try_plan
+from ...engine.planning.dependencies import DependencyFinder
+from ...engine.planning.planner import make_plan
 from ...engine.verdict import Verdict
 from ...system import headers
 from ..series import ImportSeries
@@ -43,12 +42,12 @@ class UnopenedFiles:
         if not self._has_rivals:
             self.extensions = [file for file in verdicts if verdicts[file].passed]
         verdicts |= self._open_each([file for file in unopened if not file.is_extension])
-        refused = [file for file in verdicts if verdicts[file].refusal]
-        context = self._series.context()
+        refused = [file for file in verdicts if verdicts[file].trial.refusal]
+        host = self._series.host()
         self.host_of_refusals = self._series.snapshot() if refused else None
-        preloads = _preloads_for(refused, context)
+        preloads = _preloads_for(refused, host)
         for path in preloads:
-            self._open(path, context)
+            self._open(path, host)
         outside = {os.path.basename(path) for path in preloads} - {file.name for file in unopened}
         helped = {
             file: verdicts[file] for file in refused if _lacks_one_of(outside, verdicts[file])
@@ -57,40 +56,40 @@ class UnopenedFiles:
             verdicts |= self._open_each(refused)
             if not any(verdicts[file].passed for file in refused):
                 break
-            refused = [file for file in refused if verdicts[file].refusal]
+            refused = [file for file in refused if verdicts[file].trial.refusal]
         self.needed_help = [refusal for file, refusal in helped.items() if verdicts[file].passed]
         # The first finding leads a merged problem, and a crash says more than a refusal.
-        return dict(sorted(verdicts.items(), key=lambda item: item[1].refusal is not None))
+        return dict(sorted(verdicts.items(), key=lambda item: item[1].trial.refusal is not None))
 
     def _open_each(self, unopened: Sequence[RecordedFile]) -> dict[RecordedFile, Verdict]:
-        verdicts, context = {}, self._series.context()
+        verdicts, host = {}, self._series.host()
         for file in unopened:
             was_alone = not self._has_opened_any
-            verdict = self._open(file.path, context)
+            verdict = self._open(file.path, host)
             death = verdict.cause
             if isinstance(death, ChildDeath) and death.status != "timeout" and not was_alone:
                 # An earlier file may have caused the crash. Retry in the new child, which has none.
                 verdicts[file] = verdict  # which stands if the new process gives none
-                verdict = self._open(file.path, context)
+                verdict = self._open(file.path, host)
                 self._has_rivals |= verdict.passed
             if isinstance(verdict.cause, ImportRaised):
                 break  # a new process cannot import the package, so no file can be judged there
             verdicts[file] = verdict
         return verdicts
 
-    def _open(self, path: str, context: Context) -> Verdict:
-        verdict = try_plan(self._series.open_plan(path), context)
+    def _open(self, path: str, host: Host) -> Verdict:
+        verdict = self._series.try_plan(self._series.open_plan(path), host)
         self._has_opened_any = not verdict.is_crash
         return verdict
 
 
-def _preloads_for(refused: Sequence[RecordedFile], context: Context) -> list[str]:
+def _preloads_for(refused: Sequence[RecordedFile], host: Host) -> list[str]:
     """List the dependencies that `safeload.load` would preload. Extension modules get none."""
     preloads, finder = [], DependencyFinder(in_any_package=True)
     for file in refused:
         if not file.is_extension:
             with suppress(Unusable):
-                plan = make_plan(Candidate(file.path, "path"), False, context.host, finder)
+                plan = make_plan(Candidate(file.path, "path"), False, host, finder)
                 preloads += [call.path for call in plan.opens[:-1]]
     return list(dict.fromkeys(preloads))
 

@@ -6,7 +6,9 @@ import os
 import shutil
 import subprocess
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from ...base import files, paths
@@ -25,6 +27,7 @@ _TOOLS_PACKAGES = {
     "setuptools",
     "wheel",
 }
+_TOOL_RECEIPTS = ("pipx_metadata.json", "uv-receipt.toml")
 _INTERPRETERS = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")
 _SECONDS_TO_ANSWER = 30
 # Python 2 can run this too.
@@ -35,22 +38,47 @@ _QUESTION = (
 )
 
 
-def switch_if_asked(python: str | None, arguments: Sequence[str], is_script: bool) -> None:
-    """Go on in another Python, if `--python` names one, or if a tool is to check the active one."""
-    if python is None and is_script:
-        python = _active_environment()
+def switch_if_asked(options: Namespace, arguments: Sequence[str], is_script: bool) -> None:
+    """Go on in another Python, if `--python` names one, or if safeload is installed as a tool.
+
+    A tool takes the active environment, or else the project's. Raises ValueError if `check` would
+    be left with only the tool's own packages.
+    """
+    python = options.python
+    if python is None and is_script and _is_installed_apart():
+        python = _active_environment() or _projects_environment()
+        if python is None and options.run.endswith("check") and not _has_other_packages():
+            raise ValueError(
+                "there is no environment to check, since safeload is installed apart as a tool: "
+                "activate one, go to a project that has a .venv, or give --python"
+            )
+        if python and files.identity(python) == files.identity(sys.prefix):
+            return
     if python is not None:
         _run_there(python, arguments)
 
 
-def _active_environment() -> str | None:
-    """Return the active environment, if safeload is installed apart from it as a tool."""
-    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    if not active or files.identity(active) in (None, files.identity(sys.prefix)):
-        return None
+def _is_installed_apart() -> bool:
     own = {package.key for package in wheels.installed(sites_in(sys.prefix))}
-    is_apart = "safeload" in own and own <= _TOOLS_PACKAGES
-    return active if is_apart else None
+    has_receipt = any(os.path.isfile(os.path.join(sys.prefix, name)) for name in _TOOL_RECEIPTS)
+    return "safeload" in own and (own <= _TOOLS_PACKAGES or has_receipt)
+
+
+def _has_other_packages() -> bool:
+    """Say whether PYTHONPATH has brought in packages."""
+    own_sites = list(map(files.identity, sites_in(sys.prefix)))
+    return any(files.identity(each.root) not in own_sites for each in wheels.installed())
+
+
+def _active_environment() -> str | None:
+    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+    return active if active and os.path.isdir(active) else None
+
+
+def _projects_environment() -> str | None:
+    """Return the nearest .venv in or above the working directory, as uv does."""
+    nearby = (folder / ".venv" for folder in (Path.cwd(), *Path.cwd().parents))
+    return next((str(each) for each in nearby if (each / "pyvenv.cfg").is_file()), None)
 
 
 def _run_there(python: str, arguments: Sequence[str]) -> NoReturn:

@@ -14,8 +14,10 @@ import psutil
 from ... import api
 from ...advice.packages import first_and_count
 from ...base.errors import SafeloadError
+from ...base.problems import Problem
 from ...base.results import Conflict, Module
 from ...base.text import listed, plural
+from ..conflicts import conflicts_of_process
 from ..loaded import is_named
 from .terminal import Terminal, styled
 
@@ -26,7 +28,7 @@ def loaded(options: Namespace, terminal: Terminal) -> bool:
     """List a process's libraries, or those of a name. None of that name is a failure."""
     listings = {
         pid: [each for each in modules if is_named(each, options.name or "")]
-        for pid, modules in _for_each_process(api.loaded, options).items()
+        for pid, modules in for_each_process(api.loaded, options).items()
     }
     if terminal.is_json:
         terminal.json(_as_json(listings, options))
@@ -53,26 +55,31 @@ def _module_row(module: Module) -> list[str]:
 
 def conflicts(options: Namespace, terminal: Terminal) -> bool:
     """Report the conflicts in a process. Warnings do not change the exit status."""
-    by_process = _for_each_process(api.conflicts, options)
+    by_process = for_each_process(_conflicts_of, options)
     pids_by_conflict = defaultdict(list)  # a server's workers mostly have the same ones
     for pid, found in by_process.items():
         for conflict in found:
             pids_by_conflict[conflict].append(pid)
     errors = sum(conflict.severity == "error" for conflict in pids_by_conflict)
     if terminal.is_json:
-        terminal.json(_as_json(by_process, options))
+        public = {pid: [each.to_conflict() for each in by_process[pid]] for pid in by_process}
+        terminal.json(_as_json(public, options))
         return not errors
 
     for conflict, pids in pids_by_conflict.items():
         where = f" (process {listed(pids)})" if options.children else ""
-        terminal.conflicts([conflict._replace(message=conflict.message + where)])
+        terminal.problems([conflict._replace(headline=conflict.headline + where)])
     counts = f"{plural(errors, 'error')}, {plural(len(pids_by_conflict) - errors, 'warning')}"
     terminal.line(counts if pids_by_conflict else "No conflicts.")
     _mention_workers(options, terminal)
     return not errors
 
 
-def _for_each_process(examine: Callable[[int | None], T], options: Namespace) -> dict[int, T]:
+def _conflicts_of(pid: int) -> list[Problem]:
+    return conflicts_of_process(pid, api.loaded(pid))
+
+
+def for_each_process(examine: Callable[[int], T], options: Namespace) -> dict[int, T]:
     """Examine the process, and with --children its descendants. A worker may end meanwhile."""
     pid = os.getpid() if options.pid is None else options.pid
     results = {pid: examine(pid)}

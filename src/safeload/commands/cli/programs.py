@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import io
-import json
 import os
 import shutil
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 from typing import NoReturn
 
-from ...base import paths
+from ...base.problems import Command, fix
 from ...base.text import printable, printable_lines, shell_command
 from ...engine import request
 from ...guarding.launch import guarded_environment
@@ -38,28 +36,47 @@ def explain(options: Namespace, terminal: Terminal) -> NoReturn:
     """Run a command, say what native code did to it, and exit with its status."""
     request.require_supported()
     from .. import explain as explaining  # `run` does not need it
+    from ..explain.report import ReportFile
 
     if options.evidence:
-        explaining.analyse_file(options.evidence)
+        from ..explain.environments import analyse_file
+
+        analyse_file(options.evidence)
         sys.exit(0)
+    if options.pid is not None or options.children:
+        _say_where(options, terminal)
     command = _command_of(options, "explain")
     timeout = None if options.timeout is None else request.parse_timeout(options.timeout)
-    with ExitStack() as stack:
-        try:  # now, and not after a long run
-            report = options.report and stack.enter_context(open(paths.tidy(options.report), "w"))
-        except OSError as error:
-            raise ValueError(
-                f"cannot write the report {options.report}: {error.strerror}"
-            ) from None
-        try:
-            explained = explaining.explain(command, timeout, is_thorough=bool(report))
-        except explaining.CannotStart as error:
-            _cannot_run(command, "explain", error.args[0])
-        if report:
-            print(json.dumps(explained.to_dict(), indent=2), file=report)
-    with suppress(OSError):  # the command's status matters more than a closed stream
-        print(printable_lines(explained.lines()), file=sys.stderr or io.StringIO(), flush=True)
-    sys.exit(ctypes.c_int32(explained.status).value)
+    diagnosis_timeout = request.parse_timeout(None)
+    report = ReportFile(options.report) if options.report else None
+    try:
+        watch = explaining.start(command, timeout)
+    except OSError as error:
+        _cannot_run(command, "explain", error)
+    from ..explain.narrator import Narrator  # while the program runs, since this import is slow
+
+    narrator = Narrator(watch, report, diagnosis_timeout)
+    status = narrator.run(timeout)
+    narrator.follow_up(command, timeout, options.try_fixes)
+    if status == 128 + signal.SIGINT and sys.platform != "win32":
+        # A shell ends its loop only for a command that has died of the signal.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    sys.exit(ctypes.c_int32(status).value)
+
+
+def _say_where(options: Namespace, terminal: Terminal) -> NoReturn:
+    """Say where a running process is, and with --children where its descendants are."""
+    if options.pid is None or options.pid <= 0:
+        raise ValueError("--pid needs the id of a process, as in: safeload explain --pid 812")
+    if options.command or options.report or options.timeout or options.try_fixes:
+        raise ValueError("--pid takes no command, and no other option than --children")
+    from ..explain.running import describe_process
+    from .processes import for_each_process
+
+    for lines in for_each_process(describe_process, options).values():
+        terminal.lines(printable_lines(lines))
+    sys.exit(0)
 
 
 def _command_of(options: Namespace, verb: str) -> list[str]:
@@ -77,8 +94,10 @@ def _cannot_run(command: Sequence[str], verb: str, error: OSError) -> NoReturn:
         reason = "its interpreter is missing" if is_there else "there is no such command"
     print(printable(f"safeload: cannot run {command[0]}: {reason}"), file=sys.stderr)
     if command[0].endswith(".py") and os.path.isfile(command[0]):
-        advice = shell_command("safeload", verb, "python", command[0])
+        from ...advice.rendering import Layout
+
+        advice = fix(Command(shell_command("safeload", verb, "python", command[0])))
         if command[1:]:  # not repeated, since an argument may be a secret
-            advice += ", followed by the same arguments"
-        print(printable(f"  Fix: {advice}"), file=sys.stderr)
+            advice = fix("run this, followed by the same arguments", advice)
+        print(*Layout().details((), [advice]), sep="\n", file=sys.stderr)
     sys.exit(_NOT_FOUND if is_absent else _CANNOT_RUN)

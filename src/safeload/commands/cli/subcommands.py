@@ -14,7 +14,8 @@ from ...advice.report import explain
 from ...base import files, paths
 from ...base.errors import NotFoundError
 from ...base.modules import find_spec
-from ...base.results import Candidate, Conflict, Report
+from ...base.problems import Problem
+from ...base.results import Candidate, Report
 from ...base.text import plural
 from ...catalog.packages import is_native
 from ...engine import request
@@ -32,10 +33,11 @@ from ..doctor import (
     examine_machine,
 )
 from ..locate import locate_all
+from ..machines import Machine
 from ..probes import ProbeReport, probe_all
 from .terminal import Terminal, styled, styled_status
 
-_RAISED = "import-failed", "note"  # an import has failed, and not because of native code
+_RAISED = "import-failed", "note"  # an import has raised an exception that no load explains
 _MAX_NOTES = 3
 _MAX_DIFFERENCES = 40
 _OUTPUT_LINES = 12
@@ -47,19 +49,26 @@ _OUTPUT_LINES = 12
 def check(options: Namespace, terminal: Terminal) -> bool:
     """Check the packages. With a baseline, only the problems that it lacks are shown or count."""
     request.require_supported()
-    is_strict, timeout = request.parse_strict(options.strict), request.parse_timeout(None)
+    is_strict, timeout = (
+        request.parse_strict(options.strict),
+        request.parse_timeout(options.timeout),
+    )
     baseline = Baseline(paths.tidy(options.against)) if options.against is not None else None
+    machine = Machine(options.gpus, options.driver)
     _find_modules_here(options.modules)
     examined = check_packages(
-        options.packages, options.modules, is_strict, timeout, terminal.progress
+        options.packages, options.modules, is_strict, timeout, machine, terminal.progress
     )
 
     report = examined.report
-    new = baseline.new_problems(examined.failures) if baseline else report.problems
+    new = baseline.new_problems(examined.failures) if baseline else examined.problems
     differences = list(baseline.differences(report)) if baseline else []
     report = report._replace(ok=are_tolerable(new, is_strict))
     if terminal.is_json:
-        against = {"differences": differences, "new_problems": [each.to_dict() for each in new]}
+        against = {
+            "differences": differences,
+            "new_problems": [each.to_conflict().to_dict() for each in new],
+        }
         terminal.json(report.to_dict() | ({"against": against} if baseline else {}))
         return report.ok
 
@@ -69,8 +78,9 @@ def check(options: Namespace, terminal: Terminal) -> bool:
             terminal.line(f"  {line}")
         if hidden := differences[_MAX_DIFFERENCES:]:
             terminal.line(f"  ... and {len(hidden)} more, which --json lists")
+    _show_gpu_table(examined.gpu_table, terminal)
     _show_check_problems(new, terminal)
-    terminal.line(_check_summary(report, new, options.modules))
+    terminal.prose(_check_summary(report, new, options.modules))
     return report.ok
 
 
@@ -80,14 +90,19 @@ def _find_modules_here(modules: Sequence[str]) -> None:
         sys.path.append(os.getcwd())
 
 
-def _show_check_problems(problems: Sequence[Conflict], terminal: Terminal) -> None:
+def _show_gpu_table(table: Sequence[Sequence[str]], terminal: Terminal) -> None:
+    if table:
+        terminal.table(table[0], table[1:])
+
+
+def _show_check_problems(problems: Sequence[Problem], terminal: Terminal) -> None:
     notes = [each for each in problems if each.severity == "note"]
-    terminal.conflicts([each for each in problems if each not in notes[_MAX_NOTES:]])
+    terminal.problems([each for each in problems if each not in notes[_MAX_NOTES:]])
     if notes[_MAX_NOTES:]:
         terminal.line(f"... and {plural(len(notes) - _MAX_NOTES, 'more note')}, which --json lists")
 
 
-def _check_summary(report: Report, new: Sequence[Conflict], modules: Sequence[str]) -> str:
+def _check_summary(report: Report, new: Sequence[Problem], modules: Sequence[str]) -> str:
     counts = [plural(sum(each.severity == word for each in new), word) for word in SEVERITIES]
     if len(new) < len(report.problems):
         counts.append(f"{len(report.problems) - len(new)} more in the baseline")
@@ -109,11 +124,14 @@ def _check_summary(report: Report, new: Sequence[Conflict], modules: Sequence[st
 def doctor(options: Namespace, terminal: Terminal) -> bool:
     """Examine the machine, or with `--import` some imports, and print the report."""
     request.require_supported()
+    machine = Machine(options.gpus, options.driver)
     if options.modules:
         _find_modules_here(options.modules)
-        report = examine_imports(options.modules, request.parse_timeout(None), terminal.progress)
+        report = examine_imports(
+            options.modules, request.parse_timeout(None), machine, terminal.progress
+        )
     else:
-        report = examine_machine(terminal.progress)
+        report = examine_machine(machine, terminal.progress)
     if terminal.is_json:
         terminal.json(report.to_dict())
         return report.ok
@@ -122,10 +140,17 @@ def doctor(options: Namespace, terminal: Terminal) -> bool:
     for each in report.imports:
         terminal.line(f"import {each.module}: ", styled_status("failed" if each.error else "ok"))
     _show_libraries(report, terminal)
-    _show_shadowed(report.libraries, terminal)
-    newest_cuda = f"up to CUDA {report.driver_cuda}" if report.driver_cuda else None
-    driver = ", ".join(filter(None, (report.driver_version, newest_cuda, report.driver_path)))
-    terminal.line(styled("Driver: ", "heading"), driver or "none, so nothing can run on a GPU here")
+    plain = [(each.name, each.plain) for each in report.libraries if each.plain]
+    _show_copies("Without safeload.load, a program that asks by name gets:", plain, terminal)
+    shadowed = [(each.name, copy) for each in report.libraries for copy in each.shadowed]
+    _show_copies("Shadowed copies:", shadowed, terminal)
+    newest_cuda = f"up to CUDA {machine.newest_cuda}" if machine.newest_cuda else None
+    driver = ", ".join(filter(None, (machine.driver_version, newest_cuda, machine.driver_path)))
+    absent = "not named" if machine.is_named else "none, so nothing can run on a GPU here"
+    terminal.line(styled("Driver: ", "heading"), driver or absent)
+    if machine.gpus:
+        terminal.line(styled("GPUs: ", "heading"), ", ".join(map(str, machine.gpus)))
+    _show_gpu_table(report.gpu_table, terminal)
     _show_doctor_problems(report, terminal)
     return report.ok
 
@@ -138,7 +163,7 @@ def _show_libraries(report: DoctorReport, terminal: Terminal) -> None:
     terminal.table(heading, map(_library_row, report.libraries))
     for library in report.libraries:
         if library.chosen is None and library.expected_failure:
-            terminal.line(_why_unavailable(library.name, library.expected_failure))
+            terminal.prose(_why_unavailable(library.name, library.expected_failure))
 
 
 def _library_row(library: LibraryReport) -> list[str]:
@@ -156,18 +181,16 @@ def _library_row(library: LibraryReport) -> list[str]:
 
 def _why_unavailable(name: str, expected_failure: Verdict) -> str:
     explanation = explain(expected_failure)
-    text = f"{name} is unavailable: {explanation.problem}."
-    return f"{text} To use it: {explanation.remedy}." if explanation.remedy else text
+    return f"{name} is unavailable: {explanation.problem}"
 
 
-def _show_shadowed(libraries: Sequence[LibraryReport], terminal: Terminal) -> None:
+def _show_copies(heading: str, copies: Sequence[tuple[str, Copy]], terminal: Terminal) -> None:
     labels_by_folder = defaultdict(list)
-    for library in libraries:
-        for copy in library.shadowed:
-            folder = f"{os.path.dirname(copy.path or '')} ({copy.found_via})"
-            labels_by_folder[folder].append(f"{library.name} {copy.version or ''}".strip())
+    for name, copy in copies:
+        folder = f"{os.path.dirname(copy.path or '')} ({copy.found_via})"
+        labels_by_folder[folder].append(f"{name} {copy.version or ''}".strip())
     if labels_by_folder:
-        terminal.line(styled("Shadowed copies:", "heading"))
+        terminal.line(styled(heading, "heading"))
     for folder, labels in labels_by_folder.items():
         terminal.line(f"  {folder}: {', '.join(labels)}")
 
@@ -195,7 +218,7 @@ def _show_doctor_problems(report: DoctorReport, terminal: Terminal) -> None:
             terminal.lines(rest)
         if shown:
             terminal.lines(trail(shown))
-    terminal.conflicts(report.problems)
+    terminal.problems(report.problems)
 
 
 def _import_failure(report: ImportReport) -> str:
@@ -273,7 +296,7 @@ def _probe_row(wanted: Request, report: ProbeReport) -> list[str]:
     verdict = report.main_verdict
     if verdict is None:
         return [*start, "-", "-", "-"]
-    version = verdict.version if report.ok else None
+    version = verdict.selection.version if report.ok else None
     return [*start, version or "-", verdict.candidate.found_via, verdict.candidate.path]
 
 

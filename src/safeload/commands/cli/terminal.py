@@ -9,10 +9,14 @@ import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import TextIO
+from functools import cached_property
+from typing import TYPE_CHECKING, TextIO
 
-from ...base.results import Conflict
+from ...base.problems import Problem
 from ...base.text import printable, printable_lines
+
+if TYPE_CHECKING:
+    from ...advice.rendering import Layout
 
 _COLOURS = {"ok": 32, "warning": 33, "note": 36, "heading": 1, "bad": 31}
 _QUIET_SECONDS = 2  # between lines of progress, where they cannot overwrite each other
@@ -89,11 +93,24 @@ class Terminal:
                 pieces += [cell, " " * (width - _width(cell) + 2)]
             self.line(*pieces)
 
-    def conflicts(self, found: Iterable[Conflict]) -> None:
-        """Print each conflict with its fix."""
-        for conflict in found:
-            self.line(styled_status(conflict.severity), f" {conflict.kind}: {conflict.message}")
-            self.line(f"  Fix: {conflict.remedy}.")
+    def problems(self, found: Iterable[Problem]) -> None:
+        """Print each problem, with its facts and its fixes."""
+        for problem in found:
+            first, *rest = self._layout.problem(problem, f"{problem.severity} {problem.kind}: ")
+            self.line(styled_status(problem.severity), first.removeprefix(problem.severity))
+            for line in rest:
+                self.line(line)
+
+    def prose(self, text: str) -> None:
+        """Print a sentence that may be long."""
+        for line in self._layout.prose(text):
+            self.line(line)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        from ...advice.rendering import Layout  # `run` does not need it
+
+        return Layout.for_output(sys.stdout, sys.prefix)
 
     def progress(self, text: str) -> None:
         """Say on stderr what a long run is doing. Empty text clears the line."""

@@ -6,63 +6,106 @@ This must run in that Python's own environment, since its children repeat import
 from __future__ import annotations
 
 import os
-import re
-import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from ... import catalog
-from ...advice import packages
-from ...advice.problems import problem_for, without_a_fix
+from ...advice.problems import problem_for
 from ...already_loaded import LoadedLibrary
 from ...base import causes, files
 from ...base.errors import ProbeUnavailableError
-from ...base.modules import with_parents
-from ...base.results import Candidate, Conflict, Module
-from ...catalog import owners, search, wheels
+from ...base.modules import top_package, with_parents
+from ...base.problems import Problem
+from ...base.results import Candidate, Module
+from ...catalog import owners, wheels
 from ...catalog.packages import module_holding
-from ...engine import outcomes, planner
-from ...engine.diagnose import diagnose, find_remedies
+from ...engine.children.mirror import Mirror
+from ...engine.diagnosis.diagnose import diagnose
+from ...engine.diagnosis.import_errors import with_native_cause
 from ...engine.host import Host
-from ...engine.mirror import Mirror
-from ...engine.plan import Plan
-from ...engine.trial import Context, try_plan
-from ...engine.verdict import Verdict
+from ...engine.planning.plan import Plan
+from ...engine.probe import Demands, probe
+from ...engine.trial.opinions import Context
+from ...engine.verdict import Remedy, Verdict
 from ...steps.opening import Open
-from ...system import CONFINED, headers, loader
-from ..check import sources
-from ..conflicts import conflicts_among
-from ..series import ImportSeries, Leftovers, import_plan
-from .evidence import Crash, Python, is_by_python, is_import
-from .loader_log import Load
+from ...system import CONFINED, headers
+from ..check import findings, records, sources
+from ..conflicts import borrowed_copies, conflicts_among, displaced_copies
+from ..gpu_faults import GpuCheck
+from ..machines import Machine
+from ..series import import_plan
+from . import changes, failed_loads
+from .changes import Change
+from .crashes import problem_from_stack
+from .evidence import Crash, Load, Python
 
 _MAX_DIAGNOSES = 5  # of one kind, for all the Pythons together
-_OPENMP_RUNTIMES = ("gomp", "omp", "iomp5")
-_FOR_A_FORK = "a fork lacks the threads that OpenMP waits for, so use the start method 'spawn'"
+_MAX_NESTED_IMPORTS = 100  # of extension modules, that an init function makes
+_SHOWN_LOADS = 3  # after a failure
+
+
+@dataclass(frozen=True)
+class Question:
+    """What to explain about one Python: a crash if there is one, and what else has gone wrong."""
+
+    python: Python
+    crash: Crash | None = None
+    has_failed: bool = False  # the process or the command has ended with an error
+    applies_rules: bool = False  # those of `check` and `conflicts`
+
+    @property
+    def is_worth_asking(self) -> bool:
+        """Whether there is anything to look at."""
+        has_failed_load = any(not load.path for load in self.python.direct_loads.values())
+        return self.applies_rules or has_failed_load or self.python.importing is not None
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The answer to a question."""
+
+    crashs_problem: Problem | None = None
+    is_diagnosed: bool = False  # that problem has come from repeating the crash in a child
+    problems: tuple[Problem, ...] = ()
+    changes: tuple[Change, ...] = ()  # that are worth a trial on the program, the likeliest first
 
 
 class Analysis:
-    """Explains the Pythons of one environment. What several have in common is explained once."""
+    """Explains the Pythons of a program. What several have in common is explained once.
 
-    def __init__(self, has_failed: bool, applies_rules: bool, timeout: float) -> None:
-        self._has_failed = has_failed  # the command has ended with an error
-        self._applies_rules = applies_rules  # those of `conflicts`
+    Whatever a child repeats here runs confined, so the program's work is never done twice.
+    """
+
+    def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._crashes: dict[object, Crash] = {}
-        self._seen: dict[str, set[object]] = {"imports": set(), "loads": set(), "libraries": set()}
+        self._seen: dict[str, set[object]] = defaultdict(set)
+        self._cures: list[Remedy] = []  # that have worked in a child
 
-    def add_problems(self, python: Python) -> None:
-        """Fill in the problems of a Python, and of each of its crashes."""
-        for crash in python.crashes:
-            self._explain_crash(crash, python)
+    def answer(self, question: Question) -> Findings:
+        """Find the problems of a Python, and of its crash."""
+        python, crash = question.python, question.crash
+        loads = python.loads(crash.pid if crash else None)
+        found, problems = self.without_children(question), list[Problem]()
         with suppress(ProbeUnavailableError):
-            python.problems += self._failed_import(python)
-            python.problems += self._failed_loads(python)
-        opened = [load.tried for load in python.loads if load.is_open]
-        if self._applies_rules and self._is_new("libraries", frozenset(opened)):
-            modules = [Module(path, None, False) for path in dict.fromkeys(opened)]
-            python.problems += conflicts_among(modules, lambda path: None, lambda binary: False)
+            if crash and (diagnosed := self._repeat_crash(crash, loads)):
+                found = Findings(diagnosed, is_diagnosed=True)
+            problems += self._failed_import(python, loads)
+            is_import_explained = bool(problems) or found.is_diagnosed
+            problems += self._failed_loads(question, loads, is_import_explained)
+        if question.applies_rules and self._is_new(
+            "libraries", (frozenset(python.libraries), question.has_failed)
+        ):
+            problems += _broken_rules(python, loads, question.has_failed)
+        suggested = changes.suggest(python, crash, self._cures) if question.has_failed else []
+        return replace(found, problems=tuple(problems), changes=tuple(suggested))
+
+    def without_children(self, question: Question) -> Findings:
+        """Say what the evidence alone shows."""
+        crash = question.crash
+        return Findings(problem_from_stack(crash, question.python) if crash else None)
 
     def _is_new(self, kind: str, key: object) -> bool:
         seen = self._seen[kind]
@@ -70,175 +113,169 @@ class Analysis:
         seen.update([key] if is_new else [])
         return is_new
 
-    # Crashes and hangs
+    # A crash
 
-    def _explain_crash(self, crash: Crash, python: Python) -> None:
-        key = crash.phase, crash.library, crash.signal
-        if crash.phase in ("loading", "initializing"):
-            same = self._crashes.setdefault(key, crash)
-            if same is crash and len(self._crashes) <= _MAX_DIAGNOSES:
-                with suppress(ProbeUnavailableError):
-                    crash.problem = self._repeat_crash(crash, python)
-            crash.problem = same.problem if same.is_diagnosed or same is crash else None
-            crash.is_diagnosed = crash.problem is not None
-        if crash.problem is None:
-            crash.problem = _problem_from_stack(crash, python)
-
-    def _repeat_crash(self, crash: Crash, python: Python) -> Conflict | None:
+    def _repeat_crash(self, crash: Crash, loads: list[Load]) -> Problem | None:
         """Diagnose a crash in `dlopen` or in an init function, if a child has it too."""
-        loads = python.loads_of(crash.pid)
-        load = crash.running_load
+        load = crash.running_load if crash.phase == "loading" else None
         if crash.phase == "initializing":
             # The init function's frame is the outermost, unless it has ended in a tail call.
-            imports = {files.identity(each.tried): each for each in filter(is_import, loads)}
+            imports = {files.identity(each.tried): each for each in loads if each.is_import}
             on_stack = [imports.get(files.identity(each.library)) for each in crash.inner_frames]
             load = next(filter(None, [*reversed(on_stack), *reversed(imports.values())]), None)
-        if load is None or load not in loads:
+        if load is None or not self._is_new("crashes", (crash.library, crash.signal)):
             return None
 
-        module = _module_of(load) if is_import(load) else None
-        plan = import_plan(module) if module else Plan.for_call(Open.for_path(load.tried))
-        verdict = self._repeat(plan, loads[: loads.index(load)], lambda each: each.is_dangerous)
-        if verdict is None:
+        module = _module_of(load) if load.is_import else None
+        earlier = loads[: loads.index(load)] if load in loads else loads
+        if module and crash.phase == "initializing":
+            verdict = self._repeat(import_plan(module), _host_after(earlier, without=module))
+        else:
+            importer = module and top_package(module)
+            call = Open(os.fsencode(load.tried), load.flags, module, importer)
+            verdict = self._repeat(Plan.for_call(call), _host_after(earlier))
+        if verdict is None or not verdict.is_dangerous:
             return None
-        verdict = verdict._replace(frame=None)  # the program's own stack shows that
+        verdict = verdict.with_diagnosis(frame=None)  # the program's own stack shows that
         if module:
             return problem_for(verdict, "import-failed", "error", f"import {module} fails")
         return problem_for(verdict, "load-failed", "error", "it fails in a child too")
 
-    def _repeat(
-        self, plan: Plan, earlier: Sequence[Load], is_the_failure: Callable[[Verdict], bool]
-    ) -> Verdict | None:
-        """Diagnose a plan in a fresh process: alone, or else after what the program did earlier."""
-        for history in ((), earlier):
-            with Leftovers() as leftovers, ImportSeries(self._timeout, leftovers) as series:
-                _replay(history, series, plan.module)
-                verdict = try_plan(plan, series.context())
-                if plan.checks and plan.module:
-                    verdict = series.with_native_cause(verdict, plan.module)
-                if is_the_failure(verdict):
-                    # The program has printed the same, and that may hold a secret.
-                    verdict = series.diagnose(verdict, plan)._replace(output="")
-                    return None if isinstance(verdict.cause, causes.ImportRaised) else verdict
-        return None
+    def _repeat(self, plan: Plan, host: Host) -> Verdict | None:
+        """Diagnose a plan in a confined child. Return None unless native code fails there."""
+        with Mirror(CONFINED) as mirror:
+            mirror.run(Host.of(), [], self._timeout, CONFINED)
+            if not mirror.can_watch and sys.platform != "win32":
+                return None  # this system refuses the filter, so nothing would be confined
+            context = Context(host, mirror, self._timeout)
+            verdict = with_native_cause(
+                probe(plan, context, Demands(checks_exit=False)), plan, host
+            )
+            mirror.end_child()
+            if verdict.passed or verdict.is_unproven:
+                return None
+            # The program has printed the same, and that may hold a secret.
+            verdict = diagnose(verdict, plan, context).with_trial(output="")
+        self._cures += verdict.working_remedies
+        return verdict
 
     # An uncaught exception
 
-    def _failed_import(self, python: Python) -> Iterator[Conflict]:
-        module = _module_that_failed(python)
+    def _failed_import(self, python: Python, loads: list[Load]) -> Iterator[Problem]:
+        if python.absent_module in causes.OPTIONAL_EXTENSIONS:
+            cause = causes.AbsentExtension(python.absent_module)
+            lacking = Verdict(Candidate(python.executable, "path"), cause)
+            yield problem_for(lacking, "import-failed", "error", f"import {cause.module} fails")
+            return
+        module = _module_that_failed(python, loads)
         if module and self._is_new("imports", module):
-            verdict = self._repeat(import_plan(module), python.loads, lambda each: not each.passed)
+            verdict = self._repeat(import_plan(module), _host_after(loads, without=module))
             if verdict:
                 yield problem_for(verdict, "import-failed", "error", f"import {module} fails")
 
     # Failed loads
 
-    def _failed_loads(self, python: Python) -> Iterator[Conflict]:
-        """Explain the failed loads that matter. Programs try many libraries that they do without.
+    def _failed_loads(
+        self, question: Question, loads: list[Load], is_import_explained: bool
+    ) -> Iterator[Problem]:
+        """Explain the loads that failed, and for which no other file has stood in.
 
-        A load matters if its file exists, or if an installed package has the library: that is how
-        a program falls back to the processor in silence. So may native code's last load
-        before a failure. None does if a file of a like name has loaded in its place.
+        After a failure the last few are shown as notes, since nothing shows which of them matters.
+        A load is a warning, with its fixes, if this machine could satisfy it. So is the very last
+        load before a crash, or before an exception that speaks of a library.
         """
-        direct = [load for load in python.loads if load.is_direct]
-        opened = {key for load in python.loads if load.is_open for key in _families(load)}
-        explained = [each.problem for each in python.crashes if each.is_diagnosed] + python.problems
-        is_import_explained = any(each and each.kind == "import-failed" for each in explained)
-        has_ended_badly = bool(python.crashes) or (self._has_failed and python.importing is None)
-        in_crashes = [crash.running_load for crash in python.crashes]
+        groups = failed_loads.unanswered_loads(loads)
+        if is_import_explained:
+            groups = [group for group in groups if not group[0].is_by_python]
+        # Python may load a standard module while it prints a traceback.
+        own_loads = [
+            each for each in loads if each.is_direct and not (each.path and each.is_pythons_own)
+        ]
+        is_end_native = bool(question.crash) or question.python.looks_native
 
-        for load in direct:
-            if load.is_open or _families(load)[0] in opened or load in in_crashes:
+        for group in groups:
+            load = next((each for each in group if os.path.isfile(each.tried)), group[0])
+            is_shown = question.has_failed and group in groups[-_SHOWN_LOADS:]
+            may_be_satisfied = os.path.isfile(load.tried) or failed_loads.is_in_a_package(load.name)
+            kind = "shown loads" if is_shown else "loads"
+            if not (is_shown or may_be_satisfied) or not self._is_new(kind, load.name):
                 continue
-            if is_import_explained and is_by_python(load):
-                continue
-            asker = "the program" if is_by_python(load) else os.path.basename(load.by)
-            prefix = f"{asker} could not open {os.path.basename(load.name)}"
-            if os.path.isfile(load.tried) or _is_in_a_package(load.name):
-                severity = "warning"
-            elif has_ended_badly and load is direct[-1] and not is_by_python(load):
-                severity, prefix = "note", f"{prefix}, which may be unrelated"
-            else:
-                continue
-            if self._is_new("loads", (load.name, load.by)):
-                verdict = self._diagnose_refusal(load, python)
-                if verdict:
-                    yield problem_for(verdict, "load-failed", severity, prefix)
+            verdict = self._diagnose_refusal(load, _host_after(loads[: loads.index(load)]))
+            is_last = is_end_native and own_loads[-1] in group
+            if verdict and (is_last or failed_loads.could_be_satisfied(verdict)):
+                yield failed_loads.problem_for_load(verdict, "warning", load, group)
+            elif is_shown:
+                yield failed_loads.problem_for_load(verdict, "note", load, group)
 
-    def _diagnose_refusal(self, load: Load, python: Python) -> Verdict | None:
-        """Diagnose a load that the loader has refused, in a child that confines the libraries."""
-        loads = python.loads_of(load.pid)
-        earlier = [each.tried for each in loads[: loads.index(load)] if each.is_open]
-        binaries = filter(None, map(headers.try_read, dict.fromkeys(earlier)))
-        host = Host.of(list(map(LoadedLibrary.for_file, binaries)))
+    def _diagnose_refusal(self, load: Load, host: Host) -> Verdict | None:
         plan = Plan.for_call(Open.for_path(load.tried))
-        with Mirror(CONFINED) as mirror:
-            context = Context(host, mirror, self._timeout)
-            if load.lacking or not os.path.isfile(load.tried):
-                return _diagnose_missing(load, plan, context)
-            damage = planner.damage_among([load.tried])
-            verdict = Verdict(plan.candidate, damage) if damage else try_plan(plan, context)
-            # A pass means that the program has only asked whether the file was loaded.
-            return diagnose(verdict, plan, context) if damage or verdict.refusal else None
+        lacking = failed_loads.lacking_dependency(load, plan, host)
+        if lacking or not os.path.isfile(load.tried):
+            with Mirror(CONFINED) as mirror:
+                missing = failed_loads.diagnose_missing(
+                    load, lacking, plan, Context(host, mirror, self._timeout)
+                )
+            self._cures += missing.working_remedies
+            return missing
+        verdict = self._repeat(plan, host)
+        return verdict if verdict and not verdict.is_crash else None  # the program has survived it
 
 
-def _diagnose_missing(load: Load, plan: Plan, context: Context) -> Verdict:
-    """Diagnose a load for which the log shows that a library was not found.
+def _broken_rules(python: Python, loads: Sequence[Load], has_failed: bool) -> list[Problem]:
+    """Apply the rules of `check` to what a Python has loaded, or has tried to.
 
-    A plug-in may need whatever its program has set up, which no child has. So the load is not
-    repeated, and a remedy has only to make the missing libraries load.
+    A conflict that merely exists is a note, since nothing shows it to be the cause of a failure.
     """
-    if load.lacking:
-        refusal = causes.StepError(f"{load.lacking.name}: cannot open shared object file")
-        verdict = outcomes.for_failed_open(refusal, load.tried, plan, context.host)
-    elif is_by_python(load):
-        verdict = Verdict(
-            Candidate(load.name, "system"), causes.MissingDependency(None, load.name, True)
-        )
-    else:
-        verdict = Verdict(
-            Candidate(load.by, "path"), causes.MissingDependency(load.by, load.name, True)
-        )
-    names = [name for _, name in verdict.plan.missing] if verdict.plan else [load.name]
-    opens = [plan.opens[0]._replace(name=os.fsencode(name)) for name in names]
-    return find_remedies(verdict, plan._replace(opens=tuple(opens)), context)
+    modules = [Module(path, None, False) for path in python.libraries]
+    conflicts = conflicts_among(modules, lambda path: None, lambda binary: False)
+    owned = filter(
+        None, map(catalog.owner_of_path, {*python.libraries, *[each.tried for each in loads]})
+    )
+    names = {owner.package.name for owner in owned}
+    recorded = findings.merge(records.examine(owners.packages(), names)) if names else ()
+    one_for_each_pair = {each.packages: each for each in borrowed_copies(python.libraries)}
+    facts = [*one_for_each_pair.values(), *displaced_copies(python.libraries), *recorded]
+    return [
+        *(_gpu_problems(python) if has_failed else ()),
+        *[each if each.severity == "error" else each.as_note() for each in conflicts],
+        *[each.as_note() for each in facts],
+    ]
 
 
-def _problem_from_stack(crash: Crash, python: Python) -> Conflict | None:
-    """Say what the stack alone shows. A hang in Python code is no problem of native code."""
-    library, package = crash.library, crash.package
-    if library is None and crash.is_hung:
-        return None
-    name = loader.parse_name(os.path.basename(library or ""))
-    owner = owners.installer_of(library) if library else None
-    if crash.is_hung and crash.pid != python.pid and name and name.stems[-1] in _OPENMP_RUNTIMES:
-        remedy = _FOR_A_FORK
-    elif library and owner and owner.file.is_as_recorded() is False:
-        remedy = packages.replace_file(library, is_defect_seen=True)
-    elif crash.signal == signal.SIGILL:
-        remedy = "use a build for this processor, or build it from source here"
-    elif crash.is_hung:
-        remedy = "if it is only slow, raise --timeout"
-    else:
-        remedy = without_a_fix(package)
-    message = f"process {crash.pid} {crash.ending}" + (f" in {library}" if library else "")
-    kind, names = "hang" if crash.is_hung else "crash", (package.name,) if package else ()
-    return Conflict(kind, "error", (library,) if library else (), message, remedy, names)
+def _gpu_problems(python: Python) -> list[Problem]:
+    """Compare the loaded GPU code with the GPUs. Without the driver, no kernel was launched."""
+    has_driver = any(catalog.is_driver(os.path.basename(path)) for path in python.libraries)
+    problems = GpuCheck.of_files(Machine(), python.libraries).problems()
+    return [each if has_driver else each.as_note() for each in problems]
 
 
-def _replay(history: Sequence[Load], series: ImportSeries, last_module: str | None) -> None:
-    """Repeat the imports and the ctypes calls that have made some loads, before one more import."""
-    tried = set(with_parents(last_module or ""))
-    for load in history:
-        if not (load.is_open and is_by_python(load)):
+def _host_after(loads: Sequence[Load], without: str | None = None) -> Host:
+    """Describe a process that has made some loads.
+
+    With `without`, a child repeats the imports that own them too, except that module's package.
+    """
+    libraries: dict[files.Identity, LoadedLibrary] = {}
+    made_global, imports = [], {}
+    root, importer = None, None
+    for load in loads:
+        if load.is_direct:
+            root = load
+            owner = catalog.owner_of_path(load.tried) if load.path else None
+            importer = module_holding(owner.file) if owner else None
+        binary = headers.try_read(load.path) if load.path else None
+        is_repeated_later = without and importer and importer in with_parents(without)
+        if binary is None or is_repeated_later:
             continue
-        owner = catalog.owner_of_path(load.tried)
-        module = module_holding(owner.file) if owner else None
-        if module and module not in tried:
-            tried.add(module)
-            series.try_import(module)
-        if not is_import(load) and module not in with_parents(last_module or ""):
-            series.try_open(series.open_plan(load.tried))
+        library = libraries.setdefault(
+            binary.identity, LoadedLibrary.for_file(binary, importer=importer)
+        )
+        if load.is_global:
+            made_global.append(library)
+        if without and importer and load is root and load.is_by_python:
+            imports[binary.path] = [importer]
+    in_scope = Host.of(libraries.values()).with_dependencies(made_global)
+    scoped = [each._replace(is_global=each in in_scope) for each in libraries.values()]
+    return Host.of(scoped, imports or None)
 
 
 def _module_of(load: Load) -> str | None:
@@ -250,44 +287,30 @@ def _module_of(load: Load) -> str | None:
     return relative.partition(".")[0].replace(os.sep, ".") or None
 
 
-def _module_that_failed(python: Python) -> str | None:
+def _module_that_failed(python: Python, loads: Sequence[Load]) -> str | None:
     """Name the native package's module whose import has ended in the uncaught exception.
 
+    An ordinary exception has none: one that neither looks native nor follows a failed load.
     The traceback shows the Python modules that were being imported. A top-level extension module
-    has no frame there, but it is the last one loaded, and is not among the modules that stayed.
+    has no frame there, but it is the last one that was loaded and has not stayed.
     """
-    if python.importing is None:
+    own_loads = [load for load in loads if load.is_by_python]
+    follows_failure = any(not each.path and os.path.isfile(each.tried) for each in own_loads)
+    follows_failure |= bool(own_loads) and not own_loads[-1].path
+    if python.importing is None or not (python.looks_native or follows_failure):
         return None
-    importing = [name for name in python.importing if name not in python.imported]
-    last_load = next(filter(is_import, reversed(python.loads)), None)
-    extension = _module_of(last_load) if last_load else None
-    if extension and extension.partition(".")[0] not in python.imported:
-        importing.append(extension)
+    importing = list(python.importing)
+    for load in reversed([each for each in own_loads if each.is_import][-_MAX_NESTED_IMPORTS:]):
+        extension = _module_of(load)
+        if extension and not load.is_pythons_own and top_package(extension) not in python.imported:
+            importing.append(extension)
+            break
 
     installed = wheels.installed() if importing else []
     for name in reversed(importing):
-        top = name.partition(".")[0]
         for package in installed:
-            is_its_own = top in package.top_modules or any(
-                each.module.partition(".")[0] == top for each in package.files
-            )
-            if is_its_own and (package.files or sources.may_load_libraries(package)):
-                return next(each for each in importing if each.partition(".")[0] == top)
+            tops = {*package.top_modules, *[top_package(each.module) for each in package.files]}
+            if top_package(name) in tops and (package.files or sources.may_load_libraries(package)):
+                # The package's outermost import, which may prepare a top-level extension's load.
+                return next(each for each in importing if top_package(each) in tops)
     return None
-
-
-def _families(load: Load) -> list[str]:
-    """Return what a load shares with its alternatives: its name without numbers, as it was asked.
-
-    A file that was opened by its path also stands in for a bare name, which comes second.
-    """
-    folder, name = os.path.split(load.name)
-    stem = re.sub(r"\d+", "", name.partition(".")[0])
-    return [os.path.join(folder, stem), stem]
-
-
-def _is_in_a_package(name: str) -> bool:
-    if os.path.dirname(name) or not loader.is_file_name(name):
-        return False
-    target = search.Target.for_file_name(name)
-    return any(search.in_folders(target, search.package_folders(target)))

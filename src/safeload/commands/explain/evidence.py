@@ -1,24 +1,103 @@
-"""What `explain` has seen of a program: its Pythons, and how some of their processes ended."""
+"""What `explain` has seen of a program: its Pythons, their loads, and how some processes ended."""
 
 from __future__ import annotations
 
 import os
+import re
+import signal
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
 from ...advice.packages import package_of
-from ...base import files
-from ...base.results import Conflict
+from ...base import files, paths
+from ...base.causes import Unusable
+from ...base.problems import Problem
 from ...catalog.packages import Package
-from ...engine.stacks import NativeFrame, Stack
-from .loader_log import Load
+from ...engine.diagnosis.stacks import NativeFrame, Stack
+from ...system import headers, loader, native, process
+from ...tracing import Opening, PythonFrame, Snapshot
 
-_LOADING_FUNCTIONS = {"dlopen", "dlmopen", "_dl_open"}
+_MAX_LOADS = 20_000  # of one Python
 _EXITING_FUNCTIONS = {"exit", "__run_exit_handlers", "Py_Exit", "Py_Finalize", "Py_FinalizeEx"}
 # The functions of importlib that call an extension module's init function.
 _INITIALIZING_FUNCTIONS = {"create_module", "exec_module"}
+_FAULTHANDLER_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*?)\r?$', re.MULTILINE)
+_X_CLIENTS = ("libX11.so", "libxcb.so")
+_EXTENSION_NAME = re.compile(r"\w+\.(cpython-[\w-]+|abi3)\.so")
+
+
+@dataclass(eq=False)
+class Load:
+    """One request to the loader: a `dlopen`, or a dependency."""
+
+    pid: int
+    name: str
+    by: str  # the file that asked
+    path: str | None  # None if the load has failed, or has not returned
+    is_direct: bool = True  # a `dlopen`
+    flags: int = 0
+    folder: str = os.sep  # in which a relative name starts
+    error: str | None = None  # the loader's, if the program has asked for it
+    time: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def of(cls, pid: int, opening: Opening, path: str | None) -> Load:
+        """Take over what the tracer has seen."""
+        path = path and paths.absolute(os.path.join(opening.folder, path))
+        return cls(pid, opening.name, opening.caller, path, True, opening.flags, opening.folder)
+
+    @property
+    def key(self) -> object:
+        """What a repetition of the load has too."""
+        return self.pid, self.name, self.by, self.is_global, self.path is None
+
+    @property
+    def is_global(self) -> bool:
+        """Whether the load is for the global scope."""
+        return native.has_global_flag(self.flags)
+
+    @cached_property
+    def tried(self) -> str:
+        """The file that was loaded, or that the loader would find, or else the bare name."""
+        if self.path:
+            return self.path
+        if os.path.dirname(self.name):
+            name = loader.expand_tokens(self.name, origin=os.path.dirname(self.by))
+            return paths.absolute(os.path.join(self.folder, name))
+        caller = headers.try_read(self.by)
+        return loader.resolve(self.name, [caller] if caller else [], is_late=True) or self.name
+
+    @property
+    def is_by_python(self) -> bool:
+        """Whether Python code has asked for the load: by an import, or through ctypes or cffi."""
+        return self.is_direct and NativeFrame(self.by, None).is_pythons
+
+    @property
+    def is_pythons_own(self) -> bool:
+        """Whether the load is that of a standard extension module."""
+        return NativeFrame(self.name, None).is_pythons
+
+    @cached_property
+    def is_import(self) -> bool:
+        """Whether the load is that of an extension module.
+
+        The caller cannot tell, since ctypes may be built into Python, and the guard uses ctypes.
+        """
+        name = os.path.basename(self.name)
+        if not self.is_by_python or not os.path.dirname(self.name):
+            return False
+        if _EXTENSION_NAME.fullmatch(name):
+            return True
+        binary = headers.try_read(self.tried)
+        try:
+            return bool(binary and not binary.missing_exports([f"PyInit_{name.partition('.')[0]}"]))
+        except Unusable:
+            return False
 
 
 @dataclass(eq=False)
@@ -30,17 +109,78 @@ class Python:
     folder: str = os.sep  # its working directory at the start
     variables: dict[str, str] = field(default_factory=dict)  # those that steer its searches
     module_path: list[str] = field(default_factory=list)  # as far as that is known
-    descriptor: int | None = None  # on which its faulthandler writes
-    loads: list[Load] = field(default_factory=list)
-    crashes: list[Crash] = field(default_factory=list)
-    # After an uncaught exception: the modules on its traceback, and then all of `sys.modules`.
+    gap: str | None = None  # why its stacks have no native frames
+    may_be_run: bool = True  # False for another user's, whose word `explain` does not take
+
+    direct_loads: dict[object, Load] = field(default_factory=dict)  # by their keys
+    keeps_successes: bool = True
+    libraries: dict[str, None] = field(default_factory=dict)  # all that were seen, in any process
+
+    # After an uncaught exception: the failed imports on its traceback, and the top-level modules.
     importing: list[str] | None = None
     imported: list[str] = field(default_factory=list)
-    problems: list[Conflict] = field(default_factory=list)  # other than those of its crashes
+    looks_native: bool = False  # the exception speaks of a library, or an import has raised it
+    absent_module: str | None = None  # that the exception says was not found
+    libraries_with_threads: set[str] = field(default_factory=set)  # as a hang has shown them
 
-    def loads_of(self, pid: int) -> list[Load]:
-        """List the loads of one process, with those that a fork has inherited."""
-        return [load for load in self.loads if load.pid in (self.pid, pid)]
+    @property
+    def lacks_display(self) -> bool:
+        """Whether the process has loaded a client of the X server, and no display is named."""
+        has_client = any(os.path.basename(path).startswith(_X_CLIENTS) for path in self.libraries)
+        return has_client and not {"DISPLAY", "WAYLAND_DISPLAY"} & self.variables.keys()
+
+    def add_load(self, load: Load) -> None:
+        """Record a `dlopen`, unless its process has made the same one before."""
+        if len(self.direct_loads) < _MAX_LOADS and (self.keeps_successes or not load.path):
+            self.direct_loads.setdefault(load.key, load)
+
+    def explain_load(self, failed: Load, error: str) -> None:
+        """Record the loader's error for a load that has failed."""
+        if known := self.direct_loads.get(failed.key):
+            known.error = error
+
+    def loads(self, pid: int | None = None) -> list[Load]:
+        """List the loads, each followed by the dependencies that it has brought in.
+
+        With `pid`, only those of one process, and those that a fork has inherited.
+        """
+        direct = [
+            each
+            for each in list(self.direct_loads.values())
+            if pid in (None, each.pid) or each.pid == self.pid
+        ]
+        return with_dependencies(direct, list(self.libraries), self.executable)
+
+
+def with_dependencies(direct: Sequence[Load], libraries: Iterable[str], program: str) -> list[Load]:
+    """Put after each load the `libraries` that it needs, and that nothing earlier has needed."""
+    unplaced = {each.name: each for each in filter(None, map(headers.try_read, libraries))}
+
+    def brought_in_by(root: Load) -> list[Load]:
+        loads = [root]
+        for load in loads:  # breadth first, as the loader goes
+            dependent = headers.try_read(load.path) if load.path else None
+            if dependent:
+                unplaced.pop(dependent.name, None)
+            for name in dependent.needed if dependent else ():
+                if found := unplaced.pop(name, None):
+                    loads.append(Load(root.pid, name, load.tried, found.path, False, root.flags))
+        return loads
+
+    brought_in_by(Load(0, program, "", program))
+    return [load for root in direct for load in brought_in_by(root)]
+
+
+def chain_of(path: str, loads: list[Load]) -> list[Load]:
+    """List the load of a file, then the load of the file that asked for it, and so on."""
+    by_identity = {files.identity(load.path): load for load in reversed(loads) if load.path}
+    chain: list[Load] = []
+    while (load := by_identity.get(files.identity(path))) and load not in chain:
+        chain.append(load)
+        if load.is_by_python:
+            break
+        path = load.by
+    return chain
 
 
 @dataclass(eq=False)
@@ -50,33 +190,55 @@ class Crash:
     pid: int
     ending: str  # such as "died of SIGSEGV"
     signal: int | None
+    time: float
     stack: Stack = field(default_factory=Stack)
     is_hung: bool = False
+    gap: str | None = None  # why the stack has no native frames
     other_threads: list[Stack] = field(default_factory=list)  # of a process that hangs
-    running_load: Load | None = None  # a `dlopen` that some thread had not finished
-    is_exiting: bool = False  # the destructors had begun
-    problem: Conflict | None = None
-    is_diagnosed: bool = False  # the problem has come from repeating the crash in a child
+    libraries: tuple[str, ...] = ()  # all that the process had loaded
+    running_load: Load | None = None  # a `dlopen` that the thread had not finished
+    unreadable_file: str | None = None  # whose mapping has caused a SIGBUS
+    problem: Problem | None = None
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Crash:
+        """Take over what the tracer has read."""
+        stacks = {each.thread: Stack.of(each) for each in snapshot.stacks}
+        stack = stacks.pop(snapshot.thread, Stack())
+        number, is_hung = snapshot.signal, snapshot.is_stuck or snapshot.signal is None
+        if number is None:
+            ending = "is running"
+        elif is_hung:
+            ending = f"was stuck, and was sent {signal.Signals(number).name}"
+        else:
+            ending = process.describe((number, None))
+        crash = cls(
+            snapshot.pid,
+            ending,
+            None if is_hung else number,
+            snapshot.time,
+            stack,
+            is_hung,
+            snapshot.gap,
+        )
+        crash.other_threads = list(stacks.values()) if is_hung else []
+        crash.libraries, crash.unreadable_file = snapshot.libraries, snapshot.unreadable_file
+        if snapshot.openings:
+            crash.running_load = Load.of(snapshot.pid, snapshot.openings[-1], None)
+        return crash
 
     @cached_property
     def phase(self) -> str:
         """What the thread was doing. The innermost of loading and initializing counts."""
         if self.is_hung:
             return "hung"
-        if self.is_loading:
-            return "loading"
         callers = [frame.function for frame in self.stack.python[:2]]
+        if self.running_load:
+            return "loading"
         if callers[:1] == ["_call_with_frames_removed"] and callers[-1] in _INITIALIZING_FUNCTIONS:
             return "initializing"
         symbols = {frame.symbol for frame in self.stack.native}
-        return "exiting" if self.is_exiting or symbols & _EXITING_FUNCTIONS else "running"
-
-    @property
-    def is_loading(self) -> bool:
-        """Whether the thread was in `dlopen`. With no native frames, any thread's load counts."""
-        if not self.stack.native:
-            return self.running_load is not None
-        return any(frame.symbol in _LOADING_FUNCTIONS for frame in self.inner_frames)
+        return "exiting" if symbols & _EXITING_FUNCTIONS else "running"
 
     @property
     def inner_frames(self) -> list[NativeFrame]:
@@ -87,10 +249,15 @@ class Crash:
     @cached_property
     def library(self) -> str | None:
         """The file being loaded, or else the innermost that is neither Python's nor a runtime."""
-        if self.is_loading and (load := self.running_load):
-            mapped = [each.tried for each in (load, *load.dependencies) if each.is_found]
-            return load.constructing or mapped[-1]
-        return next((frame.library for frame in self.stack.in_libraries), None)
+        if self.running_load is None:
+            return next((frame.library for frame in self.stack.in_libraries), None)
+        # The loader has called the constructor of that file, or of a dependency.
+        in_load = takewhile(lambda frame: frame.symbol != "dlopen", self.stack.native)
+        constructors = Stack(tuple(in_load)).in_libraries
+        is_whole = "dlopen" in [frame.symbol for frame in self.stack.native]
+        if constructors and is_whole:
+            return constructors[-1].library
+        return self.unreadable_file or self.running_load.tried
 
     @property
     def package(self) -> Package | None:
@@ -102,6 +269,9 @@ class Crash:
         package = self.package
         return {
             "pid": self.pid,
+            "time": datetime.fromtimestamp(self.time, timezone.utc).isoformat(
+                timespec="milliseconds"
+            ),
             "signal": self.signal,
             "phase": self.phase,
             "library": self.library,
@@ -111,23 +281,7 @@ class Crash:
         }
 
 
-def is_by_python(load: Load) -> bool:
-    """Say whether Python code has asked for a load: by an import, or through ctypes or cffi."""
-    return load.is_direct and NativeFrame(load.by, None).is_pythons
-
-
-def is_import(load: Load) -> bool:
-    """Say whether a load is that of an extension module."""
-    return is_by_python(load) and not os.path.basename(load.by).startswith("_")
-
-
-def chain_of(path: str, loads: list[Load]) -> list[Load]:
-    """List the load of a file, then the load of the file that asked for it, and so on."""
-    by_identity = {files.identity(load.tried): load for load in reversed(loads) if load.is_found}
-    chain: list[Load] = []
-    while (load := by_identity.get(files.identity(path))) and load not in chain:
-        chain.append(load)
-        if is_by_python(load):
-            break
-        path = load.by
-    return chain
+def parse_faulthandler(output: bytes) -> Stack:
+    """Read the frames of one thread from faulthandler's output."""
+    rows = _FAULTHANDLER_FRAME.findall(output.decode(errors="replace"))
+    return Stack(tuple([PythonFrame(file, int(line), function) for file, line, function in rows]))

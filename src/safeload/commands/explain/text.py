@@ -4,90 +4,48 @@ from __future__ import annotations
 
 import os
 import re
+import sys
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ... import catalog
 from ...advice.packages import package_of
-from ...advice.problems import without_a_fix
+from ...advice.rendering import Layout
 from ...base import files
-from ...base.results import Conflict
+from ...base.problems import Problem
 from ...base.text import listed, plural
 from ...catalog import installers
 from ...catalog.packages import module_holding
-from ...engine.stacks import NativeFrame, PythonFrame, Stack
+from ...engine.diagnosis.stacks import NativeFrame, Stack
 from ...system import headers, loader
-from .evidence import Crash, Python, chain_of, is_by_python, is_import
+from ...tracing import PythonFrame
+from ..check.findings import SEVERITIES
+from .evidence import Crash, Load, Python, chain_of, with_dependencies
+from .watch import Watch
 
-_MAX_CRASHES, _MAX_PROBLEMS, _MAX_FRAMES = 4, 3, 14
+_MAX_PROBLEMS, _MAX_FRAMES = 5, 14
 _GUARDS_FILE = re.compile(r"[/\\]safeload[/\\](guarding|steps|engine|system)[/\\]")
 _MAX_CYCLE = 8  # frames in one round of a recursion
 
 Row = tuple[str, str]  # a place, and what is there
 
 
-def describe(pythons: Sequence[Python], ending: str | None, gap: str | None) -> Iterator[str]:
-    """Yield the lines on a whole program. `ending` is None if the command's status was 0."""
-    alike: dict[object, list[tuple[Crash, Python]]] = {}
-    for python in pythons:
-        for crash in python.crashes:
-            key = crash.ending, crash.phase, crash.library, tuple(_rows(crash.stack))
-            alike.setdefault(key, []).append((crash, python))
-    problems = list(dict.fromkeys(each for python in pythons for each in python.problems))
-    # A warning of the rules of `conflicts` is common in a healthy program.
-    is_troubled = ending or alike
-    shown = [
-        each
-        for each in problems
-        if is_troubled or each.severity == "error" or each.kind == "load-failed"
-    ]
-
-    # A process that waits in Python code says the least.
-    for group in sorted(alike.values(), key=lambda group: group[0][0].library is None)[
-        :_MAX_CRASHES
-    ]:
-        yield from _describe_crash(
-            *group[0], len(group) - 1, has_other_fix=any(each.severity != "note" for each in shown)
-        )
-    if len(alike) > _MAX_CRASHES:
-        yield f"safeload: --report lists {len(alike) - _MAX_CRASHES} more"
-    if not alike:
-        yield _headline(pythons, ending, bool(shown))
-    for problem in shown[:_MAX_PROBLEMS]:
-        yield from _describe_problem(
-            problem, "Earlier, " if alike and problem.kind == "load-failed" else ""
-        )
-    if shown[_MAX_PROBLEMS:]:
-        yield f"  --report lists {plural(len(shown) - _MAX_PROBLEMS, 'more problem')}"
-    if alike and gap:
-        remedy = f". To get them: {installers.add('pystack')}" if "not installed" in gap else ""
-        yield f"safeload: there are no native frames, since {gap}{remedy}"
+def kind_of(crash: Crash) -> object:
+    """Return what the crashes that are told as one have in common."""
+    return crash.ending, crash.phase, crash.library, tuple(_rows(crash.stack))
 
 
-def _headline(pythons: Sequence[Python], ending: str | None, has_problems: bool) -> str:
-    start = f"safeload: the command {ending or 'succeeded'}"
-    if not pythons:
-        return f"{start}. No Python 3.10 or later was seen, or it was started with -I, -E or -S"
-    if has_problems:
-        return f"{start}. Nothing crashed, but:"
-    return f"{start}. No crash and no failed load that matters, in {plural(len(pythons), 'Python')}"
-
-
-def _describe_problem(problem: Conflict, start: str = "") -> Iterator[str]:
-    yield f"  {start}{problem.message}"
-    yield f"  Fix: {problem.remedy}."
-
-
-# One crash
-
-
-def _describe_crash(
-    crash: Crash, python: Python, others: int, has_other_fix: bool
-) -> Iterator[str]:
-    when = "" if crash.is_hung else f" while {crash.phase}"
-    more = f", like {others} more" if others else ""
-    yield f"safeload: process {crash.pid} {crash.ending}{when}{more}"
-    facts = [_location(crash), _loading_chain(crash, python), *_other_copies(crash, python)]
+def describe_crash(crash: Crash, python: Python) -> Iterator[str]:
+    """Yield what the stack shows."""
+    yield _headline(crash)
+    loads = python.loads(crash.pid) if crash.library else []
+    if crash.running_load:
+        running = replace(crash.running_load, path=crash.running_load.tried)
+        direct = [*[each for each in loads if each.is_direct], running]
+        loads = with_dependencies(direct, crash.libraries, python.executable)
+    facts = [_location(crash), _loading_chain(crash, loads), *_other_copies(crash)]
     yield from (f"  {fact}" for fact in (*facts, _other_threads(crash)) if fact)
 
     rows = _rows(crash.stack)
@@ -96,12 +54,75 @@ def _describe_crash(
     width = min(max([len(place) for place, _ in rows], default=0), 50)
     yield from (f"    {place:{width}}  {detail}" for place, detail in rows)
 
-    if crash.problem and crash.is_diagnosed:
-        yield from _describe_problem(crash.problem)
-    elif crash.problem:
-        is_known = crash.problem.remedy != without_a_fix(crash.package)
-        if is_known or (crash.package and not has_other_fix):
-            yield f"  Fix: {crash.problem.remedy}."
+
+def describe_repetition(crash: Crash, first: Crash) -> str:
+    """Return the one line for a crash that is like an earlier one."""
+    return f"{_headline(crash)}, like process {first.pid}"
+
+
+def _headline(crash: Crash) -> str:
+    when = "" if crash.is_hung else f" while {crash.phase}"
+    return f"{_start(crash.time)} process {crash.pid} {crash.ending}{when}"
+
+
+def _start(seconds: float) -> str:
+    return f"safeload: {time.strftime('%H:%M:%S', time.localtime(seconds))}"
+
+
+def headline_for_more(crash: Crash | None, python: Python) -> str:
+    """Return the line that starts a diagnosis, if other output may have come before it."""
+    if crash:
+        return f"safeload: about process {crash.pid}:"
+    return f"{_start(time.time())} process {python.pid} goes on, but:"
+
+
+def layout_for(python: Python | None) -> Layout:
+    """Return the layout for words about a Python's environment."""
+    executable = python.executable if python else ""
+    return Layout.for_output(sys.stderr, os.path.dirname(os.path.dirname(executable)) or sys.prefix)
+
+
+def describe_findings(
+    crash: Crash | None, is_diagnosed: bool, problems: Sequence[Problem], layout: Layout
+) -> Iterator[str]:
+    """Yield the diagnosis of a crash, and then other problems, the worst first."""
+    if crash and crash.problem and is_diagnosed:
+        yield from layout.problem(crash.problem, "  ")
+    elif crash and crash.problem:
+        yield from layout.details(crash.problem.facts, crash.problem.fixes)
+    problems = sorted(problems, key=lambda problem: SEVERITIES.index(problem.severity))
+    for problem in problems[:_MAX_PROBLEMS]:
+        start = "  Earlier, " if crash and problem.kind == "load-failed" else "  "
+        yield from layout.problem(problem, start)
+    if problems[_MAX_PROBLEMS:]:
+        yield f"  --report lists {plural(len(problems) - _MAX_PROBLEMS, 'more problem')}"
+
+
+def matters_to_a_healthy_run(problem: Problem) -> bool:
+    """Leave out the notes, which are common in a healthy program."""
+    return problem.severity != "note"
+
+
+def describe_gap(gap: str) -> list[str]:
+    """Say why a stack has no native frames."""
+    lines = [f"safeload: there are no native frames, since {gap}"]
+    if "not installed" in gap:
+        lines.append(f"  To get them: {installers.add('pystack')}")
+    return lines
+
+
+def final_headline(watch: Watch, ending: str | None, has_more: bool) -> str:
+    """Sum up a program in which nothing has crashed. `ending` is None if its status was 0."""
+    start = f"safeload: the command {ending or 'succeeded'}"
+    if not watch.pythons:
+        return f"{start}. No Python 3.10 or later was seen, or it was started with -I, -E or -S"
+    seen = f"{start}, and no Python process crashed"
+    if has_more:
+        return f"{seen}. This was seen:"
+    return f"{seen}. Loads cannot be seen on this system" if watch.lacks_loads else seen
+
+
+# The facts on one crash
 
 
 def _location(crash: Crash) -> str | None:
@@ -122,18 +143,18 @@ def _location(crash: Crash) -> str | None:
     return ", ".join(parts) or None
 
 
-def _loading_chain(crash: Crash, python: Python) -> str | None:
-    chain = chain_of(crash.library, python.loads_of(crash.pid)) if crash.library else []
+def _loading_chain(crash: Crash, loads: list[Load]) -> str | None:
+    chain = chain_of(crash.library, loads) if crash.library else []
     if not chain:
         return None
-    askers = [_in_package(load.by) for load in chain if not is_by_python(load)]
+    askers = [_in_package(load.by) for load in chain if not load.is_by_python]
     text = f"{os.path.basename(chain[0].tried)} was loaded"
     text += f" by {', by '.join(askers)}," if askers else ""
     owner = catalog.owner_of_path(chain[-1].tried)
-    if is_import(chain[-1]):
+    if chain[-1].is_import:
         module = module_holding(owner.file) if owner else None
         return f"{text} for {f'import {module}' if module else 'an import'}"
-    return f"{text} through ctypes or cffi" if is_by_python(chain[-1]) else text.rstrip(",")
+    return f"{text} through ctypes or cffi" if chain[-1].is_by_python else text.rstrip(",")
 
 
 def _in_package(path: str) -> str:
@@ -141,7 +162,7 @@ def _in_package(path: str) -> str:
     return owner.file.relative.rpartition("site-packages/")[2] if owner else os.path.basename(path)
 
 
-def _other_copies(crash: Crash, python: Python) -> Iterator[str]:
+def _other_copies(crash: Crash) -> Iterator[str]:
     """Name each other copy of a library on the stack. A wheel renames its copy with a hash."""
 
     def stem_of(path: str) -> str | None:
@@ -151,15 +172,10 @@ def _other_copies(crash: Crash, python: Python) -> Iterator[str]:
 
     on_stack = {frame.library for frame in crash.stack.in_libraries}
     stems, identities = set(map(stem_of, on_stack)) - {None}, set(map(files.identity, on_stack))
-    opened = {
-        files.identity(each.tried): each.tried
-        for each in python.loads_of(crash.pid)
-        if each.is_open
-    }
     copies = [
         path
-        for identity, path in opened.items()
-        if identity not in identities and stem_of(path) in stems
+        for path in (crash.libraries if stems else ())
+        if files.identity(path) not in identities and stem_of(path) in stems
     ]
     for path in copies[:2]:
         package = package_of(path)

@@ -1,130 +1,62 @@
-"""Collects the evidence that a program's Pythons leave in a folder, while the program runs.
-
-`guarding/startup/_safeload_explain.py` lists the files. `linux` and `windows` add what differs.
-"""
+"""Keeps the evidence on a program while it runs. `linux` and `windows` each feed it."""
 
 from __future__ import annotations
 
-import marshal
-import os
-import re
-import subprocess
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable
+from typing import Any
 
-import psutil
-
-from ...base import files
-from ...engine.stacks import PythonFrame, Stack
-from ...steps import EXPLAIN_VARIABLE
-from ...system import process
 from .evidence import Crash, Python
 
-MAX_CRASHES = 100
-_FAULTHANDLER_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*?)\r?$', re.MULTILINE)
+MAX_CRASHES = 100  # the latest are kept
+_MAX_QUIET_PYTHONS = 200  # whose loads are kept, although they have nothing to explain
 
 
 class Watch:
-    """Watches the processes of one program."""
+    """Watches the processes of one program. `on_crash` is called as each crash is seen."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    command: int  # the id of the command's process
+
+    def __init__(self) -> None:
+        self.on_crash: Callable[[Crash, Python], None] = lambda crash, python: None
         self.pythons: list[Python] = []
-        self.gap: str | None = None  # why a stack has no native frames
-        self._live: dict[int, Python] = {}  # by the id of the Python's process, and of each fork
-        self._owners: dict[int, Python] = {}  # the same, also for the processes that have ended
+        self.owners: dict[int, Python] = {}  # by the id of the Python's process, and of each fork
+        self.crashes: deque[Crash] = deque(maxlen=MAX_CRASHES)
+        self.lacks_loads = False  # some Python's loads could not be seen
+        self.was_interrupted = False  # `explain` itself was asked to stop
 
-    @property
-    def crashes(self) -> list[Crash]:
-        """Every crash and hang so far."""
-        return [crash for python in self.pythons for crash in python.crashes]
-
-    def settings(self, timeout: float | None) -> str:
-        """Return the value of the variable that tells each Python where and how to report."""
+    def wait(self) -> int | None:
+        """Watch until the command ends. Return its code, or None if its time has run out."""
         raise NotImplementedError
 
-    def wait(self, command: subprocess.Popen[bytes], deadline: float) -> bool:
-        """Watch until the command ends. Return False if the deadline comes first."""
-        raise NotImplementedError
-
-    def record_hangs(self) -> None:
-        """Record where each Python is now."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        """Take in the last evidence, and see to it that the folder is removed."""
-        raise NotImplementedError
-
-    def add_unseen_crash(self, crash: Crash) -> None:
-        """Record a process that has died of a crash, unless it was seen frozen."""
-        crashes = self.crashes
-        if len(crashes) >= MAX_CRASHES or crash.pid in [each.pid for each in crashes]:
-            return
-        python = self._owners.get(crash.pid)
-        if python is None:
-            python = Python(crash.pid)
-            self.pythons.append(python)
-        python.crashes.append(crash)
-        own_handler = "the process has handled the signal itself"
-        self.gap = self.gap or (
-            own_handler if python.executable else "that is no Python within reach"
-        )
-
-    def end_program(self, command: subprocess.Popen[bytes]) -> None:
-        """Kill the command, and all that it has started."""
-        processes = []
-        for each in psutil.process_iter():  # an orphan is no descendant, but has the variable
-            with suppress(psutil.Error, OSError):
-                if each.environ().get(EXPLAIN_VARIABLE, "").startswith(f"{self.folder},"):
-                    processes.append(each)
-        for pid in (command.pid, *self._running_pids()):
-            with suppress(psutil.Error):
-                processes += [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-        for each in processes:
-            with suppress(psutil.Error):
-                each.kill()
-        command.wait()
-
-    def _running_pids(self) -> list[int]:
-        """List the ids that still belong to the program's Pythons."""
-        raise NotImplementedError
-
-    def _read_events(self) -> None:
-        for pid, kind, value in self._new_events():
-            if kind == "start":
-                self._add_python(Python(pid, *marshal.loads(value)))
-            elif kind == "fork":
-                self._add_fork(pid, marshal.loads(value))
-            elif kind == "died":
-                number = marshal.loads(value)
-                self.add_unseen_crash(Crash(pid, process.describe((number, None)), number))
-            elif kind == "error" and (python := self._live.get(pid)):
-                python.importing, python.imported, python.module_path = marshal.loads(value)
-
-    def _new_events(self) -> Iterator[tuple[int, str, bytes]]:
-        """Yield each event once: the starts, then the forks, then the endings."""
-        names = [name.partition(".") for name in files.listing(self.folder)]
-        for kind in ("start", "fork", "error", "died"):
-            for pid in sorted(int(pid) for pid, _, ending in names if ending == kind):
-                path = os.path.join(self.folder, f"{pid}.{kind}")
-                value = files.contents(path)
-                with suppress(OSError):
-                    os.remove(path)
-                if value:
-                    yield pid, kind, value
-
-    def _add_python(self, python: Python) -> None:
+    def add_python(self, pid: int, report: Any) -> Python:
+        """Record the report of a Python's start."""
+        earlier = self.owners.get(pid)
+        if earlier and earlier.pid == pid and earlier in self.pythons[-_MAX_QUIET_PYTHONS:]:
+            self.pythons.remove(earlier)  # it has called exec, as `safeload run` does
+        python = self.owners[pid] = Python(pid, *report)
+        python.keeps_successes = len(self.pythons) < _MAX_QUIET_PYTHONS
         self.pythons.append(python)
-        self._live[python.pid] = self._owners[python.pid] = python
+        return python
 
-    def _add_fork(self, pid: int, first_pid: int) -> None:
-        if first_pid in self._owners:
-            self._live[pid] = self._owners[pid] = self._owners[first_pid]
-        else:
-            self._add_python(Python(pid))
+    def add_fork(self, pid: int, parent: int) -> None:
+        """Record a fork, which belongs to its parent's Python."""
+        if parent in self.owners:
+            self.owners[pid] = self.owners[parent]
 
+    def add_uncaught_exception(self, pid: int, report: Any) -> None:
+        """Record the report of an uncaught exception."""
+        if python := self.owners.get(pid):
+            python.importing, python.imported, python.module_path, *about_it = report
+            python.looks_native, python.absent_module = about_it
 
-def parse_faulthandler(output: bytes) -> Stack:
-    """Read the frames of one thread from faulthandler's output."""
-    rows = _FAULTHANDLER_FRAME.findall(output.decode(errors="replace"))
-    return Stack(tuple([PythonFrame(file, int(line), function) for file, line, function in rows]))
+    def add_crash(self, crash: Crash) -> None:
+        """Record a crash or a hang. A bare signal adds nothing to a crash that is known."""
+        if not crash.stack.frames and any(crash.pid == each.pid for each in self.crashes):
+            return
+        self.crashes.append(crash)
+        python = self.owners.get(crash.pid) or Python(crash.pid)
+        if crash.pid == python.pid:
+            in_libraries = [frame for each in crash.other_threads for frame in each.in_libraries]
+            python.libraries_with_threads.update(frame.library for frame in in_libraries)
+        self.on_crash(crash, python)

@@ -19,25 +19,22 @@ _has_started = _is_explaining = False
 
 def before_site():
     # type: () -> None
-    """Cover the .pth files: with the guard if safeload is known to fit, or else with a stack."""
-    start_explaining(may_restart=True)
-    if not _IS_UNDER_RUN:
-        return
-    _enable_faulthandler()
-    if _is_the_commands_python(_SETTINGS[3]):
+    """Guard the .pth files too, if safeload is known to fit this Python."""
+    start_explaining()
+    if _IS_UNDER_RUN and _is_the_commands_python(_SETTINGS[3]):
         start_guard(may_use_own=False)
 
 
-def start_explaining(may_restart):
-    # type: (bool) -> None
-    """Under `safeload explain`, have this Python leave evidence. A failure changes nothing."""
+def start_explaining():
+    # type: () -> None
+    """Under `safeload explain`, have this Python ask to be traced. A failure changes nothing."""
     global _is_explaining
     if _is_explaining or "_SAFELOAD_EXPLAIN" not in os.environ or sys.version_info[:2] < (3, 10):
         return
     _is_explaining = True
     try:
-        __import__("_safeload_explain").start(may_restart)
-    except Exception:  # explain has ended, or this Python has no ctypes
+        __import__("_safeload_explain").start()
+    except Exception:  # explain has ended, or runs on another machine
         return
     finally:
         sys.modules.pop("_safeload_explain", None)
@@ -57,7 +54,6 @@ def start_guard(may_use_own=True):
     if _has_started or not _IS_UNDER_RUN:
         return
     _has_started = True
-    _enable_faulthandler()
     try:
         modules_before = set(sys.modules)
         if sys.version_info[:2] < (3, 10):  # noqa: UP036  # this file runs on older ones too
@@ -129,17 +125,6 @@ def _complain(outcome, error):
         reason = type(error).__name__ + ": " + str(error)
         sys.stderr.write("safeload: " + sys.executable + " " + outcome + " (" + reason + ")\n")
         sys.stderr.flush()
-
-
-def _enable_faulthandler():
-    # type: () -> None
-    """Have a crash that the guard cannot prevent leave a stack."""
-    try:
-        import faulthandler
-
-        faulthandler.enable()
-    except Exception:  # in a subinterpreter, in Python 2, or with no stderr
-        return
 
 
 def _run_command():

@@ -8,7 +8,7 @@ def _start_guard_and_leave():
     # type: () -> None
     startup = __import__("_safeload_startup")
     del sys.modules["_safeload_startup"]
-    startup.start_explaining(may_restart=False)
+    startup.start_explaining()
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != startup.FOLDER]
     startup.start_guard()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`
 import ctypes
 import os
+import struct
 import sys
 from itertools import chain, compress, repeat
 from operator import add, attrgetter
@@ -33,6 +34,10 @@ Limits = tuple[int | None, tuple[tuple[int, int], ...]]
 # stdin, even if only with another /dev/null.
 STDIN_MARK = os.O_APPEND
 POLLIN, POLLOUT = 1, 4
+O_PATH = 0o10000000  # a Python that was built with old kernel headers lacks the name
+PROBES_SUFFIX = "-probes"  # of the address at which `safeload explain` hears of probes
+_AF_UNIX = _SOCK_STREAM = 1
+_PR_SET_PTRACER = 0x59616D61
 _IONBF = 2
 _UNSHARED_FILES = ("pipe:", "anon_inode:", "/memfd:", "/dev/null", "/dev/random", "/dev/urandom")
 
@@ -69,7 +74,7 @@ def become_child(arguments: list[str]) -> tuple[int, int]:
     for descriptor in channel:
         os.set_inheritable(descriptor, False)
     _close_inherited_descriptors()
-    resource.setrlimit(resource.RLIMIT_CORE, limit_without_core_files())
+    next(no_core_files_call())
     # Unbuffered, so that what a library prints just before a crash reaches the host.
     libc.setvbuf(_pointer.in_dll(libc, "stdout"), None, _IONBF, 0)
     return requests, replies
@@ -104,12 +109,28 @@ def _close_inherited_descriptors() -> None:
             continue  # the descriptor that listed the others is closed already
 
 
-def limit_without_core_files() -> tuple[int, int]:
-    """Return the value of RLIMIT_CORE under which a crash writes no core file."""
+def excusing_calls(address: str) -> list[Call]:
+    """Return the calls that tell `safeload explain` that this process is a probe, and may die."""
+    name = struct.pack("H", _AF_UNIX) + os.fsencode(f"\0{address}{PROBES_SUFFIX}")
+    socket: list[int] = []
+    return [
+        call(socket.extend, call(libc.socket, _AF_UNIX, _SOCK_STREAM | os.O_NONBLOCK, 0)),
+        map(libc.connect, socket, [name], [len(name)]),
+        map(libc.close, socket),
+    ]
+
+
+def allow_tracing() -> None:
+    """Let the host's other children trace this one, where Yama allows that only to ancestors."""
+    libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getppid()), None, None, None)
+
+
+def no_core_files_call() -> Call:
+    """Return a call after which a crash writes no core file."""
     # The kernel ignores a limit of 0 when it pipes cores to a program, and honours 1 instead.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_CORE)
     soft_limit = 1 if hard_limit and _cores_are_piped() else 0
-    return soft_limit, hard_limit
+    return call(libc.setrlimit, resource.RLIMIT_CORE, (ctypes.c_long * 2)(soft_limit, hard_limit))
 
 
 def _cores_are_piped() -> bool:
@@ -161,7 +182,7 @@ def await_request(descriptor: int, seconds: float) -> bool:
 # Detecting and undoing a library's effects on the process
 
 
-class ProcessState(ctypes.Structure):
+class HazardState(ctypes.Structure):
     """The process state that a hazard would change.
 
     Only calls into libc fill it in, so a fork that cannot run bytecode can read the state too.
@@ -200,7 +221,7 @@ class ProcessState(ctypes.Structure):
 
 def observe() -> dict[str, object]:
     """Return the state that each hazard would change."""
-    state = ProcessState()
+    state = HazardState()
     c_calls.run(state.reading_calls())
     values = state.by_hazard()
     return values | {"signals": (values["signals"], _armed_posix_timers())}
@@ -210,7 +231,7 @@ class SavedState:
     """Saves process state before the host's libraries are replayed, and restores it afterwards."""
 
     def __init__(self) -> None:
-        self._directory = os.open("/proc/self/cwd", os.O_PATH) if os.access(".", os.X_OK) else None
+        self._directory = os.open("/proc/self/cwd", O_PATH) if os.access(".", os.X_OK) else None
         self._on_broken_pipe = _action(_signal.SIGPIPE)
 
     def undo(self) -> None:
@@ -246,6 +267,11 @@ def descriptor_count() -> int:
         except OSError:
             continue  # the descriptor that listed the others is closed already
     return count
+
+
+def thread_count() -> int:
+    """Count this process's threads."""
+    return os.stat("/proc/self/task").st_nlink - 2  # a link for each, beside "." and ".."
 
 
 def file_activity() -> object:

@@ -15,11 +15,15 @@ import errno
 import os
 import struct
 import sys
+from itertools import starmap
 
 assert sys.platform != "win32"
 
 import fcntl
 
+from ...base import c_calls
+from ...base.c_calls import Call, call
+from . import landlock
 from .native import libc
 
 # A call's number on x86-64 and on AArch64. AArch64 lacks the older calls.
@@ -28,12 +32,8 @@ Numbers = tuple[int, int | None]
 # By `uname -m`: the column in `Numbers`, and AUDIT_ARCH from <linux/audit.h>.
 ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 
-# These calls are stopped whatever their arguments.
-ALWAYS: dict[str, Numbers] = {
-    # Making, removing and renaming files
-    "creat": (85, None),
-    "openat2": (437, 437),  # its flags are in memory, which a filter cannot read
-    "truncate": (76, 45),
+# The calls that make, remove and rename files. Landlock can limit these to one folder.
+FILE_CHANGES: dict[str, Numbers] = {
     "mkdir": (83, None),
     "mkdirat": (258, 34),
     "mknod": (133, None),
@@ -48,6 +48,20 @@ ALWAYS: dict[str, Numbers] = {
     "rmdir": (84, None),
     "unlink": (87, None),
     "unlinkat": (263, 35),
+}
+
+# The calls that start another program. Its process inherits the filter, but the host would not see
+# that process stopped.
+PROCESS_STARTS: dict[str, Numbers] = {
+    "fork": (57, None),
+    "vfork": (58, None),
+    "execve": (59, 221),
+    "execveat": (322, 281),
+}
+
+# These calls are stopped whatever their arguments.
+ALWAYS: dict[str, Numbers] = {
+    "truncate": (76, 45),
     "mount": (165, 40),
     "umount2": (166, 39),
     "io_uring_setup": (425, 425),  # a ring's operations bypass the filter
@@ -70,6 +84,9 @@ ALWAYS: dict[str, Numbers] = {
     "removexattr": (197, 14),
     "lremovexattr": (198, 15),
     "fremovexattr": (199, 16),
+    "setxattrat": (463, 463),
+    "removexattrat": (466, 466),
+    "file_setattr": (469, 469),
     # Sockets and locks
     "bind": (49, 200),
     "listen": (50, 201),
@@ -92,11 +109,7 @@ ALWAYS: dict[str, Numbers] = {
     "msgctl": (71, 187),
     "mq_open": (240, 180),
     "mq_unlink": (241, 181),
-    # Other processes. A grandchild would inherit the filter, but the host would not see it stopped.
-    "fork": (57, None),
-    "vfork": (58, None),
-    "execve": (59, 221),
-    "execveat": (322, 281),
+    # Other processes
     "ptrace": (101, 117),
     "process_vm_writev": (311, 271),
     "pidfd_send_signal": (424, 424),
@@ -109,6 +122,8 @@ OPENS: dict[str, tuple[Numbers, int]] = {
     "open_by_handle_at": ((304, 265), 2),
 }
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+CREAT: Numbers = (85, None)
+OPENAT2: Numbers = (437, 437)  # its flags are in memory, which a filter cannot read
 
 # These are stopped unless their first argument is this process, which `abort` must be able to
 # signal.
@@ -129,21 +144,42 @@ CLONE = (56, 220)
 CLONE3: Numbers = (435, 435)
 CLONE_THREAD = 0x10000
 
-_PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_MODE_FILTER = 22, 38, 2
+_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
 _ALLOW, _TRAP, _FAIL_WITH = 0x7FFF0000, 0x30000, 0x50000  # SECCOMP_RET_ALLOW, _TRAP and _ERRNO
 
 # Classic BPF. An instruction is a code, how many to skip if true, how many if false, and a value.
 Instruction = tuple[int, int, int, int]
+Rule = tuple[Numbers, list[Instruction]]  # a call, and the instructions that decide about it
 _LOAD, _RETURN, _IF_EQUAL, _IF_ANY_BIT = 0x20, 0x06, 0x15, 0x45
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16  # offsets in `struct seccomp_data`
+
+_OWN_PID = 0xFFFFFFFF  # stands for the process's id until the filter is installed
+_INSTRUCTION = struct.Struct("HBBI")
+_VALUE_OFFSET = 4  # within an instruction
 
 release_thread: None = None  # a filter cannot be removed
 
 
-def confine_thread() -> bool:
-    """Make the listed calls fail with EPERM. Return True if the filter is in force."""
-    if not _install(_FAIL_WITH | errno.EPERM, may_exec=False):
+class _Program(ctypes.Structure):
+    """`struct sock_fprog`."""
+
+    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_void_p))
+
+
+def confine_thread(scratch_folder: str | None = None) -> bool:
+    """Make the listed calls fail. Return True if the filter is in force.
+
+    With Landlock, the thread may still write to /dev/null, and use `openat2` for reading.
+    With a `scratch_folder` too, it may change that folder, and start processes.
+    """
+    if os.uname().machine not in ARCHITECTURES:
         return False
+    exceptions: list[Rule] = [(OPENAT2, [_return(_FAIL_WITH | errno.ENOSYS)])]  # callers fall back
+    if landlock.restrict_thread(scratch_folder):
+        exceptions = _opens_left_to_landlock()
+        if scratch_folder:
+            exceptions += _allowing([*FILE_CHANGES.values(), *PROCESS_STARTS.values(), CLONE])
+    c_calls.run(_installing_calls(_FAIL_WITH | errno.EPERM, exceptions, [os.getpid()]))
     # Test the filter. It lets everything through in a 32-bit process on a 64-bit kernel.
     try:
         fcntl.flock(0, fcntl.LOCK_UN)
@@ -154,27 +190,71 @@ def confine_thread() -> bool:
 
 def watch_thread(may_exec: bool = False) -> None:
     """Make the listed calls raise SIGSYS, which ends the process."""
-    if not _install(_TRAP, may_exec):
+    # `_exit` as the handler gets the signal's number as its status, and leaves no core dump.
+    libc.signal(_signal.SIGSYS, libc._exit)
+    _install(_TRAP, _allowing([PROCESS_STARTS["execve"]] if may_exec else []))
+
+
+def watching_calls(own_pid: list[int]) -> list[Call]:
+    """Return the calls that do what `watch_thread` does, for a fork that will fill in `own_pid`."""
+    return [call(libc.signal, _signal.SIGSYS, libc._exit), *_installing_calls(_TRAP, [], own_pid)]
+
+
+def trap_calls(calls: list[Numbers]) -> None:
+    """Make only some calls raise SIGSYS. The caller has installed its own handler."""
+    _install(_ALLOW, [(numbers, [_return(_TRAP)]) for numbers in calls])
+
+
+def _install(action: int, exceptions: list[Rule]) -> None:
+    *preparations, installation = _installing_calls(action, exceptions, [os.getpid()])
+    c_calls.run(preparations)
+    if next(installation):
         raise OSError("the kernel refused a seccomp filter")
 
 
-def _install(action: int, may_exec: bool) -> bool:
-    """Install the filter on this thread. Return False if this machine does not support it."""
+def _installing_calls(action: int, exceptions: list[Rule], own_pid: list[int]) -> list[Call]:
+    """Return the calls that install the filter on their thread. The last gives 0 for success."""
     architecture = ARCHITECTURES.get(os.uname().machine)
     if architecture is None:
-        return False
-    # `_exit` as the handler gets the signal's number as its status, and leaves no core dump.
-    libc.signal(_signal.SIGSYS, libc._exit)
-    instructions = _program(*architecture, action, may_exec)
-    code = ctypes.create_string_buffer(b"".join([struct.pack("HBBI", *i) for i in instructions]))
-    program = struct.pack("HP", len(instructions), ctypes.addressof(code))  # struct sock_fprog
+        raise OSError("safeload has no seccomp filter for this processor")
+    instructions = _program(*architecture, action, exceptions)
+    code = (ctypes.c_char * (len(instructions) * _INSTRUCTION.size))()
+    code.raw = b"".join(starmap(_INSTRUCTION.pack, instructions))
+    program = _Program(len(instructions), ctypes.cast(code, ctypes.c_void_p))
     word = ctypes.c_ulong
-    if libc.prctl(_PR_SET_NO_NEW_PRIVS, word(1), word(0), word(0), word(0)):
-        return False
-    return not libc.prctl(_PR_SET_SECCOMP, word(_SECCOMP_MODE_FILTER), program, word(0), word(0))
+    calls: list[Call] = []
+    for index, (_, _, _, value) in enumerate(instructions):
+        if value == _OWN_PID:
+            offset = index * _INSTRUCTION.size + _VALUE_OFFSET
+            calls.append(map(struct.pack_into, ["I"], [code], [offset], own_pid))
+    mode, address = word(_SECCOMP_MODE_FILTER), ctypes.byref(program)
+    return [
+        *calls,
+        call(libc.prctl, landlock.PR_SET_NO_NEW_PRIVS, word(1), word(0), word(0), word(0)),
+        call(libc.prctl, _PR_SET_SECCOMP, mode, address, word(0), word(0)),
+    ]
 
 
-def _program(column: int, architecture: int, action: int, may_exec: bool) -> list[Instruction]:
+def _allowing(calls: list[Numbers]) -> list[Rule]:
+    return [(numbers, [_return(_ALLOW)]) for numbers in calls]
+
+
+def _opens_left_to_landlock() -> list[Rule]:
+    """Allow every open but one that empties a file without writing. Early Landlock misses that."""
+    rules = _allowing([CREAT, OPENAT2])
+    for numbers, position in OPENS.values():
+        writes, empties = (
+            (_IF_ANY_BIT, 2, 0, os.O_WRONLY | os.O_RDWR),
+            (_IF_ANY_BIT, 0, 1, os.O_TRUNC),
+        )
+        deny, allow = _return(_FAIL_WITH | errno.EPERM), _return(_ALLOW)
+        rules.append((numbers, [_load_argument(position), writes, empties, deny, allow]))
+    return rules
+
+
+def _program(
+    column: int, architecture: int, action: int, exceptions: list[Rule]
+) -> list[Instruction]:
     """Build a BPF program that returns `action` for the listed calls, and allows all others.
 
     The kernel runs the program at every system call. BPF has one register, which `_LOAD` fills from
@@ -185,17 +265,17 @@ def _program(column: int, architecture: int, action: int, may_exec: bool) -> lis
     other calls. Then it compares the call's number with each listed number in turn. After each
     comparison comes the rule for that call, which is skipped unless the numbers are equal. Every
     path through a rule ends in a return, so a rule may overwrite the register, and the first rule
-    for a call wins.
+    for a call wins. So the `exceptions` come first.
     """
     stop, allow = _return(action), _return(_ALLOW)
 
-    rules = [(ALWAYS["execve"], [allow])] if may_exec else []
-    rules += [(numbers, [stop]) for numbers in ALWAYS.values()]
+    stopped = [*ALWAYS.values(), *FILE_CHANGES.values(), *PROCESS_STARTS.values(), CREAT, OPENAT2]
+    rules = exceptions + [(numbers, [stop]) for numbers in stopped]
     for numbers, position in OPENS.values():
         writes = (_IF_ANY_BIT, 0, 1, WRITING_FLAGS)
         rules.append((numbers, [_load_argument(position), writes, stop, allow]))
     for numbers in SIGNALS.values():
-        is_own_process = (_IF_EQUAL, 0, 1, os.getpid())
+        is_own_process = (_IF_EQUAL, 0, 1, _OWN_PID)
         rules.append((numbers, [_load_argument(0), is_own_process, allow, stop]))
 
     locking = [_load_argument(1)]

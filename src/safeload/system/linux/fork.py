@@ -3,7 +3,7 @@
 The fork is made without `os.fork`, so that none of the host's fork handlers run. The interpreter is
 therefore not repaired after the fork, and bytecode could hang there (see `c_calls`). So the host
 prepares everything that the fork will do as a list of lazy C calls, and the fork only consumes that
-list. Only `then`, if the caller gives one, runs bytecode.
+list.
 
 The generators in this file all run in the host, before the fork. The calls that they yield run in
 the fork. Two idioms take the place of statements there:
@@ -22,20 +22,20 @@ import os
 import signal
 import stat
 import sys
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, filterfalse, islice
 from operator import itemgetter, methodcaller, neg, not_
 
 assert sys.platform != "win32"
 
 import fcntl
-import resource
 
 from ...base import c_calls
 from ...base.c_calls import Call, call, store
 from ...base.text import numbers_in
-from . import child, native
-from .child import STDIN_MARK, ProcessState
+from .. import EXPLAIN_VARIABLE
+from . import child, confinement, native
+from .child import STDIN_MARK, HazardState
 from .confinement import ARCHITECTURES, CLONE
 from .loader import glibc_version
 from .native import libc
@@ -43,28 +43,22 @@ from .process import Pipes
 
 _FORK_WITHOUT_HANDLERS = "_Fork"  # since glibc 2.34 and musl 1.2.3
 _MAX_ERROR = 8192
+_READ_AND_WRITE, _SHARED_AND_ANONYMOUS = 0x3, 0x21  # for mmap(2)
 
 _pointer, _size, _long = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long
 
 
 class OpenReport(ctypes.Structure):
-    """What the fork sends after each open."""
+    """What came of one open. The fork fills it in, in memory that it shares with the host."""
 
     _fields_ = (
         ("handle", _pointer),
         ("error", ctypes.c_char * _MAX_ERROR),
-        ("state_before", ProcessState),
-        ("state_after", ProcessState),
+        ("state_before", HazardState),
+        ("state_after", HazardState),
         ("float_before", native.FloatEnvironment),
         ("float_after", native.FloatEnvironment),
     )
-
-    @classmethod
-    def read(cls, data: bytes) -> OpenReport:
-        """Parse one report from the fork."""
-        report = cls()
-        memoryview(report).cast("B")[:] = data
-        return report
 
     def hazards(self) -> list[str]:
         """List the hazards whose state changed during the open."""
@@ -75,30 +69,41 @@ class OpenReport(ctypes.Structure):
         return changed
 
 
-REPORT_SIZE = ctypes.sizeof(OpenReport)
-
-
 class ForkJob:
-    """The work for one fork. Pass `create` to `Process.start_with`.
+    """The work for one fork. Pass `create` to `Process.start_with`, within a `with` block.
 
-    `opens` holds (name, dlopen flags) pairs. The fork opens each in turn, and writes `header` and
-    an OpenReport after each. It exits at the first open that fails. If all succeed, it calls `then`
-    with the descriptors for requests and replies. Without `then`, it runs the destructors of
-    `libraries`.
+    `opens` holds (name, dlopen flags) pairs. The fork opens each in turn. After each, it fills in
+    the next of `reports`, and writes `reply`. It exits at the first open that fails. If all
+    succeed, it runs the destructors of `libraries`. With `is_watched`, reaching outside ends the
+    fork.
     """
 
     def __init__(
         self,
         opens: Sequence[tuple[bytes, int]],
-        header: bytes,
+        reply: bytes,
         libraries: Sequence[child.Library],
-        then: Callable[[int, int], object] | None,
+        is_watched: bool,
     ) -> None:
         self._opens = opens
-        self._header = header
-        self._libraries = libraries
-        self._then = then
+        self._reply = reply
+        # No filter sees a write to shared memory, as when a destructor shuts the host's store down.
+        self._libraries = () if is_watched and _has_shared_memory() else libraries
+        self._is_watched = is_watched
         self._own_pid: list[int] = []  # filled in by the fork
+
+    def __enter__(self) -> ForkJob:
+        kind, map_memory = OpenReport * len(self._opens), libc["mmap"]
+        map_memory.restype = _pointer
+        size = _size(ctypes.sizeof(kind))
+        address = map_memory(None, size, _READ_AND_WRITE, _SHARED_AND_ANONYMOUS, -1, _long(0))
+        if address == _pointer(-1).value:
+            raise MemoryError
+        self.reports: ctypes.Array[OpenReport] = native.view(address, kind)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        libc.munmap(self.reports, _size(ctypes.sizeof(self.reports)))
 
     def create(self, pipes: Pipes, pids: list[int]) -> None:
         """Make the fork, and append its id to `pids`. Raises OSError if that fails.
@@ -114,7 +119,7 @@ class ForkJob:
         try:
             c_calls.run(
                 [
-                    call(result.extend, _fork_call()),
+                    call(result.extend, fork_call()),
                     chain.from_iterable(map({0: work}.get, result, [()])),  # only in the fork
                     call(pids.extend, succeeded),
                     # The fork sets its group too. Whichever comes first, the host can kill it.
@@ -130,12 +135,11 @@ class ForkJob:
     def _work(self, pipes: Pipes) -> Iterable[Call]:
         """Return every call that the fork makes, up to its `_exit`."""
         calls = [*self._set_up(pipes)]
-        for name, flags in self._opens:
-            calls += self._open(name, flags, pipes.replies[1].fileno())
-        if self._then:
-            calls.append(call(_run_python, self._then, pipes))
-        else:
-            calls.append(map(methodcaller("__call__"), child.destructors(self._libraries)))
+        if self._is_watched:
+            calls += confinement.watching_calls(self._own_pid)
+        for (name, flags), report in zip(self._opens, self.reports, strict=True):
+            calls += self._open(name, flags, report, pipes.replies[1].fileno())
+        calls.append(map(methodcaller("__call__"), child.destructors(self._libraries)))
         return [*calls, call(libc._exit, 0)]
 
     def _set_up(self, pipes: Pipes) -> Iterable[Call]:
@@ -143,14 +147,15 @@ class ForkJob:
         yield call(gc.disable)  # a collection would run the finalisers of the host's objects
         yield call(self._own_pid.extend, call(os.getpid))
         yield call(libc.setpgid, 0, 0)
+        if address := os.environ.get(EXPLAIN_VARIABLE):
+            yield from child.excusing_calls(address)
 
         # The host's handlers would report a crash as the host's own, or clean up after the host.
         for number in signal.valid_signals():
             if child.handler_of(number) not in (signal.SIG_DFL, signal.SIG_IGN):
                 yield call(libc.signal, number, None)
         yield child.barrier_call()
-        core_limit = (ctypes.c_long * 2)(*child.limit_without_core_files())
-        yield call(libc.setrlimit, resource.RLIMIT_CORE, core_limit)
+        yield child.no_core_files_call()
 
         # As in a spawned child, the kernel kills the group when the lifeline's last writer closes.
         lifeline, writer = (end.fileno() for end in pipes.lifeline)
@@ -165,12 +170,12 @@ class ForkJob:
         yield call(libc.dup2, pipes.stderr[1].fileno(), 2)
         yield from _detach_descriptors(own={end.fileno() for end in pipes.all_ends()})
 
-    def _open(self, name: bytes, flags: int, replies: int) -> Iterable[Call]:
+    def _open(self, name: bytes, flags: int, report: OpenReport, replies: int) -> Iterable[Call]:
         """Yield the calls that open one library and report on it. A failure ends the fork."""
-        report = OpenReport()
         yield from report.state_before.reading_calls()
         yield call(libc.fegetenv, report.float_before)
-        yield store(report, "handle", call(libc.dlopen, name, flags))
+        handle: list[int | None] = []
+        yield call(handle.extend, call(libc.dlopen, name, flags))
         yield call(libc.fegetenv, report.float_after)
         yield call(libc.fesetenv, report.float_before)
 
@@ -178,6 +183,7 @@ class ForkJob:
         # reporting.
         yield map(libc._exit, filterfalse(self._own_pid.__contains__, call(os.getpid)))
 
+        yield store(report, "handle", handle)
         locale = libc.uselocale(None)
         yield call(libc.uselocale, libc.newlocale(0, b"C", None))  # for an English message
         errors = filter(None, call(libc.dlerror))
@@ -185,13 +191,12 @@ class ForkJob:
         yield call(libc.uselocale, locale)
 
         yield from report.state_after.reading_calls()
-        yield call(libc.write, replies, self._header, _size(len(self._header)))
-        yield call(libc.write, replies, ctypes.byref(report), _size(REPORT_SIZE))
+        yield call(libc.write, replies, self._reply, _size(len(self._reply)))
         # if not report.handle: _exit(1)
         yield map(libc._exit, filter(None, map(not_, call(getattr, report, "handle"))))
 
 
-def _fork_call() -> Call:
+def fork_call() -> Call:
     """Return a call that forks, and runs no fork handler."""
     if hasattr(libc, _FORK_WITHOUT_HANDLERS):
         return call(libc[_FORK_WITHOUT_HANDLERS])
@@ -251,12 +256,6 @@ def _substitutes_for(descriptor: int) -> tuple[list[Call] | None, int]:
     return [reopen], os.lseek(descriptor, 0, os.SEEK_CUR)
 
 
-def _run_python(function: Callable[[int, int], object], pipes: Pipes) -> None:
-    """Call a function with the descriptors for requests and replies.
-
-    It gets duplicates, because `process._after_fork` closes the originals. The lifeline is
-    duplicated only to keep it open.
-    """
-    ends = pipes.requests[0], pipes.replies[1], pipes.lifeline[0]
-    requests, replies, _lifeline = [os.dup(end.fileno()) for end in ends]
-    function(requests, replies)
+def _has_shared_memory() -> bool:
+    with open("/proc/self/maps", "rb") as mappings:
+        return any(line.split()[1] in (b"rw-s", b"rwxs") for line in mappings)

@@ -73,8 +73,8 @@ class _Program(ctypes.PyDLL):
         self._dlsym.restype, *self._dlsym.argtypes = _SIGNATURES["dlsym"]
         # These are bound now, because binding one later would clear a pending `dlerror`.
         for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(self, name)
-            function.restype, function.argtypes = result, arguments
+            if function := getattr(self, name, None):  # macOS lacks some, and must import this
+                function.restype, function.argtypes = result, arguments
 
     def __getitem__(self, name: str) -> Any:
         address = self._dlsym(self._handle, name.encode())
@@ -278,7 +278,7 @@ def global_scope() -> int | None:
     so it is trusted only if the first word really is the program's link.
     """
     state = global_address("_rtld_global")
-    if not state:
+    if not state or not hasattr(libc, "dlinfo"):
         return None
     first, _, scope = view(state, _size * 3)
     return int(scope) if first == first_link() else None

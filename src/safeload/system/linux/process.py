@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from io import FileIO
-from typing import NoReturn
+from typing import Any, NoReturn
 
 assert sys.platform != "win32"
 
@@ -25,7 +25,7 @@ import fcntl
 import posix
 import resource
 
-from ...base import c_calls, files, forks
+from ...base import c_calls, forks
 from ...base.c_calls import call
 from ...base.record import Record
 from .child import POLLIN, POLLOUT, STDIN_MARK
@@ -35,16 +35,13 @@ Ending = tuple[int | None, int | None]
 _REAP_SECONDS = 5  # a process that is stuck in the kernel must not hold up the host for ever
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.05
 _FIRST_PIPE_DESCRIPTOR = 512
-# Most of the kernel's processor flags say nothing about which code can run.
-_INSTRUCTION_SETS = (
-    *("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "aes", "popcnt", "sha"),
-    *("asimd", "sve", "atomics", "bf16", "i8mm", "fphp"),
-)
+_USUAL_PIPE, _LARGE_PIPE = 1 << 16, 1 << 20  # the kernel's default size, and its usual maximum
 
 # Held while pipes are made or closed, so that a fork never inherits a pipe that it cannot find.
 _pipes_lock = _thread.RLock()
 _live: set[Process] = set()
-_ppoll = ctypes.CDLL(None).ppoll  # unlike `select`, it takes descriptors past 1023
+# Unlike `select`, this takes descriptors past 1023. macOS lacks it, and must import this file.
+_ppoll: Any = getattr(ctypes.CDLL(None), "ppoll", None)
 _add_reference = ctypes.pythonapi.Py_IncRef
 
 
@@ -80,6 +77,7 @@ class Process:
         self._readable: list[FileIO] = []
         self._unsent = memoryview(b"")
         self._pause = _FIRST_PAUSE
+        self._read_size = _USUAL_PIPE
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
         """Spawn the child."""
@@ -126,9 +124,15 @@ class Process:
         return [file for file, inode in pipes if not file.closed and _inode(file) != inode]
 
     def send(self, data: bytes) -> None:
-        """Queue bytes for the child. `receive` writes them as the pipe has room."""
+        """Send bytes to the child. `receive` writes the rest as the pipe has room."""
         if self._files:
             self._unsent = memoryview(bytes(self._unsent) + data)
+            if len(data) > _LARGE_PIPE:
+                _enlarge(self._requests)
+            self._write()
+
+    def _write(self) -> None:
+        self._unsent = self._unsent[self._requests.write(self._unsent) or 0 :]
 
     def receive(self, seconds: float) -> list[bytes]:
         """Wait up to `seconds`, and return the new bytes of the replies, stdout and stderr.
@@ -145,9 +149,12 @@ class Process:
         arrived = dict.fromkeys(self._streams, b"")
         for file in _wait_for(waiting, seconds):
             if file is self._requests:
-                self._unsent = self._unsent[file.write(self._unsent) or 0 :]
+                self._write()
                 continue
-            arrived[file] = file.read(65536)
+            arrived[file] = file.read(self._read_size)
+            if len(arrived[file]) == self._read_size < _LARGE_PIPE and file is self._streams[0]:
+                _enlarge(file)
+                self._read_size = _LARGE_PIPE
             if not arrived[file]:
                 self._readable.remove(file)
         return list(arrived.values())
@@ -235,6 +242,12 @@ def _spawn(command: list[str], environment: dict[str, str], pipes: Pipes, pids: 
         pids.extend(call(partial(spawn, setpgroup=0)))
 
 
+def _enlarge(pipe: FileIO) -> None:
+    """Let a pipe carry a large message in fewer steps."""
+    with suppress(OSError):  # this user's pipes may have used up their share
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _LARGE_PIPE)
+
+
 def _inode(file: FileIO) -> int:
     try:
         return os.fstat(file.fileno()).st_ino
@@ -307,13 +320,7 @@ def describe(ending: Ending) -> str:
     return "ended (how is unknown: this process ignores SIGCHLD or reaps every child)"
 
 
-# The machine, and running other programs
-
-
-def oom_kill_count() -> int:
-    """Count the kills of the kernel's out-of-memory killer since boot."""
-    words = files.contents("/proc/vmstat").partition(b"\noom_kill ")[2].split()
-    return int(words[0]) if words else 0
+# Running other programs
 
 
 def direct_interpreter(environment: dict[str, str]) -> str:
@@ -326,25 +333,3 @@ def exec_program(command: list[str], environment: dict[str, str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(command[0], command, environment)
-
-
-def processor_features() -> list[str]:
-    """List the instruction sets that /proc/cpuinfo reports."""
-    first_cores = files.contents("/proc/cpuinfo", 8192)  # each core takes time to report
-    for line in first_cores.decode(errors="replace").splitlines():
-        label, _, flags = line.partition(":")
-        if label.strip() in ("flags", "Features"):
-            return sorted(flag for flag in flags.split() if flag.startswith(_INSTRUCTION_SETS))
-    return []
-
-
-def kernel_version() -> str:
-    """Return the kernel's release and build, and the kind of processor."""
-    names = os.uname()
-    return f"{names.release} {names.version} {names.machine}"
-
-
-def memory_limits() -> list[tuple[int, int]]:
-    """Return this process's limits on its address space, its data and its stack."""
-    kinds = resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_STACK
-    return list(map(resource.getrlimit, kinds))

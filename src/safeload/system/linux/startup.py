@@ -31,6 +31,7 @@ READ_AT_START = (
     *("MALLOC_PERTURB_", "MALLOC_TOP_PAD_", "MALLOC_TRIM_"),
 )
 _DIAGNOSTICS_SECONDS = 10
+_CLOCK_BOOTTIME = 7  # a Python that was built with old kernel headers lacks the name
 _RTLD_DI_SERINFO, _RTLD_DI_SERINFOSIZE = 4, 5
 _MUSL_DEFAULTS = "/lib:/usr/local/lib:/usr/lib"
 _IMPORT_TIME = time.time()
@@ -214,7 +215,7 @@ def _start_time() -> float:
     if not fields_after_name:
         raise OSError(errno.ENOENT, "/proc is not mounted")
     seconds_after_boot = int(fields_after_name[19]) / os.sysconf("SC_CLK_TCK")
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - seconds_after_boot
+    age = time.clock_gettime(_CLOCK_BOOTTIME) - seconds_after_boot
     # In a fork, /proc gives the time of the fork, but the loader started earlier. If this module
     # was imported before the fork, the time of that import is closer.
     return min(time.time() - age, _IMPORT_TIME)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _winapi
 import atexit
 import ctypes
+import itertools
 import os
 import sys
 import time
@@ -19,16 +20,21 @@ from .native import THIS_PROCESS, c_runtime, kernel32, last_error, pin
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import NoReturn
+    from typing import Any, NoReturn
 
 _NO_DIALOGS = 0x8003
-_PROCESS_DUP_HANDLE, _SAME_ACCESS = 0x40, 2
+_PROCESS_DUP_HANDLE, _SYNCHRONIZE, _SAME_ACCESS = 0x40, 0x100000, 2
+_FOR_EVER, _ONCE_IN_THE_WAITING_THREAD = 0xFFFFFFFF, 0x8 | 0x4
+_BASIC_INFORMATION, _NAME_INFORMATION, _TYPE_INFORMATION = 0, 1, 2  # for NtQueryObject
+_FILE_WRITE_OR_APPEND = 0x2 | 0x4
+_MAX_HANDLE, _FEW_HANDLES = 1 << 16, 1 << 9
 _PROCESS_DETACH, _PROCESS_IS_ENDING = 0, 1  # the last two arguments of DllMain
 _SIGINT, _SIGTERM = 2, 15
 _SIG_IGN = 1
 _STANDARD_HANDLES = {0: -10, 1: -11, 2: -12}
 _DllMain = ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_void_p)
 
+_ntdll = ctypes.WinDLL("ntdll")
 _directory_cookies: list[int] = []
 
 
@@ -37,23 +43,49 @@ _directory_cookies: list[int] = []
 
 def become_child(arguments: list[str]) -> tuple[int, int]:
     """Prepare this process to be a child, and return the descriptors for requests and replies."""
-    host_id, requests, replies = map(int, arguments)
+    host_id, job, requests, replies = map(int, arguments)
     kernel32.SetErrorMode(_NO_DIALOGS)
     # The handles are copied from the host. Inherited ones would not get past a venv's launcher.
-    host = kernel32.OpenProcess(_PROCESS_DUP_HANDLE, False, host_id)
-    descriptors = _copy_handle(host, requests), _copy_handle(host, replies)
-    kernel32.CloseHandle(host)
-    return descriptors
+    host = kernel32.OpenProcess(_PROCESS_DUP_HANDLE | _SYNCHRONIZE, False, host_id)
+    if not _is_in_job(_copy_handle(host, job)):
+        _die_with_host(host)
+    ends = _copy_handle(host, requests), _copy_handle(host, replies)
+    return msvcrt.open_osfhandle(ends[0], os.O_NOINHERIT), msvcrt.open_osfhandle(
+        ends[1], os.O_NOINHERIT
+    )
+
+
+def _is_in_job(job: int) -> bool:
+    """Ask about a job, and close its handle. The host's must stay the only one."""
+    answer = ctypes.c_int()
+    kernel32.IsProcessInJob(
+        ctypes.c_void_p(THIS_PROCESS), ctypes.c_void_p(job), ctypes.byref(answer)
+    )
+    kernel32.CloseHandle(job)
+    return bool(answer.value)
+
+
+def _die_with_host(host: int) -> None:
+    """Cover a child that could not join its job. The callback needs neither Python nor the GIL."""
+    pointer, wait = ctypes.c_void_p, ctypes.c_void_p()
+    kernel32.RegisterWaitForSingleObject(
+        ctypes.byref(wait),
+        pointer(host),
+        kernel32.TerminateProcess,
+        pointer(THIS_PROCESS),
+        ctypes.c_uint32(_FOR_EVER),
+        _ONCE_IN_THE_WAITING_THREAD,
+    )
 
 
 def _copy_handle(process: int, handle: int) -> int:
-    """Open another process's handle as a descriptor of this process."""
+    """Copy another process's handle into this process."""
     copy = ctypes.c_void_p()
     if not kernel32.DuplicateHandle(
         process, handle, THIS_PROCESS, ctypes.byref(copy), 0, False, _SAME_ACCESS
     ):
         raise last_error()
-    return msvcrt.open_osfhandle(copy.value or 0, os.O_NOINHERIT)
+    return copy.value or 0
 
 
 def read_limits() -> tuple[()]:
@@ -116,10 +148,47 @@ def reset_crash_handlers() -> None:
 
 
 def descriptor_count() -> int:
-    """Count this process's handles."""
-    count = ctypes.c_uint32()
-    kernel32.GetProcessHandleCount(THIS_PROCESS, ctypes.byref(count))
-    return count.value
+    """Count the handles that may keep another process out: files and sockets to write, and locks.
+
+    A DLL opens events, registry keys and read-only files as a matter of course.
+    """
+    total = ctypes.c_uint32()
+    kernel32.GetProcessHandleCount(THIS_PROCESS, ctypes.byref(total))
+    handles = range(4, _MAX_HANDLE if total.value else _FEW_HANDLES, 4)  # Wine has no total
+    kinds = ((handle, _object_text(handle, _TYPE_INFORMATION)) for handle in handles)
+    in_use = itertools.islice(
+        ((handle, kind) for handle, kind in kinds if kind), total.value or None
+    )
+    return sum(itertools.starmap(_may_exclude_others, in_use))
+
+
+def _may_exclude_others(handle: int, kind: str) -> bool:
+    if kind in ("Mutant", "Semaphore"):
+        return bool(_object_text(handle, _NAME_INFORMATION))
+    basic = (ctypes.c_uint32 * 14)()  # PUBLIC_OBJECT_BASIC_INFORMATION
+    return (
+        kind == "File"
+        and _query(handle, _BASIC_INFORMATION, basic)
+        and bool(basic[1] & _FILE_WRITE_OR_APPEND)
+    )
+
+
+def _object_text(handle: int, information: int) -> str:
+    """Return a kernel object's name, or its type's. Empty if it has none, or is not open."""
+    buffer = (ctypes.c_size_t * 256)()  # starts with a UNICODE_STRING: a size, and an address
+    if not (_query(handle, information, buffer) and buffer[1]):
+        return ""
+    return ctypes.wstring_at(buffer[1], (buffer[0] & 0xFFFF) // 2)
+
+
+def _query(handle: int, information: int, buffer: ctypes.Array[Any]) -> bool:
+    size = ctypes.sizeof(buffer)
+    return not _ntdll.NtQueryObject(ctypes.c_void_p(handle), information, buffer, size, None)
+
+
+def thread_count() -> int:
+    """Return 0, since Windows has neither a limit on threads nor a fork that would lack them."""
+    return 0
 
 
 def file_activity() -> object:

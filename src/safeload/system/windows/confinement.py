@@ -46,7 +46,7 @@ def _restricted_token() -> ctypes.c_void_p:
     return restricted
 
 
-def confine_thread() -> bool:
+def confine_thread(scratch_folder: str | None = None) -> bool:
     """Give this thread a write-restricted token. Return False: Windows cannot watch a thread."""
     if token := _restricted_token():
         _advapi32.ImpersonateLoggedOnUser(token)

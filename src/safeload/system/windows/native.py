@@ -50,6 +50,8 @@ _MAX_TRIES = 100
 _LONGEST_PATH = 32768
 _MODE_BITS = 0x03000000 | 0x0008001F | 0x00000300  # _MCW_DN, _MCW_EM and _MCW_RC
 
+_NO_ACCESS = 998  # the loader's own error for an access violation
+
 
 class LoaderError(OSError):
     """The system loader refused a library. `code` is the number of the error."""
@@ -79,7 +81,10 @@ def close_library(handle: int) -> None:
 
 def open_library(name: bytes, flags: int) -> int:
     """Open a library, and return its handle."""
-    handle: int | None = kernel32.LoadLibraryExW(os.fsdecode(name), None, flags)
+    try:
+        handle: int | None = kernel32.LoadLibraryExW(os.fsdecode(name), None, flags)
+    except OSError as error:  # ctypes has caught a crash in the loader itself
+        raise LoaderError(str(error), _NO_ACCESS) from None
     if not handle:
         code = ctypes.get_last_error()
         raise LoaderError(ctypes.FormatError(code).strip(), code & 0xFFFFFFFF)

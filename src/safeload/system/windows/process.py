@@ -32,9 +32,6 @@ _KILL_ON_JOB_CLOSE, _DIE_ON_UNHANDLED_EXCEPTION, _SILENT_BREAKAWAY_OK = 0x2000, 
 _PIPE_SIZE = 1 << 20
 _REAP_SECONDS = 5
 _ILLEGAL_INSTRUCTION = 0xC000001D
-# The numbers of IsProcessorFeaturePresent, under the names that Linux gives the features.
-_INSTRUCTION_SETS = {"sse2": 10, "ssse3": 36, "sse4_1": 37, "sse4_2": 38, "avx": 39, "avx2": 40}
-_INSTRUCTION_SETS |= {"avx512f": 41, "asimd": 19, "atomics": 34, "asimddp": 43}
 _EXCEPTIONS = {
     0x80000003: "a breakpoint",
     0xC0000005: "an access violation",
@@ -86,9 +83,9 @@ class Process:
     def _spawn(self, command: list[str], environment: dict[str, str]) -> None:
         """Create the job, the pipes and the child.
 
-        The child gets the host's id and two handle values as arguments, and duplicates the handles
-        itself. The host keeps both ends of every pipe, so only `ending` shows that the child is
-        gone.
+        The child gets the host's id and three handle values as arguments, and duplicates the
+        handles itself. The host keeps both ends of every pipe, so only `ending` shows that the
+        child is gone.
         """
         self._job = _new_job(_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
         requests, replies, out, err = (self._pipe() for _ in range(4))
@@ -96,7 +93,7 @@ class Process:
         handles = [msvcrt.get_osfhandle(end) for end in (requests[0], replies[1])]
         # Suspended until it is in the job, or a launcher's own child could escape.
         self._process = subprocess.Popen(
-            [*command, *map(str, (os.getpid(), *handles))],
+            [*command, *map(str, (os.getpid(), self._job, *handles))],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=out[1],
@@ -105,8 +102,8 @@ class Process:
         )
         self.pid = self._process.pid
         self._handle = int(self._process._handle)  # type: ignore[attr-defined]
-        if not kernel32.AssignProcessToJobObject(self._job, self._handle):
-            raise last_error()
+        # A packaged Python may refuse this. The child then ends by itself when the host does.
+        kernel32.AssignProcessToJobObject(self._job, self._handle)
         ctypes.WinDLL("ntdll").NtResumeProcess(ctypes.c_void_p(self._handle))
 
     def _pipe(self) -> list[int]:
@@ -265,12 +262,7 @@ def describe(ending: Ending) -> str:
     return f"exited with status {code}"
 
 
-# The machine, and running other programs
-
-
-def oom_kill_count() -> int:
-    """Return 0, since Windows has no out-of-memory killer."""
-    return 0
+# Running other programs
 
 
 def direct_interpreter(environment: dict[str, str]) -> str:
@@ -295,19 +287,3 @@ def exec_program(command: list[str], environment: dict[str, str]) -> NoReturn:
     job = _new_job(_KILL_ON_JOB_CLOSE | _SILENT_BREAKAWAY_OK)
     kernel32.AssignProcessToJobObject(job, int(program._handle))  # type: ignore[attr-defined]
     sys.exit(ctypes.c_int32(program.wait()).value)
-
-
-def processor_features() -> list[str]:
-    """List the instruction sets that Windows reports."""
-    is_present = kernel32.IsProcessorFeaturePresent
-    return sorted(name for name, number in _INSTRUCTION_SETS.items() if is_present(number))
-
-
-def kernel_version() -> str:
-    """Return the version and the build of Windows."""
-    return ".".join(map(str, sys.getwindowsversion()[:3]))
-
-
-def memory_limits() -> list[tuple[int, int]]:
-    """Return no limits, since a Windows process has none that it can lower."""
-    return []

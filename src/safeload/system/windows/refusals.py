@@ -18,6 +18,7 @@ from ...base.causes import (
     LoaderRefusal,
     MissingDependency,
     StartupException,
+    StartupFailure,
     StepError,
     UndefinedSymbol,
 )
@@ -25,6 +26,7 @@ from ..binary import BadBinary, Binary, Binding
 from . import loader
 
 _ACCESS_DENIED, _MODULE_NOT_FOUND, _BAD_FORMAT, _NO_ACCESS = 5, 126, 193, 998
+_INIT_FAILED = 1114
 _SYMBOL_NOT_FOUND = (127, 182)  # by name, by ordinal
 _SHORTAGES = (4, 8, 14, 1450, 1455)  # of handles, memory or the paging file
 _FIRST_EXCEPTION = 0x80000000
@@ -62,6 +64,8 @@ def interpret(
         with suppress(BadBinary):  # the loader's error stands, even if the tables cannot be read
             undefined = _missing_import(bindings)
         return undefined or LoaderRefusal("undefined-symbol", text)
+    if code == _INIT_FAILED:  # Windows gives this for an access violation too, unlike Wine
+        return StartupFailure(text)
     if code == _NO_ACCESS:
         return StartupException(None)
     if code >= _FIRST_EXCEPTION:

@@ -7,6 +7,7 @@ import pytest
 import safeload
 from safeload.catalog.vendors.nvidia import driver
 from safeload.commands import driver_faults
+from safeload.commands.machines import Machine
 from safeload.system import headers, loader
 from support import (
     HANG,
@@ -51,7 +52,7 @@ def doctors_problems(folder, status, **env):
 @pytest.mark.parametrize(
     ("on_init", "problem", "remedy"),
     [
-        ("return 34;", "is a stub", "off the library path"),
+        ("return 34;", "is only a stub", "off the library path"),
         ("return 802;", "not ready", "fabricmanager"),
         ("return 803;", "does not fit", "reboot"),
         ("return 804;", "compatibility package", "off the library path"),
@@ -120,7 +121,7 @@ def test_check_reports_a_damaged_driver(tmp_path):
 def test_check_reports_a_driver_that_is_too_old_for_a_wheel_that_nothing_imports(tmp_path):
     stand_in_driver(tmp_path, cuda=12060)
     (problem,) = checks_problems(tmp_path, "nvidia-cuda-runtime", PYTHONPATH=package("cuda13"))
-    assert "is for CUDA 13, which the driver for CUDA 12.6 cannot run" in problem["message"]
+    assert "the driver for CUDA 12.6 is too old for CUDA 13" in problem["message"]
 
 
 @linux
@@ -128,7 +129,9 @@ def test_a_driver_that_the_loader_cannot_find_is_a_warning(tmp_path, monkeypatch
     need(loader.resolve(driver.SONAME) is None, "a machine with no driver")
     stand_in_driver(tmp_path)
     monkeypatch.setattr(driver, "LAYOUT", driver.LAYOUT._replace(driver_folders=(str(tmp_path),)))
-    (problem,) = [each for each in driver_faults.machine_conflicts() if "by name" in each.message]
+    (problem,) = [
+        each for each in driver_faults.machine_conflicts(Machine(), []) if "by name" in each.message
+    ]
     assert (problem.severity, f"LD_LIBRARY_PATH={tmp_path}" in problem.remedy) == ("warning", True)
 
 

@@ -47,7 +47,7 @@ def test_a_loaded_dependency_that_is_too_old_is_a_conflict(site, tmp_path):
     attempt = failure("cusparse").attempts[0]
     assert (attempt.status, attempt.culprit) == ("conflict", str(old))
     assert "needs __nvJitLinkNew" in attempt.message
-    assert f"Fix: call safeload.load({str(new)!r}) before" in attempt.message
+    assert f"(tried in a child):\n    safeload.load({str(new)!r})" in attempt.message
 
 
 @pytest.mark.portable

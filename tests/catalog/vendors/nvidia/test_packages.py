@@ -9,12 +9,11 @@ from safeload.catalog.vendors.nvidia import layouts, libraries, wheels
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("nvpl_fftw", "pip install nvpl-fft, "), ("cudla", "install cuDLA with CUDA 12, ")],
+    [("nvpl_fftw", "pip install nvpl-fft"), ("cudla", "install cuDLA with CUDA 12, ")],
 )
 def test_advice_names_no_wheel_that_does_not_exist(name, advice):
-    assert wheels.install_advice(
-        libraries.by_name(name), name, 12, "pip install {}".format
-    ).startswith(advice)
+    fix, _ = wheels.install_advice(libraries.by_name(name), name, 12, "pip install {}".format)
+    assert str(fix).startswith(advice)
 
 
 def test_a_wheel_that_bundles_a_driver_does_not_ship_it():

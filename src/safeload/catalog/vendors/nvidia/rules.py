@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ....base import files
-from ....base.results import Conflict
+from ....base.problems import Problem, either
 from ....base.text import numbers_in
 from ....system import headers, loader
 from ....system.binary import Binary, Binding
@@ -23,7 +23,7 @@ from .release import cuda_of
 _FINGERPRINT_SIZE = 1 << 20  # enough of a file to hold its build id and its symbols
 
 
-def binding_conflicts(bindings: Sequence[Binding], importer_of: ImporterOf) -> Iterator[Conflict]:
+def binding_conflicts(bindings: Sequence[Binding], importer_of: ImporterOf) -> Iterator[Problem]:
     """Yield an error for each binding to one of NVIDIA's libraries that breaks a rule.
 
     Both files must be for one CUDA major. Files of one family must be of one release. And the
@@ -50,33 +50,33 @@ def _shipped_together(dependent: Binary, provider: Binary) -> bool:
     return (first.package.root, first.package.key) == (second.package.root, second.package.key)
 
 
-def _mixed_major(dependent: Binary, provider: Binary) -> Conflict | None:
+def _mixed_major(dependent: Binary, provider: Binary) -> Problem | None:
     wanted, found = cuda_of(dependent), cuda_of(provider)
     if wanted is None or found is None or wanted == found:
         return None
-    return Conflict(
+    user, used = _package_name(dependent), _package_name(provider)
+    return Problem(
         "mixed-major",
         "error",
         (dependent.path, provider.path),
-        f"{describe(dependent)} is for CUDA {wanted}, but is bound to {describe(provider)}, "
-        f"which is for CUDA {found}",
-        f"install both for one CUDA major: {_package_name(dependent)} for CUDA {found}, "
-        f"or {_package_name(provider)} for CUDA {wanted}",
+        f"{user} is for CUDA {wanted}, but gets a library for CUDA {found}",
+        (f"{describe(dependent)} is bound to {describe(provider)}",),
+        either(f"install {user} for CUDA {found}", f"install {used} for CUDA {wanted}"),
     )
 
 
-def _mixed_release(dependent: Binary, provider: Binary, importer_of: ImporterOf) -> Conflict | None:
+def _mixed_release(dependent: Binary, provider: Binary, importer_of: ImporterOf) -> Problem | None:
     family = _family(dependent)
     if family is None or family != _family(provider) or not _releases_differ(dependent, provider):
         return None
-    return Conflict(
+    earlier = origin(provider.path, importer_of(provider.path))
+    return Problem(
         "mixed-release",
         "error",
         (dependent.path, provider.path),
-        f"{describe(dependent)} is bound to {describe(provider)}, "
-        "and they must come from one release",
-        f"keep a single copy of {family}, or call safeload.load({family!r}) "
-        f"before {origin(provider.path, importer_of(provider.path))}",
+        f"the files of {family} must come from one release",
+        (f"{describe(dependent)} is bound to {describe(provider)}",),
+        either(f"call safeload.load({family!r}) before {earlier}", f"install only one {family}"),
     )
 
 
@@ -106,7 +106,7 @@ def _same_contents(first: Binary, second: Binary) -> bool:
 
 def _too_old(
     dependent: Binary, provider: Binary, bindings: Sequence[Binding], importer_of: ImporterOf
-) -> Conflict | None:
+) -> Problem | None:
     """Report a symbol that the provider lacks, unless another dependency exports it."""
     lacking = provider.missing_exports(_symbols_expected_of(provider, dependent))
     for other_dependent, other_provider in bindings:
@@ -114,13 +114,14 @@ def _too_old(
             lacking = other_provider.missing_exports(lacking)
     if not lacking:
         return None
-    return Conflict(
+    earlier = origin(provider.path, importer_of(provider.path))
+    return Problem(
         "too-old",
         "error",
         (dependent.path, provider.path),
-        f"{describe(dependent)} needs {lacking[0]}, which {describe(provider)} lacks",
-        f"upgrade {_package_name(provider)}, "
-        f"or load a newer copy before {origin(provider.path, importer_of(provider.path))}",
+        f"{_package_name(dependent)} gets a {provider.name} that is too old",
+        (f"{describe(dependent)} needs {lacking[0]}, which {describe(provider)} lacks",),
+        either(f"upgrade {_package_name(provider)}", f"load a newer copy before {earlier}"),
     )
 
 
@@ -143,7 +144,7 @@ def _package_name(binary: Binary) -> str:
     return named.name if named else os.path.basename(binary.path)
 
 
-def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
+def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Problem]:
     """Warn of two CUDA majors in one process, and of an nvJitLink that is older than nvrtc."""
     first = release.first_of_each_major(binaries)
     majors = sorted(first)
@@ -152,7 +153,7 @@ def process_conflicts(binaries: Sequence[Binary]) -> Iterator[Conflict]:
             "mixed-major",
             [first[major] for major in majors],
             f"CUDA {' and '.join(map(str, majors))} are loaded side by side",
-            "nothing, if no handle passes between them; else install one major's packages only",
+            "if handles pass between them, install one major's packages only",
         )
 
     linkers, compilers = libraries.named(binaries, "nvJitLink"), libraries.named(binaries, "nvrtc")

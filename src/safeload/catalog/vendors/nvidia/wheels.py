@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from .... import catalog
+from ....base.problems import Fix, Fixes, either
 from ...packages import normalise
 from . import release
 from .libraries import NvidiaEntry
@@ -16,20 +17,22 @@ _FOR_EVERY_MAJOR = ("nvpl-fft",)  # a CPU library
 _NUMBERED_BY_RELEASE = ("cudnn", "cutensor")  # libcudnn.so.8 is in release 8 only
 
 
-def install_advice(entry: catalog.Entry, name: str, cuda: int | None, add: catalog.AddWheel) -> str:
+def install_advice(
+    entry: catalog.Entry, name: str, cuda: int | None, add: catalog.AddWheel
+) -> Fixes:
     """Say how to install the driver, a component of the toolkit, or a separate product.
 
     If `name` is a file name whose number implies a CUDA major, that major overrides `cuda`.
     """
     assert isinstance(entry, NvidiaEntry)
     if entry.is_driver:
-        return "install the NVIDIA driver; in a container, also give it access to the GPU"
+        return either("install the NVIDIA driver; in a container, also give it access to the GPU")
     numbers = catalog.release_order(name)
     cuda_of_number = dict(entry.majors).get(numbers[0]) if numbers else None
     cuda = release.cuda_in_name(name) or cuda_of_number or cuda
     if _is_component(entry):
         advice = _component_advice(entry, cuda, add, is_numbered=bool(numbers))
-        return f"{advice}, or set CUDA_PATH to a toolkit"
+        return either(advice, "set CUDA_PATH to a toolkit")
 
     is_pinned = numbers and entry.package.endswith(_NUMBERED_BY_RELEASE)
     pin = f"=={numbers[0]}.*" if is_pinned else ""
@@ -38,12 +41,12 @@ def install_advice(entry: catalog.Entry, name: str, cuda: int | None, add: catal
         advice = add(entry.package)
     elif cuda and cuda >= _FIRST_WITH_WHEELS:
         advice = add(f"{entry.package}-cu{cuda}{pin}")
-    return f"{advice}, or name its folder in SAFELOAD_PATH"
+    return either(advice, "name its folder in SAFELOAD_PATH")
 
 
 def _component_advice(
     entry: NvidiaEntry, cuda: int | None, add: catalog.AddWheel, is_numbered: bool
-) -> str:
+) -> str | Fix:
     if cuda is None and is_numbered:  # the newest wheel may have another number
         return f"install the {_wheel_name(entry)} wheel for your CUDA"
     if cuda is None:

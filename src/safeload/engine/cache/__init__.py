@@ -1,0 +1,1 @@
+"""The cache of passes, in the folder that SAFELOAD_CACHE names."""

@@ -1,0 +1,120 @@
+"""`explain --try-fixes` finds a fix by running the program with one change at a time."""
+
+import os
+
+import pytest
+
+from support import build, file_name, marks, native_wheel, touch
+
+linux = pytest.mark.linux
+POOL = """
+    #include <pthread.h>
+    #include <semaphore.h>
+    static sem_t asked, done; static pthread_t worker;
+    static void *serve(void *_) { for (;;) { sem_wait(&asked); sem_post(&done); } }
+    int go(void) { if (!worker) pthread_create(&worker, 0, serve, 0); sem_post(&asked); return !sem_wait(&done); }
+"""
+PROVED = " (the program then succeeded)"
+
+
+def outcomes(explain):
+    return [trial["succeeded"] for trial in explain.report["trials"]]
+
+
+@linux
+def test_another_order_of_imports(explain):
+    for name, result in (("decoder", 1), ("viewer", 0)):
+        source = f"int wire(void) {{ return {result}; }}"
+        helper = build(explain.site / name / "libwire-1a2b3c4d.so.0", source)
+        native_wheel(explain.site, name, "", helper)
+    code = (
+        "import decoder, viewer; print('ran'); sys.exit(ctypes.CDLL(viewer._core.__file__).wire())"
+    )
+    explain.run(code, "--try-fixes")
+    assert explain.fix == f"import viewer before decoder{PROVED}\n"
+    assert (explain.status, explain.output, outcomes(explain)) == (1, "ran\n", [False, True, False])
+
+
+@linux
+def test_a_folder_less_on_the_library_path(explain):
+    own = build(explain.site / "solver" / file_name("part"), "int part(void) { return 0; }")
+    native_wheel(explain.site, "solver", "", own)
+    old = build(explain.root / "legacy" / own.name, "int part(void) { return 1; }")
+    code = "import solver; sys.exit(ctypes.CDLL(solver._core.__file__).part())"
+    explain.run(code, "--try-fixes", LD_LIBRARY_PATH=f"{explain.root}/empty:{old.parent}")
+    assert explain.fix == f"remove {old.parent} from LD_LIBRARY_PATH{PROVED}\n"
+
+
+@linux
+def test_the_start_method_spawn(explain):
+    explain.engine(POOL)
+    code = """
+        import multiprocessing
+        def work(): library().go()
+        if __name__ == "__main__":
+            work(), (child := multiprocessing.Process(target=work)).start(), child.join()
+    """
+    explain.run(code, "--try-fixes", "--timeout", 4)
+    assert "lacks the threads of libengine" in explain.text
+    assert (explain.status, f"'spawn'{PROVED}" in explain.text) == (124, True)
+
+
+@linux
+def test_a_larger_stack(explain):
+    explain.engine(
+        "int go(int n) { volatile char pad[1000]; pad[0] = n; return n ? go(n - 1) + pad[0] : 0; }"
+    )
+    explain.run("library().go(20000)", "--try-fixes")
+    assert explain.fix.split()[-3:-1] == ["ulimit", "-s"]
+
+
+def test_an_ordinary_bug_gets_no_fix(explain):
+    explain.run("{}['typo']", "--try-fixes")
+    assert (explain.status, explain.fix, outcomes(explain)) == (1, "", [False])
+
+
+@pytest.mark.parametrize("failures", [1, pytest.param(2, marks=linux)])
+def test_a_failure_that_goes_away_by_itself_proves_no_fix(explain, failures):
+    native_wheel(explain.site, "early"), native_wheel(explain.site, "late")
+    code = f"""
+        import early, late
+        with open("runs", "a") as runs:
+            sys.exit(runs.write("x") and runs.tell() <= {failures})
+    """
+    explain.run(code, "--try-fixes")
+    assert (explain.status, explain.fix, outcomes(explain)[-1]) == (1, "", True)
+
+
+@pytest.mark.parametrize(("flags", "status"), [(["--try-fixes"], 0), ([], 1)])
+def test_nothing_is_run_again_after_a_success_or_unasked(explain, flags, status):
+    explain.run(f"open('runs', 'a').write('x'); sys.exit({status})", *flags)
+    assert marks(explain.root / "runs") == 1
+
+
+@linux
+def test_a_virtual_display(explain, monkeypatch):
+    (
+        monkeypatch.delenv("DISPLAY", raising=False),
+        monkeypatch.delenv("WAYLAND_DISPLAY", raising=False),
+    )
+    touch(explain.root / "bin/xvfb-run").write_text('#!/bin/sh\nshift; DISPLAY=:1 exec "$@"')
+    client = build(
+        explain.root / "libX11.so.6", 'void go(void) { if (!getenv("DISPLAY")) abort(); }'
+    )
+    path = f"{explain.root}/bin:{os.environ['PATH']}"
+    explain.run(f"ctypes.CDLL({str(client)!r}).go()", "--try-fixes", PATH=path)
+    assert ("DISPLAY is not set" in explain.text, explain.fix.endswith(" xvfb-run -a\n")) == (
+        True,
+        True,
+    )
+
+
+@linux
+def test_a_change_under_which_a_worker_only_fails_quietly_is_no_fix(explain):
+    code = """
+        import multiprocessing
+        def work(): ctypes.string_at(0)
+        (child := multiprocessing.Process(target=work)).start(), child.join()
+    """
+    explain.run(code, "--try-fixes")
+    assert ("'spawn'" in explain.text, explain.fix) == (True, "")
