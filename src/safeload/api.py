@@ -1,4 +1,8 @@
-"""The public calls, and `Loader`. What a healthy `load` does not need is imported on first use."""
+"""The public calls, and `Loader`.
+
+This module imports only what checks the arguments and starts a child. The engine is imported while
+that child starts up, and what a healthy `load` does not need is imported on first use.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +10,23 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from . import already_loaded
+from .base.deferred import CoreModule, import_core
 from .base.errors import SafeloadError, own_errors_as_unavailable
+from .base.results import Attempt as Attempt
 from .base.results import Candidate, Conflict, Library, Module, ProbeResult, Report
 from .base.shadows import StandardLibraryFirst
-from .catalog.search import cuda_of_path
-from .commands import load as calls
 from .engine import request
-from .engine.children.pool import Pool
-from .engine.choice.candidates import best_first
-from .engine.host import Host
+from .engine.children.spawning import head_start
 from .engine.request import CheckFunction, Names, Path, Paths, Request, Scope, Targets
 from .guarding import Guard
+
+if TYPE_CHECKING:
+    from .commands import load as calls
+else:
+    calls = CoreModule("commands.load")
 
 T = TypeVar("T")
 FileKind = Literal["headers", "binary", "static", "bitcode"]
@@ -28,6 +35,7 @@ FileKind = Literal["headers", "binary", "static", "bitcode"]
 @contextmanager
 def _importing() -> Iterator[None]:
     """Cover the import of a part of safeload that is only needed now."""
+    import_core("commands.load")
     with own_errors_as_unavailable(), StandardLibraryFirst():
         yield
 
@@ -54,7 +62,8 @@ def load(
     Raises LoadError if nothing passes, and ProbeUnavailableError if there is no verdict.
     """
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
-    return calls.load(wanted, Pool(idle=0))
+    with head_start(wanted) as child:
+        return calls.load(wanted, calls.Pool(first_child=child))
 
 
 async def aload(
@@ -74,7 +83,7 @@ async def aload(
     Cancelling the call kills the child.
     """
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
-    return await calls.aload(wanted, Pool(idle=0))
+    return await calls.aload(wanted, calls.Pool())
 
 
 def probe(
@@ -91,7 +100,7 @@ def probe(
 ) -> ProbeResult:
     """Say what `load` would do, and load nothing."""
     wanted = request.parse(target, search, version, cuda, symbols, check, scope, timeout, strict)
-    return calls.probe_result(calls.dry_run(wanted, Pool(idle=0)))
+    return calls.probe_result(calls.dry_run(wanted, calls.Pool()))
 
 
 def load_all(
@@ -108,7 +117,7 @@ def load_all(
     `targets` may map each target to its own `version`, `symbols` and `check`.
     """
     wanted = request.parse_many(targets, search, cuda, scope, timeout, strict)
-    libraries = calls.load_all(list(wanted.values()), Pool(idle=0))
+    libraries = calls.load_all(list(wanted.values()), calls.Pool())
     return dict(zip(wanted, libraries, strict=True))
 
 
@@ -128,18 +137,13 @@ def load_first(
     wanted = request.parse_many(targets, search, cuda, scope, timeout, strict)
     if not wanted:
         raise ValueError("targets is empty: name at least one library")
-    return calls.load_first(list(wanted.values()), Pool(idle=0))
+    return calls.load_first(list(wanted.values()), calls.Pool())
 
 
 def find(target: Path, *, search: Paths = (), cuda: int | None = None) -> list[Candidate]:
     """List the files that a load would try, best first. None of them is opened."""
     wanted = request.parse(target, search, cuda=cuda, timeout=request.DEFAULT_TIMEOUT, strict=False)
-    with own_errors_as_unavailable():
-        if wanted.cuda is None:
-            loaded_majors = Host.this_process().cuda_majors()
-            return list(best_first(wanted.target, wanted.search, loaded_majors))
-        found = best_first(wanted.target, wanted.search, [wanted.cuda])
-        return [each for each in found if cuda_of_path(each.path) in (None, wanted.cuda)]
+    return calls.find(wanted)
 
 
 def locate(kind: FileKind, name: str) -> Candidate:
@@ -236,10 +240,12 @@ def import_module(name: str, *, timeout: float | None = None) -> ModuleType:
 
     Raises UnsafeImportError if it crashed, hung or exited there, or the loader refused it.
     """
-    return _import_module(name, Pool(idle=0), None, timeout)
+    return _import_module(name, calls.Pool(), None, timeout)
 
 
-def _import_module(name: str, pool: Pool, strict: bool | None, timeout: float | None) -> ModuleType:
+def _import_module(
+    name: str, pool: calls.Pool, strict: bool | None, timeout: float | None
+) -> ModuleType:
     with _importing():
         from .guarding.imports import guarded_import
     request.require_supported()
@@ -284,7 +290,7 @@ class Loader:
         self._search = request.parse(
             "any", search, cuda=cuda, timeout=timeout, strict=strict
         ).search
-        self._pool = Pool(request.parse_seconds(idle, "idle"))
+        self._pool = calls.Pool(request.parse_seconds(idle, "idle"))
 
     def __enter__(self) -> Loader:
         return self

@@ -18,18 +18,18 @@ class Unchanged(Candidate):
 
 
 @pytest.mark.parametrize(
-    ("values", "named", "words"),
+    ("values", "named"),
     [
-        (("a", "b", "c"), {}, "takes 2 arguments, but 3 were given"),
-        (("a", "b"), {"colour": "c"}, "unexpected keyword argument 'colour'"),
-        (("a",), {"colour": "c"}, "unexpected keyword argument 'colour'"),
-        (("a", "b"), {"path": "c"}, "multiple values for argument 'path'"),
-        (("a",), {}, "missing the argument 'found_via'"),
+        (("a", "b", 1, 2), {}),
+        (("a", "b"), {"colour": "c"}),
+        (("a",), {"colour": "c"}),
+        (("a", "b"), {"path": "c"}),
+        (("a",), {}),
     ],
 )
-def test_wrong_arguments_are_refused(values, named, words):
-    with pytest.raises(TypeError, match=words):
-        Candidate(*values, **named)
+def test_wrong_arguments_are_refused(values, named):
+    with pytest.raises(TypeError, match=r"do not fit Ranked\(path, found_via, rank=...\)"):
+        Ranked(*values, **named)
 
 
 def test_a_subclass_keeps_the_fields_of_its_base():

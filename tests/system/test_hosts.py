@@ -169,9 +169,10 @@ def public_folder():
 
 @pytest.mark.quick
 @linux
-def test_losing_access_to_safeload_is_no_verdict(public_folder):
+@pytest.mark.parametrize("options", [[], ["--used"]])
+def test_losing_access_to_safeload_is_no_verdict(public_folder, options):
     crashing = build(public_folder / "libcrashing.so", on_load("abort();"))
-    said = python(script("lose_access"), public_folder / "copy", crashing)
+    said = python(script("lose_access"), public_folder / "copy", crashing, *options)
     assert said.split() == ["ProbeUnavailableError"] * 13
 
 

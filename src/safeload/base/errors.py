@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import errno
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 
-from .results import Attempt
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .results import Attempt
+
+    Attempts = tuple[Attempt, ...]
+else:
+    Attempts = tuple  # `import safeload` imports this module, and `results` would import ctypes
 
 # These errors mean that the machine is short of a resource. They say nothing about a library.
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
@@ -26,7 +30,7 @@ class LoadError(SafeloadError, OSError):
 
     __module__ = "safeload"
 
-    def __init__(self, message: str, attempts: tuple[Attempt, ...] = ()) -> None:
+    def __init__(self, message: str, attempts: Attempts = ()) -> None:
         OSError.__init__(self, message)
         self.attempts = attempts
 
@@ -48,9 +52,7 @@ class UnsafeImportError(SafeloadError, ImportError):
 
     __module__ = "safeload"
 
-    def __init__(
-        self, message: str, attempts: tuple[Attempt, ...] = (), name: str | None = None
-    ) -> None:
+    def __init__(self, message: str, attempts: Attempts = (), name: str | None = None) -> None:
         ImportError.__init__(self, message, name=name)
         self.attempts = attempts
 
@@ -74,29 +76,44 @@ class ChildDiedError(SafeloadError):
         self.output = output
 
 
-@contextmanager
-def own_errors_as_unavailable(*bad_argument_errors: type[Exception]) -> Iterator[None]:
+# These two are classes, like `contextlib.suppress`, since `contextlib` would triple the time of
+# `import safeload`.
+
+
+class own_errors_as_unavailable:
     """Turn an error of safeload's own into ProbeUnavailableError.
 
     That is any exception but a public error, one of `bad_argument_errors`, and one that the
     program's signal handler has raised.
     """
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, (SafeloadError, *bad_argument_errors)) or is_from_handler(error):
-            raise
-        raise ProbeUnavailableError(f"no verdict: {_describe(error)}") from error
+
+    def __init__(self, *bad_argument_errors: type[Exception]) -> None:
+        self._bad_argument_errors = bad_argument_errors
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None and _is_own(error, *self._bad_argument_errors):
+            raise ProbeUnavailableError(f"no verdict: {_describe(error)}") from error
 
 
-@contextmanager
-def ignoring_own_errors() -> Iterator[None]:
+class ignoring_own_errors:
     """End a `with` block quietly at an error of safeload's own. It suits work that is optional."""
-    with suppress(ProbeUnavailableError), own_errors_as_unavailable():
-        yield
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        return error is not None and (isinstance(error, ProbeUnavailableError) or _is_own(error))
 
 
-def _describe(error: Exception) -> str:
+def _is_own(error: BaseException, *bad_argument_errors: type[Exception]) -> bool:
+    is_public = isinstance(error, (SafeloadError, *bad_argument_errors))
+    return isinstance(error, Exception) and not is_public and not is_from_handler(error)
+
+
+def _describe(error: BaseException) -> str:
     if isinstance(error, ImportError):
         return (
             f"safeload can no longer import what it needs ({error}). "

@@ -4,8 +4,18 @@
 code that is about to use the state calls `reset_if_forked`.
 """
 
+from __future__ import annotations
+
+import _thread
 import os
-from collections.abc import Callable
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+IMPORT_TIME = time.time()  # a fork keeps this, and so knows that its loader is no younger
+lock = _thread.RLock()  # `os.fork` waits while another thread holds this
 
 _handlers: list[Callable[[], None]] = []
 _owner_pid = os.getpid()
@@ -23,11 +33,13 @@ def reset_if_forked() -> None:
 
 
 def _reset() -> None:
-    global _owner_pid
-    _owner_pid = os.getpid()
+    global _owner_pid, lock
+    _owner_pid, lock = os.getpid(), _thread.RLock()
     for handler in _handlers:
         handler()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset)
+    os.register_at_fork(
+        before=lambda: lock.acquire(), after_in_parent=lambda: lock.release(), after_in_child=_reset
+    )

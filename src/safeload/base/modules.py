@@ -14,6 +14,7 @@ from . import paths, shadows
 MAIN_MODULES = ("__main__", "__mp_main__")  # the second is multiprocessing's copy of the first
 # A module that each dependency has, and that a program's own package of that name would not.
 _TELLTALE_MODULES = {"msgpack": "fallback", "packaging": "specifiers", "psutil": "_pslinux"}
+_OWN_SITE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
 
 def find_spec(name: str, folders: list[str] | None = None) -> ModuleSpec | None:
@@ -44,8 +45,9 @@ def folder_of(package: str) -> str:
         return stand_in.__path__[0]
     spec = find_spec(package)
     folders = list(spec.submodule_search_locations or ()) if spec else []
-    # The first module of that name may be the program's own.
-    folders += [os.path.join(entry, package) for entry in module_path()]
+    # The first module of that name may be the program's own. And a program may have had safeload's
+    # folder on `sys.path` only for `import safeload`.
+    folders += [os.path.join(entry, package) for entry in (*module_path(), _OWN_SITE)]
     for folder in folders:
         if PathFinder.find_spec(_TELLTALE_MODULES[package], [folder]):
             return paths.absolute(folder)

@@ -44,18 +44,8 @@ class Record:
             return  # the usual case, which needs no further check
         is_each_used_once = len(given) == len(values) + len(named)
         if not (is_each_used_once and self._required <= given.keys() <= self._allowed):
-            raise TypeError(f"{type(self).__name__}() {self._describe_mistake(values, named)}")
-
-    def _describe_mistake(self, values: tuple[object, ...], named: dict[str, object]) -> str:
-        if len(values) > len(self._fields):
-            return f"takes {len(self._fields)} arguments, but {len(values)} were given"
-        for name in named:
-            if name not in self._allowed:
-                return f"got an unexpected keyword argument {name!r}"
-            if name in self._fields[: len(values)]:
-                return f"got multiple values for argument {name!r}"
-        missing = self._required - self.__dict__.keys()
-        return f"is missing the argument {min(missing, key=self._fields.index)!r}"
+            fields = [name if name in self._required else f"{name}=..." for name in self._fields]
+            raise TypeError(f"the arguments do not fit {type(self).__name__}({', '.join(fields)})")
 
     def __setattr__(self, name: str, value: object = None) -> None:
         raise AttributeError(f"{type(self).__name__} is immutable")

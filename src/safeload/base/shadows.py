@@ -14,8 +14,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
+_imported: dict[str, ModuleType] = {}  # `sys.modules` may have the program's own under that name
 
 
 def programs_own(name: str) -> ModuleSpec | None:
@@ -82,10 +84,10 @@ class StandardLibraryFirst:
         return PathFinder.find_spec(name, [entry for entry in sys.path if entry not in hidden])
 
 
-def import_module(name: str) -> ModuleType:
-    """Import one of safeload's modules, with the standard library first."""
-    if name not in sys.modules:
+def import_module(name: str) -> Any:
+    """Import a module that safeload needs only now, with the standard library first."""
+    if name not in _imported:
         with StandardLibraryFirst():
             __import__(name)
-    __import__(name)  # which waits if another thread is still importing the module
-    return sys.modules[name]
+            _imported[name] = sys.modules[name]
+    return _imported[name]

@@ -15,11 +15,12 @@ from ..base.errors import (
     own_errors_as_unavailable,
 )
 from ..base.log import INFO, WARNING
-from ..base.results import Attempt, Library, ProbeResult
+from ..base.results import Attempt, Candidate, Library, ProbeResult
+from ..catalog.search import cuda_of_path
 from ..engine import load as engine
 from ..engine.children.mirror import Mirror
-from ..engine.children.pool import Pool
-from ..engine.choice.candidates import Candidates
+from ..engine.children.pool import Pool as Pool
+from ..engine.choice.candidates import Candidates, best_first
 from ..engine.host import Host
 from ..engine.load import Choice
 from ..engine.request import Request
@@ -137,6 +138,16 @@ def probe_result(verdicts: Sequence[Verdict]) -> ProbeResult:
     if chosen:
         return ProbeResult(True, chosen.candidate.path, chosen.selection.version, attempts)
     return ProbeResult(False, None, None, attempts)
+
+
+def find(request: Request) -> list[Candidate]:
+    """List the files that a load would try, best first."""
+    with own_errors_as_unavailable():
+        if request.cuda is None:
+            loaded_majors = Host.this_process().cuda_majors()
+            return list(best_first(request.target, request.search, loaded_majors))
+        found = best_first(request.target, request.search, [request.cuda])
+        return [each for each in found if cuda_of_path(each.path) in (None, request.cuda)]
 
 
 def _error_for(choice: Choice) -> SafeloadError:

@@ -13,7 +13,6 @@ from ..already_loaded import LoadedLibrary, importers
 from ..base import files
 from ..base.modules import is_being_imported
 from ..base.record import Record
-from ..catalog.search import Target
 from ..steps import Step
 from ..system import child, loader, native
 from .planning.plan import Plan
@@ -205,20 +204,6 @@ class Host:
     def importer_of(self, path: str) -> str | None:
         """Name the import that loaded the library at a path, if that is known."""
         return importers.finished_importer_of(self.library_at(path))
-
-    def copies_of(self, target: Target) -> list[LoadedLibrary]:
-        """List the libraries whose soname or file name answers to a target."""
-        copies = []
-        for library in self.libraries:
-            names = {
-                library.key,
-                os.path.basename(library.path),
-                os.path.basename(library.file),
-                *library.provided_names,
-            }
-            if any(map(target.matches, names)):
-                copies.append(library)
-        return copies
 
     def with_dependencies(self, libraries: Iterable[LoadedLibrary]) -> list[LoadedLibrary]:
         """List some libraries and all that they need, each after its dependencies."""

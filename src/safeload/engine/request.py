@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
+from ..already_loaded import LoadedLibrary
 from ..base import paths
 from ..base.errors import NotFoundError, ProbeUnavailableError, own_errors_as_unavailable
 from ..base.modules import import_privately
@@ -26,6 +27,7 @@ Targets = Path | Iterable[Path] | Mapping[Any, Mapping[str, Any] | None]
 
 DEFAULT_TIMEOUT = 90.0 if sys.platform == "win32" else 30.0  # virus scans are slow
 _LONGEST_TIMEOUT = 1e300  # stands for infinity, which arithmetic on deadlines cannot take
+CACHE_VARIABLE = "SAFELOAD_CACHE"
 _CUDA_MAJORS = range(1, 100)
 SWITCH_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -48,6 +50,13 @@ class Request(Record):
     is_global: bool = False
     timeout: float = DEFAULT_TIMEOUT
     is_strict: bool = False
+
+    def is_answered_by(self, library: LoadedLibrary) -> bool:
+        """Say whether a loaded library is a copy of the target, by its path or one of its names."""
+        if self.target.file:
+            return self.target.file.path in (library.loaded_as, library.path)
+        file_names = map(os.path.basename, (library.path, library.file))
+        return any(map(self.target.matches, {library.key, *file_names, *library.provided_names}))
 
 
 def require_supported() -> None:

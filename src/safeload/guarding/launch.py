@@ -16,6 +16,7 @@ from importlib.machinery import PathFinder
 
 from ..base.modules import folder_of
 from ..engine.cache import passes as cache
+from ..engine.request import CACHE_VARIABLE
 from ..steps import RUN_VARIABLE
 from ..system import loader
 from . import guard
@@ -38,7 +39,7 @@ def guarded_environment(
     settings = f"{settled.is_strict:d},{settled.timeout!r}", *dependencies, sys.executable
     variables = startup_environment() | {RUN_VARIABLE: os.pathsep.join(settings)}
     if cache_folder := cache.folder():  # absolute, since the program may change its folder
-        variables[cache.VARIABLE] = cache_folder
+        variables[CACHE_VARIABLE] = cache_folder
         cache.warn_if_unwritable(cache_folder)
     return variables
 

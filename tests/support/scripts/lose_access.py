@@ -1,6 +1,7 @@
-"""Lose access to safeload's files, and print what each call then raises: COPY LIBRARY.
+"""Lose access to safeload's files, and print what each call then raises: COPY LIBRARY [--used].
 
-COPY is a folder with a copy of safeload, which this makes unreadable.
+COPY is a folder with a copy of safeload, which this makes unreadable. With --used, safeload has
+imported its engine by then.
 """
 
 import asyncio
@@ -8,9 +9,11 @@ import ctypes
 import os
 import sys
 
-copy, library = sys.argv[1:]
+copy, library = sys.argv[1:3]
 sys.path.insert(0, copy)
 safeload = __import__("safeload")
+if "--used" in sys.argv:
+    safeload.find("z")
 loop = asyncio.new_event_loop()
 
 os.chmod(copy, 0)
@@ -28,9 +31,9 @@ calls = [
     lambda: safeload.Loader().import_module("sqlite3"),
     lambda: safeload.run_isolated(ctypes.CDLL, library),
     lambda: safeload.locate("headers", "cudart"),
-    safeload.conflicts,
-    safeload.check_environment,
-    safeload.guard,
+    lambda: safeload.conflicts(),
+    lambda: safeload.check_environment(),
+    lambda: safeload.guard(),
 ]
 for call in calls:
     try:

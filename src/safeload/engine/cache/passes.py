@@ -1,6 +1,6 @@
 """SAFELOAD_CACHE: one step in front of `try_plan`, which skips a probe that has passed before.
 
-A pass rests on two things. `cache_key` has what is known before the probe: the machine, the
+A pass rests on two things. The key has what is known before the probe: the machine, the
 host and the plan. The entry has what only the probe shows: the files that the load opened. Those
 files, and the files that the loader would now find first, must be unchanged.
 
@@ -22,14 +22,13 @@ from ...steps.health import Release
 from ...system import headers, loader, native
 from ..host import Host
 from ..planning.plan import Plan
-from ..request import SWITCH_VALUES
+from ..request import CACHE_VARIABLE, SWITCH_VALUES
 from ..state import state
 from ..trial.opinions import Context
 from ..verdict import CachedPass, Trial, Verdict
 from . import key as cache_key
 from .folder import Slot
 
-VARIABLE = "SAFELOAD_CACHE"
 # What a use of the folder may raise. The program's audit hook can forbid one with any exception.
 _FOLDER_ERRORS = Exception
 
@@ -52,10 +51,12 @@ class _Entry(Record):
 
 def folder() -> str | None:
     """Return the cache's folder, or None if there is no cache to use."""
-    named = paths.tidy(os.environ.get(VARIABLE, ""))
+    named = paths.tidy(os.environ.get(CACHE_VARIABLE, ""))
     if named.lower() in SWITCH_VALUES:
         if SWITCH_VALUES[named.lower()]:
-            log.warn_once(f"{VARIABLE} must name a folder, and not be {named!r}: the cache is off")
+            log.warn_once(
+                f"{CACHE_VARIABLE} must name a folder, and not be {named!r}: the cache is off"
+            )
         return None
     try:
         path = paths.absolute(named)
@@ -69,7 +70,9 @@ def warn_if_unwritable(cache_folder: str) -> None:
     try:
         Slot(cache_folder, "0").mark().remove()
     except OSError as error:
-        log.warn(f"{VARIABLE}: cannot write to {cache_folder} ({error.strerror}), so all is probed")
+        log.warn(
+            f"{CACHE_VARIABLE}: cannot write to {cache_folder} ({error.strerror}), so all is probed"
+        )
 
 
 def recall_or_try(

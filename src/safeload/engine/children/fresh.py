@@ -12,7 +12,8 @@ from ...steps import Step
 from ...steps.mirroring import Adopt
 from ...system import machine
 from .mirror import MAX_SIGKILL_ATTEMPTS, MIN_REPLAY_SECONDS, raise_if_out_of_memory
-from .probe_child import raise_if_refused, without_guard
+from .probe_child import raise_if_refused
+from .spawning import without_guard
 
 
 class FreshProcess:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from ...base import forks
 from ...base.causes import ChildDeath
 from ...base.errors import ProbeUnavailableError
-from ...parent import Outcome, State, Waiting, was_killed
+from ...parent import Child, Outcome, State, Waiting, was_killed
 from ...steps import Step
 from ...steps.mirroring import Begin
 from ...system import FREE, WATCHED, machine
@@ -38,6 +38,7 @@ class Mirror:
         self.waiting = waiting or Waiting()
         self.is_warm = False  # the child may live on while the host loads, for the next call
         self.idle_seconds: float | None = None  # after so long without a call, the child exits
+        self.first_child: Child | None = None  # from `spawning.head_start`, until it is used
 
         # Of the child that ran the latest plan, which may have died of it
         self.gaps = Gaps()
@@ -83,7 +84,8 @@ class Mirror:
         if self._child is None or not self._child.can_follow(settings, runs_python):
             self.end_child()
             drops_preloads = self.mode != FREE and replay.are_preloads_harmful(settings.environment)
-            self._child = ProbeChild(settings, runs_python, drops_preloads)
+            started, self.first_child = self.first_child, None
+            self._child = ProbeChild(settings, runs_python, drops_preloads, started)
         self._child.process.waiting = self.waiting
         return self._child
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from ...base import forks
 from ...base.errors import ignoring_own_errors
-from ...parent import Waiting
+from ...parent import Child, Waiting
 from ..state import state
 from .mirror import Mirror
 
@@ -23,7 +23,10 @@ class Pool:
     by the next call. That suits a server that forks, and so must not have threads.
     """
 
-    def __init__(self, idle: float = 0, has_timer: bool = True) -> None:
+    def __init__(
+        self, idle: float = 0, has_timer: bool = True, first_child: Child | None = None
+    ) -> None:
+        self._first_child = first_child
         self._idle = min(idle, threading.TIMEOUT_MAX)
         self._has_timer = has_timer
         self._timer: threading.Timer | None = None
@@ -38,6 +41,7 @@ class Pool:
         mirror = self._take() or Mirror()
         mirror.waiting, mirror.is_warm = waiting, keeps_child and self._idle > 0
         mirror.idle_seconds = None if self._has_timer else self._idle
+        mirror.first_child, self._first_child = self._first_child, None
         try:  # with no ExitStack, which imports `inspect` from Python 3.15
             yield mirror
         except BaseException:

@@ -8,18 +8,19 @@ from collections.abc import Collection, Sequence
 from ...base import files, paths
 from ...base.causes import ChildDeath, StepError, Unusable
 from ...base.errors import ProbeUnavailableError
-from ...parent import Child, Outcome, State, StepFailure, withhold
-from ...steps import RUN_VARIABLE, Reply, Step
+from ...parent import Child, Outcome, State, StepFailure
+from ...steps import Reply, Step
 from ...steps.health import Health
 from ...steps.importing import Imported
 from ...steps.mirroring import Begin, Destructors, ListLibraries, Names
 from ...steps.opening import Open, Opened
-from ...system import EXPLAIN_VARIABLE, FREE, WATCHED, headers, loader, machine, native
+from ...system import FREE, WATCHED, headers, loader, machine, native
 from ...system.binary import Binary
 from ..host import Host, Settings, dependencies_first
 from . import replay
 from .gaps import Gaps
 from .replay import Contents
+from .spawning import without_guard
 
 # A library that keeps a pid file needs one of these, to remove the file or to test its process.
 _PID_FILE_CALLS = frozenset(
@@ -35,7 +36,9 @@ _SPARE_TASKS_PER_THREAD, _ENOUGH_SPARE_TASKS = 8, 256
 class ProbeChild:
     """A spawned child, and what the host knows about it. `following` makes it like the host."""
 
-    def __init__(self, settings: Settings, runs_python: bool, drops_preloads: bool) -> None:
+    def __init__(
+        self, settings: Settings, runs_python: bool, drops_preloads: bool, started: Child | None
+    ) -> None:
         self.settings = settings  # as the child last had them
         self.runs_python = runs_python
         self.drops_preloads = drops_preloads
@@ -54,7 +57,7 @@ class ProbeChild:
         variables = dict(settings.environment)
         if drops_preloads:
             del variables["LD_PRELOAD"]
-        self.process = Child.spawn(without_guard(variables), runs_python)
+        self.process = started or Child.spawn(without_guard(variables), runs_python)
 
     def can_follow(self, settings: Settings, runs_python: bool) -> bool:
         """Say whether the child can take on a host's settings without a restart."""
@@ -196,12 +199,6 @@ class ProbeChild:
         self.process.close()
         if self.scratch_folder:
             files.remove_folder(self.scratch_folder)
-
-
-def without_guard(variables: dict[str, str]) -> dict[str, str]:
-    """Prepare a child's variables. A guard there would hide each crash, and `explain` report it."""
-    withhold(variables, [RUN_VARIABLE, EXPLAIN_VARIABLE])
-    return variables
 
 
 def destructors_of(files: Sequence[Binary], new_paths: Collection[str] = ()) -> Destructors:

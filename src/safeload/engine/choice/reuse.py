@@ -27,14 +27,9 @@ from .candidates import (
 
 def judge_loaded_copies(candidates: Candidates) -> list[Verdict]:
     """Judge each loaded copy of the target, until one passes."""
-    target = candidates.request.target
-    if target.file:
-        library = candidates.context.host.library_named(target.file.path)
-        copies = [library] if library else []
-    else:
-        copies = sorted(candidates.context.host.copies_of(target), key=_is_private)
+    copies = filter(candidates.request.is_answered_by, candidates.context.host.libraries)
     verdicts = []
-    for copy in copies:
+    for copy in sorted(copies, key=_is_private):
         verdicts.append(_judge(candidates, copy))
         if verdicts[-1].passed:
             break

@@ -7,7 +7,6 @@ therefore calls `posix` and libc, which neither of them patches.
 
 from __future__ import annotations
 
-import _thread
 import ctypes
 import os
 import signal
@@ -37,8 +36,6 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.05
 _FIRST_PIPE_DESCRIPTOR = 512
 _USUAL_PIPE, _LARGE_PIPE = 1 << 16, 1 << 20  # the kernel's default size, and its usual maximum
 
-# Held while pipes are made or closed, so that a fork never inherits a pipe that it cannot find.
-_pipes_lock = _thread.RLock()
 _live: set[Process] = set()
 # Unlike `select`, this takes descriptors past 1023. macOS lacks it, and must import this file.
 _ppoll: Any = getattr(ctypes.CDLL(None), "ppoll", None)
@@ -85,7 +82,7 @@ class Process:
 
     def start_with(self, create: Callable[[Pipes, list[int]], None]) -> None:
         """Make the pipes, and have `create` start a process and append its id to the list."""
-        with _pipes_lock:
+        with forks.lock:  # so that a fork never inherits a pipe that it cannot find
             _live.add(self)
             pipes = Pipes(*[self._pipe() for _ in range(5)])
             create(pipes, self._pids)
@@ -185,7 +182,7 @@ class Process:
         if group:
             with suppress(ProcessLookupError, PermissionError):  # the host may have changed user
                 os.killpg(group, signal.SIGKILL)
-        with _pipes_lock:
+        with forks.lock:
             self._close_pipes()  # this cuts the lifeline, which kills what `killpg` could not
         if group:
             self._reap(group)
@@ -269,8 +266,6 @@ def _after_fork() -> None:
 
     An inherited lifeline would keep a child alive after the host has died.
     """
-    global _pipes_lock
-    _pipes_lock = _thread.RLock()
     while _live:
         process = _live.pop()
         process._pids = []
@@ -278,9 +273,6 @@ def _after_fork() -> None:
 
 
 forks.on_fork(_after_fork)
-os.register_at_fork(
-    before=lambda: _pipes_lock.acquire(), after_in_parent=lambda: _pipes_lock.release()
-)
 
 
 # How a child ended

@@ -18,7 +18,7 @@ from collections.abc import Iterable
 
 assert sys.platform != "win32"
 
-from ...base import files, paths
+from ...base import files, forks, paths
 from ...base.record import Record
 from ..headers import try_read
 from . import process
@@ -34,7 +34,6 @@ _DIAGNOSTICS_SECONDS = 10
 _CLOCK_BOOTTIME = 7  # a Python that was built with old kernel headers lacks the name
 _RTLD_DI_SERINFO, _RTLD_DI_SERINFOSIZE = 4, 5
 _MUSL_DEFAULTS = "/lib:/usr/local/lib:/usr/lib"
-_IMPORT_TIME = time.time()
 
 
 # Environment variables
@@ -53,7 +52,7 @@ def loader_variables() -> dict[str, str]:
     """Return the variables that glibc read when the process started."""
     variables = variables_at_start()
     names = [name for name in variables if name.startswith(READ_AT_START)]
-    # The loader's log is of this process. `safeload explain` must not take a child's for it.
+    # A child's own log would fill its output, or the user's folder for logs.
     return {name: variables[name] for name in names if not name.startswith("LD_DEBUG")}
 
 
@@ -216,6 +215,6 @@ def _start_time() -> float:
         raise OSError(errno.ENOENT, "/proc is not mounted")
     seconds_after_boot = int(fields_after_name[19]) / os.sysconf("SC_CLK_TCK")
     age = time.clock_gettime(_CLOCK_BOOTTIME) - seconds_after_boot
-    # In a fork, /proc gives the time of the fork, but the loader started earlier. If this module
+    # In a fork, /proc gives the time of the fork, but the loader started earlier. If safeload
     # was imported before the fork, the time of that import is closer.
-    return min(time.time() - age, _IMPORT_TIME)
+    return min(time.time() - age, forks.IMPORT_TIME)
