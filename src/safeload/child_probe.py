@@ -41,7 +41,13 @@ def main() -> None:
     server = Server(*child.become_child(arguments))
     gc.enable()  # the command line turned it off, to start sooner
     server.send(greeting())
+    for module in ("mirroring", "opening", "health"):  # now, while the host is still planning
+        _import_steps(module)
     server.serve()
+
+
+def _import_steps(module: str) -> object:
+    return shadows.import_module(f"{__package__}.steps.{module}")
 
 
 class Server:
@@ -72,8 +78,7 @@ class Server:
             child.exit_immediately()
         steps = []
         for module, name, fields in marshal.load(self._requests):
-            step_type = getattr(shadows.import_module(f"{__package__}.steps.{module}"), name)
-            steps.append(step_type(**fields))
+            steps.append(getattr(_import_steps(module), name)(**fields))
         return steps
 
     def _perform(self, step: Step) -> Reply:

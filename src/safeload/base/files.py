@@ -9,6 +9,7 @@ from importlib.util import source_hash
 from .errors import SHORTAGES
 from .paths import long
 from .record import Record
+from .shadows import StandardLibraryFirst
 from .text import numbers_in
 
 Identity = tuple[int, int]  # device and inode
@@ -117,7 +118,8 @@ def sha256(path: str) -> str | None:
 @functools.lru_cache(maxsize=256)
 def _sha256_of_version(path: str, *version: int) -> str:
     """Hash a file. `version` is only a key for the cache, so a changed file is hashed again."""
-    import hashlib  # this loads the system's OpenSSL, which a healthy load must not do
+    with StandardLibraryFirst():
+        import hashlib  # this loads the system's OpenSSL, which a healthy load must not do
 
     digest = hashlib.sha256()
     with open(long(path), "rb") as file:

@@ -2,6 +2,7 @@
 
 import sys
 
+from .shadows import import_module
 from .text import printable
 
 DEBUG, INFO, WARNING, ERROR = 10, 20, 30, 40
@@ -15,7 +16,7 @@ def write(level: int, message: str, **attributes: object) -> None:
     if (level == DEBUG and not is_debugging()) or (level == INFO and "logging" not in sys.modules):
         return
     try:
-        import logging
+        logging = import_module("logging")
     except (ImportError, OSError):  # as after a `setuid`. Do what unconfigured logging does.
         if level >= WARNING and sys.stderr:
             print(printable(message), file=sys.stderr)

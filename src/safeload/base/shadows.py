@@ -20,12 +20,10 @@ _STANDARD_FOLDER = os.path.dirname(os.__file__)
 _imported: dict[str, ModuleType] = {}  # `sys.modules` may have the program's own under that name
 
 
-def programs_own(name: str) -> ModuleSpec | None:
-    """Find the program's file that an import would take in place of a standard module."""
-    if name not in sys.stdlib_module_names or name in sys.builtin_module_names:
-        return None
+def _is_shadowed(name: str) -> bool:
+    """Say whether an import would take a file of the program's in place of a standard module."""
     spec = PathFinder.find_spec(name, _programs_folders())
-    return spec if spec and spec.origin else None  # a bare folder loses to the standard module
+    return bool(spec and spec.origin)  # a bare folder loses to the standard module
 
 
 def _programs_folders() -> list[str]:
@@ -49,7 +47,8 @@ def _shadowed_names() -> set[str]:
             names.update([file.partition(".")[0] for file in os.listdir(folder or os.curdir)])
         except (OSError, ValueError):
             continue
-    return set(filter(programs_own, names & sys.stdlib_module_names))
+    standard = names & sys.stdlib_module_names
+    return set(filter(_is_shadowed, standard.difference(sys.builtin_module_names)))
 
 
 class StandardLibraryFirst:

@@ -7,6 +7,8 @@ message needs is therefore imported inside its function.
 import sys
 from collections.abc import Iterable
 
+from .shadows import StandardLibraryFirst
+
 
 def printable(text: str) -> str:
     """Escape control characters and undecodable bytes. The result is one line."""
@@ -54,7 +56,8 @@ def one_line(text: str, limit: int = 1000) -> str:
 
 def near_name(name: str, known: Iterable[str]) -> str | None:
     """Return the known name that `name` is probably a misspelling of."""
-    import difflib
+    with StandardLibraryFirst():
+        import difflib
 
     by_lower_case = {each.lower(): each for each in known if each != name}
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75)
@@ -64,7 +67,8 @@ def near_name(name: str, known: Iterable[str]) -> str | None:
 def shell_command(*words: str) -> str:
     """Join words into a command line that this system's shell reads back as those words."""
     if sys.platform == "win32":
-        import subprocess  # on Linux this would load extension modules into the host
+        with StandardLibraryFirst():
+            import subprocess  # on Linux this would load extension modules into the host
 
         # list2cmdline quotes for the program, and not for cmd, to which "<" is a redirection.
         quoted = [subprocess.list2cmdline([word]) for word in words]
@@ -72,7 +76,8 @@ def shell_command(*words: str) -> str:
         return " ".join(
             f'"{each}"' if bare else each for each, bare in zip(quoted, is_bare, strict=True)
         )
-    import shlex
+    with StandardLibraryFirst():
+        import shlex
 
     return shlex.join(words)
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from ..base.causes import BreaksSet, LoadedCopyUnfit, SonameTaken, StepError, UndefinedSymbol
 from ..base.record import Record
 from ..base.results import Candidate
+from ..base.shadows import StandardLibraryFirst
 from ..parent import Cancelled
 from ..system import native
 from .children.mirror import Mirror
@@ -107,7 +108,8 @@ def choose(candidates: Candidates) -> Choice:
     if not passing(verdicts):
         verdicts = _diagnose_all(verdicts, candidates)
     elif any(isinstance(verdict.cause, UndefinedSymbol) for verdict in verdicts):
-        from .diagnosis.remedies import with_installed_copies  # a healthy load does not need it
+        with StandardLibraryFirst():  # a healthy load does not need it
+            from .diagnosis.remedies import with_installed_copies
 
         verdicts = [with_installed_copies(verdict, candidates.context.host) for verdict in verdicts]
     return Choice(candidates.request, tuple(verdicts))
@@ -123,7 +125,8 @@ def _ends_search(verdict: Verdict) -> bool:
 
 def _diagnose_all(verdicts: Sequence[Verdict], candidates: Candidates) -> list[Verdict]:
     """Diagnose the failures of one request, within one more timeout for all."""
-    from .diagnosis.diagnose import diagnose, experiments  # a healthy load does not need it
+    with StandardLibraryFirst():  # a healthy load does not need it
+        from .diagnosis.diagnose import diagnose, experiments
 
     context = candidates.context
     deadline, diagnosed = time.monotonic() + context.timeout, []

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from ..base import forks, shadows
+from ..base import forks
 from ..base.errors import ProbeUnavailableError, ignoring_own_errors, own_errors_as_unavailable
 from ..base.record import Record
+from ..base.shadows import StandardLibraryFirst
 from ..engine import request
 from ..engine.children.mirror import Mirror
 from ..engine.children.pool import Pool
@@ -96,7 +97,6 @@ class _Guards:
             self._policies = [*self._policies, policy]
             if self._uninstall is None:
                 self._uninstall = hooks.install(_Screen, _InitWatch)
-                sys.meta_path.insert(0, _ShadowRefuser)
 
     def remove(self, policy: Policy) -> None:
         with state.lock:
@@ -105,8 +105,6 @@ class _Guards:
                 return
             self._uninstall()
             self._uninstall = None
-            with suppress(ValueError):
-                sys.meta_path.remove(_ShadowRefuser)
         _pool.end_child()
 
     def policy_here(self) -> Policy | None:
@@ -194,18 +192,6 @@ class _InitWatch:
         if isinstance(error, Exception) and _policy_for_programs_code():
             with _as_guards_own_code():
                 add_init_note(error, self._path)
-
-
-class _ShadowRefuser:
-    """An import finder that keeps the guard from running a program's own calendar.py, say.
-
-    The guard imports some of the standard library only to explain a failure, and can do without.
-    """
-
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> None:
-        if threading.get_ident() in state.threads_in_guard and shadows.programs_own(name):
-            raise ImportError(f"the program has its own module {name}")
 
 
 def _policy_for_programs_code() -> Policy | None:
@@ -307,7 +293,8 @@ def _diagnosed(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
         context = context._replace(timeout=min(context.timeout, _REFUSAL_SECONDS))
     # The failure stands even if its diagnosis cannot be finished, as after a `setuid`.
     with ignoring_own_errors():
-        from ..engine.diagnosis.diagnose import diagnose  # a healthy program does not need it
+        with StandardLibraryFirst():  # a healthy program does not need it
+            from ..engine.diagnosis.diagnose import diagnose
 
         verdict = diagnose(verdict, plan, context)
     if verdict.trial.refusal and len(state.diagnosed_refusals) < _MAX_REFUSALS:

@@ -20,6 +20,7 @@ from ..base.errors import (
     ignoring_own_errors,
 )
 from ..base.results import Attempt, Candidate
+from ..base.shadows import StandardLibraryFirst
 from ..base.text import describe_exception, printable
 from ..engine.state import state
 from ..engine.verdict import Verdict
@@ -114,7 +115,8 @@ def add_init_note(error: Exception, path: str) -> None:
 
 def _trail(verdict: Verdict) -> str:
     with ignoring_own_errors():
-        from ..advice.errors import trail
+        with StandardLibraryFirst():
+            from ..advice.errors import trail
 
         return trail([verdict])
     return printable(f"  {_unformatted(verdict)}")

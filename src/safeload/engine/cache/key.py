@@ -111,11 +111,21 @@ class _Libraries(Record):
 
 def _package_folder(path: str) -> str | None:
     """Return the top-level package that a file is in, or None for a standard module."""
-    if os.path.basename(os.path.dirname(path)) in _STANDARD_FOLDERS:
+    folder = os.path.dirname(path)
+    if os.path.basename(folder) in _STANDARD_FOLDERS:
         return None
-    sites = [os.path.join(site, "") for site in module_path()]
-    site = max(filter(path.startswith, sites), key=len, default=None)
-    return path if site is None else site + path.removeprefix(site).partition(os.sep)[0]
+    return _top_package_of(folder) or path
+
+
+@functools.cache
+def _top_package_of(folder: str) -> str | None:
+    """Return the ancestor of a folder that lies directly in an entry of `sys.path`, if any."""
+    sites = set(module_path())
+    while folder not in sites and (parent := os.path.dirname(folder)) != folder:
+        if parent in sites:
+            return folder
+        folder = parent
+    return None
 
 
 def _libraries(host: Host) -> _Libraries:

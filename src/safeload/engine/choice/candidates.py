@@ -21,6 +21,7 @@ from ...base.causes import (
 from ...base.errors import ProbeUnavailableError
 from ...base.record import Record
 from ...base.results import Candidate
+from ...base.shadows import StandardLibraryFirst
 from ...catalog import search
 from ...catalog.requirements import satisfies
 from ...catalog.search import Target
@@ -228,7 +229,8 @@ def _with_checks(plan: Plan, request: Request, entry: catalog.Entry | None) -> P
         plan = plan._replace(checks=(health,))
     if request.check is None:
         return plan
-    from ...steps import calling  # only a check needs pickle
+    with StandardLibraryFirst():  # only a check needs pickle
+        from ...steps import calling
 
     # Unpickling may import modules. The host imported those before this load, so it goes first.
     receive = calling.ReceiveCheck(request.check)
@@ -260,7 +262,8 @@ def system_version(request: Request, binary: Binary) -> str | None:
     """Ask the system's package manager for a library's version, if the request needs one."""
     if request.version is None:
         return None
-    from ...catalog import system_packages  # most loads do not need it
+    with StandardLibraryFirst():  # most loads do not need it
+        from ...catalog import system_packages
 
     return system_packages.upstream_version(binary.path)
 

@@ -17,6 +17,7 @@ from ...base.causes import (
 )
 from ...base.errors import ProbeUnavailableError, ignoring_own_errors
 from ...base.record import Record
+from ...base.shadows import StandardLibraryFirst
 from ...steps import REIMPORT_VARIABLE, Step
 from ...steps.mirroring import DropThreads
 from ...steps.repeating import ReplayImport
@@ -249,7 +250,8 @@ def _second_opinion(rule: Rule, plan: Plan, context: Context) -> Verdict | None:
 
 def _ask_fork(plan: Plan, host: Host, seconds: float, mirror: Mirror) -> Verdict | None:
     if sys.platform != "win32":
-        from .linux_fork import try_in_fork  # a healthy load does not need it
+        with StandardLibraryFirst():  # a healthy load does not need it
+            from .linux_fork import try_in_fork
 
         return try_in_fork(plan, host, seconds, mirror)
     return None
