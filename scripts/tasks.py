@@ -2,7 +2,7 @@
 
 tasks.py run [ARGUMENTS]          the demonstration, or the safeload command
 tasks.py test [--large] [PYTEST]  the test suite
-tasks.py test --quick [PYTEST]    a minute's selection from every file of it
+tasks.py test --quick [PYTEST]    a selection from every file of it
 tasks.py test-lowest [PYTEST]     the core tests, on the lowest declared versions
 tasks.py lint                     ruff, and mypy for Linux and for Windows
 tasks.py benchmark | soak [explain]
@@ -147,7 +147,8 @@ def development():
 
 
 def run(*arguments):
-    python = environment("run", "-e", ROOT, *[f"nvidia-{name}==13.*" for name in _SMALL])
+    wheels = [f"nvidia-{name}==13.*" for name in (*_SMALL, "nvjpeg")]
+    python = environment("run", "-e", ROOT, *wheels)
     call(python, *(["-m", "safeload", *arguments] if arguments else [ROOT / "scripts/demo.py"]))
 
 
