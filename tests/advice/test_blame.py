@@ -137,7 +137,9 @@ def test_a_plug_in_that_needs_its_core_set_up_is_only_a_note(site):
 
 def test_check_takes_a_timeout(site):
     native_wheel(site, "slow", on_load("sleep(60);"))
-    assert "hung for 2 s" in problem_of(site, "slow", "--timeout", 2)["message"]
+    problem = problem_of(site, "slow", "--timeout", 2)
+    assert "hung for 2 s" in problem["message"]
+    assert problem["remedy"] == "if it is only slow, raise the timeout"
 
 
 def test_the_name_for_this_system_is_blamed_although_others_are_tried_later(site):
@@ -148,15 +150,6 @@ def test_the_name_for_this_system_is_blamed_although_others_are_tried_later(site
     )
     wheel(site, "audio", "1.0", site / "audio.py")
     assert "needs libsniff.so," in problem_of(site, "audio")["message"]
-
-
-def test_a_required_package_that_has_another_number_of_the_library_is_pinned(site, tmp_path):
-    wheel(site, "model-libs", "6.0.0", build(site / "model/libmodel.so.6"))
-    wheel(site, "middle", "1.0", requires=["model-libs"])
-    native_wheel(site, "robot", "", build(tmp_path / "libmodel.so.4"), requires=["middle"])
-    problem = problem_of(site, "robot")
-    assert "model-libs 6.0.0 has libmodel.so.6 instead" in problem["message"]
-    assert "model-libs==4.*" in problem["remedy"]
 
 
 def test_explain_finds_a_top_level_extension_whose_init_imports_another(site):

@@ -6,6 +6,7 @@ import pytest
 
 from safeload import Candidate
 from safeload.advice.errors import trail
+from safeload.advice.problems import problem_for
 from safeload.advice.report import attempts_for, explain
 from safeload.already_loaded import LoadedLibrary
 from safeload.base import causes
@@ -103,7 +104,7 @@ def verdict(cause, culprit=None, path=LIB, **others):
 )
 def test_a_cause_has_its_status_problem_and_remedy(culprit, cause, status, problem, remedy):
     found = explain(verdict(cause, culprit))
-    assert (found.status, found.problem, remedy_of(found)) == (status, problem, remedy)
+    assert (found.kind, found.headline, remedy_of(found)) == (status, problem, remedy)
 
 
 def test_every_kind_of_cause_is_in_the_tables():
@@ -133,10 +134,15 @@ def test_an_attempt_keeps_the_signal_the_output_and_the_culprit():
     ]
 
 
-def test_a_remedy_that_has_failed_is_a_fact_and_no_fix():
+def test_a_remedy_that_has_failed_is_no_fix():
     found = explain(verdict(causes.Interference(CRASH), OLD, diagnosis=tried(FIRST, CRASH)))
-    assert found.facts[-1] == f"The other order does not help: {found.problem}"
     assert remedy_of(found) == APART
+
+
+def test_a_hang_keeps_the_fix_that_was_tried():
+    hang = causes.ChildDeath("timeout", "hung for 3 s", file=LIB)
+    failure = verdict(causes.Interference(hang), OLD, diagnosis=tried(FIRST))
+    assert problem_for(failure, "load-failed", "error", "it fails").fixes[0].is_tried
 
 
 @pytest.mark.parametrize(

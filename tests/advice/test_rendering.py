@@ -2,7 +2,7 @@
 
 import os
 
-from safeload.advice.rendering import Layout
+from safeload.advice.rendering import Renderer
 from safeload.base.problems import Command, Problem, either, fix
 
 SITE = os.path.abspath("/env/site-packages")
@@ -20,7 +20,7 @@ PROBLEM = Problem(
 
 
 def test_a_terminal_gets_wrapped_prose_short_lists_and_whole_commands():
-    assert list(Layout(50, (SITE,), True).problem(PROBLEM, "error: ")) == [
+    assert list(Renderer(50, (SITE,), True).problem(PROBLEM, "error: ")) == [
         "error: fast 1.0 has a damaged file",
         "  libfast.so is empty",
         "  It needs lib0.so, lib1.so, lib2.so, lib3.so,",
@@ -31,9 +31,14 @@ def test_a_terminal_gets_wrapped_prose_short_lists_and_whole_commands():
     ]
 
 
+def test_a_fix_keeps_its_whole_list():
+    advice = fix(f"install {', '.join(NAMES[:-1])} and {NAMES[-1]}")
+    assert list(Renderer(None, (SITE,), True).details((), [advice])) == [f"  Fix: {advice}"]
+
+
 def test_an_exception_and_json_get_everything():
     conflict = PROBLEM.to_conflict()
-    for text in ("\n".join(Layout().problem(PROBLEM, "")), conflict.message):
+    for text in ("\n".join(Renderer().problem(PROBLEM, "")), conflict.message):
         assert all(name in text for name in (FILE, *NAMES))
     assert conflict.remedy == f"{COMMAND}\nOr: call this first:\nf()"
 

@@ -251,6 +251,19 @@ def test_a_sentence_is_never_chained_to_a_command(prefix):
     assert (fix.startswith("uninstall other, and then"), "&&" in fix) == (True, False)
 
 
+def test_uv_keeps_the_fetched_copy_while_it_uninstalls(prefix):
+    kept = installed(prefix, INSTALLER="uv")
+    info = wheel(prefix / SITE, "other", "1.0", touch(prefix / SITE / "other.py"))
+    (info / "INSTALLER").write_text("uv")
+    fix = str(installers.keep_only(kept, wheels.installed([str(prefix / SITE)])[1:]))
+    before, _, after = fix.partition(" uninstall ")
+    assert ("cache clean" in before, "fast==1.0" in after, "cache clean" in after) == (
+        True,
+        True,
+        False,
+    )
+
+
 def test_a_wheel_of_another_environment_is_taken_off_the_path(prefix):
     fix = str(installers.get_for_this_python(installed(prefix)))
     assert fix.startswith(f"take {prefix / SITE} off")

@@ -217,6 +217,40 @@ def test_a_symbol_that_the_driver_lacks_is_no_fault_for_another_machine(site, tm
 
 
 @linux
+@pytest.mark.parametrize("words", [("check", "fast"), ("doctor", "--import", "fast")])
+def test_this_machines_driver_does_not_count_for_a_named_one(site, tmp_path, words):
+    env = driver(tmp_path, 80, cuda=12040) | {"PYTHONPATH": site}
+    runtime = install(site, "cudart", 13, "13.0")
+    native_wheel(site, "fast")
+    (site / "fast/__init__.py").write_text(f"import ctypes; ctypes.CDLL({str(runtime)!r})")
+    assert "too old for CUDA 13" in cli(*words, env=env).stdout
+    assert as_json(*words, "--driver", 580, env=env)["problems"] == []
+    assert "driver 535 is too old" in cli(*words, "--driver", 535, env=env).stdout
+
+
+@linux
+def test_the_loaded_files_of_a_conda_package_are_judged_together(tmp_path):
+    files = [
+        build(tmp_path / f"lib/lib{each}.so", kernels(entry(CUBIN, each))) for each in (80, 90)
+    ]
+    record = {"name": "fast", "version": "1", "files": [f"lib/{each.name}" for each in files]}
+    touch(tmp_path / "conda-meta/fast-1-0.json").write_text(json.dumps(record))
+    (tmp_path / "app.py").write_text(f"import ctypes; [*map(ctypes.CDLL, {list(map(str, files))})]")
+    words = "doctor", "--import", "app", "--gpu"
+    assert as_json(*words, "A100", cwd=tmp_path)["problems"] == []
+    assert len(as_json(*words, "T4", cwd=tmp_path, status=1)["problems"]) == 1
+
+
+@pytest.mark.portable
+def test_a_baseline_excuses_one_capability_under_any_name(site, tmp_path):
+    native_wheel(site, "fast", kernels(entry(CUBIN, 90)))
+    words = "check", "fast", "--gpu"
+    (tmp_path / "saved").write_text(cli(*words, "Tesla T4", "--json", cwd=site).stdout)
+    for gpu, status in {"7.5": 0, "A100": 1}.items():
+        assert cli(*words, gpu, "--against", tmp_path / "saved", cwd=site).returncode == status
+
+
+@linux
 def test_the_other_cpp_abi_in_a_top_level_extension(site):
     new = "_ZN4core5raiseENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
     core = build(site / "tensors/libcore.so", f"void {new}(void) {{}}")
@@ -262,7 +296,9 @@ def test_doctor_says_what_a_plain_program_gets(site, tmp_path):
     (library,) = [each for each in report["libraries"] if each["name"] == "nvJitLink"]
     assert (library["path"], library["plain"]["path"]) == (str(link), str(old))
     remedies = {each["kind"]: each["remedy"] for each in report["problems"]}
-    assert remedies["too-old"] == f"remove {old.parent} from LD_LIBRARY_PATH"
+    words, call = remedies["too-old"].splitlines()
+    assert words == "call this first (tried in a child):"
+    assert command("-c", f"import safeload; {call}", env=env).returncode == 0
     assert "mixed-major" not in remedies
 
 

@@ -1,4 +1,4 @@
-"""Turns verdicts into words: a status, a problem, the facts, and fixes.
+"""Turns verdicts into words: a `Problem`, which has a headline, facts and fixes.
 
 `report` is the entry point, and the only module here that a healthy load imports. `errors` builds
 the exception of a failed load. `messages` words each cause, except for the two that need more: a
@@ -10,24 +10,10 @@ those. Every installer's command comes from `catalog/installers.py`. `rendering`
 
 from __future__ import annotations
 
-from ..base.problems import Fixes
-from ..base.record import Record
+from ..base.problems import Fixes, Problem
 from ..base.results import Status
 
 
-class Explanation(Record):
-    """A verdict in words."""
-
-    status: Status
-    problem: str
-    fixes: Fixes = ()
-    facts: tuple[str, ...] = ()  # sentences on the culprit, the packages and the experiments
-
-    @property
-    def conclusions(self) -> list[str]:
-        """The lines that follow the problem, as an exception has them."""
-        if not (self.facts or self.fixes):
-            return []
-        from .rendering import Layout  # a healthy load does not need it
-
-        return list(Layout().details(self.facts, self.fixes, indent=""))
+def with_status(status: Status, headline: str, fixes: Fixes = (), *facts: str) -> Problem:
+    """Make the problem of one candidate. Its kind is the candidate's status."""
+    return Problem(status, "error", (), headline, facts, fixes)

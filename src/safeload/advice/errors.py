@@ -10,7 +10,7 @@ from .. import catalog
 from ..base import files
 from ..base.errors import LoadError, NotFoundError, ProbeUnavailableError, SafeloadError
 from ..base.modules import module_path
-from ..base.problems import Command, fix
+from ..base.problems import Command, Fixes, Problem, either, fix
 from ..base.text import near_name, plural, printable, printable_lines, shell_command
 from ..catalog import search
 from ..catalog.search import Target, files_in
@@ -18,8 +18,8 @@ from ..engine.request import Request
 from ..engine.verdict import Verdict
 from ..system import headers, loader
 from . import missing
-from .rendering import Layout
-from .report import attempts_for, explain
+from .rendering import Renderer
+from .report import attempts_for, conclusions, explain
 
 _LAST_WORDS, _ADVICE_LINES = 3, 10  # lines of a child's output
 _OUTPUT_WIDTH = 200
@@ -28,7 +28,7 @@ _OUTPUT_WIDTH = 200
 def error_for(request: Request, verdicts: Sequence[Verdict]) -> SafeloadError:
     """Make the error for a request whose candidates all failed."""
     if not verdicts:
-        return not_found(request)
+        return not_found_error(not_found(request))
     name, count = printable(request.target.name), plural(len(verdicts), "candidate")
     if any(verdict.is_unproven for verdict in verdicts):
         headline = f"no verdict on {name}: {count}, none proven"
@@ -54,11 +54,9 @@ def trail(verdicts: Sequence[Verdict]) -> str:
 
 
 def _details(verdict: Verdict) -> list[str]:
-    explanation = explain(verdict)
-    status, problem = explanation.status, explanation.problem
-    lines = [f"{status}: {problem}" if problem else status]
-    lines += [f"| {line}" for line in printed_lines(verdict)]
-    return lines + explanation.conclusions
+    problem = explain(verdict)
+    first = f"{problem.kind}: {problem.headline}" if problem.headline else problem.kind
+    return [first, *[f"| {line}" for line in printed_lines(verdict)], *conclusions(problem)]
 
 
 def printed_lines(verdict: Verdict) -> list[str]:
@@ -76,61 +74,53 @@ def printed_lines(verdict: Verdict) -> list[str]:
     return []
 
 
-def not_found(request: Request) -> NotFoundError:
-    """Make the error for a request that has no candidate."""
+def not_found(request: Request) -> Problem:
+    """Describe a request that has no candidate."""
     target = request.target
-    if target.file is None:
-        wanted = target.file_name or loader.pattern(target.stems[0])
-        if request.cuda and target.entry:
-            wanted += f" for CUDA {request.cuda}"
-        problem, details = f"no {wanted} is in any place that was searched", _search_report(request)
-    elif target.file.found_via == "pin":
-        problem = f"{target.file.path}, which {target.pin_variable} names, does not exist"
-        details = []
-    else:
-        problem, details = f"{target.file.path} does not exist", []
-    summary = f"cannot find {target.name}: {problem}"
-    error = NotFoundError(printable_lines([summary, *details]))
-    error._summary = printable(summary)
+    if target.file:
+        pin = f", which {target.pin_variable} names," if target.file.found_via == "pin" else ""
+        return after_search(f"cannot find {target.name}: {target.file.path}{pin} does not exist")
+
+    wanted = target.file_name or loader.pattern(target.stems[0])
+    if request.cuda and target.entry:
+        wanted += f" for CUDA {request.cuda}"
+    searched = list(dict.fromkeys(search.library_folders(target, request.search)))
+    places = describe_places(searched)
+    if not (target.entry and target.entry.is_driver):
+        places.append(f"every installed package's files, and {sys.prefix}")
+    fixes = missing.install_advice(target.entry, target.name, request.cuda)
+    is_known = target.entry or missing.system_advice([target.name])
+    guess = None if is_known or target.file_name else _near_name(target, searched)
+    for path in files_in(os.curdir, target)[:1]:
+        advice = "the working directory is never searched, so ask for the path"
+        fixes = either(fix(advice, Command(shell_command(path))))
+    headline = f"cannot find {target.name}: no {wanted} is in any place that was searched"
+    problem = after_search(headline, places, fixes)
+    return problem.with_facts(f"Did you mean {guess!r}?") if guess else problem
+
+
+def after_search(headline: str, places: Iterable[str] = (), fixes: Fixes = ()) -> Problem:
+    """Make the problem of a search that has found nothing. Its facts are the places."""
+    facts = tuple(f"{number}. {place}" for number, place in enumerate(places, 1))
+    return Problem("not-found", "error", (), headline, facts, fixes)
+
+
+def not_found_error(problem: Problem) -> NotFoundError:
+    """Make the error for the problem of a search."""
+    error = NotFoundError("\n".join(Renderer().problem(problem, "")))
+    error._summary = printable(problem.headline)
     return error
 
 
-def _search_report(request: Request) -> list[str]:
-    """Return the places that were searched, a guess at a misspelled name, and a fix."""
-    target = request.target
-    searched = list(dict.fromkeys(search.library_folders(target, request.search)))
-    lines = describe_places(searched)
-    if not (target.entry and target.entry.is_driver):
-        lines.append(f"  {len(lines) + 1}. every installed package's files, and {sys.prefix}")
-    in_working_directory = files_in(os.curdir, target)
-    if in_working_directory:
-        path = Command(shell_command(in_working_directory[0]))
-        advice = fix("the working directory is never searched, so ask for the path", path)
-        return [*lines, *Layout().details((), [advice])]
-    is_known = (target.entry and target.stems) or missing.system_advice([target.name])
-    guess = None if is_known else _near_name(target, searched)
-    if guess:
-        lines.append(f"  Did you mean {guess!r}?")
-    fixes = missing.install_advice(target.entry, target.name, request.cuda)
-    return [*lines, *Layout().details((), fixes)]
-
-
 def _near_name(target: Target, searched: Sequence[search.Place]) -> str | None:
-    """Find a like name. Only stems are compared, since all file names start and end alike."""
-    by_stem = {entry.name: entry.name for entry in catalog.entries()}
-    for folder, _ in searched:
-        for file_name in sorted(files.listing(folder), key=len, reverse=True):
-            name = loader.parse_name(file_name)
-            for stem in name.stems if name else ():
-                by_stem[stem] = file_name if target.file_name else stem
-    wanted = loader.parse_name(target.file_name) if target.file_name else None
-    stem = wanted.stems[-1] if wanted else target.name
-    guess = by_stem.get(stem) or by_stem.get(near_name(stem, by_stem) or "")
-    return guess if guess != target.name else None
+    """Find a like short name, in the catalog or in the folders that were searched."""
+    names = [loader.parse_name(each) for folder, _ in searched for each in files.listing(folder)]
+    stems = [stem for name in names if name for stem in name.stems]
+    return near_name(target.name, [*stems, *[entry.name for entry in catalog.entries()]])
 
 
 def describe_places(searched: Iterable[search.Place]) -> list[str]:
-    """Return a numbered line for each place. All the wheels of one site-packages share a line."""
+    """Describe each place. All the wheels of one site-packages are one place."""
     sites = list(module_path())
     lines = []
     for folder, found_via in searched:
@@ -140,4 +130,4 @@ def describe_places(searched: Iterable[search.Place]) -> list[str]:
         elif not os.path.isdir(folder):
             found_via += ", not a folder"
         lines.append(f"{folder} ({found_via})")
-    return [f"  {number}. {line}" for number, line in enumerate(dict.fromkeys(lines), 1)]
+    return list(dict.fromkeys(lines))

@@ -6,14 +6,14 @@ import os
 
 from ..already_loaded import LoadedLibrary
 from ..base import causes
-from ..base.problems import Fixes, either, fix
+from ..base.problems import Fixes, Problem, either, fix
 from ..base.results import Status
 from ..base.text import listed, one_line
 from ..catalog import installers
 from ..engine.verdict import Verdict
 from ..system import machine, process
-from . import Explanation, packages, remedies
-from .missing import explain_missing
+from . import packages, remedies, with_status
+from .missing import by_project, explain_missing
 from .symbols import explain_symbol
 
 FOR_THIS_PROCESSOR = either("use a build for this processor", "build it from source here")
@@ -30,7 +30,7 @@ _HAZARDS = {
 }
 
 
-def explain_caveats(hazards: tuple[str, ...], skipped_preload: str | None) -> Explanation:
+def explain_caveats(hazards: tuple[str, ...], skipped_preload: str | None) -> Problem:
     """Explain the hazards of a candidate that passed, and a preload that was skipped."""
     caveats = [describe_hazards(hazards)] if hazards else []
     if "floating-point" in hazards:
@@ -39,74 +39,66 @@ def explain_caveats(hazards: tuple[str, ...], skipped_preload: str | None) -> Ex
         caveats.append(
             f"dependency {skipped_preload} failed to load on its own; loaded without preloading it"
         )
-    return Explanation("ok", "; ".join(caveats))
+    return with_status("ok", "; ".join(caveats))
 
 
-def explain_failure(verdict: Verdict) -> Explanation:
-    """Explain why a candidate failed. That file is the problem's implied subject.
+def explain_failure(verdict: Verdict, names_owner: bool = True) -> Problem:
+    """Explain why a candidate failed. That file is the headline's implied subject.
 
-    The facts that follow the problem name the packages, the other files that an import tried, and
-    a remedy that has failed. Packages that have overwritten each other outrank any other fix.
+    The facts name the packages, and the other files that an import tried. Without `names_owner`,
+    the file's package is named only beside its peers. Packages that have overwritten each other
+    outrank any other fix.
     """
-    explanation = explain_cause(verdict)
-    facts, fixes = list(explanation.facts), explanation.fixes
+    problem = explain_cause(verdict)
+    facts, fixes = list(problem.facts), problem.fixes
     if frame := verdict.diagnosis.frame:
         function = frame.function if frame.symbol else "a function with no name"
         facts.insert(0, f"The child was in {function}, of {os.path.basename(frame.library)}")
-    if not isinstance(verdict.cause, causes.Unmet | causes.Unproven | causes.ForeignBuild):
-        facts += filter(
-            None, [packages.describe_packages(verdict, " ".join([explanation.problem, *facts]))]
-        )
-    if verdict.diagnosis.alternatives:
-        others = [_alternative(each, verdict) for each in verdict.diagnosis.alternatives]
-        facts.append(f"The import also tried {'; '.join(others)}")
-    if verdict.diagnosis.remedies and not verdict.working_remedies:
-        failed_remedy, result = verdict.diagnosis.remedies[0]
-        facts.append(f"{remedies.what_was_tried(failed_remedy)} does not help: {_brief(result)}")
-    if explanation.status != "rejected" and (overwriting := packages.overwriting_behind(verdict)):
+    is_files_fault = not isinstance(verdict.cause, causes.Unmet | causes.Unproven)
+    if is_files_fault and (package := packages.package_of(verdict.blamed_file)):
+        if peers := packages.peers_of(verdict):
+            facts.append(f"The failing file belongs to {package}, and uses {listed(peers)}")
+        elif names_owner:
+            facts.append(f"The failing file belongs to {package}")
+    if others := verdict.diagnosis.alternatives:
+        facts.append(f"The import also tried {'; '.join(map(_alternative, others))}")
+    if problem.kind != "rejected" and (overwriting := packages.overwriting_behind(verdict)):
         facts += [overwriting.headline, *overwriting.facts]
         fixes = overwriting.fixes
-    return explanation._replace(facts=tuple(facts), fixes=fixes)
+    return problem._replace(facts=tuple(facts), fixes=fixes)
 
 
-def _alternative(other: Verdict, main: Verdict) -> str:
-    """Say briefly what sets another attempt apart from the one that is explained."""
+def _alternative(other: Verdict) -> str:
+    """Say briefly why another file that an import tried has failed."""
     assert other.trial.failed_load is not None
     path = other.trial.failed_load.call.path
     if not os.path.isfile(path):
         return path
-    if not isinstance(other.cause, causes.MissingDependency):
-        return f"{os.path.basename(path)}: {_brief(other)}"
-    shared = main.cause.absent if isinstance(main.cause, causes.MissingDependency) else ()
-    own = [name for name in other.cause.absent if name not in shared] or [other.cause.name]
-    return f"{os.path.basename(path)}, which needs {packages.first_and_count(own)}"
+    if isinstance(other.cause, causes.MissingDependency):
+        lacking = other.cause.absent or [other.cause.name]
+        return f"{os.path.basename(path)}, which needs {by_project(lacking)}"
+    return f"{os.path.basename(path)}: {explain_cause(other).headline}"
 
 
-def _brief(verdict: Verdict) -> str:
-    if isinstance(verdict.cause, causes.ImportRaised):
-        return f"the import raises {one_line(verdict.cause.text, 200)}"
-    return explain_cause(verdict).problem
-
-
-def explain_cause(verdict: Verdict) -> Explanation:
+def explain_cause(verdict: Verdict) -> Problem:
     """Explain a failure's cause alone."""
     cause, path, culprit = verdict.cause, verdict.candidate.path, verdict.culprit
     match cause:
         case causes.BadFile():
             return _bad_file(cause, path)
         case causes.ForeignBuild():
-            return _foreign_build(cause.file) or Explanation("bad-file", "is for another Python")
+            return _foreign_build(cause.file) or with_status("bad-file", "is for another Python")
         case causes.InitRaised():
-            problem = f"the init function of {cause.file} raises {one_line(cause.text)}"
+            headline = f"the init function of {cause.file} raises {one_line(cause.text)}"
             fixes = packages.change_either_side(
                 cause.file, packages.peers_of(verdict), is_coupled=True
             )
-            return Explanation("load-error", problem, fixes)
+            return with_status("load-error", headline, fixes)
         case causes.AbsentExtension():
             return _absent_extension(cause.module)
         case causes.TooManyDependencies():
             limits = f"{cause.max_depth} levels or {cause.max_files:,} files"
-            return Explanation("load-error", f"has dependencies past the limit of {limits}")
+            return with_status("load-error", f"has dependencies past the limit of {limits}")
         case causes.MissingDependency():
             return explain_missing(cause, verdict)
         case causes.UndefinedSymbol():
@@ -114,49 +106,49 @@ def explain_cause(verdict: Verdict) -> Explanation:
         case causes.StartupException():
             return _startup_exception(cause)
         case causes.StartupFailure():
-            return Explanation("load-error", f"its start-up code refused or crashed ({cause.text})")
+            return with_status("load-error", f"its start-up code refused or crashed ({cause.text})")
         case causes.LoaderLimit():
             return _no_room(cause, verdict)
         case causes.LoaderRefusal():
-            return Explanation(cause.status, cause.text)
+            return with_status(cause.status, cause.text)
         case causes.ChildDeath():
             return _death(cause, verdict)
         case causes.BrokenRule():
             status: Status = "conflict" if culprit else "rejected"
             rule = cause.problem
-            return Explanation(status, rule.message, remedies.tried(verdict) or rule.fixes)
+            return with_status(status, rule.message, remedies.tried(verdict) or rule.fixes)
         case causes.Unmet():
-            return Explanation("rejected", _unmet(cause), _for_unmet(cause))
+            return with_status("rejected", _unmet(cause), _for_unmet(cause))
         case causes.Hazardous():
-            problem = f"{describe_hazards(cause.hazards)}, and the load is strict"
+            headline = f"{describe_hazards(cause.hazards)}, and the load is strict"
             if cause.hazards == ("replaced-dependency",):
-                return Explanation("rejected", problem, _RESTART)
+                return with_status("rejected", headline, _RESTART)
             fixes = either("use another build", "accept the hazard with strict=False")
-            return Explanation("rejected", problem, fixes)
+            return with_status("rejected", headline, fixes)
         case causes.AmbiguousDependency():
-            problem = (
+            headline = (
                 f"cannot be probed: a child takes {cause.childs_file}, but its folder is newer "
                 f"than this process, which may take {cause.other_file}"
             )
-            return Explanation("conflict", problem, _RESTART)
+            return with_status("conflict", headline, _RESTART)
         case causes.BreaksSet():
-            return Explanation("rejected", f"loads, but {cause.member} does not load beside it")
+            return with_status("rejected", f"loads, but {cause.member} does not load beside it")
         case causes.CheckNeedsHost():
-            problem = "cannot be checked: it relies on state of this process that a child lacks"
-            return Explanation(
-                "conflict", problem, either("drop check=, and call the library after the load")
+            headline = "cannot be checked: it relies on state of this process that a child lacks"
+            return with_status(
+                "conflict", headline, either("drop check=, and call the library after the load")
             )
         case causes.Unproven():
-            return Explanation("conflict", f"cannot be probed: {_unproven(cause, culprit)}")
+            return with_status("conflict", f"cannot be probed: {_unproven(cause, culprit)}")
         case causes.SonameTaken() if culprit:
-            problem = (
+            headline = (
                 f"another {cause.soname} is already in this process: {remedies.describe(culprit)}"
             )
-            return Explanation("conflict", problem, remedies.tried(verdict))
+            return with_status("conflict", headline, remedies.tried(verdict))
         case causes.LoadedCopyUnfit() if culprit:
-            problem = f"is already in this process, but {_unmet(cause.reason)}"
+            headline = f"is already in this process, but {_unmet(cause.reason)}"
             fixes = remedies.tried(verdict) or _for_unmet(cause.reason)
-            return Explanation("conflict", problem, fixes)
+            return with_status("conflict", headline, fixes)
         case causes.Interference() if culprit:
             return _interference(cause, verdict, culprit)
     raise NotImplementedError(cause)
@@ -168,22 +160,22 @@ def describe_hazards(hazards: tuple[str, ...]) -> str:
     return f"has the {'hazard' if len(hazards) == 1 else 'hazards'} {described}"
 
 
-def _bad_file(cause: causes.BadFile, path: str) -> Explanation:
+def _bad_file(cause: causes.BadFile, path: str) -> Problem:
     if cause.pin_variable:
-        problem = f"needs {cause.file}, which {cause.pin_variable} names, and which {cause.detail}"
+        headline = f"needs {cause.file}, which {cause.pin_variable} names, and which {cause.detail}"
     elif cause.file != path:
-        problem = f"needs {cause.file}, which {cause.detail}"
+        headline = f"needs {cause.file}, which {cause.detail}"
     else:
-        problem = cause.detail
+        headline = cause.detail
     if cause.defect in ("wrong-architecture", "other-format") and (
         foreign := _foreign_build(cause.file)
     ):
-        problem, fixes = f"{problem}. {foreign.problem}", foreign.fixes
+        headline, fixes = f"{headline}. {foreign.headline}", foreign.fixes
     else:
         fixes = _repair(cause, is_dependency=cause.file != path)
     if cause.defect == "wrong-architecture":
-        return Explanation("wrong-architecture", problem, fixes)
-    return Explanation("bad-file", problem, fixes)
+        return with_status("wrong-architecture", headline, fixes)
+    return with_status("bad-file", headline, fixes)
 
 
 def _repair(cause: causes.BadFile, is_dependency: bool) -> Fixes:
@@ -203,26 +195,26 @@ def _repair(cause: causes.BadFile, is_dependency: bool) -> Fixes:
     return ()
 
 
-def _absent_extension(module: str) -> Explanation:
+def _absent_extension(module: str) -> Problem:
     library = causes.OPTIONAL_EXTENSIONS[module]
-    problem = f"this Python lacks its standard module {module}, which is built on {library}"
+    headline = f"this Python lacks its standard module {module}, which is built on {library}"
     fixes = either(
         f"use a Python that has {module}, which a distribution may package apart",
         f"install {library} with its headers, and build this Python again",
     )
-    return Explanation("missing-dependency", problem, fixes)
+    return with_status("missing-dependency", headline, fixes)
 
 
-def _foreign_build(path: str) -> Explanation | None:
-    problem, package = packages.describe_foreign_build(path), packages.package_of(path)
-    if problem is None or package is None:
+def _foreign_build(path: str) -> Problem | None:
+    tags, package = packages.foreign_tags(path), packages.package_of(path)
+    if tags is None or package is None:
         return None
-    return Explanation(
-        "wrong-architecture", problem, either(installers.get_for_this_python(package))
-    )
+    headline = "{} is not a wheel for this Python: its tag is {}, and this Python's is {}"
+    fixes = either(installers.get_for_this_python(package))
+    return with_status("wrong-architecture", headline.format(package, *tags), fixes)
 
 
-def _death(cause: causes.ChildDeath, verdict: Verdict) -> Explanation:
+def _death(cause: causes.ChildDeath, verdict: Verdict) -> Problem:
     path, file = verdict.candidate.path, verdict.blamed_file
     if cause.check == causes.IMPORT_CHECK:
         when = "while importing it"
@@ -232,13 +224,13 @@ def _death(cause: causes.ChildDeath, verdict: Verdict) -> Explanation:
         when = "while loading it"
     else:
         when = f"while loading {file}"
-    problem = f"the child {cause.ending} {when}"
+    headline = f"the child {cause.ending} {when}"
 
     if process.is_illegal_instruction((cause.signal, cause.exit_code)):
-        return Explanation(cause.status, f"{problem}, {_OTHER_PROCESSOR}", FOR_THIS_PROCESSOR)
+        return with_status(cause.status, f"{headline}, {_OTHER_PROCESSOR}", FOR_THIS_PROCESSOR)
     limits = machine.tight_limits()
     if cause.check == causes.CALLERS_CHECK:
-        problem = f"loads, but the child {cause.ending} in the caller's check"
+        headline = f"loads, but the child {cause.ending} in the caller's check"
         fixes = either("make sure that the check calls the library rightly", "use another build")
         if cause.status == "timeout":
             fixes = either("if the check is only slow, raise the timeout")
@@ -252,31 +244,29 @@ def _death(cause: causes.ChildDeath, verdict: Verdict) -> Explanation:
     else:
         fixes = packages.replace_file(file, is_defect_seen=False)
     facts = (f"The process has {listed(limits)}",) if limits else ()
-    return Explanation(cause.status, problem, remedies.tried(verdict) or fixes, facts)
+    return with_status(cause.status, headline, remedies.tried(verdict) or fixes, *facts)
 
 
-def _startup_exception(cause: causes.StartupException) -> Explanation:
+def _startup_exception(cause: causes.StartupException) -> Problem:
     exception = f"exception {cause.code:#010x}" if cause.code else "an access violation"
-    problem = f"its start-up code raised {exception}"
+    headline = f"its start-up code raised {exception}"
     if process.is_illegal_instruction((None, cause.code)):
-        return Explanation("crashed", f"{problem}, {_OTHER_PROCESSOR}", FOR_THIS_PROCESSOR)
-    return Explanation("crashed", problem)
+        return with_status("crashed", f"{headline}, {_OTHER_PROCESSOR}", FOR_THIS_PROCESSOR)
+    return with_status("crashed", headline)
 
 
-def _no_room(cause: causes.LoaderLimit, verdict: Verdict) -> Explanation:
+def _no_room(cause: causes.LoaderLimit, verdict: Verdict) -> Problem:
     tried = remedies.tried(verdict)
     if cause.resource == "static-tls":
-        problem = f"{cause.file}: cannot allocate memory in static TLS block"
-        return Explanation("load-error", problem, tried)
-    problem = f"{cause.file} asks for an executable stack, which this system does not grant later"
-    return Explanation(
-        "load-error", problem, either(*tried, "use a build that does not ask for one")
+        headline = f"{cause.file}: cannot allocate memory in static TLS block"
+        return with_status("load-error", headline, tried)
+    headline = f"{cause.file} asks for an executable stack, which this system does not grant later"
+    return with_status(
+        "load-error", headline, either(*tried, "use a build that does not ask for one")
     )
 
 
-def _interference(
-    cause: causes.Interference, verdict: Verdict, culprit: LoadedLibrary
-) -> Explanation:
+def _interference(cause: causes.Interference, verdict: Verdict, culprit: LoadedLibrary) -> Problem:
     """Explain a candidate that works in an empty process, but fails beside the culprit."""
     alone = explain_cause(verdict._replace(cause=cause.symptom, culprit=None))
     fact = f"It works in an empty process, but not beside {remedies.describe(culprit)}"

@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from functools import partial
 
 from .. import catalog
 from ..base.causes import MissingDependency
-from ..base.problems import Command, Fix, Fixes, either, fix
-from ..base.text import listed, numbers_in
+from ..base.problems import Command, Fix, Fixes, Problem, either, fix
+from ..base.text import listed
 from ..catalog import installers, requirements, wheels
 from ..catalog.packages import Package
 from ..catalog.requirements import Need
+from ..catalog.search import cuda_of_path
 from ..engine.verdict import Verdict
-from ..system import headers, loader
-from . import Explanation, packages, remedies
+from ..system import loader
+from . import packages, remedies, with_status
 
 # The system libraries that wheels most often expect. Each soname maps to its package on Debian and
 # Ubuntu, and its package on Fedora. Debian 13 and Ubuntu 24.04 added the ending "t64".
@@ -71,13 +71,14 @@ _PACKAGES = {
     "libzbar.so.0": ("libzbar0t64", "zbar-libs"),
     "libusb-1.0.so.0": ("libusb-1.0-0", "libusb1"),
 }
-# The projects that people know better than the names of their libraries, each with its packages.
-_FFMPEG = ("avcodec", "avdevice", "avfilter", "avformat", "avutil", "swresample", "swscale")
-_PROJECTS = {("FFmpeg", "ffmpeg", "ffmpeg-free"): _FFMPEG}
+# People know FFmpeg better than the names of its libraries.
+_FFMPEG = {"avcodec", "avdevice", "avfilter", "avformat", "avutil", "swresample", "swscale"}
+_NAME_IT = "name its folder in search= or SAFELOAD_PATH"
+_MAX_NAMED = 6  # libraries in a fix. The headline has them all
 _VISUAL_CPP = ("msvcp140", "vcruntime140", "vcomp140", "concrt140")
 
 
-def explain_missing(cause: MissingDependency, verdict: Verdict) -> Explanation:
+def explain_missing(cause: MissingDependency, verdict: Verdict) -> Problem:
     """Explain missing dependencies, or a missing library that other code asked the loader for.
 
     The most specific explanation that applies is given:
@@ -85,14 +86,14 @@ def explain_missing(cause: MissingDependency, verdict: Verdict) -> Explanation:
     1. An installed package lists the file, and the file has been deleted.
     2. The package is a build for another kind of GPU than a package that it requires.
     3. A violated requirement has brought in a package that lacks the library.
-    4. The library belongs to another release, or another build, of an installed package.
+    4. The library belongs to another build of an installed package.
     5. All the libraries are installed, but in folders that the system loader does not search.
     6. Some of the libraries are not installed.
     """
 
-    def explanation(names: Sequence[str], state: str, fixes: Fixes, *facts: str) -> Explanation:
+    def explanation(names: Sequence[str], state: str, fixes: Fixes, *facts: str) -> Problem:
         start = f"{cause.dependent} needs {by_project(names)}, which " if cause.dependent else ""
-        return Explanation("missing-dependency", start + state, fixes, facts)
+        return with_status("missing-dependency", start + state, fixes, *facts)
 
     absent = cause.absent_names
     for name in (cause.name, *absent):
@@ -100,12 +101,11 @@ def explain_missing(cause: MissingDependency, verdict: Verdict) -> Explanation:
             fixes = packages.replace_file(deleted, is_defect_seen=True)
             return explanation([name], f"is gone from {os.path.dirname(deleted)}", fixes)
     if os.path.dirname(cause.name):
-        variable = _variable_behind(cause.name)
-        facts = [f"That path starts with the value of {variable}"] if variable else []
-        fixes = either(
-            f"set {variable} to the folder under which that file is" if variable else None
-        )
-        return explanation([cause.name], "was not found", fixes, *facts)
+        if variable := _variable_behind(cause.name):
+            fixes = either(f"set {variable} to the folder under which that file is")
+            fact = f"That path starts with the value of {variable}"
+            return explanation([cause.name], "was not found", fixes, fact)
+        return explanation([cause.name], "was not found", ())
 
     names = absent or [cause.name]
     not_found = "were not found" if names[1:] else "was not found"
@@ -115,9 +115,6 @@ def explain_missing(cause: MissingDependency, verdict: Verdict) -> Explanation:
     if violation := violated_requirement(cause):
         fact = packages.describe_violation(violation)
         return explanation(names, not_found, packages.for_violation(violation), fact)
-    if releases := _other_releases(absent, verdict.blamed_file):
-        steps = fix(*[step for _, step in releases])
-        return explanation(names, not_found, (steps,), *[fact for fact, _ in releases])
     for name in absent:
         if peer := _package_whose_other_build_has(name, verdict):
             fact = f"{name} is named like the files of {peer}, but that build lacks it"
@@ -137,22 +134,16 @@ def explain_missing(cause: MissingDependency, verdict: Verdict) -> Explanation:
     return explanation(names, state, remedies.tried(verdict), *facts)
 
 
-def _project_of(name: str) -> tuple[str, str, str] | None:
+def _is_ffmpegs(name: str) -> bool:
     parsed = loader.parse_name(name)
-    stems = set(parsed.stems if parsed else ())
-    return next((each for each in _PROJECTS if not stems.isdisjoint(_PROJECTS[each])), None)
+    return parsed is not None and not _FFMPEG.isdisjoint(parsed.stems)
 
 
 def by_project(names: Sequence[str]) -> str:
-    """List libraries. Those of a well-known project are one item, which has the project's name."""
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        project = _project_of(name)
-        groups.setdefault(project[0] if project else name, []).append(name)
-    return listed(
-        key if [key] == group else f"{key} ({packages.first_and_count(group)})"
-        for key, group in groups.items()
-    )
+    """List libraries. Those of FFmpeg are one item."""
+    of_ffmpeg = list(filter(_is_ffmpegs, names))
+    projects = [f"FFmpeg ({packages.first_and_count(of_ffmpeg)})"] if of_ffmpeg else []
+    return listed([*projects, *[name for name in names if name not in of_ffmpeg]])
 
 
 def _variable_behind(path: str) -> str | None:
@@ -195,30 +186,6 @@ def violated_requirement(cause: MissingDependency) -> Need | None:
     return need if is_related else None
 
 
-def _other_releases(absent: Sequence[str], dependent: str) -> list[tuple[str, Fix]]:
-    """Find each required wheel that has a missing library under another number.
-
-    Return a fact and a fix for each. Many wheels are numbered as their library is.
-    """
-    wanted = {_stem_and_number(name)[0]: name for name in absent if not catalog.by_file_name(name)}
-    releases = []
-    for package in requirements.required_by_file(dependent) if wanted else ():
-        for file in package.files:
-            stem, number = _stem_and_number(file.name)
-            if stem in wanted and number not in (None, other := _stem_and_number(wanted[stem])[1]):
-                advice = fix(f"install the release of {package.name} that has {wanted[stem]}")
-                if other and numbers_in(package.version)[:1] == (number,):
-                    advice = installers.change_version(package, f"=={other}.*")
-                releases.append((f"{package} has {file.name} instead", advice))
-                break
-    return releases
-
-
-def _stem_and_number(file_name: str) -> tuple[str, int | None]:
-    name = loader.parse_name(file_name)
-    return (name.stems[-1], next(iter(name.numbers), None)) if name else (file_name, None)
-
-
 def _package_whose_other_build_has(name: str, verdict: Verdict) -> Package | None:
     """Find a package that a failing wheel uses or requires, and that has files of a like name.
 
@@ -247,68 +214,46 @@ def install_advice(entry: catalog.Entry | None, name: str, cuda: int | None = No
         return catalog.vendor_of(entry).install_advice(entry, name, cuda, installers.add)
     if from_system := system_advice([name]):
         return either(from_system)
-    return either(f"install {name}", "name its folder in search= or SAFELOAD_PATH")
+    return either(f"install {name}", _NAME_IT)
 
 
 def _install_all(names: Sequence[str], cause: MissingDependency) -> Fixes:
     """Say how to install every library that is absent. With several sources, one fix has all."""
     in_catalog = {name: entry for name in names if (entry := catalog.by_file_name(name))}
-    parts = _install_from_vendors(in_catalog, cause)
     of_system = [name for name in names if name not in in_catalog and system_advice([name])]
+    parts = [_install_from_vendor(entry, name, cause) for name, entry in in_catalog.items()]
     if of_system:
         parts.append(either(system_advice(of_system)))
     if unknown := [name for name in names if name not in (*in_catalog, *of_system)]:
-        if cause.is_loaders_search:
-            which = "one" if unknown[1:] else "it"
-            otherwise = f"if {which} is installed, {loader.HOW_TO_ADD_A_FOLDER}"
-            parts.append(either(f"install {listed(unknown)}", otherwise))
-        else:
-            parts.append(install_advice(None, listed(unknown)))
-    parts = list(dict.fromkeys(parts))
-    if len(parts) == 1:
+        wanted = listed(unknown) if len(unknown) <= _MAX_NAMED else "the libraries that are absent"
+        otherwise = (
+            f"if {'one' if unknown[1:] else 'it'} is installed, {loader.HOW_TO_ADD_A_FOLDER}"
+        )
+        parts.append(
+            either(f"install {wanted}", otherwise if cause.is_loaders_search else _NAME_IT)
+        )
+    if len(set(parts)) == 1:
         return parts[0]
     # The commands go first, or a sentence would seem to introduce one.
-    firsts = sorted(
-        [each[0] for each in parts], key=lambda each: not isinstance(each.lines[0], Command)
-    )
-    return either(fix(*firsts))
+    firsts = dict.fromkeys(each[0] for each in parts)
+    return either(fix(*sorted(firsts, key=lambda each: not isinstance(each.lines[0], Command))))
 
 
-def _install_from_vendors(
-    entries: dict[str, catalog.Entry], cause: MissingDependency
-) -> list[Fixes]:
-    """Say how to get the catalog's libraries of some file names. The wheels share a command."""
-    dependent = headers.try_read(cause.dependent) if cause.dependent else None
-    cuda = catalog.cuda_of(dependent) if dependent else None
-    unmet = (
-        [each for each in requirements.needs_of_file(dependent.path) if not each.provider]
-        if dependent
-        else []
-    )
-    required: list[str] = []  # the exact releases that the dependent's package asks for
-    others: dict[str, str] = {}  # the wheel for each other library that has one
+def _install_from_vendor(entry: catalog.Entry, name: str, cause: MissingDependency) -> Fixes:
+    """Say how to get a library of the catalog, in the release that its dependent requires."""
+    vendor = catalog.vendor_of(entry)
+    for need in requirements.needs_of_file(cause.dependent) if cause.dependent else ():
+        if need.provider is None and vendor.is_wheel_of(need.requirement.name, entry):
+            return either(installers.add(need.specification))
 
-    def note_wheel(name: str, requirement: str) -> Fix:
-        others[name] = requirement
-        return installers.add(requirement)
+    def add_and_load(wheel: str) -> Fix:
+        return fix(
+            installers.add(wheel), "then call this first", Command(f"safeload.load({name!r})")
+        )
 
-    advice = {}
-    for name, entry in entries.items():
-        vendor = catalog.vendor_of(entry)
-        needs = [each for each in unmet if vendor.is_wheel_of(each.requirement.name, entry)]
-        if needs:
-            required.append(needs[0].specification)
-        else:
-            advice[name] = vendor.install_advice(entry, name, cuda, partial(note_wheel, name))
-
-    if not (required or len(others) > 1 or (others and cause.is_loaders_search)):
-        return list(advice.values())
-    for_wheels = installers.add(*dict.fromkeys([*required, *others.values()]))
-    if others and cause.is_loaders_search:  # the system loader does not look into those wheels
-        names = list(others)
-        call = f"load_all({names!r})" if names[1:] else f"load({names[0]!r})"
-        for_wheels = fix(for_wheels, "then call this first", Command(f"safeload.{call}"))
-    return [*[advice[name] for name in advice if name not in others], either(for_wheels)]
+    # The system loader does not look into a wheel that the dependent does not know of.
+    add = add_and_load if cause.is_loaders_search else installers.add
+    return vendor.install_advice(entry, name, cuda_of_path(cause.dependent or ""), add)
 
 
 def _deleted_file(name: str) -> str | None:
@@ -327,8 +272,8 @@ def system_advice(names: Sequence[str]) -> str | None:
         return "install Microsoft's Visual C++ Redistributable"
     spellings = {*names, *[f"lib{name}.so" for name in names]}
     sonames = [each for each in _PACKAGES if {each, each.rpartition(".")[0]} & spellings]
-    projects = filter(None, map(_project_of, names))
-    pairs = [*[_PACKAGES[each] for each in sonames], *[project[1:] for project in projects]]
+    pairs = [_PACKAGES[each] for each in sonames]
+    pairs += [("ffmpeg", "ffmpeg-free") for name in names if _is_ffmpegs(name)]
     if not pairs:
         return None
     debian, fedora = (" ".join(dict.fromkeys(each)) for each in zip(*pairs, strict=True))

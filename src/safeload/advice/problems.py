@@ -1,49 +1,51 @@
-"""Puts a failure into a `Problem`, the form in which `check` and `explain` report it."""
+"""Puts a failure into a `Problem`, the form in which the commands report it."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ..base import causes
-from ..base.problems import Problem, either
+from ..base.problems import Problem
 from ..base.text import one_line
 from ..engine.verdict import Verdict
-from . import Explanation
 from .errors import printed_lines
-from .packages import BELONGS_TO, package_of
+from .messages import explain_failure
+from .packages import package_of
 from .report import explain
+
+# The headlines of these causes name the failing file themselves.
+_WITH_A_SUBJECT = (causes.UndefinedSymbol, causes.InitRaised, causes.LoaderLimit, causes.BrokenRule)
 
 
 def problem_for(verdict: Verdict, kind: str, severity: str, fault: str) -> Problem:
     """Describe a failure. The headline is `fault`, and the package that has the failing file."""
-    explanation, package = explain(verdict), package_of(verdict.blamed_file)
-    fixes = explanation.fixes
-    if isinstance(verdict.symptom, causes.ChildDeath) and verdict.symptom.status == "timeout":
-        fixes = either("if it is only slow, raise SAFELOAD_TIMEOUT")
-    facts = [each for each in _facts(verdict, explanation) if each != f"{BELONGS_TO} {package}"]
-    problem = Problem(
-        kind,
-        severity,
-        paths_of(verdict),
-        f"{fault} ({package})" if package else fault,
-        tuple(facts),
-        fixes,
-        (package.name,) if package else (),
+    failure = explain_failure(verdict, names_owner=False) if verdict.cause else explain(verdict)
+    package = package_of(verdict.blamed_file)
+    problem = failure._replace(
+        kind=kind,
+        severity=severity,
+        paths=paths_of(verdict),
+        headline=f"{fault} ({package})" if package else fault,
+        facts=tuple(_facts(verdict, failure)),
+        packages=(package.name,) if package else (),
     )
     return problem.as_note() if severity == "note" else problem
 
 
-def _facts(verdict: Verdict, explanation: Explanation) -> list[str]:
-    """List the problem, the explanation's facts, and what the package itself has said."""
-    path, problem = verdict.candidate.path, explanation.problem
-    if path not in problem and verdict.blamed_file not in problem:
-        problem = f"{path}: {problem}"
-    facts = [problem, *explanation.facts]
+def _facts(verdict: Verdict, failure: Problem) -> Iterator[str]:
+    """Yield the failure's headline and facts, and what the package itself has said."""
+    cause = verdict.symptom
+    is_dependents = isinstance(cause, causes.MissingDependency) and cause.dependent
+    has_subject = is_dependents or isinstance(cause, _WITH_A_SUBJECT)
+    yield failure.headline if has_subject else f"{verdict.candidate.path}: {failure.headline}"
+    yield from failure.facts
     exception, refusal = one_line(verdict.exception or ""), verdict.trial.refusal
     is_loaders_own = refusal and exception.partition(": ")[2] == one_line(refusal.text)
-    if exception and exception not in problem and not is_loaders_own:
-        facts.append(f"The import raised {exception}")
+    is_inits_own = isinstance(cause, causes.InitRaised) and exception == one_line(cause.text)
+    if exception and not (is_loaders_own or is_inits_own):
+        yield f"The import raised {exception}"
     if printed := printed_lines(verdict):
-        facts.append(f"It printed: {one_line(' '.join(printed))}")
-    return facts
+        yield f"It printed: {one_line(' '.join(printed))}"
 
 
 def paths_of(verdict: Verdict) -> tuple[str, ...]:

@@ -20,16 +20,16 @@ _LONG_LIST = re.compile(r"(?<!\S)(?:[^\s,]+, ){5,}[^\s,]+ and [^\s,]+")
 _INDENT = "  "
 
 
-class Layout(Record):
-    """How prose is laid out. The default suits an exception, which keeps everything whole."""
+class Renderer(Record):
+    """Lays prose out. The default suits an exception, which keeps everything whole."""
 
     width: int | None = None
     sites: tuple[str, ...] = ()  # a path under one of these folders is given relative to it
     shortens_lists: bool = False
 
     @classmethod
-    def for_output(cls, stream: TextIO | None, prefix: str) -> Layout:
-        """Return the layout for a command's words about the environment at `prefix`."""
+    def for_output(cls, stream: TextIO | None, prefix: str) -> Renderer:
+        """Return the renderer for a command's words about the environment at `prefix`."""
         width = None
         with suppress(OSError, ValueError):
             width = os.get_terminal_size(stream.fileno()).columns if stream else None
@@ -53,8 +53,8 @@ class Layout(Record):
             for line, text in zip(fix.lines, fix.punctuated_lines, strict=True):
                 if isinstance(line, Command):
                     yield start + printable(text)
-                else:  # a folder in a fix must be one that can be used anywhere
-                    yield from self._replace(sites=()).prose(text, start)
+                else:  # a fix needs all its names, and folders that can be used anywhere
+                    yield from Renderer(self.width).prose(text, start)
                 start = indent + 2 * _INDENT
 
     def prose(self, text: str, start: str = "") -> list[str]:

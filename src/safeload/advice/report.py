@@ -6,30 +6,41 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 from .. import catalog
 from ..base import log
 from ..base.causes import ChildDeath
 from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
-from ..base.results import Attempt
+from ..base.problems import Problem
+from ..base.results import Attempt, Status
 from ..base.text import printable_lines
 from ..engine.choice import driver
 from ..engine.host import Host
 from ..engine.load import Choice
 from ..engine.verdict import Verdict, passing
 from ..parent import never
-from . import Explanation
+from . import with_status
 
 
-def explain(verdict: Verdict) -> Explanation:
-    """Return the status, the problem and the fixes for a verdict."""
+def explain(verdict: Verdict) -> Problem:
+    """Put a verdict into words. The problem's kind is the status, which may be "ok"."""
     if not (verdict.cause or verdict.hazards or verdict.selection.skipped_preload):
-        return Explanation("ok", "")
+        return with_status("ok", "")
     from . import messages  # a healthy load does not need it
 
     if verdict.cause:
         return messages.explain_failure(verdict)
     return messages.explain_caveats(verdict.hazards, verdict.selection.skipped_preload)
+
+
+def conclusions(problem: Problem) -> list[str]:
+    """Return the lines that follow a headline, as an exception has them."""
+    if not (problem.facts or problem.fixes):
+        return []
+    from .rendering import Renderer  # a healthy load does not need it
+
+    return list(Renderer().details(problem.facts, problem.fixes, indent=""))
 
 
 def attempts_for(verdicts: Iterable[Verdict]) -> tuple[Attempt, ...]:
@@ -38,13 +49,13 @@ def attempts_for(verdicts: Iterable[Verdict]) -> tuple[Attempt, ...]:
 
 
 def _attempt_for(verdict: Verdict) -> Attempt:
-    explanation = explain(verdict)
+    problem = explain(verdict)
     death = verdict.symptom if isinstance(verdict.symptom, ChildDeath) else None
     return Attempt(
         path=verdict.candidate.path,
         found_via=verdict.candidate.found_via,
-        status=explanation.status,
-        message=printable_lines([explanation.problem, *explanation.conclusions]),
+        status=cast(Status, problem.kind),
+        message=printable_lines([problem.headline, *conclusions(problem)]),
         signal=death.signal if death else None,
         exit_code=death.exit_code if death else None,
         output=verdict.trial.output,
@@ -82,13 +93,13 @@ class CallLog:
             if verdict.passed:
                 self._log_pass(target, verdict, is_loaded)
                 continue
-            explanation = explain(verdict)
+            problem = explain(verdict)
             action = "passed over" if passing(verdicts) else "cannot load"
-            text = f"{target}: {action} {verdict.candidate.path} ({explanation.status}): "
-            text += " | ".join([explanation.problem, *map(str.strip, explanation.conclusions)])
-            is_expected = is_filtering and explanation.status == "rejected" and not verdict.hazards
+            text = f"{target}: {action} {verdict.candidate.path} ({problem.kind}): "
+            text += " | ".join([problem.headline, *map(str.strip, conclusions(problem))])
+            is_expected = is_filtering and problem.kind == "rejected" and not verdict.hazards
             level = self.routine if is_expected else self.failure
-            self._write(text, target, verdict, explanation.status, level)
+            self._write(text, target, verdict, problem.kind, level)
 
     @contextmanager
     def if_no_verdict(self, targets: Sequence[str]) -> Iterator[None]:
@@ -115,7 +126,7 @@ class CallLog:
         name = f"{target} {verdict.selection.version}" if verdict.selection.version else target
         origin = f"{verdict.candidate.path} ({verdict.candidate.found_via})"
         text = f"{action} {name} from {origin} in {self._seconds() * 1000:.0f} ms"
-        caveats = explain(verdict).problem
+        caveats = explain(verdict).headline
         if caveats:
             text += f": {caveats}"
         level = log.WARNING if is_loaded and caveats else self.routine

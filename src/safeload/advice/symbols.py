@@ -10,13 +10,13 @@ from contextlib import suppress
 from .. import catalog
 from ..base import files
 from ..base.causes import UndefinedSymbol
-from ..base.problems import Fixes, either
+from ..base.problems import Fixes, Problem, either
 from ..base.text import listed
 from ..catalog import installers, requirements
 from ..engine.verdict import Verdict
 from ..system import headers, loader
 from ..system.binary import BadBinary
-from . import Explanation, packages, remedies
+from . import packages, remedies, with_status
 
 _PATH_VARIABLE = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
 _MAX_LISTED = 6
@@ -30,7 +30,7 @@ _MANGLED_START = re.compile(r"_Z(?:T[ISV])?(?:(?P<nested>N[KVRO]*)|(?=\d|St))")
 _NAME_LENGTH = re.compile(r"St(?=\d)|\d{1,4}")
 
 
-def explain_symbol(cause: UndefinedSymbol, verdict: Verdict) -> Explanation:
+def explain_symbol(cause: UndefinedSymbol, verdict: Verdict) -> Problem:
     """Explain a symbol, or a symbol version, that nothing in the process defines."""
     needed = [_with_readable_name(cause.symbol)] if cause.symbol else []
     if cause.version:
@@ -39,14 +39,14 @@ def explain_symbol(cause: UndefinedSymbol, verdict: Verdict) -> Explanation:
 
     glibc = loader.glibc_version()
     if glibc and re.fullmatch(r"GLIBC_[\d.]+", cause.version or ""):
-        problem = f"{needs}, and this system has glibc {glibc}"
-        return Explanation("undefined-symbol", problem, _FOR_AN_OLDER_GLIBC)
+        headline = f"{needs}, and this system has glibc {glibc}"
+        return with_status("undefined-symbol", headline, _FOR_AN_OLDER_GLIBC)
 
     if driver := driver_that_lacks(cause, verdict):
         fixes = either("upgrade the driver", "install a build for an older CUDA")
-        return Explanation("undefined-symbol", f"{needs}, which the driver lacks: {driver}", fixes)
+        return with_status("undefined-symbol", f"{needs}, which the driver lacks: {driver}", fixes)
 
-    problem = f"{needs}, which {_who_lacks_it(cause, verdict)}"
+    headline = f"{needs}, which {_who_lacks_it(cause, verdict)}"
     chooser = _chooser_of(cause.provider, verdict) if cause.provider else None
     facts = [f"That copy comes from {chooser}"] if chooser else []
     if other_build := packages.other_build_behind(cause.dependent):
@@ -56,11 +56,11 @@ def explain_symbol(cause: UndefinedSymbol, verdict: Verdict) -> Explanation:
         facts.append(packages.describe_violation(violation))
         fixes = packages.for_violation(violation)
     elif other_abi := _other_abi(cause, verdict):
-        problem, fixes = f"{needs}, {other_abi.problem}", other_abi.fixes
+        headline, fixes = f"{needs}, {other_abi.headline}", other_abi.fixes
         facts += other_abi.facts
     else:
         fixes = _other_versions(cause, verdict)
-    return Explanation("undefined-symbol", problem, remedies.tried(verdict) or fixes, tuple(facts))
+    return with_status("undefined-symbol", headline, remedies.tried(verdict) or fixes, *facts)
 
 
 def driver_that_lacks(cause: UndefinedSymbol, verdict: Verdict) -> str | None:
@@ -71,7 +71,7 @@ def driver_that_lacks(cause: UndefinedSymbol, verdict: Verdict) -> str | None:
     return next((each for each in suspects if catalog.is_driver(os.path.basename(each))), None)
 
 
-def _other_abi(cause: UndefinedSymbol, verdict: Verdict) -> Explanation | None:
+def _other_abi(cause: UndefinedSymbol, verdict: Verdict) -> Problem | None:
     """Look for a dependency that has the same function, for libstdc++'s other ABI."""
     wanted = cause.symbol or ""
     name = _qualified_name(wanted)
@@ -89,13 +89,13 @@ def _other_abi(cause: UndefinedSymbol, verdict: Verdict) -> Explanation | None:
     return None
 
 
-def _explain_abi(dependent: str, library: str, export: str) -> Explanation:
+def _explain_abi(dependent: str, library: str, export: str) -> Problem:
     package, peer = packages.package_of(dependent), packages.package_of(library)
     setting = f"_GLIBCXX_USE_CXX11_ABI={int(_NEW_ABI in export)}"
     fact = f"{library} has that function as {export}, so it was built with {setting}"
     own = package.name if package else os.path.basename(dependent)
     fixes = either(f"get a build of {own} with {setting}, as {peer or library} has")
-    return Explanation("undefined-symbol", "and is built for the other C++ ABI", fixes, (fact,))
+    return with_status("undefined-symbol", "and is built for the other C++ ABI", fixes, fact)
 
 
 def _who_lacks_it(cause: UndefinedSymbol, verdict: Verdict) -> str:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from .record import Record
 from .results import Conflict
+
+SEVERITIES = ("error", "warning", "note")  # worst first
 
 
 class Command(str):
@@ -48,11 +48,6 @@ def either(*alternatives: str | Fix | None) -> Fixes:
     return tuple([fix(each) if isinstance(each, str) else each for each in alternatives if each])
 
 
-def only_tried(fixes: Iterable[Fix]) -> Fixes:
-    """Keep the fixes that have been seen to work."""
-    return tuple([each for each in fixes if each.is_tried])
-
-
 class Problem(Record):
     """One problem. The headline names the package and the fault. Callers see a `Conflict`."""
 
@@ -63,16 +58,17 @@ class Problem(Record):
     facts: tuple[str, ...] = ()
     fixes: Fixes = ()
     packages: tuple[str, ...] = ()
+    how: str = ""  # how its files fail, in words that are the same on every machine
+
+    @property
+    def rank(self) -> int:
+        """A key that sorts problems worst first."""
+        return SEVERITIES.index(self.severity)
 
     @property
     def message(self) -> str:
         """The headline and the facts, on one line."""
         return f"{self.headline}: {'. '.join(self.facts)}" if self.facts else self.headline
-
-    @property
-    def remedy(self) -> str:
-        """The fixes. This is empty if none is known."""
-        return "\nOr: ".join(map(str, self.fixes))
 
     def with_facts(self, *facts: str) -> Problem:
         """Return a copy with some more facts."""
@@ -80,10 +76,11 @@ class Problem(Record):
 
     def as_note(self) -> Problem:
         """Return the problem as a mere fact. A note carries no fix, unless one was tried."""
-        return self._replace(severity="note", fixes=only_tried(self.fixes))
+        return self._replace(
+            severity="note", fixes=tuple([each for each in self.fixes if each.is_tried])
+        )
 
     def to_conflict(self) -> Conflict:
         """Return the public form."""
-        return Conflict(
-            self.kind, self.severity, self.paths, self.message, self.remedy, self.packages
-        )
+        remedy = "\nOr: ".join(map(str, self.fixes))
+        return Conflict(self.kind, self.severity, self.paths, self.message, remedy, self.packages)

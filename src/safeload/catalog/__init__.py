@@ -13,6 +13,7 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 
+from ..base import files
 from ..base.problems import Problem, either
 from ..base.text import numbers_in
 from ..system import loader
@@ -142,14 +143,13 @@ def driver_too_old_for(cuda: int, ask: AskDriver) -> str | None:
 # A file's package and release, found without running the file. None means unknown.
 
 
-@functools.cache
-def owner_of(binary: Binary) -> Owner | None:
-    """Return the package that installed a library. The result is cached until the file changes."""
-    return owner_of_path(binary.path)
-
-
 def owner_of_path(path: str) -> Owner | None:
-    """Return the package that installed a file. The file need not be a valid library."""
+    """Return the package that installed a file. The result is cached until the file changes."""
+    return _find_owner(path, files.change_time(path))
+
+
+@functools.lru_cache(maxsize=8192)
+def _find_owner(path: str, change_time: int | None) -> Owner | None:
     owner, entry = owners.nearest_owner(path), by_file_name(os.path.basename(path))
     if owner is None and entry and vendor_of(entry).layout.wheels_use_prefix:
         return owners.owner_of_data_file(path, entry.package)
@@ -164,7 +164,7 @@ def packaged_version(binary: Binary, entry: Entry | None = None) -> str | None:
     package, the vendor's installer may have left a manifest.
     """
     entry = entry or entry_of(binary)
-    owner = owner_of(binary)
+    owner = owner_of_path(binary.path)
     if owner is None:
         return vendor_of(entry).installation_version(binary, entry) if entry else None
     package = owner.package
@@ -244,7 +244,7 @@ def is_part_of(file_name: str, binary: Binary) -> bool:
 
 def describe(binary: Binary) -> str:
     """Return a file's path, with its version and its package where those are known."""
-    owner, version = owner_of(binary), version_of(binary)
+    owner, version = owner_of_path(binary.path), version_of(binary)
     facts = []
     if version and not (owner and owner.package.version == version):
         facts.append(version)

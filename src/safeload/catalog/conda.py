@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from typing import Any
@@ -9,8 +10,6 @@ from typing import Any
 from ..base import files
 from ..base.modules import module_path
 from .packages import Owner, Package, RecordedFile, is_native, prefixes_of
-
-_Rows = dict[str, dict[str, Any]]  # what a record says about each file, by its relative path
 
 
 def installed() -> list[Package]:
@@ -22,12 +21,12 @@ def installed() -> list[Package]:
 
 def installed_in(prefix: str) -> list[Package]:
     """List the packages of one conda environment."""
-    return [package for package, _ in filter(None, map(_parse, sorted(_records_in(prefix))))]
+    return list(filter(None, map(_package, sorted(_records_in(prefix)))))
 
 
 def owner_in(prefix: str, path: str) -> Owner | None:
     """Return the package of a conda environment that installed a file."""
-    name = os.path.basename(path)
+    name, relative = os.path.basename(path), os.path.relpath(path, prefix).replace(os.sep, "/")
 
     def is_unlikely(record: str) -> bool:
         package = os.path.basename(record).rsplit("-", 2)[0]  # NAME-VERSION-BUILD.json
@@ -35,12 +34,10 @@ def owner_in(prefix: str, path: str) -> Owner | None:
 
     # Parsing every record is slow, so only those that mention the file's name are parsed.
     for record in sorted(_records_in(prefix), key=is_unlikely):
-        parsed = _parse(record) if os.fsencode(name) + b'"' in files.contents(record) else None
-        if parsed:
-            package, rows = parsed
-            relative = os.path.relpath(path, prefix).replace(os.sep, "/")
-            if relative in rows:
-                return Owner(package, _recorded_file(prefix, relative, rows[relative]))
+        package = _package(record) if os.fsencode(name) + b'"' in files.contents(record) else None
+        if package and relative in package.conda_files:
+            natives = (file for file in package.files if file.relative == relative)
+            return Owner(package, next(natives, None) or _recorded_file(prefix, relative, {}))
     return None
 
 
@@ -48,8 +45,15 @@ def _records_in(prefix: str) -> list[str]:
     return list(files.expand(prefix, "conda-meta/*.json"))
 
 
-def _parse(record: str) -> tuple[Package, _Rows] | None:
-    """Parse a record. None if it is damaged, or if pip has removed or replaced its package."""
+def _package(record: str) -> Package | None:
+    """Return a record's package, unless pip has removed or replaced that package."""
+    package = _parse(record, files.change_time(record))
+    return None if package is None or _is_undone_by_pip(package) else package
+
+
+@functools.lru_cache(maxsize=8192)
+def _parse(record: str, change_time: int | None) -> Package | None:
+    """Parse a record, unless it is damaged. One record is one `Package`, until it changes."""
     import json  # only a conda environment needs it
 
     prefix = os.path.dirname(os.path.dirname(record))
@@ -65,18 +69,16 @@ def _parse(record: str) -> tuple[Package, _Rows] | None:
     rows = {relative: by_path.get(relative, {}) for relative in relatives}
 
     infos = _info_folders(prefix, relatives)
-    info = infos[0] if infos else None
-    if info and (not os.path.exists(info) or _is_replaced_by_pip(prefix, info, rows)):
-        return None
     natives = [
         _recorded_file(prefix, relative, row)
         for relative, row in rows.items()
         if is_native(relative) and row.get("path_type") != "softlink"  # its target has a row too
     ]
-    package = Package("conda", name, version, prefix, info, natives)
+    package = Package("conda", name, version, prefix, infos[0] if infos else None, natives)
     package.all_infos, package.conda_record = infos, record
+    package.conda_files = {relative: row.get("sha256") for relative, row in rows.items()}
     package.conda_depends = {key: depends[key] for key in depends if key[:2] != "__"}  # as __glibc
-    return package, rows
+    return package
 
 
 def _recorded_file(prefix: str, relative: str, row: dict[str, Any]) -> RecordedFile:
@@ -87,17 +89,19 @@ def _recorded_file(prefix: str, relative: str, row: dict[str, Any]) -> RecordedF
     return RecordedFile(_join(prefix, relative), relative, row.get("size_in_bytes"), sha256, site)
 
 
-def _is_replaced_by_pip(prefix: str, info: str, rows: _Rows) -> bool:
-    """Say whether pip has installed the same version over conda's package.
+def _is_undone_by_pip(package: Package) -> bool:
+    """Say whether pip has removed conda's package, or has installed the same version over it.
 
     Some conda packages ship an INSTALLER file that names pip, so the file's hash must differ from
     conda's record too.
     """
-    installer = os.path.join(info, "INSTALLER")
-    if files.contents(installer).strip() not in (b"pip", b"uv"):
+    if package.info is None:
         return False
-    relative = os.path.relpath(installer, prefix).replace(os.sep, "/")
-    return files.sha256(installer) != rows.get(relative, {}).get("sha256")
+    installer = os.path.join(package.info, "INSTALLER")
+    if files.contents(installer).strip() not in (b"pip", b"uv"):
+        return not os.path.exists(package.info)
+    relative = os.path.relpath(installer, package.root).replace(os.sep, "/")
+    return files.sha256(installer) != package.conda_files.get(relative)
 
 
 def _info_folders(prefix: str, relatives: list[str]) -> list[str]:

@@ -30,8 +30,8 @@ _WHEEL_INSTALLERS = ("", "pip", "uv", "uv-pixi", "poetry", "pdm")  # the first w
 _LOCK_FILES = ("uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock")
 
 
-def reinstall(package: Package) -> Fix:
-    """Say how to install the same build of a package again."""
+def reinstall(package: Package, is_fetched: bool = False) -> Fix:
+    """Say how to install the same build again. `is_fetched` says that the cache's copy is sound."""
     package = _as_installed(package)
     if package.kind == "conda":
         return _reinstall_from_conda(package)
@@ -42,7 +42,7 @@ def reinstall(package: Package) -> Fix:
     wanted = f"{package.name}=={package.version}"
     if "+" in package.version and not origin:  # no record names the index that has such a build
         return fix(f"reinstall {wanted}, from the index that it came from")
-    if command := installer and installer.reinstall(package, origin or wanted):
+    if command := installer and installer.reinstall(package, origin or wanted, is_fetched):
         return command
     system_fix = reinstall_system_file(package.files[0].path) if package.files else None
     return system_fix or _in_words("reinstall", wanted, package)
@@ -88,7 +88,8 @@ def keep_only(kept: Package, others: Sequence[Package]) -> Fix:
     if installer and is_one_tools and has_commands and not installer.target:
         # The first reinstall shows that the package can be had, before anything is removed.
         removal = installer.command("uninstall", *([] if installer.is_uv else ["--yes"]), *names)
-        return fix(f"keep only {kept.name}", _in_turn(*restoring.lines, removal, *restoring.lines))
+        again = reinstall(kept, is_fetched=True)
+        return fix(f"keep only {kept.name}", _in_turn(*restoring.lines, removal, *again.lines))
     return fix(f"uninstall {listed(names)}, and then restore {kept.name}", restoring)
 
 
@@ -145,10 +146,10 @@ class _Installer(Record):
     def command(self, verb: str, *words: str) -> Command:
         return Command(shell_command(*self.program, verb, *self.options, *words))
 
-    def reinstall(self, package: Package, requirement: str) -> Fix | None:
+    def reinstall(self, package: Package, requirement: str, is_fetched: bool) -> Fix | None:
         words = "--force-reinstall", "--no-deps", *self._locked_index(package), requirement
         command = self._replace_package(package, *words)
-        if command and self.is_uv:  # which installs hard links into its cache
+        if command and self.is_uv and not is_fetched:  # uv installs hard links into its cache
             return _in_turn(Command(shell_command("uv", "cache", "clean", package.name)), command)
         return fix(command) if command else None
 

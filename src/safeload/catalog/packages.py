@@ -111,6 +111,7 @@ class Package:
         self.top_modules = list(top_modules)
         self.all_infos = [info] if info else []  # a conda package may have several
         self.conda_record: str | None = None  # the path of its file in conda-meta
+        self.conda_files: dict[str, str | None] = {}  # the hash of every file, by relative path
         self.conda_depends: dict[str, str] = {}  # the versions that it requires, by name
         self.has_own_finder = False  # an editable whose files only an import can reveal
         self._name, self._version = name, version

@@ -101,19 +101,6 @@ def needs_of_file(path: str) -> list[Need]:
     return needs_of(owner.package, {package.key: package for package in installed})
 
 
-def required_by_file(path: str) -> list[Package]:
-    """List the wheels that a native file's package requires, directly or not."""
-    owner = owners.installer_of(path)
-    if owner is None:
-        return []
-    installed = {each.key: each for each in wheels.installed([*module_path(), owner.package.root])}
-    packages = [owner.package]
-    for package in packages:  # which grows
-        providers = dict.fromkeys(need.provider for need in needs_of(package, installed))
-        packages += [each for each in providers if each and each not in packages]
-    return packages[1:]
-
-
 def violation_for_file(path: str, provider_path: str | None = None) -> Need | None:
     """Find a violated requirement that may explain why a native file fails to load.
 

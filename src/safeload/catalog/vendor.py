@@ -160,10 +160,6 @@ class Vendor:
         """Find other problems among the libraries of a process. These stop no load."""
         return ()
 
-    def are_companions(self, copies: Sequence[Binary]) -> bool:
-        """Say whether several files that have one soname are meant to be loaded together."""
-        return False
-
     # Versions
 
     def ships(self, package: Package, entry: Entry) -> bool:

@@ -1,11 +1,14 @@
-"""`safeload conflicts`: finds the conflicts among a process's libraries, from their files."""
+"""The rules on the libraries of one process, which need only their files.
+
+`conflicts`, `check`, `doctor --import` and `explain` all apply them through `conflicts_among`.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -15,42 +18,52 @@ from ..base.problems import Fixes, Problem, either
 from ..base.results import Module
 from ..catalog import ImporterOf, requirements
 from ..catalog.packages import Package
+from ..catalog.vendors.nvidia import driver
 from ..engine.host import Host
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
 from . import driver_faults
 from .driver_faults import MayRun
+from .machines import Machine
+
+_LOOK_FOR_AN_ORDER = "look for an order that works, with safeload explain --try-fixes"
 
 
 def conflicts_among(
-    modules: Sequence[Module], importer_of: ImporterOf, may_run: MayRun = lambda binary: True
+    modules: Sequence[Module],
+    machine: Machine,
+    importer_of: ImporterOf = lambda path: None,
+    may_run: MayRun = lambda binary: True,
 ) -> list[Problem]:
-    """List the conflicts among libraries that are given in load order. Errors come first."""
+    """List the conflicts among libraries that are given in load order. The worst come first."""
     # Skip a library whose file has been replaced: the file on disk is not the one that is loaded.
     read = [headers.try_read(module.path) for module in modules if not module.deleted]
     binaries = [binary for binary in read if binary]
     found = [
         *_broken_bindings(binaries, importer_of),
-        *driver_faults.conflicts(binaries, may_run),
+        *driver_faults.of_process(machine, binaries, may_run),
         *catalog.process_conflicts(binaries),
         *_duplicates(binaries),
         *_replaced(modules),
     ]
     found = list(map(with_packages, dict.fromkeys(found)))
-    return sorted(found, key=lambda conflict: conflict.severity != "error")
+    found += [*borrowed_copies(each.path for each in binaries), *_displaced_copies(binaries)]
+    return sorted(found, key=lambda conflict: conflict.rank)
 
 
 def conflicts_of_process(pid: int, modules: Sequence[Module]) -> list[Problem]:
     """List the conflicts among the libraries of this process, or of another."""
     if pid == os.getpid():
-        return conflicts_among(modules, Host.this_process().importer_of)
-    return conflicts_among(modules, lambda path: None, partial(_is_trusted, pid))
+        return conflicts_among(modules, Machine(), Host.this_process().importer_of)
+    return conflicts_among(modules, Machine(), may_run=partial(_is_trusted, pid))
 
 
-def conflicts_of_child(snapshot: Host) -> list[Problem]:
+def conflicts_of_child(snapshot: Host, machine: Machine) -> list[Problem]:
     """List the conflicts in a child, whose snapshot has the import that loaded each library."""
     importers = {library.file: library.importer for library in snapshot.loaded}
-    return conflicts_among([library.to_module() for library in snapshot.loaded], importers.get)
+    return conflicts_among(
+        [library.to_module() for library in snapshot.loaded], machine, importers.get
+    )
 
 
 def _is_trusted(pid: int, binary: Binary) -> bool:
@@ -79,10 +92,7 @@ def _broken_bindings(binaries: Sequence[Binary], importer_of: ImporterOf) -> Ite
     The loader binds a soname to the first library that was loaded with that soname. Parts that a
     library opens at run time count as its dependencies too.
     """
-    providers: dict[str, Binary] = {}
-    for binary in binaries:
-        if binary.soname:
-            providers.setdefault(loader.name_key(binary.soname), binary)
+    providers = _by_name([each for each in binaries if each.soname])
     in_catalog = [key for key in providers if catalog.by_file_name(key)]
 
     for dependent in binaries:
@@ -100,9 +110,7 @@ def _duplicates(binaries: Sequence[Binary]) -> Iterator[Problem]:
         if binary.soname and loader.parse_name(binary.soname):
             copies[loader.name_key(binary.soname)].setdefault(binary.identity, binary)
     for soname, files in copies.items():
-        entry = catalog.by_file_name(soname)
-        is_expected = entry and catalog.vendor_of(entry).are_companions(list(files.values()))
-        if len(files) > 1 and not is_expected:
+        if len(files) > 1 and not driver.is_wsl_pair(list(files.values())):
             yield catalog.warning(
                 "duplicate",
                 list(files.values()),
@@ -128,62 +136,58 @@ def _replaced(modules: Sequence[Module]) -> Iterator[Problem]:
 # A package's library that another copy replaces
 
 
-def borrowed_copies(paths: Iterable[str]) -> Iterator[Problem]:
+def borrowed_copies(paths: Iterable[str]) -> Iterable[Problem]:
     """Find each package that bundles a dependency, and has got another package's copy instead.
 
     The loader serves a name with the first library that has it, whatever an RPATH says.
-    Each problem names the package that borrows, and then the package that lends.
+    There is one problem for each pair. It names the package that borrows, and then the lender.
     """
     binaries = list(filter(None, map(headers.try_read, paths)))
-    providers = {loader.name_key(each.name): each for each in reversed(binaries)}
-    for binary in binaries:
+    served, package_of, found = _by_name(binaries), _packages_of(binaries), {}
+    for binary, user in package_of.items():
         needs = list(map(loader.name_key, binary.needed))
-        for name in needs:
-            served = providers.get(name)
-            if served is None or loader.is_runtime(name):
-                continue
-            user, lender = catalog.owner_of(binary), catalog.owner_of(served)
-            if user is None or lender is None or lender.package.key == user.package.key:
-                continue
-            copies = [file.path for file in user.package.files if file.name == name]
-            own = headers.try_read(copies[0]) if copies else None
-            if own and _differ(own, served, needs):
-                yield _borrowed_copy(user.package, own, lender.package, served.path)
+        bound = {name: served[name] for name in needs if name in served}
+        for own, used in _replaced_files(user, bound, needs):
+            if (lender := package_of.get(used, user)) is not user:
+                found[user, lender] = _borrowed_copy(user, own, lender, used)
+    return found.values()
 
 
-def displaced_copies(paths: Iterable[str]) -> Iterator[Problem]:
-    """Find each loaded library that has taken the place of one which a loaded package requires."""
-    binaries = list(filter(None, map(headers.try_read, paths)))
-    identities = {each.identity for each in binaries}
-    by_name = {loader.name_key(each.name): each for each in binaries if each.soname}
-    one_file_of_each = {
-        owner.package.key: owner.file for owner in map(catalog.owner_of, binaries) if owner
-    }
-    needs = [
-        need for file in one_file_of_each.values() for need in requirements.needs_of_file(file.path)
-    ]
-    for need in {each.provider: each for each in needs}.values():
-        for file in need.provider.files if need.provider else ():
-            used, own = by_name.get(file.name), headers.try_read(file.path)
-            if (
-                used
-                and own
-                and own.identity not in identities
-                and not loader.is_runtime(file.name)
-                and _differ(own, used, ())
-            ):
-                headline = f"{need.dependent} does not get the {file.name} of {need.provider}"
-                facts = (f"{catalog.describe(used)} has taken its place",)
-                yield Problem(
-                    "duplicate",
-                    "note",
-                    (used.path, own.path),
-                    headline,
-                    facts,
-                    (),
-                    (need.dependent.name,),
-                )
-                break
+def _displaced_copies(binaries: Sequence[Binary]) -> Iterable[Problem]:
+    """Find each required package of which a library is not loaded, since another has its place."""
+    served = _by_name([each for each in binaries if each.soname])
+    loaded, found = {each.identity for each in binaries}, {}
+    for user, binary in {user: binary for binary, user in _packages_of(binaries).items()}.items():
+        providers = [need.provider for need in requirements.needs_of_file(binary.path)]
+        for provider in filter(None, providers):
+            for own, used in _replaced_files(provider, served, ()):
+                if own.identity not in loaded:
+                    headline = f"{user} does not get the {own.name} of {provider}"
+                    paths, fact = (used.path, own.path), f"{catalog.describe(used)} is in its place"
+                    problem = Problem("duplicate", "note", paths, headline, (fact,))
+                    found[provider] = problem._replace(packages=(user.name,))
+    return found.values()
+
+
+def _by_name(binaries: Sequence[Binary]) -> dict[str, Binary]:
+    """Map each name to the library that the loader serves it with, which is the first loaded."""
+    return {loader.name_key(each.name): each for each in reversed(binaries)}
+
+
+def _packages_of(binaries: Sequence[Binary]) -> dict[Binary, Package]:
+    owners = {each: catalog.owner_of_path(each.path) for each in binaries}
+    return {each: owner.package for each, owner in owners.items() if owner}
+
+
+def _replaced_files(
+    package: Package, served: Mapping[str, Binary], users_needs: Sequence[str]
+) -> Iterator[tuple[Binary, Binary]]:
+    """Yield each library of a package whose name is served by a different one, and that one."""
+    for file in package.files:
+        used = None if loader.is_runtime(file.name) else served.get(file.name)
+        own = headers.try_read(file.path) if used else None
+        if own and used and own.identity != used.identity and _differ(own, used, users_needs):
+            yield own, used
 
 
 def _differ(own: Binary, served: Binary, users_needs: Sequence[str]) -> bool:
@@ -202,18 +206,13 @@ def _differ(own: Binary, served: Binary, users_needs: Sequence[str]) -> bool:
     return False
 
 
-def _borrowed_copy(user: Package, own: Binary, lender: Package, served: str) -> Problem:
+def _borrowed_copy(user: Package, own: Binary, lender: Package, used: Binary) -> Problem:
+    headline = f"{user} and {lender} bundle different copies of {own.name}"
+    fact = f"If {lender.name} is imported first, {user.name} gets {used.path}"
+    fixes = either(_LOOK_FOR_AN_ORDER, *separately(user, lender))
+    paths, names = (own.path, used.path), (user.name, lender.name)
     return Problem(
-        "import-order",
-        "warning",
-        (own.path, served),
-        f"{user} and {lender} bundle different copies of {os.path.basename(own.path)}",
-        (f"If {lender.name} is imported first, {user.name} gets {served}",),
-        either(
-            "look for an order that works, with safeload explain --try-fixes",
-            *separately(user, lender),
-        ),
-        (user.name, lender.name),
+        "import-order", "warning", paths, headline, (fact,), fixes, names, "another copy"
     )
 
 

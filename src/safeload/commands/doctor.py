@@ -6,16 +6,15 @@ reports on the libraries that some imports load. Both return a `DoctorReport`.
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 from .. import catalog
-from ..advice.remedies import as_fix
+from ..advice.problems import problem_for
+from ..advice.remedies import as_fix, with_proof
 from ..advice.report import attempts_for, explain
-from ..already_loaded import LoadedLibrary
 from ..base import files
 from ..base.causes import ChildDeath, ImportRaised, MissingDependency
 from ..base.problems import Problem
@@ -24,9 +23,8 @@ from ..catalog import owners, search
 from ..catalog.packages import Package
 from ..catalog.vendors.nvidia import libraries
 from ..engine import request
-from ..engine.diagnosis import remedies
 from ..engine.request import Request
-from ..engine.verdict import Verdict
+from ..engine.verdict import Remedy, Verdict
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
 from . import driver_faults, locate
@@ -38,124 +36,59 @@ from .machines import Machine
 from .probes import ProbeReport, probe_all
 from .series import ImportSeries, Leftovers, exit_hazard, import_plan
 
-
-@dataclass(frozen=True)
-class Copy:
-    """One file of a library."""
-
-    path: str | None = None
-    found_via: str | None = None
-    version: str | None = None
-    cuda: int | None = None
-    package: str | None = None
-
-    @classmethod
-    def read(cls, path: str, found_via: str) -> Copy:
-        """Describe a file without running it."""
-        binary = headers.try_read(path)
-        if binary is None:
-            return cls(path, found_via)
-        owner = catalog.owner_of(binary)
-        package = owner.package.name if owner else None
-        return cls(path, found_via, catalog.version_of(binary), catalog.cuda_of(binary), package)
+Item = dict[str, Any]  # of a list in the JSON
+_OUTPUT_LINES = 12  # of an import that has raised
 
 
-@dataclass(frozen=True)
-class LibraryReport:
-    """One library: its usable copy if any, its probe, and the copies that were not tried."""
-
-    name: str
-    chosen: Copy | None
-    probe: ProbeReport = field(default_factory=ProbeReport)
-    shadowed: Sequence[Copy] = ()
-    plain: Copy | None = None  # another copy, which the system loader finds by the same name
-
-    @property
-    def expected_failure(self) -> Verdict | None:
-        """A failure for lack of a driver or of an optional dependency, which is not a problem."""
-        entry = libraries.by_name(self.name)
-        is_optional = entry is not None and entry.is_optional
-        for verdict in self.probe.verdicts:
-            cause = verdict.cause
-            if isinstance(cause, MissingDependency) and catalog.is_driver(cause.name):
-                return verdict
-            if is_optional and explain(verdict).status == "missing-dependency":
-                return verdict
-        return None
-
-    @property
-    def has_failed(self) -> bool:
-        """Whether the library has neither a usable copy nor an expected failure."""
-        return self.chosen is None and self.expected_failure is None
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return an item of "libraries"."""
-        return {
-            "name": self.name,
-            **self.probe.to_dict(),
-            "ok": self.chosen is not None,
-            **asdict(self.chosen or Copy()),
-            "shadowed": [asdict(copy) for copy in self.shadowed],
-            "plain": asdict(self.plain) if self.plain else None,
-        }
-
-
-@dataclass(frozen=True)
-class ImportReport:
-    """The outcome of one import. It has verdicts only if native code made the import fail."""
-
-    module: str
-    error: str | None = None
-    verdicts: Sequence[Verdict] = ()
-    output: str = ""  # the end of the import's output
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return an item of "imports"."""
-        attempts = [attempt.to_dict() for attempt in attempts_for(self.verdicts)]
-        return {
-            "module": self.module,
-            "ok": not self.error,
-            "error": self.error,
-            "attempts": attempts,
-            "output": self.output,
-        }
-
-
-@dataclass(frozen=True)
+@dataclass
 class DoctorReport:
     """Everything that one run of `doctor` found."""
 
-    libraries: Sequence[LibraryReport]
-    problems: Sequence[Problem]
     machine: Machine
-    gpu_table: list[list[str]]
-    imports: Sequence[ImportReport] = ()
-    environment: str = field(default_factory=describe_environment)
+    gpu_check: GpuCheck
+    problems: list[Problem]
+    libraries: list[Item]
+    imports: list[Item]
+    failures: list[Problem]  # of the libraries and imports, whose items have them as "attempts"
 
     @property
     def ok(self) -> bool:
         """Whether no library and no import failed, and no problem is an error."""
-        return not (
-            any(library.has_failed for library in self.libraries)
-            or any(each.error for each in self.imports)
-            or any(problem.severity == "error" for problem in self.problems)
-        )
+        return findings.are_tolerable([*self.failures, *self.problems], is_strict=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the whole JSON value."""
         return {
             "ok": self.ok,
-            "environment": self.environment,
+            "environment": describe_environment(),
             "driver": {
                 "path": self.machine.driver_path,
                 "version": self.machine.driver_version,
                 "cuda": self.machine.newest_cuda,
             },
             "gpus": self.machine.gpu_facts(),
-            "imports": [each.to_dict() for each in self.imports],
-            "libraries": [library.to_dict() for library in self.libraries],
+            "imports": self.imports,
+            "libraries": self.libraries,
             "problems": [problem.to_conflict().to_dict() for problem in self.problems],
         }
+
+
+def _describe_copy(copy: Candidate | None) -> Item:
+    """Describe one file of a library, without running it."""
+    binary = headers.try_read(copy.path) if copy else None
+    owner = catalog.owner_of_path(binary.path) if binary else None
+    return {
+        "path": copy.path if copy else None,
+        "found_via": copy.found_via if copy else None,
+        "version": catalog.version_of(binary) if binary else None,
+        "cuda": catalog.cuda_of(binary) if binary else None,
+        "package": owner.package.name if owner else None,
+    }
+
+
+def _library_item(name: str, chosen: Candidate | None) -> Item:
+    item = {"name": name, "ok": chosen is not None, "status": "ok", **_describe_copy(chosen)}
+    return item | {"attempts": [], "error": None, "shadowed": [], "plain": None}
 
 
 # `safeload doctor`: probes each of NVIDIA's libraries that this environment has.
@@ -163,37 +96,59 @@ class DoctorReport:
 
 def examine_machine(machine: Machine, show_progress: Callable[[str], None]) -> DoctorReport:
     """Report on every library that is found or pinned, and on the driver."""
-    requests, found = [], []
-    for entry in libraries.LIBRARIES:
-        wanted = request.parse(entry.name)
-        copies = list(search.in_search_order(wanted.target, ()))
-        if copies or wanted.target.file:
-            requests.append(wanted)
-            found.append(copies)
-    reports = list(map(_library_report, requests, found, probe_all(requests, show_progress)))
-    paths = [report.chosen.path for report in reports if report.chosen and report.chosen.path]
+    requests = [request.parse(entry.name) for entry in libraries.LIBRARIES]
+    found = [each for each in requests if each.target.file or any(_copies_of(each))]
+    probes = probe_all(found, show_progress)
+    paths = [each.chosen.candidate.path for each in probes if each.chosen]
     in_use = list(filter(None, map(headers.try_read, paths)))
     # The probes chose each library's dependencies, and report bad bindings. Each had a process of
     # its own, so two CUDA majors among them are no mix.
     together = [each for each in catalog.process_conflicts(in_use) if each.kind != "mixed-major"]
+    conflicts = [*_plain_programs_problems(in_use), *together, *locate.header_conflicts(in_use)]
     installed = owners.packages()
-    nvidia_packages = list(filter(_is_nvidia_package, installed))
     gpu_check = GpuCheck.of_packages(machine, installed)
-    problems = [
-        *driver_faults.machine_conflicts(machine, in_use),
-        *gpu_check.problems(),
-        *_wheel_problems(installed, nvidia_packages),
-        *map(
-            with_packages,
-            [*_plain_programs_problems(in_use), *together, *locate.header_conflicts(in_use)],
-        ),
-    ]
-    return DoctorReport(
-        reports,
-        sorted(problems, key=lambda each: findings.SEVERITIES.index(each.severity)),
-        machine,
-        gpu_check.table(),
-    )
+    problems = [*driver_faults.of_machine(machine, in_use), *gpu_check.problems()]
+    problems += [*_wheel_problems(installed), *map(with_packages, conflicts)]
+    problems.sort(key=lambda each: each.rank)
+    failures = [problem for probe in probes for problem in _failures_of(probe)]
+    return DoctorReport(machine, gpu_check, problems, list(map(_probed_item, probes)), [], failures)
+
+
+def _copies_of(wanted: Request) -> Iterator[Candidate]:
+    return search.in_search_order(wanted.target, ())
+
+
+def _probed_item(probe: ProbeReport) -> Item:
+    """Describe a library: its usable copy if any, its probe, and the copies that were not tried."""
+    chosen = probe.chosen.candidate if probe.chosen else None
+    tried = {files.identity(verdict.candidate.path) for verdict in probe.verdicts}
+    copies = {files.identity(each.path): _describe_copy(each) for each in _copies_of(probe.request)}
+    untried = {identity: copy for identity, copy in copies.items() if identity not in tried}
+    binary = headers.try_read(chosen.path) if chosen else None
+    by_loader = loader.resolve(binary.name) if binary else None
+    plain = untried.pop(files.identity(by_loader), None) if by_loader else None
+    status = "unavailable" if _expected_failure(probe) else probe.status
+    item = _library_item(probe.request.target.name, chosen) | probe.to_dict()
+    return item | {"status": status, "shadowed": list(untried.values()), "plain": plain}
+
+
+def _failures_of(probe: ProbeReport) -> Iterable[Problem]:
+    if expected := _expected_failure(probe):
+        headline = f"{probe.request.target.name} is unavailable: {explain(expected).headline}"
+        return [Problem("load-failed", "note", (), headline)]
+    return probe.problems()
+
+
+def _expected_failure(probe: ProbeReport) -> Verdict | None:
+    """Find a failure for lack of a driver or of an optional dependency, which is no fault."""
+    entry = libraries.by_name(probe.request.target.name)
+    for verdict in () if probe.chosen else probe.verdicts:
+        cause = verdict.symptom
+        if isinstance(cause, MissingDependency) and (
+            catalog.is_driver(cause.name) or (entry and entry.is_optional)
+        ):
+            return verdict
+    return None
 
 
 def _plain_programs_problems(in_use: Sequence[Binary]) -> Iterator[Problem]:
@@ -201,19 +156,16 @@ def _plain_programs_problems(in_use: Sequence[Binary]) -> Iterator[Problem]:
     for binary in in_use:
         found = filter(None, [loader.resolve(name, [binary]) for name in binary.needed])
         bindings = [(binary, each) for each in filter(None, map(headers.try_read, found))]
+        probed = with_proof(as_fix(Remedy(preloads=(binary.path,))), "tried in a child")
         with suppress(BadBinary):
             for problem in catalog.binding_conflicts(bindings):
-                without = remedies.without_folder(os.path.dirname(problem.paths[1]))
-                yield problem._replace(
-                    severity="warning",
-                    headline=f"without safeload.load, {problem.headline}",
-                    fixes=tuple(map(as_fix, without)) or problem.fixes,
-                )
+                headline = f"without safeload.load, {problem.headline}"
+                yield problem._replace(severity="warning", headline=headline, fixes=(probed,))
 
 
-def _wheel_problems(installed: Sequence[Package], own: Sequence[Package]) -> list[Problem]:
+def _wheel_problems(installed: Sequence[Package]) -> list[Problem]:
     """Compare NVIDIA's packages with their records, and with what other packages require."""
-    names = {package.name for package in own}
+    names = {package.name for package in filter(_is_nvidia_package, installed)}
     found = findings.merge(records.examine(installed))
     return [problem for problem in found if not names.isdisjoint(problem.packages)]
 
@@ -221,23 +173,6 @@ def _wheel_problems(installed: Sequence[Package], own: Sequence[Package]) -> lis
 def _is_nvidia_package(package: Package) -> bool:
     entries = filter(None, [libraries.by_file_name(file.name) for file in package.files])
     return any(catalog.vendor_of(entry).ships(package, entry) for entry in entries)
-
-
-def _library_report(wanted: Request, found: list[Candidate], probe: ProbeReport) -> LibraryReport:
-    chosen = None
-    if probe.ok:
-        verdict = probe.verdicts[-1]
-        chosen = Copy.read(verdict.candidate.path, verdict.candidate.found_via)
-        chosen = replace(
-            chosen, version=verdict.selection.version
-        )  # the probe may have a better version
-    tried = {files.identity(verdict.candidate.path) for verdict in probe.verdicts}
-    untried = [candidate for candidate in found if files.identity(candidate.path) not in tried]
-    binary = headers.try_read(chosen.path) if chosen and chosen.path else None
-    by_loader = files.identity(loader.resolve(binary.name) or "") if binary else None
-    copies = {files.identity(each.path): Copy.read(each.path, each.found_via) for each in untried}
-    plain = copies.pop(by_loader, None) if by_loader else None
-    return LibraryReport(wanted.target.name, chosen, probe, list(copies.values()), plain)
 
 
 # `safeload doctor --import`: imports modules in a fresh process, and reports on that process.
@@ -252,36 +187,41 @@ def examine_imports(
     with Leftovers() as leftovers, ImportSeries(timeout, leftovers) as series:
         imports = [_try_import(series, name, show_progress) for name in names]
         snapshot = series.snapshot()
-        problems = conflicts_of_child(snapshot)
-        show_progress("exiting")
+        problems = conflicts_of_child(snapshot, machine)
         if series.exit():
             problems += _exit_problems(series, leftovers)
     gpu_check = GpuCheck.of_files(machine, [library.path for library in snapshot.loaded])
-    if machine.is_named:  # so this machine's driver does not count
-        binaries = list(filter(None, [library.intact for library in snapshot.loaded]))
-        problems = [each for each in problems if each.kind != "driver"]
-        problems += driver_faults.machine_conflicts(machine, binaries)
     problems += gpu_check.problems()
-    loaded = _nvidia_libraries_among(snapshot.loaded)
-    return DoctorReport(loaded, problems, machine, gpu_check.table(), imports)
+    loaded = [
+        _library_item(entry.name, Candidate(library.file, "loaded"))
+        for library in snapshot.loaded
+        if (entry := libraries.by_file_name(library.key)) and not entry.is_part
+    ]
+    items, failures = [item for item, _ in imports], [each for _, each in imports if each]
+    return DoctorReport(machine, gpu_check, problems, loaded, items, failures)
 
 
 def _try_import(
     series: ImportSeries, name: str, show_progress: Callable[[str], None]
-) -> ImportReport:
+) -> tuple[Item, Problem | None]:
+    """Import a module. Its item has attempts only if native code has made the import fail."""
     show_progress(f"importing {name}")
     verdict = series.try_import(name)
+    output, error = verdict.trial.output, verdict.exception
+    item = {"module": name, "ok": verdict.passed, "error": None, "attempts": [], "output": output}
     if verdict.passed:
-        return ImportReport(name, output=verdict.trial.output)
+        return item, None
 
-    show_progress(f"finding out why {name} failed")
-    failure = series.with_native_cause(verdict, name)
-    is_native = not isinstance(failure.cause, ImportRaised)
-    verdicts = [series.diagnose(failure, import_plan(name))] if is_native else []
-    error = verdict.exception
-    if error is None and isinstance(verdict.cause, ChildDeath):
-        error = f"the process {verdict.cause.ending}"
-    return ImportReport(name, error or "the process died", verdicts, verdict.trial.output)
+    ending = verdict.cause.ending if isinstance(verdict.cause, ChildDeath) else "died"
+    item["error"] = error = error or f"the process {ending}"
+    failure, headline = series.with_native_cause(verdict, name), f"import {name} fails"
+    if isinstance(failure.cause, ImportRaised):  # whose text and output may have advice
+        lines = [*error.splitlines(), *output.splitlines()[-_OUTPUT_LINES:]]
+        quoted = tuple(f"| {line}" for line in lines if line.strip())
+        return item, Problem("import-failed", "error", (), headline, quoted)
+    failure = series.diagnose(failure, import_plan(name))
+    item["attempts"] = [attempt.to_dict() for attempt in attempts_for([failure])]
+    return item, problem_for(failure, "import-failed", "error", headline)
 
 
 def _exit_problems(failing: ImportSeries, leftovers: Leftovers) -> list[Problem]:
@@ -294,12 +234,3 @@ def _exit_problems(failing: ImportSeries, leftovers: Leftovers) -> list[Problem]
                 paths = [each.path for each in series.snapshot().loaded if each.importer == name]
                 return [exit_hazard(name, death, paths)]
     return []
-
-
-def _nvidia_libraries_among(loaded: Sequence[LoadedLibrary]) -> list[LibraryReport]:
-    reports = []
-    for library in loaded:
-        entry = libraries.by_file_name(library.key)
-        if entry and not entry.is_part:
-            reports.append(LibraryReport(entry.name, Copy.read(library.file, "loaded")))
-    return reports

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from .. import catalog
+from ..advice.packages import first_and_count
 from ..base.problems import Fixes, Problem, either
 from ..base.text import listed, numbers_in
 from ..catalog import installers, requirements
@@ -142,19 +143,15 @@ class GpuCheck:
                 for binary, targets in kernels.by_file.items()
             }
             oldest = min(majors, key=majors.__getitem__)
-            too_old = majors[oldest] and self._machine.too_old_for(majors[oldest])
-            if too_old and not libraries.entry_of(oldest):  # `driver_faults` has those
-                path = self._machine.driver_path
-                problem = driver_faults.too_old_problem(too_old, majors[oldest], oldest, path)
-                yield problem._replace(packages=(kernels.package.name,))
+            if majors[oldest] and not libraries.entry_of(oldest):  # those are judged by name
+                for problem in driver_faults.too_old(self._machine, {majors[oldest]: oldest}):
+                    yield problem._replace(packages=(kernels.package.name,))
 
     def _problems_for(self, gpu: Gpu) -> Iterator[Problem]:
         fits = [(each, self._fit(each.targets, gpu)) for each in self._kernels]
         if lacking := [each for each, fit in fits if fit == Fit.NONE]:
             facts = [each.describe() for each in lacking]
-            yield _problem(
-                "error", lacking, f"no code for the GPU {gpu}", facts, _other_builds(lacking, gpu)
-            )
+            yield _problem("error", lacking, "no code", gpu, facts, _other_builds(lacking, gpu))
 
         for is_whole_package in (True, False):
             blocked = [
@@ -168,7 +165,7 @@ class GpuCheck:
 
         if compiled := [each for each, fit in fits if fit == Fit.PTX]:
             facts = ["The driver compiles PTX at the first call, which can take minutes"]
-            yield _problem("note", compiled, f"only PTX for the GPU {gpu}", facts, ())
+            yield _problem("note", compiled, "only PTX", gpu, facts, ())
 
     def _files_with(self, fit: Fit, kernels: _Kernels, gpu: Gpu) -> dict[Binary, frozenset[Target]]:
         return {file: each for file, each in kernels.by_file.items() if self._fit(each, gpu) == fit}
@@ -183,19 +180,23 @@ class GpuCheck:
         fact += f"and the driver is for CUDA {self._machine.newest_cuda}"
         facts = [fact, f"That concerns {listed(file.path for file in files)}"]
         fixes = either(f"upgrade the driver to {gpus.branch_for(needed)}")
-        return _problem(severity, blocked, f"PTX for the GPU {gpu} that is too new", facts, fixes)
+        return _problem(severity, blocked, "PTX that is too new", gpu, facts, fixes)
 
 
 def _problem(
-    severity: str, kernels: Sequence[_Kernels], lack: str, facts: Sequence[str], fixes: Fixes
+    severity: str,
+    kernels: Sequence[_Kernels],
+    lack: str,
+    gpu: Gpu,
+    facts: Sequence[str],
+    fixes: Fixes,
 ) -> Problem:
-    others = len(kernels) - 1
-    subject = (
-        f"{kernels[0].package} and {others} more have" if others else f"{kernels[0].package} has"
-    )
+    subject = first_and_count([str(each.package) for each in kernels])
+    headline = f"{subject} {'have' if kernels[1:] else 'has'} {lack} for the GPU {gpu}"
     paths = tuple(file.path for each in kernels for file in each.by_file)
     names = tuple(each.package.name for each in kernels)
-    return Problem("gpu-code", severity, paths, f"{subject} {lack}", tuple(facts), fixes, names)
+    how = f"{lack} for {gpus.capability_of(gpu.architecture)}"  # so another GPU's fault is new
+    return Problem("gpu-code", severity, paths, headline, tuple(facts), fixes, names, how)
 
 
 def _other_builds(lacking: Sequence[_Kernels], gpu: Gpu) -> Fixes:

@@ -21,7 +21,7 @@ def with_owners(modules: Sequence[Module]) -> list[Module]:
 
     described = []
     for module, binary in zip(modules, binaries, strict=True):
-        owner = catalog.owner_of(binary) if binary else None
+        owner = catalog.owner_of_path(binary.path) if binary else None
         if owner:
             module = module._replace(package=owner.package.name, version=owner.package.version)
         # The first library of a name serves every dependent.

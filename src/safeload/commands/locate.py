@@ -7,13 +7,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from .. import already_loaded, catalog
-from ..advice.errors import describe_places
-from ..advice.rendering import Layout
+from ..advice.errors import after_search, describe_places, not_found_error
 from ..base import files
 from ..base.errors import NotFoundError
 from ..base.problems import Problem, either
 from ..base.results import Candidate
-from ..base.text import near_name, numbers_in, printable_lines
+from ..base.text import near_name, numbers_in
 from ..catalog import search
 from ..catalog.search import Place
 from ..catalog.vendor import existing_folders
@@ -36,21 +35,16 @@ def locate_all(kind: str, name: str, cuda: int | None) -> list[Candidate]:
 
     # One site-packages can hold two majors, so a copy beside a loaded library may not match it.
     preferred = cuda or next(filter(None, map(release.cuda_of, loaded)), None)
-    fitting, other_majors = [], []
-    seen = set()
+    fits: dict[object, tuple[bool, Candidate]] = {}
     for file, candidate in _matches(kind, name, roots):
         major = release.cuda_of_place(file, catalog.owner_of_path(file)) if preferred else None
-        is_fitting = major in (None, preferred)
-        if files.identity(file) in seen or (cuda and not is_fitting):
-            continue
-        seen.add(files.identity(file))
-        if is_fitting:
-            fitting.append(candidate)
-        else:
-            other_majors.append(candidate)
-    if not seen:
+        fits.setdefault(files.identity(file), (major in (None, preferred), candidate))
+    found = [candidate for is_fitting, candidate in fits.values() if is_fitting]
+    if not cuda:
+        found += [candidate for is_fitting, candidate in fits.values() if not is_fitting]
+    if not found:
         raise _not_found(kind, name, cuda, roots)
-    return fitting + other_majors
+    return found
 
 
 def _canonical_name(kind: str, name: str) -> str:
@@ -70,18 +64,11 @@ def _canonical_name(kind: str, name: str) -> str:
 
 def _loaded_libraries_to_follow(wanted: catalog.Entry | None) -> list[Binary]:
     """List the loaded library of the same name, then cudart, then the rest of the toolkit."""
-    same_name, cudart, toolkit = [], [], []
-    for library in already_loaded.libraries():
-        entry = libraries.by_file_name(library.key)
-        if entry is None or library.intact is None:
-            continue
-        if entry is wanted:
-            same_name.append(library.intact)
-        elif entry.name == "cudart":
-            cudart.append(library.intact)
-        elif entry.in_toolkit:
-            toolkit.append(library.intact)
-    return same_name + cudart + toolkit
+    loaded = [library.intact for library in already_loaded.libraries() if library.intact]
+    order = filter(None, [wanted, libraries.by_name("cudart"), *libraries.TOOLKIT])
+    return list(
+        dict.fromkeys(each for entry in order for each in libraries.named(loaded, entry.name))
+    )
 
 
 def _roots(entry: catalog.Entry | None, loaded: list[Binary]) -> list[Place]:
@@ -112,14 +99,9 @@ def _not_found(kind: str, name: str, cuda: int | None, roots: list[Place]) -> No
     wanted = " or ".join(FILES[kind][name])
     if cuda:
         wanted += f" for CUDA {cuda}"
-    lines = [
-        f"cannot find the {kind} {name!r}: no {wanted} is under any of these places",
-        *describe_places(roots),
-        *Layout().details(
-            (), either("install the wheel that has it", "set CUDA_PATH to a toolkit")
-        ),
-    ]
-    return NotFoundError(printable_lines(lines))
+    headline = f"cannot find the {kind} {name!r}: no {wanted} is under any of these places"
+    fixes = either("install the wheel that has it", "set CUDA_PATH to a toolkit")
+    return not_found_error(after_search(headline, describe_places(roots), fixes))
 
 
 # For `doctor`: nvrtc compiles the headers that `locate` returns, so their releases should match.

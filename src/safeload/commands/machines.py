@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
-from ..base.text import numbers_in
 from ..catalog.search import is_stub
 from ..catalog.vendors.nvidia import driver, gpus
 from ..catalog.vendors.nvidia.gpus import Gpu
@@ -22,13 +21,19 @@ class Machine:
     With either argument, nothing of this machine counts, and what is not named is unknown.
     """
 
-    def __init__(self, gpu_names: Sequence[str] = (), driver_version: str | None = None) -> None:
+    def __init__(
+        self,
+        gpu_names: Sequence[str] = (),
+        driver_version: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.timeout = timeout  # for the start of a driver. None is the default
         self.is_named = bool(gpu_names) or driver_version is not None
         self._named_gpus = list(map(gpus.parse_gpu, gpu_names))
         self._named_driver = None if driver_version is None else str(driver_version).strip()
-        self._named_cuda = None
-        if self._named_driver is not None:
-            self._named_cuda = gpus.newest_cuda_of(self._named_driver)
+        self._named_cuda = (
+            None if self._named_driver is None else gpus.newest_cuda_of(self._named_driver)
+        )
 
     @cached_property
     def driver_path(self) -> str | None:
@@ -53,7 +58,7 @@ class Machine:
         path = self.driver_path
         if path is None or is_stub(path) or headers.try_read(path) is None:
             return None
-        return driver_child.start(path, parse_timeout(None))
+        return driver_child.start(path, parse_timeout(self.timeout))
 
     @cached_property
     def gpus(self) -> list[Gpu]:
@@ -61,13 +66,6 @@ class Machine:
         status = (self.start.reply(Status) if self.start else None) or Status()
         seen = [Gpu(each.name, each.major * 10 + each.minor) for each in status.devices]
         return list(dict.fromkeys([*self._named_gpus, *seen]))
-
-    def too_old_for(self, cuda: int) -> str | None:
-        """Describe the driver if it cannot run a CUDA major, and else return None."""
-        if not self.is_named:
-            return driver.too_old_for(cuda, driver_child.ask, self.driver_path)
-        is_too_old = self.newest_cuda and numbers_in(self.newest_cuda)[0] < cuda
-        return f"driver {self.driver_version}" if is_too_old else None
 
     def gpu_facts(self) -> list[dict[str, str]]:
         """Return the GPUs as a report has them."""

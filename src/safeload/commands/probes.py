@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ..advice.errors import not_found
+from ..advice.messages import explain_cause
+from ..advice.problems import problem_for
 from ..advice.report import explain
 from ..base.errors import ProbeUnavailableError
+from ..base.problems import Problem
 from ..engine.children.pool import Pool
 from ..engine.request import Request
 from ..engine.verdict import Verdict, passing
@@ -25,33 +29,39 @@ T = TypeVar("T")
 class ProbeReport:
     """The verdicts on one target's candidates, or the reason that there is no verdict."""
 
+    request: Request
     verdicts: tuple[Verdict, ...] = ()
     error: str | None = None
 
     @property
-    def ok(self) -> bool:
-        """Whether a candidate passed."""
-        return passing(self.verdicts) is not None
-
-    @property
-    def main_verdict(self) -> Verdict | None:
-        """The verdict on the candidate that passed, or else on the best candidate."""
-        if not self.verdicts:
-            return None
-        return passing(self.verdicts) or self.verdicts[0]
-
-    @property
-    def hazards(self) -> tuple[str, ...]:
-        """The hazards of the candidate that passed."""
-        verdict = passing(self.verdicts)
-        return verdict.hazards if verdict else ()
+    def chosen(self) -> Verdict | None:
+        """The verdict on the candidate that passed."""
+        return passing(self.verdicts)
 
     @property
     def status(self) -> str:
-        """One word for a table."""
-        if self.main_verdict:
-            return explain(self.main_verdict).status
+        """One word for a table: the status of the candidate that passed, or else of the best."""
+        if self.verdicts:
+            return explain(self.chosen or self.verdicts[0]).kind
         return "no-verdict" if self.error else "not-found"
+
+    def problems(self) -> Iterator[Problem]:
+        """Describe each candidate that has failed or that has a hazard, or why there is none."""
+        name = self.request.target.name
+        if self.error:
+            headline, *facts = self.error.splitlines()  # the trail of an exception
+            yield Problem("no-verdict", "error", (), f"{name}: {headline}", tuple(facts))
+        elif not self.verdicts:
+            yield not_found(self.request)
+        for verdict in self.verdicts:
+            if verdict.hazards and verdict.passed:
+                yield problem_for(verdict, "hazard", "warning", f"{name} has a hazard")
+            elif not verdict.passed:
+                severity = "warning" if self.chosen else "error"
+                fault = (
+                    f"a copy of {name} was passed over" if self.chosen else f"{name} does not load"
+                )
+                yield problem_for(verdict, explain_cause(verdict).kind, severity, fault)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields of a `ProbeResult`, and the error."""
@@ -67,9 +77,9 @@ def probe_all(
 
 def _try_probe(request: Request, is_cancelled: Callable[[], bool]) -> ProbeReport:
     try:
-        return ProbeReport(dry_run(request, Pool(), Waiting(is_cancelled)))
+        return ProbeReport(request, dry_run(request, Pool(), Waiting(is_cancelled)))
     except ProbeUnavailableError as error:
-        return ProbeReport(error=str(error))
+        return ProbeReport(request, error=str(error))
 
 
 def run_all(

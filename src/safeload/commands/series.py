@@ -113,12 +113,11 @@ class ImportSeries:
         """Trace the exception of a failed import back to native code, if that has caused it."""
         return with_native_cause(verdict, import_plan(name), self.host())
 
-    def find_remedies(self, verdict: Verdict, host: Host | None = None) -> Verdict:
-        """Try the remedies for a load that has failed now, or at an earlier `snapshot`."""
+    def find_remedies(self, verdict: Verdict) -> Verdict:
+        """Try the remedies for a load that has failed."""
         if verdict.plan is None:
             return verdict
-        context = self._context(host or self.snapshot())
-        return find_remedies(verdict, verdict.plan, context)
+        return find_remedies(verdict, verdict.plan, self._context(self.snapshot()))
 
     def refused_loads(self, verdict: Verdict, name: str) -> list[Verdict]:
         """Judge each load that was refused during an import, unless that file loaded later."""

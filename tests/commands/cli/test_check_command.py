@@ -108,8 +108,8 @@ def test_a_report_of_format_1_is_still_read(site, saved):
     ("text", "words"),
     [
         (None, "cannot read"),
-        ("", "it is empty"),
-        ('{\n"format": 1,\n<<<<<<< HEAD', "line 3, column 1: Expecting property name"),
+        ("", "is not a report"),
+        ('{\n"format": 1,\n<<<<<<< HEAD', "line 3 column 1"),
         ('{"format": 1}', "lacks the key 'machine'"),
         ("[1]", "is not a report"),
         ('{"format": 1, "machine": {}, "packages": [{}], "problems": []}', "is not a report"),

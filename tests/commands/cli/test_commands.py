@@ -11,7 +11,7 @@ from support import SEGFAULT, as_json, build, cli, file_name, on_load, package, 
 
 
 @pytest.mark.quick
-def test_probe_shows_verdict_and_trail(copies):
+def test_probe_shows_verdicts_and_problems(copies):
     copies.build(on_load('puts("\\033[2J"); fflush(stdout); _exit(1);'))
     done = cli(
         "probe",
@@ -25,7 +25,7 @@ def test_probe_shows_verdict_and_trail(copies):
         f"widget       ok         -        search  {copies.second}",
         "nosuchthing  not-found  -        -       -",
     ]
-    assert "| \\x1b[2J" in done.stdout
+    assert "It printed: \\x1b[2J" in done.stdout
     assert "\x1b" not in done.stdout
 
 

@@ -20,7 +20,7 @@ def test_doctor_shows_chosen_shadowed_and_broken_copies(tmp_path):
     for words in (
         "Shadowed copies:",
         "Driver:",
-        "warning nvrtc: a copy was passed over",
+        "warning bad-file: a copy of nvrtc was passed over",
         "is empty",
     ):
         assert words in screen
@@ -30,7 +30,10 @@ def test_doctor_shows_chosen_shadowed_and_broken_copies(tmp_path):
 def test_doctor_fails_for_a_library_with_no_usable_copy(tmp_path):
     (tmp_path / file_name("custabilizer")).touch()
     done = cli("doctor", env={"SAFELOAD_PATH": tmp_path})
-    assert (done.returncode, "error custabilizer: no usable copy" in done.stdout) == (1, True)
+    assert (done.returncode, "error bad-file: custabilizer does not load" in done.stdout) == (
+        1,
+        True,
+    )
 
 
 @pytest.mark.portable
@@ -73,7 +76,7 @@ def test_doctor_keeps_a_packages_advice_and_output(tmp_path):
         "raise ImportError('no backend\\nRead INSTALL.txt')"
     )
     screen = cli("doctor", "--import", "fussy", env={"PYTHONPATH": tmp_path}).stdout
-    for words in ("no backend", "| Read INSTALL.txt", "| looking for a", "needs libbackend.so.3"):
+    for words in ("no backend", "Read INSTALL.txt", "looking for a", "needs libbackend.so.3"):
         assert words in screen
 
 

@@ -15,7 +15,6 @@ from functools import partial
 
 import psutil
 
-from ... import catalog
 from ...base.modules import find_spec
 from ...base.problems import Problem
 from ...base.results import REPORT_FORMAT, Report
@@ -65,7 +64,7 @@ def check(
 
     # 1. Compare the files with their records, and the versions with the requirements. This covers
     # every package, because a fault in any package may break a chosen one.
-    causes = RootCauses(installed, records.examine(installed), machine.is_named)
+    roots = RootCauses(installed, records.examine(installed), machine.is_named)
 
     with Leftovers() as leftovers:
         open_series = partial(ImportSeries, timeout, leftovers)
@@ -76,7 +75,7 @@ def check(
             is_named = package in programs
             modules = package.top_modules if is_named else sources.modules_to_import(package)
             with open_series(is_cancelled) as series:
-                return PackageCheck(package, causes, series).run(modules)
+                return PackageCheck(package, roots, series).run(modules)
 
         largest_first = programs + sorted(chosen, key=_import_cost, reverse=True)
         progress = "imported alone: {}"
@@ -86,12 +85,10 @@ def check(
 
         # 3. Load the working packages into one process, in alphabetical order and in reverse.
         def together(order: list[PackageResult], is_cancelled: Callable[[], bool]) -> list[Finding]:
-            return TogetherCheck(causes, partial(open_series, is_cancelled)).run(order)
+            return TogetherCheck(roots, machine, partial(open_series, is_cancelled)).run(order)
 
         working = [result for result in native if result.imported or result.extensions]
-        orders = []
-        if working:
-            orders.append(working)
+        orders = [working] if working else []
         if len(working) > 1:
             orders.append(working[::-1])
         progress = "orders of all together that are done: {}"
@@ -106,10 +103,10 @@ def check(
     # 4. Compare the packages with the driver and the GPUs. Make one problem of each root cause.
     gpu_check = GpuCheck.of_packages(machine, chosen)
     of_machine = [*_driver_problems(machine, chosen), *gpu_check.problems()]
-    found = causes.records_concerning(chosen, found) + found + list(map(Finding.of, of_machine))
-    found = causes.blame_requirements(found)
+    found = roots.records_concerning(chosen, found) + found + list(map(Finding.of, of_machine))
+    found = roots.blame_requirements(found)
     problems = findings.merge(found)
-    failures = {finding: baseline.failures_of(finding, causes) for finding in found}
+    failures = {finding: baseline.failures_of(finding, roots) for finding in found}
     report = Report(
         REPORT_FORMAT,
         findings.are_tolerable(problems, is_strict),
@@ -174,13 +171,8 @@ def _max_children() -> int:
 
 def _driver_problems(machine: Machine, chosen: Sequence[Package]) -> list[Problem]:
     """Say whether the driver starts, and can run NVIDIA's libraries among these packages."""
-    paths = [
-        file.path
-        for package in chosen
-        for file in package.files
-        if libraries.by_file_name(file.name)
+    recorded = [file for package in chosen for file in package.files]
+    binaries = [
+        headers.try_read(file.path) for file in recorded if libraries.by_file_name(file.name)
     ]
-    binaries = filter(None, map(headers.try_read, paths))
-    # A package's own copy of the driver is not the one in use.
-    users = [each for each in binaries if not catalog.is_driver(each.name)]
-    return list(driver_faults.machine_conflicts(machine, users))
+    return list(driver_faults.of_machine(machine, list(filter(None, binaries))))

@@ -14,14 +14,13 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ...base.problems import Problem
+from ...base.problems import SEVERITIES, Problem
 from ...base.results import REPORT_FORMAT, Report
 from ...catalog.packages import normalise
-from .findings import SEVERITIES, Finding, merge
+from .findings import Finding, merge
 from .root_causes import RootCauses
 
 _MAX_MIB = 32  # room for about 200,000 native files
-_WRONG_SHAPE = "a value is of the wrong kind"
 _DEATHS = re.compile(r"\b(?:SIG[A-Z]+|hung|exited)\b")
 
 
@@ -36,20 +35,20 @@ class Failure:
     how: str
 
 
-def failures_of(finding: Finding, causes: RootCauses) -> list[Failure]:
+def failures_of(finding: Finding, roots: RootCauses) -> list[Failure]:
     """List a finding's failures, one for each of its files."""
     problem = finding.problem
     package = normalise(problem.packages[0]) if problem.packages else ""
-    names = [_stable_name(path, causes) for path in problem.paths if os.path.dirname(path)]
+    names = [_stable_name(path, roots) for path in problem.paths if os.path.dirname(path)]
     return [
-        Failure(problem.severity, problem.kind, package, name, finding.how)
+        Failure(problem.severity, problem.kind, package, name, problem.how)
         for name in names or [""]
     ]
 
 
-def _stable_name(path: str, causes: RootCauses) -> str:
+def _stable_name(path: str, roots: RootCauses) -> str:
     """Name a file by its place in its package. The suffix holds versions and Python's tag."""
-    owner = causes.owner_of(path)
+    owner = roots.owner_of(path)
     if owner is None:
         return os.path.basename(path).partition(".")[0]
     relative = owner.file.relative.rpartition("site-packages/")[2]
@@ -63,8 +62,9 @@ class Baseline:
     """A saved report. Raises ValueError if the file is not one that this release can read."""
 
     def __init__(self, path: str) -> None:
-        saved = _read_json(path)
+        data = _read(path)
         try:
+            saved = json.loads(data)
             is_newer = saved["format"] > REPORT_FORMAT
             if not is_newer:
                 self._machine = dict(saved["machine"])
@@ -76,9 +76,11 @@ class Baseline:
                     for failure in map(_parse_failure, saved.get("failures", ()))
                     for milder in SEVERITIES[SEVERITIES.index(failure.severity) :]
                 }
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            reason = f"it lacks the key {error}" if isinstance(error, KeyError) else _WRONG_SHAPE
-            raise _not_a_report(path, reason) from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            reason = f"it lacks the key {error}" if isinstance(error, KeyError) else error
+            raise ValueError(
+                f"{path} is not a report of `safeload check --json`: {reason}"
+            ) from None
         if is_newer:
             raise ValueError(
                 f"{path} has format {saved['format']}, and this safeload reads up to "
@@ -114,7 +116,7 @@ class Baseline:
                 yield from _compare(f"{key}: ", old["files"], new["files"])
 
 
-def _read_json(path: str) -> Any:
+def _read(path: str) -> bytes:
     limit = _MAX_MIB << 20
     try:
         with Path(path).open("rb") as file:
@@ -123,20 +125,7 @@ def _read_json(path: str) -> Any:
         raise ValueError(f"cannot read the baseline {path}: {error.strerror}") from None
     if len(data) > limit:
         raise ValueError(f"the baseline {path} is larger than the limit of {_MAX_MIB} MiB")
-    try:
-        return json.loads(data)
-    except json.JSONDecodeError as error:
-        reason = f"line {error.lineno}, column {error.colno}: {error.msg}"
-        raise _not_a_report(path, reason if data else "it is empty") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise _not_a_report(path, f"line {line} is not valid {error.encoding}") from None
-    except (ValueError, RecursionError) as error:
-        raise _not_a_report(path, str(error)) from None
-
-
-def _not_a_report(path: str, reason: str) -> ValueError:
-    return ValueError(f"{path} is not a report of `safeload check --json`: {reason}")
+    return data
 
 
 def _parse_failure(saved: Mapping[str, str]) -> Failure:

@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...advice.missing import by_project
-from ...base.problems import Problem
+from ...base.problems import SEVERITIES, Problem
 from ...base.text import listed
 from ...catalog.packages import Package
-
-SEVERITIES = ("error", "warning", "note")  # worst first
 
 
 @dataclass(frozen=True)
@@ -28,15 +26,18 @@ class Finding:
     package: Package | None = None  # the one that was being checked
     # What went wrong, if no file can be blamed. See `RootCauses.blame_requirements`.
     symptom: Hashable = None
-    how: str = ""  # how its files fail, in words that are the same on every machine
 
     @classmethod
     def of(cls, problem: Problem) -> Finding:
         """Make a finding of a problem. Driver problems with the same fixes share a root."""
-        if problem.kind == "gpu-code":  # a baseline excuses it only for the same GPU
-            return cls(problem.headline, problem, how=problem.headline.rpartition("the GPU ")[2])
         detail = problem.fixes if problem.kind == "driver" else frozenset(problem.paths)
-        return cls((problem.kind, detail), problem)
+        if problem.kind == "import-order":  # in either order, the pair of packages is the cause
+            return cls((problem.kind, frozenset(problem.packages)), problem)
+        return cls((problem.kind, detail, problem.how), problem)
+
+    def with_problem(self, **changes: object) -> Finding:
+        """Return a copy in whose problem some fields are changed."""
+        return replace(self, problem=self.problem._replace(**changes))
 
 
 def merge(found: Iterable[Finding]) -> tuple[Problem, ...]:
@@ -45,7 +46,7 @@ def merge(found: Iterable[Finding]) -> tuple[Problem, ...]:
     for finding in found:
         groups.setdefault(finding.root, []).append(finding.problem)
     problems = map(_merge_group, groups.values())
-    return tuple(sorted(problems, key=lambda each: (_rank(each), each.kind, each.packages)))
+    return tuple(sorted(problems, key=lambda each: (each.rank, each.kind, each.packages)))
 
 
 def _merge_group(problems: Sequence[Problem]) -> Problem:
@@ -55,7 +56,7 @@ def _merge_group(problems: Sequence[Problem]) -> Problem:
     Problems of the same kind add their paths and packages. A fact then names the other
     packages that are affected, or else counts the files.
     """
-    lead = min(problems, key=_rank)
+    lead = min(problems, key=lambda each: each.rank)
     same_kind = [each for each in problems if each.kind == lead.kind]
     paths = tuple(dict.fromkeys(path for each in (lead, *same_kind) for path in each.paths))
     packages = tuple(dict.fromkeys(name for each in (lead, *same_kind) for name in each.packages))
@@ -65,15 +66,9 @@ def _merge_group(problems: Sequence[Problem]) -> Problem:
         lead = lead.with_facts(f"It also affects {listed(sorted(affected))}")
     elif file_count > 1 and lead.kind != "import-order":  # whose files are two sides of one clash
         lead = lead.with_facts(f"{file_count} files have such a problem")
-    if lacking := [
-        each for each in paths if not os.path.dirname(each) and each not in lead.message
-    ]:
+    if lacking := [each for each in paths if not os.path.dirname(each) and each not in lead.paths]:
         lead = lead.with_facts(f"Also not found: {by_project(lacking)}")
     return lead._replace(paths=paths, packages=packages)
-
-
-def _rank(problem: Problem) -> int:
-    return SEVERITIES.index(problem.severity)
 
 
 def are_tolerable(problems: Iterable[Problem], is_strict: bool) -> bool:

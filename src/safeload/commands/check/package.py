@@ -14,7 +14,6 @@ from ...base.modules import with_parents
 from ...base.problems import Problem, either
 from ...base.text import listed, one_line
 from ...catalog.packages import Package, RecordedFile, module_name
-from ...engine.host import Host
 from ...engine.trial.outcomes import has_alternative
 from ...engine.verdict import Verdict
 from ...steps.importing import loads_in
@@ -45,9 +44,9 @@ class PackageResult:
 class PackageCheck:
     """The check of one package. `series` is a process that has imported nothing yet."""
 
-    def __init__(self, package: Package, causes: RootCauses, series: ImportSeries) -> None:
+    def __init__(self, package: Package, roots: RootCauses, series: ImportSeries) -> None:
         self._package = package
-        self._causes = causes
+        self._roots = roots
         self._series = series
         self._result = PackageResult(package, has_native_code=bool(package.files))
         self._tried: set[str] = set()  # the files that an import has opened, or tried to
@@ -55,7 +54,6 @@ class PackageCheck:
         self._refused_extensions: list[Verdict] = []
         self._submodule_errors: dict[str, list[Finding]] = {}
         self._first_note: Finding | None = None
-        self._host_of_refusals: Host | None = None  # the process before any help was given to it
 
     def run(self, modules: Sequence[str]) -> PackageResult:
         """Import some modules, open the package's other files, and exit."""
@@ -80,7 +78,7 @@ class PackageCheck:
         verdict = self._series.try_import(name)
         if isinstance(verdict.cause, ImportRaised):
             # psycopg_binary's exception says that psycopg must be imported first.
-            users = self._causes.users_named_in(verdict.cause.text, self._package)
+            users = self._roots.users_named_in(verdict.cause.text, self._package)
             if users and self._series.try_import(users[0]).passed:
                 verdict = self._series.try_import(name)
         hazards = self._note_loads(name, verdict)
@@ -94,8 +92,8 @@ class PackageCheck:
             return [*hazards, *swallowed, *([] if has_error else [self._exception(name, failure)])]
         failure = self._series.diagnose(failure, import_plan(name))
         prefix = f"import {name} fails"
-        finding = self._causes.finding_for(failure, self._package, "import-failed", "error", prefix)
-        return [*hazards, replace(finding, how=f"import {name}: {finding.how}")]
+        finding = self._roots.finding_for(failure, self._package, "import-failed", "error", prefix)
+        return [*hazards, finding.with_problem(how=f"import {name}: {finding.problem.how}")]
 
     def _note_loads(self, name: str, verdict: Verdict) -> list[Finding]:
         """Note the files that an import has opened or tried, and return their hazards."""
@@ -114,20 +112,18 @@ class PackageCheck:
             assert each.trial.failed_load is not None
             if has_alternative(each, verdict):
                 note = self._optional_finding(each, f"import {name} takes another file instead")
-                yield replace(note, problem=note.problem._replace(fixes=()))
+                yield note.with_problem(fixes=())
             elif verdict.passed and each.trial.failed_load.call.module:
                 self._refused_extensions.append(each)
             else:  # the package has no working module to fall back on, even if it says nothing
-                yield self._finding(
-                    each, "load-failed", "error", f"import {name} fails to open a file"
-                )
+                yield self._finding(each, "error", f"import {name} fails to open a file")
 
     def _is_own(self, verdict: Verdict) -> bool:
         """Say whether a failed load was of one of this package's files, which may be gone."""
         path = verdict.candidate.path
         if isinstance(verdict.cause, MissingDependency) and os.path.dirname(verdict.cause.name):
             path = verdict.cause.name
-        owner = self._causes.owner_of(path)
+        owner = self._roots.owner_of(path)
         return owner is not None and owner.package is self._package
 
     def _exception(self, name: str, verdict: Verdict) -> Finding:
@@ -140,16 +136,16 @@ class PackageCheck:
         absent = [f"ModuleNotFoundError: No module named {each!r}" for each in with_parents(name)]
         if not package.root and exception.startswith(tuple(absent)):  # the caller has named it
             raise ValueError(f"there is no module named {name!r} to import")
-        root = self._causes.fault_behind(package, exception)
+        root = self._roots.fault_behind(package, exception)
         headline = f"import {name} raises {one_line(exception)}"
         severity = "error" if root or not package.root else "note"
         refused = [
             each.call.path for each in loads_in(verdict.trial.events).values() if each.refusal
         ]
         facts = (f"Before that, it could not open {listed(refused[-3:])}",) if refused else ()
-        problem = Problem("import-failed", severity, (), headline, facts, (), (package.name,))
         how = f"import {name}: {how_it_fails(verdict)}"
-        return Finding(root or ("raised", package), problem, package, exception, how)
+        problem = Problem("import-failed", severity, (), headline, facts, (), (package.name,), how)
+        return Finding(root or ("raised", package), problem, package, exception)
 
     def _judge_refused_extension(self, verdict: Verdict) -> Iterator[Finding]:
         """Find out whether the package needs an extension module that the loader has refused.
@@ -162,20 +158,20 @@ class PackageCheck:
         missing library is optional if conda has installed all that the package requires.
         """
         path = verdict.candidate.path
-        if self._causes.is_settled(self._causes.root_of(verdict)):
-            yield self._finding(verdict, "load-failed", "note", _REFUSED_EXTENSION)
+        if self._roots.is_settled(self._roots.root_of(verdict)):
+            yield self._finding(verdict, "note", _REFUSED_EXTENSION)
             return
         is_missing = isinstance(verdict.cause, MissingDependency)
-        if is_missing and self._causes.is_complete_conda_package(self._package):
+        if is_missing and self._roots.is_complete_conda_package(self._package):
             yield self._optional_finding(verdict, _OPTIONAL_EXTENSION)
             return
         modules = sources.modules_mentioning(self._package, module_name(path))
         errors = next(filter(None, map(self._errors_of_submodule, modules)), [])
         if errors:
             yield from errors
-            yield self._finding(verdict, "load-failed", "note", _REFUSED_EXTENSION)
+            yield self._finding(verdict, "note", _REFUSED_EXTENSION)
         elif verdict.trial.failed_load is None and set(modules).isdisjoint(self._series.imported):
-            yield self._finding(verdict, "load-failed", "warning", _UNOPENED)
+            yield self._finding(verdict, "warning", _UNOPENED)
         elif path not in self._loaded:  # or else a module has prepared what the file needs
             yield self._optional_finding(verdict, _OPTIONAL_EXTENSION)
 
@@ -198,21 +194,18 @@ class PackageCheck:
         rest = [file for file in self._package.files if file.path not in self._tried]
         opener = UnopenedFiles(self._series)
         verdicts = opener.open_all(rest)
-        self._result.extensions, self._host_of_refusals = opener.extensions, opener.host_of_refusals
-        # Only a package that is imported has plug-ins, which its own code opens with no help.
-        for verdict in opener.needed_help if self._series.imported else ():
-            yield self._optional_finding(verdict, "an optional library does not load")
+        self._result.extensions = opener.extensions
         for file, verdict in verdicts.items():
             is_crash = isinstance(verdict.cause, ChildDeath) and verdict.cause.status != "exited"
             if verdict.passed:
                 severity = "warning" if file.is_extension else "note"
                 yield from self._hazard_findings(file.path, verdict.hazards, severity)
             elif file.is_extension and verdict.is_dangerous:
-                yield self._finding(verdict, "load-failed", "error", "an extension module fails")
+                yield self._finding(verdict, "error", "an extension module fails")
             elif file.is_extension:
                 self._refused_extensions.append(verdict)
             elif is_crash and not self._needs_a_sibling(file):
-                yield self._finding(verdict, "load-failed", "warning", _UNOPENED)
+                yield self._finding(verdict, "warning", _UNOPENED)
             else:
                 yield self._optional_finding(verdict, "an optional library does not load")
 
@@ -227,16 +220,13 @@ class PackageCheck:
         self, path: str, hazards: Sequence[str], severity: str
     ) -> Iterator[Finding]:
         if hazards:
-            owner = self._causes.owner_of(path)
+            owner = self._roots.owner_of(path)
             name = owner.package.name if owner else self._package.name
-            fact, fixes = (
-                f"{path} {describe_hazards(tuple(hazards))}",
-                either(f"use another build of {name}"),
-            )
+            fact = f"{path} {describe_hazards(tuple(hazards))}"
+            fixes = () if severity == "note" else either(f"use another build of {name}")
             headline = f"{name} changes the process as it loads"
             problem = Problem("hazard", severity, (path,), headline, (fact,), fixes, (name,))
-            problem = problem.as_note() if severity == "note" else problem
-            yield Finding(("hazard", name, *hazards), problem, how=" ".join(hazards))
+            yield Finding(("hazard", name, *hazards), problem._replace(how=" ".join(hazards)))
 
     # The exit, and findings of any stage
 
@@ -253,33 +243,30 @@ class PackageCheck:
         opened = self._series.importers
         paths = [file.path for file in self._package.files if files.identity(file.path) in opened]
         problem = exit_hazard(", ".join(self._series.imported), death, paths)
-        problem = problem._replace(packages=(self._package.name,))
+        problem = problem._replace(packages=(self._package.name,), how="fails-at-exit")
         root, symptom = ("exit", self._package), ("exit", death.ending)
-        return [Finding(root, problem, self._package, symptom, "fails-at-exit")]
+        return [Finding(root, problem, self._package, symptom)]
 
     def _optional_finding(self, verdict: Verdict, prefix: str) -> Finding:
         """Make a note. A package's notes merge into one, unless they have a known root.
 
         Only the first of those is shown, so only the first is worth the search for a remedy.
         """
-        if self._causes.is_known(self._causes.root_of(verdict)):
-            return self._finding(verdict, "load-failed", "note", prefix)
+        if self._roots.is_known(self._roots.root_of(verdict)):
+            return self._finding(verdict, "note", prefix)
         if self._first_note is None:
-            finding = self._finding(verdict, "load-failed", "note", prefix)
+            finding = self._finding(verdict, "note", prefix)
             self._first_note = replace(finding, root=("optional", self._package))
             return self._first_note
         paths, how = paths_of(verdict), how_it_fails(verdict)
-        problem = self._first_note.problem._replace(
-            paths=paths,
-            headline=f"{prefix} ({self._package})",
-            facts=(f"{paths[0]} ({how})",),
-            fixes=(),
+        headline, facts = f"{prefix} ({self._package})", (f"{paths[0]} ({how})",)
+        return self._first_note.with_problem(
+            paths=paths, headline=headline, facts=facts, fixes=(), how=how
         )
-        return replace(self._first_note, problem=problem, how=how)
 
-    def _finding(self, verdict: Verdict, kind: str, severity: str, prefix: str) -> Finding:
+    def _finding(self, verdict: Verdict, severity: str, prefix: str) -> Finding:
         if verdict.is_crash and verdict.plan:
             verdict = self._series.diagnose(verdict, verdict.plan)
         else:
-            verdict = self._series.find_remedies(verdict, self._host_of_refusals)
-        return self._causes.finding_for(verdict, self._package, kind, severity, prefix)
+            verdict = self._series.find_remedies(verdict)
+        return self._roots.finding_for(verdict, self._package, "load-failed", severity, prefix)

@@ -33,7 +33,7 @@ def examine(installed: Sequence[Package], names: Collection[str] = ()) -> list[F
     # so those are not reported for the same packages.
     overwriting = {name for finding in found for name in finding.problem.packages}
     for package in native:
-        if not overwriting or package.name not in overwriting:
+        if package.name not in overwriting:
             found += _missing(package)
             found += _damaged(package)
     violated = [
@@ -88,7 +88,7 @@ def _violation(need: Need) -> Finding:
     names = need.dependent.name, need.provider.name
     headline, fixes = packages.describe_violation(need), packages.for_violation(need)
     problem = Problem("requirement", "warning", (), headline, (), fixes, names)
-    return Finding(violation_root(need), problem, how=f"requires {need.specification}")
+    return Finding(violation_root(need), problem._replace(how=f"requires {need.specification}"))
 
 
 def violation_root(need: Need) -> tuple[str, ...]:

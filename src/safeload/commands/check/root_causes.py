@@ -94,7 +94,7 @@ class RootCauses:
         for finding in self._from_records:
             if finding.root in roots or not names.isdisjoint(finding.problem.packages):
                 fixes = self._better_fixes.get(finding.root, finding.problem.fixes)
-                picked.append(replace(finding, problem=finding.problem._replace(fixes=fixes)))
+                picked.append(finding.with_problem(fixes=fixes))
         return picked
 
     def users_named_in(self, exception: str, package: Package) -> list[str]:
@@ -156,8 +156,8 @@ class RootCauses:
             self._better_fixes[root] = found.fixes  # the failure shows whose copy does not work
         problem, owner = problem_for(verdict, kind, severity, prefix), self.owner_of(blamed)
         names = dict.fromkeys([package.name, *([owner.package.name] if owner else [])])
-        problem = problem._replace(packages=tuple(names))
-        finding = Finding(root, problem, package, how=how_it_fails(verdict))
+        problem = problem._replace(packages=tuple(names), how=how_it_fails(verdict))
+        finding = Finding(root, problem, package)
         if isinstance(cause, causes.ChildDeath) and cause.check == causes.IMPORT_CHECK:
             return replace(finding, symptom=cause.ending)  # no file is to blame
         if isinstance(cause, causes.InitRaised):
@@ -256,7 +256,7 @@ def how_it_fails(verdict: Verdict) -> str:
             return f"needs {symbol or version}"
         case causes.ImportRaised(text=text) | causes.InitRaised(text=text):
             return f"raises {one_line(_PATH_OR_ADDRESS.sub('', text), 300)}"
-    return explain_cause(verdict).status
+    return explain_cause(verdict).kind
 
 
 def _key(path: str) -> str:

@@ -9,12 +9,12 @@ from ...advice.remedies import for_clash
 from ...advice.report import explain
 from ...base.causes import ChildDeath, ImportRaised
 from ...base.problems import Problem
-from ...base.record import Record
 from ...base.text import one_line
 from ...catalog.packages import Package
 from ...engine.planning.plan import Plan
 from ...engine.verdict import Verdict
-from ..conflicts import borrowed_copies, conflicts_of_child, displaced_copies, separately
+from ..conflicts import conflicts_of_child, separately
+from ..machines import Machine
 from ..series import ImportSeries, import_plan
 from .findings import Finding
 from .package import PackageResult
@@ -24,8 +24,11 @@ from .root_causes import RootCauses, how_it_fails
 class TogetherCheck:
     """The check of one order of packages. `open_series` starts a fresh process."""
 
-    def __init__(self, causes: RootCauses, open_series: Callable[[], ImportSeries]) -> None:
-        self._causes = causes
+    def __init__(
+        self, roots: RootCauses, machine: Machine, open_series: Callable[[], ImportSeries]
+    ) -> None:
+        self._roots = roots
+        self._machine = machine
         self._open_series = open_series
 
     def run(self, order: Sequence[PackageResult]) -> list[Finding]:
@@ -34,49 +37,36 @@ class TogetherCheck:
         with self._open_series() as series:
             for result in order:
                 if failure := _load(result, series):
-                    verdict = series.diagnose(failure.verdict, failure.plan)
-                    found.append(self._order_finding(failure.module, result.package, verdict))
-            snapshot = series.snapshot()
-            found += map(Finding.of, conflicts_of_child(snapshot))
-            paths = [each.path for each in snapshot.loaded]
-            found += map(self._clash_finding, borrowed_copies(paths))
-            found += map(Finding.of, displaced_copies(paths))
+                    module, plan, verdict = failure
+                    verdict = series.diagnose(verdict, plan)
+                    found.append(self._order_finding(module, result.package, verdict))
+            found += map(Finding.of, conflicts_of_child(series.snapshot(), self._machine))
             death = series.exit()
         return found + (self._exit_clash(order) if death else [])
 
     # A load that fails
 
     def _order_finding(self, module: str, package: Package, verdict: Verdict) -> Finding:
-        symptom, culprit = explain(verdict).problem, verdict.culprit
+        symptom, culprit = explain(verdict).headline, verdict.culprit
         if isinstance(verdict.symptom, ImportRaised):
             symptom = f"it raises {one_line(verdict.symptom.text)}"
         paths, packages = [verdict.candidate.path], [package.name]
         earlier = "the other packages"
         if culprit:
             paths.append(culprit.path)
-            owner = self._causes.owner_of(culprit.path)
+            owner = self._roots.owner_of(culprit.path)
             packages += [owner.package.name] if owner and owner.package is not package else []
             earlier = f"import {culprit.importer}" if culprit.importer else culprit.path
         headline = f"import {module} works alone, but fails after {earlier}"
         problem = Problem(
-            "import-order",
-            "warning",
-            tuple(paths),
-            headline,
-            (symptom,),
-            for_clash(verdict),
-            tuple(packages),
+            "import-order", "warning", tuple(paths), headline, (symptom,), for_clash(verdict)
         )
+        problem = problem._replace(packages=tuple(packages), how=how_it_fails(verdict))
         # The root is the unordered pair of packages that own the two files. That merges all the
         # packages that import the failing file, and the same problem as seen in the reverse order.
-        owners = [self._causes.owner_of(path) for path in paths]
-        pair = frozenset(owner.package if owner else package for owner in owners)
-        return Finding(("import-order", pair), problem, how=how_it_fails(verdict))
-
-    def _clash_finding(self, borrowing: Problem) -> Finding:
-        owners = filter(None, map(self._causes.owner_of, borrowing.paths))
-        pair = frozenset(owner.package for owner in owners)
-        return Finding(("import-order", pair), borrowing, how="another copy")
+        owners = [self._roots.owner_of(path) for path in paths]
+        pair = frozenset(owner.package.name if owner else package.name for owner in owners)
+        return Finding(("import-order", pair), problem)
 
     # An exit that fails
 
@@ -105,9 +95,8 @@ class TogetherCheck:
         names = last.package.name, first.package.name
         headline = f"with both {names[1]} and {names[0]} loaded, the process {death.ending} at exit"
         fixes = separately(first.package, last.package)
-        problem = Problem("import-order", "warning", (), headline, (), fixes, names)
-        root = "import-order", frozenset([first.package, last.package])
-        return [Finding(root, problem, how=f"fails-at-exit with {first.package.key}")]
+        how = f"fails-at-exit with {first.package.key}"
+        return [Finding.of(Problem("import-order", "warning", (), headline, (), fixes, names, how))]
 
     def _exit_after(self, results: Sequence[PackageResult]) -> ChildDeath | None:
         with self._open_series() as series:
@@ -116,21 +105,15 @@ class TogetherCheck:
             return series.exit()
 
 
-class _Failure(Record):
-    module: str
-    plan: Plan
-    verdict: Verdict
-
-
-def _load(result: PackageResult, series: ImportSeries) -> _Failure | None:
+def _load(result: PackageResult, series: ImportSeries) -> tuple[str, Plan, Verdict] | None:
     """Import a package, and open its other extension modules. Stop at the first that fails."""
     for name in result.imported:
         verdict = series.try_import(name)
         if not verdict.passed:
-            return _Failure(name, import_plan(name), verdict)
+            return name, import_plan(name), verdict
     for file in result.extensions:
         plan = series.open_plan(file.path, file.module)
         verdict = series.try_open(plan)
         if not verdict.passed:
-            return _Failure(file.module, plan, verdict)
+            return file.module, plan, verdict
     return None

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 
-from ...base.causes import ChildDeath, ImportRaised, MissingDependency, Unusable
-from ...base.results import Candidate
+from ...base.causes import ChildDeath, ImportRaised
 from ...catalog.packages import RecordedFile
 from ...engine.host import Host
-from ...engine.planning.dependencies import DependencyFinder
-from ...engine.planning.planner import make_plan
 from ...engine.verdict import Verdict
 from ...system import headers
 from ..series import ImportSeries
@@ -24,8 +19,6 @@ class UnopenedFiles:
 
     def __init__(self, series: ImportSeries) -> None:
         self.extensions: list[RecordedFile] = []  # those that all open in one process, in order
-        self.needed_help: list[Verdict] = []  # refusals that a preload from elsewhere has cured
-        self.host_of_refusals: Host | None = None  # the process before those preloads
         self._series = series
         self._has_rivals = False  # whether a file has crashed only after another of the package
         self._has_opened_any = False  # in the present process
@@ -34,30 +27,18 @@ class UnopenedFiles:
         """Open each file, and return its verdict.
 
         Extension modules go first, because an import opens them with no other help.
-        A file may need a sibling that comes later, or a dependency that its user would preload. So
-        those dependencies are opened, and the refused files are retried until a round fixes none.
+        A file may need a sibling that comes later, so the refused files are retried until a round
+        fixes none.
         """
         unopened = list(filter(_is_loadable_here, files))
         verdicts = self._open_each([file for file in unopened if file.is_extension])
         if not self._has_rivals:
             self.extensions = [file for file in verdicts if verdicts[file].passed]
         verdicts |= self._open_each([file for file in unopened if not file.is_extension])
-        refused = [file for file in verdicts if verdicts[file].trial.refusal]
-        host = self._series.host()
-        self.host_of_refusals = self._series.snapshot() if refused else None
-        preloads = _preloads_for(refused, host)
-        for path in preloads:
-            self._open(path, host)
-        outside = {os.path.basename(path) for path in preloads} - {file.name for file in unopened}
-        helped = {
-            file: verdicts[file] for file in refused if _lacks_one_of(outside, verdicts[file])
-        }
-        while refused:
+        while refused := [file for file in verdicts if verdicts[file].trial.refusal]:
             verdicts |= self._open_each(refused)
             if not any(verdicts[file].passed for file in refused):
                 break
-            refused = [file for file in refused if verdicts[file].trial.refusal]
-        self.needed_help = [refusal for file, refusal in helped.items() if verdicts[file].passed]
         # The first finding leads a merged problem, and a crash says more than a refusal.
         return dict(sorted(verdicts.items(), key=lambda item: item[1].trial.refusal is not None))
 
@@ -81,21 +62,6 @@ class UnopenedFiles:
         verdict = self._series.try_plan(self._series.open_plan(path), host)
         self._has_opened_any = not verdict.is_crash
         return verdict
-
-
-def _preloads_for(refused: Sequence[RecordedFile], host: Host) -> list[str]:
-    """List the dependencies that `safeload.load` would preload. Extension modules get none."""
-    preloads, finder = [], DependencyFinder(in_any_package=True)
-    for file in refused:
-        if not file.is_extension:
-            with suppress(Unusable):
-                plan = make_plan(Candidate(file.path, "path"), False, host, finder)
-                preloads += [call.path for call in plan.opens[:-1]]
-    return list(dict.fromkeys(preloads))
-
-
-def _lacks_one_of(names: Collection[str], verdict: Verdict) -> bool:
-    return isinstance(verdict.cause, MissingDependency) and verdict.cause.name in names
 
 
 def _is_loadable_here(file: RecordedFile) -> bool:

@@ -16,10 +16,10 @@ from ...advice.packages import first_and_count
 from ...base.errors import SafeloadError
 from ...base.problems import Problem
 from ...base.results import Conflict, Module
-from ...base.text import listed, plural
+from ...base.text import listed
 from ..conflicts import conflicts_of_process
 from ..loaded import is_named
-from .terminal import Terminal, styled
+from .terminal import Terminal, count_by_severity
 
 T = TypeVar("T")
 
@@ -35,10 +35,10 @@ def loaded(options: Namespace, terminal: Terminal) -> bool:
     else:
         for pid, modules in listings.items():
             if options.children:
-                terminal.line(styled(f"Process {pid}:", "heading"))
+                terminal.line(f"Process {pid}:")
             if modules:
                 terminal.table(
-                    ("SONAME", "PACKAGE", "NEEDED BY", "PATH"), map(_module_row, modules)
+                    ("SONAME", "PACKAGE", "NEEDED BY", "PATH"), *map(_module_row, modules)
                 )
             else:
                 terminal.line(f"No library has {options.name} in its name.")
@@ -69,8 +69,7 @@ def conflicts(options: Namespace, terminal: Terminal) -> bool:
     for conflict, pids in pids_by_conflict.items():
         where = f" (process {listed(pids)})" if options.children else ""
         terminal.problems([conflict._replace(headline=conflict.headline + where)])
-    counts = f"{plural(errors, 'error')}, {plural(len(pids_by_conflict) - errors, 'warning')}"
-    terminal.line(counts if pids_by_conflict else "No conflicts.")
+    terminal.line(count_by_severity(pids_by_conflict) if pids_by_conflict else "No conflicts.")
     _mention_workers(options, terminal)
     return not errors
 

@@ -9,8 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ... import api
-from ...advice.errors import not_found, trail
-from ...advice.report import explain
+from ...advice.errors import not_found, not_found_error
 from ...base import files, paths
 from ...base.errors import NotFoundError
 from ...base.modules import find_spec
@@ -19,28 +18,20 @@ from ...base.results import Candidate, Report
 from ...base.text import plural
 from ...catalog.packages import is_native
 from ...engine import request
-from ...engine.request import Request
-from ...engine.verdict import Verdict
 from ..check import check as check_packages
 from ..check.baseline import Baseline
-from ..check.findings import SEVERITIES, are_tolerable
-from ..doctor import (
-    Copy,
-    DoctorReport,
-    ImportReport,
-    LibraryReport,
-    examine_imports,
-    examine_machine,
-)
+from ..check.findings import are_tolerable
+from ..doctor import Item, examine_imports, examine_machine
+from ..facts import describe_environment
 from ..locate import locate_all
 from ..machines import Machine
 from ..probes import ProbeReport, probe_all
-from .terminal import Terminal, styled, styled_status
+from .terminal import Terminal, count_by_severity
 
 _RAISED = "import-failed", "note"  # an import has raised an exception that no load explains
+_LIBRARY_KEYS = "name", "status", "version", "cuda", "found_via", "path"
 _MAX_NOTES = 3
 _MAX_DIFFERENCES = 40
-_OUTPUT_LINES = 12
 
 
 # safeload check
@@ -49,12 +40,10 @@ _OUTPUT_LINES = 12
 def check(options: Namespace, terminal: Terminal) -> bool:
     """Check the packages. With a baseline, only the problems that it lacks are shown or count."""
     request.require_supported()
-    is_strict, timeout = (
-        request.parse_strict(options.strict),
-        request.parse_timeout(options.timeout),
-    )
+    is_strict = request.parse_strict(options.strict)
+    timeout = request.parse_timeout(options.timeout)
     baseline = Baseline(paths.tidy(options.against)) if options.against is not None else None
-    machine = Machine(options.gpus, options.driver)
+    machine = Machine(options.gpus, options.driver, timeout)
     _find_modules_here(options.modules)
     examined = check_packages(
         options.packages, options.modules, is_strict, timeout, machine, terminal.progress
@@ -73,12 +62,12 @@ def check(options: Namespace, terminal: Terminal) -> bool:
         return report.ok
 
     if baseline:
-        terminal.line(styled("Differences: ", "heading"), "" if differences else "none")
+        terminal.line("Differences: ", "" if differences else "none")
         for line in differences[:_MAX_DIFFERENCES]:
             terminal.line(f"  {line}")
         if hidden := differences[_MAX_DIFFERENCES:]:
             terminal.line(f"  ... and {len(hidden)} more, which --json lists")
-    _show_gpu_table(examined.gpu_table, terminal)
+    terminal.table(*examined.gpu_table)
     _show_check_problems(new, terminal)
     terminal.prose(_check_summary(report, new, options.modules))
     return report.ok
@@ -90,11 +79,6 @@ def _find_modules_here(modules: Sequence[str]) -> None:
         sys.path.append(os.getcwd())
 
 
-def _show_gpu_table(table: Sequence[Sequence[str]], terminal: Terminal) -> None:
-    if table:
-        terminal.table(table[0], table[1:])
-
-
 def _show_check_problems(problems: Sequence[Problem], terminal: Terminal) -> None:
     notes = [each for each in problems if each.severity == "note"]
     terminal.problems([each for each in problems if each not in notes[_MAX_NOTES:]])
@@ -103,7 +87,7 @@ def _show_check_problems(problems: Sequence[Problem], terminal: Terminal) -> Non
 
 
 def _check_summary(report: Report, new: Sequence[Problem], modules: Sequence[str]) -> str:
-    counts = [plural(sum(each.severity == word for each in new), word) for word in SEVERITIES]
+    counts = [count_by_severity(new)]
     if len(new) < len(report.problems):
         counts.append(f"{len(report.problems) - len(new)} more in the baseline")
     file_count = sum(len(package["files"]) for package in report.packages)
@@ -124,110 +108,50 @@ def _check_summary(report: Report, new: Sequence[Problem], modules: Sequence[str
 def doctor(options: Namespace, terminal: Terminal) -> bool:
     """Examine the machine, or with `--import` some imports, and print the report."""
     request.require_supported()
-    machine = Machine(options.gpus, options.driver)
+    machine, timeout = Machine(options.gpus, options.driver), request.parse_timeout(None)
     if options.modules:
         _find_modules_here(options.modules)
-        report = examine_imports(
-            options.modules, request.parse_timeout(None), machine, terminal.progress
-        )
+        report = examine_imports(options.modules, timeout, machine, terminal.progress)
     else:
         report = examine_machine(machine, terminal.progress)
     if terminal.is_json:
         terminal.json(report.to_dict())
         return report.ok
 
-    terminal.line(styled("Environment: ", "heading"), report.environment)
+    terminal.line(f"Environment: {describe_environment()}")
     for each in report.imports:
-        terminal.line(f"import {each.module}: ", styled_status("failed" if each.error else "ok"))
-    _show_libraries(report, terminal)
-    plain = [(each.name, each.plain) for each in report.libraries if each.plain]
+        terminal.line(f"import {each['module']}: ", "ok" if each["ok"] else "failed")
+    if report.libraries:
+        rows = [[str(each[key] or "-") for key in _LIBRARY_KEYS] for each in report.libraries]
+        terminal.table(("LIBRARY", "VERDICT", "VERSION", "CUDA", "FROM", "PATH"), *rows)
+    else:
+        terminal.line(f"No NVIDIA library was {'loaded' if report.imports else 'found'}.")
+    plain = [(each["name"], each["plain"]) for each in report.libraries if each["plain"]]
     _show_copies("Without safeload.load, a program that asks by name gets:", plain, terminal)
-    shadowed = [(each.name, copy) for each in report.libraries for copy in each.shadowed]
+    shadowed = [(each["name"], copy) for each in report.libraries for copy in each["shadowed"]]
     _show_copies("Shadowed copies:", shadowed, terminal)
     newest_cuda = f"up to CUDA {machine.newest_cuda}" if machine.newest_cuda else None
     driver = ", ".join(filter(None, (machine.driver_version, newest_cuda, machine.driver_path)))
     absent = "not named" if machine.is_named else "none, so nothing can run on a GPU here"
-    terminal.line(styled("Driver: ", "heading"), driver or absent)
+    terminal.line(f"Driver: {driver or absent}")
     if machine.gpus:
-        terminal.line(styled("GPUs: ", "heading"), ", ".join(map(str, machine.gpus)))
-    _show_gpu_table(report.gpu_table, terminal)
-    _show_doctor_problems(report, terminal)
+        terminal.line(f"GPUs: {', '.join(map(str, machine.gpus))}")
+    terminal.table(*report.gpu_check.table())
+    problems = sorted([*report.failures, *report.problems], key=lambda each: each.rank)
+    terminal.line("Problems: ", "" if problems else "none")
+    terminal.problems(problems)
     return report.ok
 
 
-def _show_libraries(report: DoctorReport, terminal: Terminal) -> None:
-    if not report.libraries:
-        terminal.line(f"No NVIDIA library was {'loaded' if report.imports else 'found'}.")
-        return
-    heading = ("LIBRARY", "VERDICT", "VERSION", "CUDA", "FROM", "PATH")
-    terminal.table(heading, map(_library_row, report.libraries))
-    for library in report.libraries:
-        if library.chosen is None and library.expected_failure:
-            terminal.prose(_why_unavailable(library.name, library.expected_failure))
-
-
-def _library_row(library: LibraryReport) -> list[str]:
-    copy, status = library.chosen, styled_status("ok")
-    if copy is None:
-        best = library.probe.main_verdict
-        copy = Copy(best.candidate.path, best.candidate.found_via) if best else Copy()
-        if library.expected_failure:
-            status = styled("unavailable", "warning")
-        else:
-            status = styled_status(library.probe.status)
-    facts = (copy.version, copy.cuda, copy.found_via, copy.path)
-    return [library.name, status, *[str(fact or "-") for fact in facts]]
-
-
-def _why_unavailable(name: str, expected_failure: Verdict) -> str:
-    explanation = explain(expected_failure)
-    return f"{name} is unavailable: {explanation.problem}"
-
-
-def _show_copies(heading: str, copies: Sequence[tuple[str, Copy]], terminal: Terminal) -> None:
+def _show_copies(heading: str, copies: Sequence[tuple[str, Item]], terminal: Terminal) -> None:
     labels_by_folder = defaultdict(list)
     for name, copy in copies:
-        folder = f"{os.path.dirname(copy.path or '')} ({copy.found_via})"
-        labels_by_folder[folder].append(f"{name} {copy.version or ''}".strip())
+        folder = f"{os.path.dirname(copy['path'])} ({copy['found_via']})"
+        labels_by_folder[folder].append(f"{name} {copy['version'] or ''}".strip())
     if labels_by_folder:
-        terminal.line(styled(heading, "heading"))
+        terminal.line(heading)
     for folder, labels in labels_by_folder.items():
         terminal.line(f"  {folder}: {', '.join(labels)}")
-
-
-def _show_doctor_problems(report: DoctorReport, terminal: Terminal) -> None:
-    entries: list[tuple[str, str, Sequence[Verdict]]] = []  # severity, summary, verdicts
-    entries += [
-        ("error", _import_failure(each), each.verdicts) for each in report.imports if each.error
-    ]
-    for library in report.libraries:
-        verdicts = library.probe.verdicts
-        if library.has_failed:
-            summary = library.probe.error or "no usable copy"
-            entries.append(("error", f"{library.name}: {summary}", verdicts))
-        elif library.chosen and len(verdicts) > 1:
-            entries.append(("warning", f"{library.name}: a copy was passed over", verdicts))
-        elif library.probe.hazards:
-            entries.append(("warning", f"{library.name}: it has a hazard", verdicts))
-
-    terminal.line(styled("Problems: ", "heading"), "" if entries or report.problems else "none")
-    for severity, summary, shown in entries:
-        headline, _, rest = summary.partition("\n")
-        terminal.line(styled_status(severity), f" {headline}")
-        if rest:
-            terminal.lines(rest)
-        if shown:
-            terminal.lines(trail(shown))
-    terminal.problems(report.problems)
-
-
-def _import_failure(report: ImportReport) -> str:
-    """Quote a failed import's exception in full, since that is where a package gives advice."""
-    headline, *rest = (report.error or "").strip().splitlines()
-    if not report.verdicts:  # a verdict shows the output itself
-        rest += report.output.splitlines()[-_OUTPUT_LINES:]
-    quoted = [f"  | {line}" for line in rest if line.strip()]
-    return "\n".join([f"import {report.module}: {headline}", *quoted])
 
 
 # safeload probe
@@ -235,12 +159,7 @@ def _import_failure(report: ImportReport) -> str:
 
 def probe(options: Namespace, terminal: Terminal) -> bool:
     """Probe names, files and the libraries in folders, each in a child of its own."""
-    keywords = {
-        "search": options.search,
-        "cuda": options.cuda,
-        "timeout": options.timeout,
-        "strict": options.strict,
-    }
+    keywords = {name: getattr(options, name) for name in ("search", "cuda", "timeout", "strict")}
     targets = [
         each
         for target in options.targets
@@ -248,21 +167,16 @@ def probe(options: Namespace, terminal: Terminal) -> bool:
     ]
     requests = [request.parse(target, **keywords) for target in targets]
     reports = probe_all(requests, terminal.progress)
-    passed = sum(report.ok for report in reports)
+    passed = sum(report.chosen is not None for report in reports)
     if terminal.is_json:
         pairs = zip(targets, reports, strict=True)
         terminal.json([{"target": target, **report.to_dict()} for target, report in pairs])
         return passed == len(targets)
 
-    terminal.table(
-        ("TARGET", "VERDICT", "VERSION", "FROM", "PATH"), map(_probe_row, requests, reports)
-    )
-    for wanted, report in zip(requests, reports, strict=True):
-        if not report.ok or len(report.verdicts) > 1 or report.hazards:
-            terminal.line()
-            terminal.lines(_probe_details(wanted, report))
+    terminal.table(("TARGET", "VERDICT", "VERSION", "FROM", "PATH"), *map(_probe_row, reports))
+    for report in reports:
+        terminal.problems(report.problems())
     if len(targets) > 1:
-        terminal.line()
         terminal.line(f"{passed} of {len(targets)} would load")
     return passed == len(targets)
 
@@ -291,19 +205,13 @@ def _expand_folder(target: str, is_recursive: bool, terminal: Terminal) -> list[
     return list(libraries.values())
 
 
-def _probe_row(wanted: Request, report: ProbeReport) -> list[str]:
-    start = [wanted.target.name, styled_status(report.status)]
-    verdict = report.main_verdict
-    if verdict is None:
+def _probe_row(report: ProbeReport) -> list[str]:
+    start = [report.request.target.name, report.status]
+    if not report.verdicts:
         return [*start, "-", "-", "-"]
-    version = verdict.selection.version if report.ok else None
-    return [*start, version or "-", verdict.candidate.found_via, verdict.candidate.path]
-
-
-def _probe_details(wanted: Request, report: ProbeReport) -> str:
-    if report.error or report.verdicts:
-        return f"{wanted.target.name}:\n{report.error or trail(report.verdicts)}"
-    return str(not_found(wanted))
+    candidate = (report.chosen or report.verdicts[0]).candidate
+    version = report.chosen.selection.version if report.chosen else None
+    return [*start, version or "-", candidate.found_via, candidate.path]
 
 
 # safeload find
@@ -329,5 +237,6 @@ def _candidates(options: Namespace) -> list[Candidate]:
         return locate_all(options.kind, options.target, request.parse_cuda(options.cuda))
     found = api.find(options.target, search=options.search, cuda=options.cuda)
     if not found:
-        raise not_found(request.parse(options.target, options.search, cuda=options.cuda))
+        wanted = request.parse(options.target, options.search, cuda=options.cuda)
+        raise not_found_error(not_found(wanted))
     return found

@@ -8,44 +8,31 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, TextIO, get_args
 
-from ...base.problems import Problem
-from ...base.text import printable, printable_lines
+from ...base.problems import SEVERITIES, Problem
+from ...base.results import Status
+from ...base.text import plural, printable, printable_lines
 
 if TYPE_CHECKING:
-    from ...advice.rendering import Layout
+    from ...advice.rendering import Renderer
 
-_COLOURS = {"ok": 32, "warning": 33, "note": 36, "heading": 1, "bad": 31}
+# The words that have a colour on a terminal, when one is a whole piece of a line or a whole cell.
+_COLOURS = dict.fromkeys([*get_args(Status), "error", "failed", "not-found", "no-verdict"], 31)
+_COLOURS |= {"ok": 32, "warning": 33, "unavailable": 33, "note": 36}
 _QUIET_SECONDS = 2  # between lines of progress, where they cannot overwrite each other
 
 
-class Styled(str):
-    """Text that has a colour on a terminal."""
-
-    style: str
-
-
-def styled(text: str, style: str) -> Styled:
-    """Give text one of the styles in `_COLOURS`."""
-    result = Styled(text)
-    result.style = style
-    return result
-
-
-def styled_status(word: str) -> Styled:
-    """Give a status or a severity its colour."""
-    return styled(word, word if word in _COLOURS else "bad")
+def count_by_severity(problems: Collection[Problem]) -> str:
+    """Return words such as "1 error, 0 warnings, 2 notes"."""
+    severities = [each.severity for each in problems]
+    return ", ".join(plural(severities.count(word), word) for word in SEVERITIES)
 
 
 def _is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
-def _width(cell: str) -> int:
-    return len(printable(cell))
 
 
 class Terminal:
@@ -83,34 +70,35 @@ class Terminal:
         else:
             sys.stdout.buffer.write(os.fsencode(path) + b"\n")
 
-    def table(self, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        """Print rows in aligned columns."""
-        table = [[styled(title, "heading") for title in heading], *rows]
-        widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
+    def table(self, *table: Sequence[str]) -> None:
+        """Print rows in aligned columns. The first row is the heading."""
+        widths = [
+            max(len(printable(cell)) for cell in column) for column in zip(*table, strict=True)
+        ]
         for row in table:
             pieces = []
             for cell, width in zip(row, widths, strict=True):
-                pieces += [cell, " " * (width - _width(cell) + 2)]
+                pieces += [cell, " " * (width - len(printable(cell)) + 2)]
             self.line(*pieces)
 
     def problems(self, found: Iterable[Problem]) -> None:
         """Print each problem, with its facts and its fixes."""
         for problem in found:
-            first, *rest = self._layout.problem(problem, f"{problem.severity} {problem.kind}: ")
-            self.line(styled_status(problem.severity), first.removeprefix(problem.severity))
+            first, *rest = self._renderer.problem(problem, f"{problem.severity} {problem.kind}: ")
+            self.line(problem.severity, first.removeprefix(problem.severity))
             for line in rest:
                 self.line(line)
 
     def prose(self, text: str) -> None:
         """Print a sentence that may be long."""
-        for line in self._layout.prose(text):
+        for line in self._renderer.prose(text):
             self.line(line)
 
     @cached_property
-    def _layout(self) -> Layout:
-        from ...advice.rendering import Layout  # `run` does not need it
+    def _renderer(self) -> Renderer:
+        from ...advice.rendering import Renderer  # `run` does not need it
 
-        return Layout.for_output(sys.stdout, sys.prefix)
+        return Renderer.for_output(sys.stdout, sys.prefix)
 
     def progress(self, text: str) -> None:
         """Say on stderr what a long run is doing. Empty text clears the line."""
@@ -142,6 +130,6 @@ class Terminal:
             print("safeload:", printable_lines(str(error).split("\n")), file=sys.stderr)
 
     def _paint(self, text: str) -> str:
-        if self._has_colour and isinstance(text, Styled):
-            return f"\x1b[{_COLOURS[text.style]}m{printable(text)}\x1b[0m"
+        if self._has_colour and text in _COLOURS:
+            return f"\x1b[{_COLOURS[text]}m{text}\x1b[0m"
         return printable(text)

@@ -33,7 +33,7 @@ from ...engine.verdict import Remedy, Verdict
 from ...steps.opening import Open
 from ...system import CONFINED, headers
 from ..check import findings, records, sources
-from ..conflicts import borrowed_copies, conflicts_among, displaced_copies
+from ..conflicts import conflicts_among
 from ..gpu_faults import GpuCheck
 from ..machines import Machine
 from ..series import import_plan
@@ -227,18 +227,16 @@ def _broken_rules(python: Python, loads: Sequence[Load], has_failed: bool) -> li
     A conflict that merely exists is a note, since nothing shows it to be the cause of a failure.
     """
     modules = [Module(path, None, False) for path in python.libraries]
-    conflicts = conflicts_among(modules, lambda path: None, lambda binary: False)
+    conflicts = conflicts_among(modules, Machine(), may_run=lambda binary: False)
     owned = filter(
         None, map(catalog.owner_of_path, {*python.libraries, *[each.tried for each in loads]})
     )
     names = {owner.package.name for owner in owned}
     recorded = findings.merge(records.examine(owners.packages(), names)) if names else ()
-    one_for_each_pair = {each.packages: each for each in borrowed_copies(python.libraries)}
-    facts = [*one_for_each_pair.values(), *displaced_copies(python.libraries), *recorded]
     return [
         *(_gpu_problems(python) if has_failed else ()),
         *[each if each.severity == "error" else each.as_note() for each in conflicts],
-        *[each.as_note() for each in facts],
+        *[each.as_note() for each in recorded],
     ]
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from ... import catalog
 from ...advice.packages import package_of
-from ...advice.rendering import Layout
+from ...advice.rendering import Renderer
 from ...base import files
 from ...base.problems import Problem
 from ...base.text import listed, plural
@@ -21,7 +21,6 @@ from ...catalog.packages import module_holding
 from ...engine.diagnosis.stacks import NativeFrame, Stack
 from ...system import headers, loader
 from ...tracing import PythonFrame
-from ..check.findings import SEVERITIES
 from .evidence import Crash, Load, Python, chain_of, with_dependencies
 from .watch import Watch
 
@@ -76,21 +75,23 @@ def headline_for_more(crash: Crash | None, python: Python) -> str:
     return f"{_start(time.time())} process {python.pid} goes on, but:"
 
 
-def layout_for(python: Python | None) -> Layout:
+def layout_for(python: Python | None) -> Renderer:
     """Return the layout for words about a Python's environment."""
     executable = python.executable if python else ""
-    return Layout.for_output(sys.stderr, os.path.dirname(os.path.dirname(executable)) or sys.prefix)
+    return Renderer.for_output(
+        sys.stderr, os.path.dirname(os.path.dirname(executable)) or sys.prefix
+    )
 
 
 def describe_findings(
-    crash: Crash | None, is_diagnosed: bool, problems: Sequence[Problem], layout: Layout
+    crash: Crash | None, is_diagnosed: bool, problems: Sequence[Problem], layout: Renderer
 ) -> Iterator[str]:
     """Yield the diagnosis of a crash, and then other problems, the worst first."""
     if crash and crash.problem and is_diagnosed:
         yield from layout.problem(crash.problem, "  ")
     elif crash and crash.problem:
         yield from layout.details(crash.problem.facts, crash.problem.fixes)
-    problems = sorted(problems, key=lambda problem: SEVERITIES.index(problem.severity))
+    problems = sorted(problems, key=lambda problem: problem.rank)
     for problem in problems[:_MAX_PROBLEMS]:
         start = "  Earlier, " if crash and problem.kind == "load-failed" else "  "
         yield from layout.problem(problem, start)

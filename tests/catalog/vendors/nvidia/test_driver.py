@@ -59,7 +59,7 @@ def doctors_problems(folder, status, **env):
         ("return 999;", "unknown error", "dmesg"),
         ("return 12345;", "cuInit gives 12345", "cuda.h"),
         (SEGFAULT, "in cuInit", "install the driver again"),
-        (HANG, "hung for 3 s in cuInit", "raise SAFELOAD_TIMEOUT"),
+        (HANG, "hung for 3 s in cuInit", "raise the timeout"),
     ],
 )
 def test_each_failure_of_cuinit_has_its_meaning_and_fix(
@@ -94,7 +94,9 @@ def test_no_device_is_a_fault_only_if_the_machine_has_one(tmp_path, monkeypatch)
     binary = headers.read(str(stand_in_driver(tmp_path, "return 100;")))
 
     def severities():
-        return [each.severity for each in driver_faults.conflicts([binary], lambda _: True)]
+        return [
+            each.severity for each in driver_faults.of_process(Machine(), [binary], lambda _: True)
+        ]
 
     monkeypatch.setattr(driver_faults, "_has_gpu_on_bus", lambda: False)
     assert severities() == []
@@ -118,6 +120,13 @@ def test_check_reports_a_damaged_driver(tmp_path):
 
 
 @linux
+def test_the_timeout_of_check_bounds_the_start_of_the_driver(tmp_path):
+    stand_in_driver(tmp_path, HANG)
+    (problem,) = checks_problems(tmp_path, "psutil", "--timeout", 3)
+    assert "hung for 3 s" in problem["message"]
+
+
+@linux
 def test_check_reports_a_driver_that_is_too_old_for_a_wheel_that_nothing_imports(tmp_path):
     stand_in_driver(tmp_path, cuda=12060)
     (problem,) = checks_problems(tmp_path, "nvidia-cuda-runtime", PYTHONPATH=package("cuda13"))
@@ -130,9 +139,10 @@ def test_a_driver_that_the_loader_cannot_find_is_a_warning(tmp_path, monkeypatch
     stand_in_driver(tmp_path)
     monkeypatch.setattr(driver, "LAYOUT", driver.LAYOUT._replace(driver_folders=(str(tmp_path),)))
     (problem,) = [
-        each for each in driver_faults.machine_conflicts(Machine(), []) if "by name" in each.message
+        each for each in driver_faults.of_machine(Machine(), []) if "by name" in each.message
     ]
-    assert (problem.severity, f"LD_LIBRARY_PATH={tmp_path}" in problem.remedy) == ("warning", True)
+    assert problem.severity == "warning"
+    assert f"LD_LIBRARY_PATH={tmp_path}" in str(problem.fixes[0])
 
 
 @pytest.mark.quick

@@ -20,7 +20,6 @@ class Nvidia(Vendor):
     is_wheel_of = staticmethod(wheels.is_wheel_of)
     binding_conflicts = staticmethod(rules.binding_conflicts)
     process_conflicts = staticmethod(rules.process_conflicts)
-    are_companions = staticmethod(driver.is_wsl_pair)
     installation_version = staticmethod(release.manifest_version)
     cuda_of = staticmethod(release.cuda_of)
     driver_too_old_for = staticmethod(driver.too_old_for)

@@ -9,6 +9,7 @@ from enum import IntEnum
 from ....base.record import Record
 from ....base.text import numbers_in
 from ....system.fatbin import Target
+from .driver import RELEASES
 
 # Patterns for a name in lower case, with spaces for any punctuation. The first match counts.
 _CAPABILITIES = (
@@ -32,33 +33,6 @@ _CAPABILITIES = (
 )
 _CAPABILITY = re.compile(r"(?:sm|compute)? ?([3-9]|1[0-9]) ?([0-9])[af]?")
 
-# For each release of CUDA: the first driver branch that has it, and its version of PTX.
-_RELEASES = {
-    (11, 0): (450, (7, 0)),
-    (11, 1): (455, (7, 1)),
-    (11, 2): (460, (7, 2)),
-    (11, 3): (465, (7, 3)),
-    (11, 4): (470, (7, 4)),
-    (11, 5): (495, (7, 5)),
-    (11, 6): (510, (7, 6)),
-    (11, 7): (515, (7, 7)),
-    (11, 8): (520, (7, 8)),
-    (12, 0): (525, (8, 0)),
-    (12, 1): (530, (8, 1)),
-    (12, 2): (535, (8, 2)),
-    (12, 3): (545, (8, 3)),
-    (12, 4): (550, (8, 4)),
-    (12, 5): (555, (8, 5)),
-    (12, 6): (560, (8, 5)),
-    (12, 7): (565, (8, 6)),
-    (12, 8): (570, (8, 7)),
-    (12, 9): (575, (8, 8)),
-    (13, 0): (580, (9, 0)),
-    (13, 1): (590, (9, 1)),
-    (13, 2): (595, (9, 2)),
-    (13, 3): (610, (9, 3)),
-    (13, 4): (615, (9, 4)),
-}
 _OLDER_RELEASE = (10, 2)
 _PTX_MAJOR_TO_CUDA = 4  # PTX 9 came with CUDA 13
 FIRST_CUDA_FOR = {80: "11.0", 86: "11.1", 87: "11.4", 89: "11.8", 90: "11.8", 100: "12.8"}
@@ -113,19 +87,19 @@ def newest_cuda_of(driver_version: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[rR]?\d{3}(\.\d+){0,2}", driver_version):
         raise ValueError(f"{driver_version!r} is not a driver's version, such as 535 or 570.86.10")
     branch = numbers_in(driver_version)[0]
-    return max((cuda for cuda in _RELEASES if _RELEASES[cuda][0] <= branch), default=_OLDER_RELEASE)
+    return max((cuda for cuda in RELEASES if RELEASES[cuda][0] <= branch), default=_OLDER_RELEASE)
 
 
 def _release_of(ptx: tuple[int, int]) -> tuple[int, ...]:
     """Return the first CUDA that has a version of PTX."""
     usual = ptx[0] + _PTX_MAJOR_TO_CUDA, ptx[1]
-    return next((cuda for cuda, (_, version) in _RELEASES.items() if version == ptx), usual)
+    return next((cuda for cuda, (_, version) in RELEASES.items() if version == ptx), usual)
 
 
 def branch_for(ptx: tuple[int, int]) -> str:
     """Name the first driver that compiles a version of PTX."""
     cuda = _release_of(ptx)
-    known = {release: f"branch {branch}" for release, (branch, _) in _RELEASES.items()}
+    known = {release: f"branch {branch}" for release, (branch, _) in RELEASES.items()}
     return known.get((cuda[0], cuda[1]), "one for CUDA {}.{}".format(*cuda))
 
 

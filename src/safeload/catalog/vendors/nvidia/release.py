@@ -39,7 +39,7 @@ def cuda_of(binary: Binary) -> int | None:
     needed_majors = _majors_in_names(binary.needed)
     if needed_majors or entry is None:
         return _only(needed_majors)
-    major = cuda_of_place(binary.path, catalog.owner_of(binary))
+    major = cuda_of_place(binary.path, catalog.owner_of_path(binary.path))
     if major or not entry.in_toolkit:
         return major
     numbers = catalog.release_order(own_name)

@@ -15,12 +15,10 @@ from ....base.problems import Problem, either
 from ....base.text import numbers_in
 from ....system import headers, loader
 from ....system.binary import Binary, Binding
-from ... import ImporterOf, describe, origin, owner_of, version_of, warning
+from ... import ImporterOf, describe, origin, owner_of_path, version_of, warning
 from . import libraries, release
 from .libraries import entry_of
 from .release import cuda_of
-
-_FINGERPRINT_SIZE = 1 << 20  # enough of a file to hold its build id and its symbols
 
 
 def binding_conflicts(bindings: Sequence[Binding], importer_of: ImporterOf) -> Iterator[Problem]:
@@ -44,7 +42,7 @@ def binding_conflicts(bindings: Sequence[Binding], importer_of: ImporterOf) -> I
 
 
 def _shipped_together(dependent: Binary, provider: Binary) -> bool:
-    first, second = owner_of(dependent), owner_of(provider)
+    first, second = owner_of_path(dependent.path), owner_of_path(provider.path)
     if not (first and second and first.is_intact and second.is_intact):
         return False
     return (first.package.root, first.package.key) == (second.package.root, second.package.key)
@@ -55,13 +53,15 @@ def _mixed_major(dependent: Binary, provider: Binary) -> Problem | None:
     if wanted is None or found is None or wanted == found:
         return None
     user, used = _package_name(dependent), _package_name(provider)
+    headline = f"{user} is for CUDA {wanted}, but gets a library for CUDA {found}"
+    fixes = f"install {user} for CUDA {found}", f"install {used} for CUDA {wanted}"
+    return _error("mixed-major", dependent, provider, headline, *fixes)
+
+
+def _error(kind: str, dependent: Binary, provider: Binary, headline: str, *fixes: str) -> Problem:
+    fact = f"{describe(dependent)} is bound to {describe(provider)}"
     return Problem(
-        "mixed-major",
-        "error",
-        (dependent.path, provider.path),
-        f"{user} is for CUDA {wanted}, but gets a library for CUDA {found}",
-        (f"{describe(dependent)} is bound to {describe(provider)}",),
-        either(f"install {user} for CUDA {found}", f"install {used} for CUDA {wanted}"),
+        kind, "error", (dependent.path, provider.path), headline, (fact,), either(*fixes)
     )
 
 
@@ -70,14 +70,9 @@ def _mixed_release(dependent: Binary, provider: Binary, importer_of: ImporterOf)
     if family is None or family != _family(provider) or not _releases_differ(dependent, provider):
         return None
     earlier = origin(provider.path, importer_of(provider.path))
-    return Problem(
-        "mixed-release",
-        "error",
-        (dependent.path, provider.path),
-        f"the files of {family} must come from one release",
-        (f"{describe(dependent)} is bound to {describe(provider)}",),
-        either(f"call safeload.load({family!r}) before {earlier}", f"install only one {family}"),
-    )
+    headline = f"the files of {family} must come from one release"
+    fixes = f"call safeload.load({family!r}) before {earlier}", f"install only one {family}"
+    return _error("mixed-release", dependent, provider, headline, *fixes)
 
 
 def _family(binary: Binary) -> str | None:
@@ -92,16 +87,8 @@ def _releases_differ(dependent: Binary, provider: Binary) -> bool:
         return any(a != b for a, b in zip(numbers_in(wanted), numbers_in(found), strict=False))
     # With no versions, compare the provider with the copy that lies beside the dependent.
     sibling = headers.try_read(os.path.join(os.path.dirname(dependent.path), provider.soname or ""))
-    return sibling is not None and not _same_contents(sibling, provider)
-
-
-def _same_contents(first: Binary, second: Binary) -> bool:
-    if first.identity == second.identity:
-        return True
-    if first.size != second.size:
-        return False
-    start = files.contents(first.path, _FINGERPRINT_SIZE)
-    return start == files.contents(second.path, _FINGERPRINT_SIZE)
+    states = [files.FileState.read(each.path) for each in (sibling, provider) if each]
+    return len({(state.size, state.head) for state in states}) > 1
 
 
 def _too_old(
@@ -115,14 +102,9 @@ def _too_old(
     if not lacking:
         return None
     earlier = origin(provider.path, importer_of(provider.path))
-    return Problem(
-        "too-old",
-        "error",
-        (dependent.path, provider.path),
-        f"{_package_name(dependent)} gets a {provider.name} that is too old",
-        (f"{describe(dependent)} needs {lacking[0]}, which {describe(provider)} lacks",),
-        either(f"upgrade {_package_name(provider)}", f"load a newer copy before {earlier}"),
-    )
+    headline = f"{_package_name(dependent)} gets a {provider.name} that is too old for {lacking[0]}"
+    fixes = f"upgrade {_package_name(provider)}", f"load a newer copy before {earlier}"
+    return _error("too-old", dependent, provider, headline, *fixes)
 
 
 def _symbols_expected_of(provider: Binary, dependent: Binary) -> Iterator[str]:
@@ -139,7 +121,7 @@ def _symbols_expected_of(provider: Binary, dependent: Binary) -> Iterator[str]:
 
 
 def _package_name(binary: Binary) -> str:
-    owner = owner_of(binary)
+    owner = owner_of_path(binary.path)
     named = owner.package if owner else entry_of(binary)
     return named.name if named else os.path.basename(binary.path)
 
