@@ -172,6 +172,7 @@ def test_doctor_keeps_its_json_keys(tmp_path):
         }
         assert set(report["driver"]) == {"path", "version", "cuda"}
         assert set(report["libraries"][0]) == copy | {
+            "status",
             "name",
             "ok",
             "attempts",

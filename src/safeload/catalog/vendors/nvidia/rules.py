@@ -102,9 +102,10 @@ def _too_old(
     if not lacking:
         return None
     earlier = origin(provider.path, importer_of(provider.path))
-    headline = f"{_package_name(dependent)} gets a {provider.name} that is too old for {lacking[0]}"
+    headline = f"{_package_name(dependent)} gets a {provider.name} that is too old"
     fixes = f"upgrade {_package_name(provider)}", f"load a newer copy before {earlier}"
-    return _error("too-old", dependent, provider, headline, *fixes)
+    problem = _error("too-old", dependent, provider, headline, *fixes)
+    return problem.with_facts(f"{dependent.name} needs {lacking[0]}, which that copy lacks")
 
 
 def _symbols_expected_of(provider: Binary, dependent: Binary) -> Iterator[str]:
