@@ -206,6 +206,15 @@ def test_explain_names_a_copy_that_has_displaced_a_required_one(site, tmp_path):
 
 
 @linux
+def test_of_two_required_copies_either_may_be_loaded(site):
+    own = install(site, "cublas", 12, "12.9")
+    wheel(site, "compiler", "1.0", build(site / "compiler" / own.name, "int other;"))
+    native_wheel(site, "tensor", "", own, requires=["nvidia-cublas-cu12", "compiler"])
+    env = {"LD_LIBRARY_PATH": own.parent}
+    assert as_json("check", "tensor", env=env, cwd=site)["problems"] == []
+
+
+@linux
 def test_a_symbol_that_the_driver_lacks_is_no_fault_for_another_machine(site, tmp_path):
     env = driver(tmp_path, 80)
     native_wheel(

@@ -156,12 +156,13 @@ def borrowed_copies(paths: Iterable[str]) -> Iterable[Problem]:
 def _displaced_copies(binaries: Sequence[Binary]) -> Iterable[Problem]:
     """Find each required package of which a library is not loaded, since another has its place."""
     served = _by_name([each for each in binaries if each.soname])
-    loaded, found = {each.identity for each in binaries}, {}
-    for user, binary in {user: binary for binary, user in _packages_of(binaries).items()}.items():
+    loaded, package_of, found = {each.identity for each in binaries}, _packages_of(binaries), {}
+    for user, binary in {user: binary for binary, user in package_of.items()}.items():
         providers = [need.provider for need in requirements.needs_of_file(binary.path)]
         for provider in filter(None, providers):
             for own, used in _replaced_files(provider, served, ()):
-                if own.identity not in loaded:
+                # Two required packages may both have the library, as torch's cupti and triton do.
+                if own.identity not in loaded and package_of.get(used, user) not in providers:
                     headline = f"{user} does not get the {own.name} of {provider}"
                     paths, fact = (used.path, own.path), f"{catalog.describe(used)} is in its place"
                     problem = Problem("duplicate", "note", paths, headline, (fact,))

@@ -208,6 +208,13 @@ def test_files_that_no_import_opens_are_notes_unless_they_crash(site, tmp_path):
     assert [each.paths for each in problems("fast") if each.severity == "error"] == [(str(lazy),)]
 
 
+@linux
+def test_a_wheel_of_libraries_gets_its_dependencies_from_other_wheels(site):
+    wheel(site, "parts", "1.0", part := build(site / "parts" / file_name("part"), PART))
+    wheel(site, "solver", "1.0", build(site / "solver" / file_name("solver"), USES_PART, part))
+    assert problems("solver") == []
+
+
 @pytest.mark.portable
 def test_a_sound_file_is_not_blamed_when_its_package_cannot_be_imported_again(site, tmp_path):
     faulty = build(site / "fast" / file_name("a"), ABORTS)

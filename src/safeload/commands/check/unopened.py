@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-from ...base.causes import ChildDeath, ImportRaised
+from ...base.causes import ChildDeath, ImportRaised, Unusable
+from ...base.results import Candidate
 from ...catalog.packages import RecordedFile
 from ...engine.host import Host
+from ...engine.planning.dependencies import DependencyFinder
+from ...engine.planning.planner import make_plan
 from ...engine.verdict import Verdict
 from ...system import headers
 from ..series import ImportSeries
@@ -28,7 +32,8 @@ class UnopenedFiles:
 
         Extension modules go first, because an import opens them with no other help.
         A file may need a sibling that comes later, so the refused files are retried until a round
-        fixes none.
+        fixes none. A package that is not imported only supplies libraries, whose user would load
+        their dependencies first. So those dependencies are opened before the retry.
         """
         unopened = list(filter(_is_loadable_here, files))
         verdicts = self._open_each([file for file in unopened if file.is_extension])
@@ -36,11 +41,21 @@ class UnopenedFiles:
             self.extensions = [file for file in verdicts if verdicts[file].passed]
         verdicts |= self._open_each([file for file in unopened if not file.is_extension])
         while refused := [file for file in verdicts if verdicts[file].trial.refusal]:
+            if not self._series.imported:
+                self._preload_for([file for file in refused if not file.is_extension])
             verdicts |= self._open_each(refused)
             if not any(verdicts[file].passed for file in refused):
                 break
         # The first finding leads a merged problem, and a crash says more than a refusal.
         return dict(sorted(verdicts.items(), key=lambda item: item[1].trial.refusal is not None))
+
+    def _preload_for(self, libraries: Sequence[RecordedFile]) -> None:
+        """Open the dependencies that `safeload.load` would preload."""
+        host, finder = self._series.host(), DependencyFinder(in_any_package=True)
+        for file in libraries:
+            with suppress(Unusable):
+                for call in make_plan(Candidate(file.path, "path"), False, host, finder).opens[:-1]:
+                    self._open(call.path, host)
 
     def _open_each(self, unopened: Sequence[RecordedFile]) -> dict[RecordedFile, Verdict]:
         verdicts, host = {}, self._series.host()
