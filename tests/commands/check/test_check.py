@@ -150,7 +150,7 @@ def test_extension_modules_for_another_python_are_an_error(site):
     core = native_package(site, "old")
     core.rename(core.with_name("_core.cp36-win_amd64.pyd" if WINDOWS else "_core.cpython-36m.so"))
     wheel(site, "old", "1.0", site / "old")
-    assert "another Python" in the_problem("import-failed", "error", "old").message
+    assert "not a wheel for this" in the_problem("import-failed", "error", "old").message
 
 
 @pytest.mark.portable
@@ -206,6 +206,13 @@ def test_files_that_no_import_opens_are_notes_unless_they_crash(site, tmp_path):
     lazy = extension(site / "fast", "_lazy", ABORTS)
     wheel(site, "fast", "1.0", site / "fast")
     assert [each.paths for each in problems("fast") if each.severity == "error"] == [(str(lazy),)]
+
+
+@linux
+def test_a_wheel_of_libraries_gets_its_dependencies_from_other_wheels(site):
+    wheel(site, "parts", "1.0", part := build(site / "parts" / file_name("part"), PART))
+    wheel(site, "solver", "1.0", build(site / "solver" / file_name("solver"), USES_PART, part))
+    assert problems("solver") == []
 
 
 @pytest.mark.portable
