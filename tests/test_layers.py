@@ -100,3 +100,30 @@ for name in ("child_probe", "steps.mirroring", "steps.opening", "steps.health"):
 print(sorted({{"typing", "re", "enum", "functools", "collections"}} & set(sys.modules)))
 """
     assert command("-I", "-S", "-c", code).stdout == "[]\n"
+
+
+def late_imports(node, is_in_function=False):
+    """The imports that a function makes without putting the standard library first."""
+    for inner in ast.iter_child_nodes(node):
+        if isinstance(inner, ast.With) and COVERS & {
+            name.id for name in ast.walk(ast.Tuple(inner.items)) if isinstance(name, ast.Name)
+        }:
+            continue
+        if is_in_function and isinstance(inner, ast.Import | ast.ImportFrom):
+            yield inner.lineno
+        yield from late_imports(inner, is_in_function or isinstance(inner, FUNCTIONS))
+
+
+COVERS, FUNCTIONS = {"StandardLibraryFirst", "_importing"}, (ast.FunctionDef, ast.AsyncFunctionDef)
+# These run only in a process of safeload's own, or before the program's folder is on the path.
+OWN_PROCESS = ("commands.cli", "commands.explain", "guarding.startup", "steps", "tracing")
+OWN_PROCESS += ("pytest_plugin",)  # or beside pytest, which a module of such a name would break
+
+
+def test_no_late_import_can_run_a_programs_own_module():
+    late = {
+        name: list(late_imports(ast.parse(file.read_text("utf-8"))))
+        for name, file in FILES.items()
+        if not name.startswith(OWN_PROCESS)
+    }
+    assert {name: lines for name, lines in late.items() if lines} == {}

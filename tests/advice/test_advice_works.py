@@ -201,7 +201,7 @@ def test_two_libraries_that_need_each_other_get_no_advice(site):
     build(site / "math/libthread.so", "void core(void), *q = core; void thread(void) {}")
     wheel(site, "math-libs", "1.0", site / "math")
     error = str(failure(core))
-    assert ("undefined-symbol" in error, "Fix:" in error) == (True, False)
+    assert ("libthread.so first does not help" in error, "Fix:" in error) == (True, False)
 
 
 @linux

@@ -120,14 +120,14 @@ def test_what_the_package_prints_is_kept_without_its_traceback(site, way):
 
 @linux
 @pytest.mark.parametrize(
-    ("suffix", "change"),
+    ("suffix", "change", "target"),
     [
-        (".cpython-39-x86_64-linux-gnu.so", lambda data: data),
-        (".abi3.so", lambda data: data[:18] + b"\xf3\0" + data[20:]),
-        (".cp311-win_amd64.pyd", lambda data: b"MZ" + data),
+        (".cpython-39-x86_64-linux-gnu.so", lambda data: data, "Python"),
+        (".abi3.so", lambda data: data[:18] + b"\xf3\0" + data[20:], "processor"),
+        (".cp311-win_amd64.pyd", lambda data: b"MZ" + data, "system"),
     ],
 )
-def test_a_wheel_for_something_else_has_both_tags(site, suffix, change):
+def test_a_wheel_for_something_else_has_both_tags(site, suffix, change, target):
     core = native_wheel(site, "schema")
     core.with_name(f"_core{suffix}").write_bytes(change(core.read_bytes()))
     core.unlink()
@@ -137,7 +137,7 @@ def test_a_wheel_for_something_else_has_both_tags(site, suffix, change):
         assert own_tag in diagnosis("check", "schema", site)
     (info / "WHEEL").write_text("Wheel-Version: 1.0\nTag: cp39-abi3-other_machine\n")
     text = diagnosis("check", "schema", site)
-    assert "not a wheel for this Python: its tag is cp39-abi3-other_machine, and this" in text
+    assert f"a wheel for another {target}: its tag is cp39-abi3-other_machine, and this" in text
     assert "damaged" not in text
 
 

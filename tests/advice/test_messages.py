@@ -134,9 +134,10 @@ def test_an_attempt_keeps_the_signal_the_output_and_the_culprit():
     ]
 
 
-def test_a_remedy_that_has_failed_is_no_fix():
+def test_a_remedy_that_has_failed_is_a_fact_and_no_fix():
     found = explain(verdict(causes.Interference(CRASH), OLD, diagnosis=tried(FIRST, CRASH)))
     assert remedy_of(found) == APART
+    assert found.facts[-1] == f"The other order does not help: {found.headline}"
 
 
 def test_a_hang_keeps_the_fix_that_was_tried():

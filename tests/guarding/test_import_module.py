@@ -191,7 +191,7 @@ def test_a_clash_between_packages_names_both(site, when):
     __import__("early")
     (attempt,) = unsafe("late").attempts
     assert (attempt.path, attempt.culprit) == (str(late), str(early))
-    assert "tried in a child" not in attempt.message
+    assert "The other order does not help" in attempt.message
 
 
 @pytest.mark.portable

@@ -9,7 +9,17 @@ import time
 import pytest
 
 import safeload
-from support import FAULTS_ON_PURPOSE, HANG, cli, command, is_loaded, on_load, package, touch
+from support import (
+    FAULTS_ON_PURPOSE,
+    HANG,
+    cli,
+    command,
+    is_loaded,
+    on_load,
+    package,
+    touch,
+    truncate,
+)
 
 linux = pytest.mark.linux
 fresh = pytest.mark.safeload
@@ -98,6 +108,24 @@ def test_a_program_keeps_its_own_module(copies, tmp_path, name, is_imported_firs
     )
     done = command(tmp_path / "app/app.py", copies.second)
     assert (sorted(done.stdout.split()), done.stderr) == (["42", "mine"], "")
+
+
+@pytest.mark.parametrize("call", ["safeload.load", "safeload.guard(); ctypes.CDLL"])
+@pytest.mark.portable
+def test_a_failure_runs_no_module_of_the_programs(copies, tmp_path, call):
+    for name in sys.stdlib_module_names - {"__future__"}:
+        touch(tmp_path / f"app/{name}.py").write_text(f"print('my {name}')")
+    (tmp_path / "app/app.py").write_text(
+        "import sys; folder = sys.path.pop(0); import ctypes; sys.path.insert(0, folder)\n"
+        "import safeload\n"
+        "for target in sys.argv[1:]:\n"
+        f"    try: {call}(target)\n"
+        "    except OSError as error: print(type(error).__name__)\n"
+    )
+    crashing, damaged = copies.build(on_load("abort();")), truncate(copies.second)
+    done = command(tmp_path / "app/app.py", crashing, "cudnm", damaged)
+    assert "my " not in done.stdout
+    assert done.stdout.split()[::2] == ["LoadError", "LoadError"], done.stderr
 
 
 @linux

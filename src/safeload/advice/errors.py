@@ -89,8 +89,8 @@ def not_found(request: Request) -> Problem:
     if not (target.entry and target.entry.is_driver):
         places.append(f"every installed package's files, and {sys.prefix}")
     fixes = missing.install_advice(target.entry, target.name, request.cuda)
-    is_known = target.entry or missing.system_advice([target.name])
-    guess = None if is_known or target.file_name else _near_name(target, searched)
+    is_known = (target.entry and target.stems) or missing.system_advice([target.name])
+    guess = None if is_known else _near_name(target, searched)
     for path in files_in(os.curdir, target)[:1]:
         advice = "the working directory is never searched, so ask for the path"
         fixes = either(fix(advice, Command(shell_command(path))))
@@ -113,10 +113,17 @@ def not_found_error(problem: Problem) -> NotFoundError:
 
 
 def _near_name(target: Target, searched: Sequence[search.Place]) -> str | None:
-    """Find a like short name, in the catalog or in the folders that were searched."""
-    names = [loader.parse_name(each) for folder, _ in searched for each in files.listing(folder)]
-    stems = [stem for name in names if name for stem in name.stems]
-    return near_name(target.name, [*stems, *[entry.name for entry in catalog.entries()]])
+    """Find a like name. Only stems are compared, since all file names start and end alike."""
+    by_stem = {entry.name: entry.name for entry in catalog.entries()}
+    for folder, _ in searched:
+        for file_name in sorted(files.listing(folder), key=len, reverse=True):
+            name = loader.parse_name(file_name)
+            for stem in name.stems if name else ():
+                by_stem[stem] = file_name if target.file_name else stem
+    wanted = loader.parse_name(target.file_name) if target.file_name else None
+    stem = wanted.stems[-1] if wanted else target.name
+    guess = by_stem.get(stem) or by_stem.get(near_name(stem, by_stem) or "")
+    return guess if guess != target.name else None
 
 
 def describe_places(searched: Iterable[search.Place]) -> list[str]:

@@ -45,9 +45,9 @@ def explain_caveats(hazards: tuple[str, ...], skipped_preload: str | None) -> Pr
 def explain_failure(verdict: Verdict, names_owner: bool = True) -> Problem:
     """Explain why a candidate failed. That file is the headline's implied subject.
 
-    The facts name the packages, and the other files that an import tried. Without `names_owner`,
-    the file's package is named only beside its peers. Packages that have overwritten each other
-    outrank any other fix.
+    The facts name the packages, the other files that an import tried, and a remedy that has failed.
+    Without `names_owner`, the file's package is named only beside its peers. Packages that have
+    overwritten each other outrank any other fix.
     """
     problem = explain_cause(verdict)
     facts, fixes = list(problem.facts), problem.fixes
@@ -62,6 +62,9 @@ def explain_failure(verdict: Verdict, names_owner: bool = True) -> Problem:
             facts.append(f"The failing file belongs to {package}")
     if others := verdict.diagnosis.alternatives:
         facts.append(f"The import also tried {'; '.join(map(_alternative, others))}")
+    if verdict.diagnosis.remedies and not verdict.working_remedies:
+        failed_remedy, result = verdict.diagnosis.remedies[0]
+        facts.append(f"{remedies.what_was_tried(failed_remedy)} does not help: {_brief(result)}")
     if problem.kind != "rejected" and (overwriting := packages.overwriting_behind(verdict)):
         facts += [overwriting.headline, *overwriting.facts]
         fixes = overwriting.fixes
@@ -77,7 +80,13 @@ def _alternative(other: Verdict) -> str:
     if isinstance(other.cause, causes.MissingDependency):
         lacking = other.cause.absent or [other.cause.name]
         return f"{os.path.basename(path)}, which needs {by_project(lacking)}"
-    return f"{os.path.basename(path)}: {explain_cause(other).headline}"
+    return f"{os.path.basename(path)}: {_brief(other)}"
+
+
+def _brief(verdict: Verdict) -> str:
+    if isinstance(verdict.cause, causes.ImportRaised):
+        return f"the import raises {one_line(verdict.cause.text, 200)}"
+    return explain_cause(verdict).headline
 
 
 def explain_cause(verdict: Verdict) -> Problem:
@@ -206,12 +215,11 @@ def _absent_extension(module: str) -> Problem:
 
 
 def _foreign_build(path: str) -> Problem | None:
-    tags, package = packages.foreign_tags(path), packages.package_of(path)
-    if tags is None or package is None:
+    headline, package = packages.describe_foreign_build(path), packages.package_of(path)
+    if headline is None or package is None:
         return None
-    headline = "{} is not a wheel for this Python: its tag is {}, and this Python's is {}"
     fixes = either(installers.get_for_this_python(package))
-    return with_status("wrong-architecture", headline.format(package, *tags), fixes)
+    return with_status("wrong-architecture", headline, fixes)
 
 
 def _death(cause: causes.ChildDeath, verdict: Verdict) -> Problem:

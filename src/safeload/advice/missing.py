@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from .. import catalog
 from ..base.causes import MissingDependency
@@ -13,9 +14,8 @@ from ..base.text import listed
 from ..catalog import installers, requirements, wheels
 from ..catalog.packages import Package
 from ..catalog.requirements import Need
-from ..catalog.search import cuda_of_path
 from ..engine.verdict import Verdict
-from ..system import loader
+from ..system import headers, loader
 from . import packages, remedies, with_status
 
 # The system libraries that wheels most often expect. Each soname maps to its package on Debian and
@@ -221,7 +221,7 @@ def _install_all(names: Sequence[str], cause: MissingDependency) -> Fixes:
     """Say how to install every library that is absent. With several sources, one fix has all."""
     in_catalog = {name: entry for name in names if (entry := catalog.by_file_name(name))}
     of_system = [name for name in names if name not in in_catalog and system_advice([name])]
-    parts = [_install_from_vendor(entry, name, cause) for name, entry in in_catalog.items()]
+    parts = _install_from_vendors(in_catalog, cause)
     if of_system:
         parts.append(either(system_advice(of_system)))
     if unknown := [name for name in names if name not in (*in_catalog, *of_system)]:
@@ -239,21 +239,41 @@ def _install_all(names: Sequence[str], cause: MissingDependency) -> Fixes:
     return either(fix(*sorted(firsts, key=lambda each: not isinstance(each.lines[0], Command))))
 
 
-def _install_from_vendor(entry: catalog.Entry, name: str, cause: MissingDependency) -> Fixes:
-    """Say how to get a library of the catalog, in the release that its dependent requires."""
-    vendor = catalog.vendor_of(entry)
-    for need in requirements.needs_of_file(cause.dependent) if cause.dependent else ():
-        if need.provider is None and vendor.is_wheel_of(need.requirement.name, entry):
-            return either(installers.add(need.specification))
+def _install_from_vendors(
+    entries: dict[str, catalog.Entry], cause: MissingDependency
+) -> list[Fixes]:
+    """Say how to get the catalog's libraries of some file names. The wheels share a command."""
+    dependent = headers.try_read(cause.dependent) if cause.dependent else None
+    cuda = catalog.cuda_of(dependent) if dependent else None
+    unmet = (
+        [each for each in requirements.needs_of_file(dependent.path) if not each.provider]
+        if dependent
+        else []
+    )
+    required: list[str] = []  # the exact releases that the dependent's package asks for
+    others: dict[str, str] = {}  # the wheel for each other library that has one
 
-    def add_and_load(wheel: str) -> Fix:
-        return fix(
-            installers.add(wheel), "then call this first", Command(f"safeload.load({name!r})")
-        )
+    def note_wheel(name: str, requirement: str) -> Fix:
+        others[name] = requirement
+        return installers.add(requirement)
 
-    # The system loader does not look into a wheel that the dependent does not know of.
-    add = add_and_load if cause.is_loaders_search else installers.add
-    return vendor.install_advice(entry, name, cuda_of_path(cause.dependent or ""), add)
+    advice = {}
+    for name, entry in entries.items():
+        vendor = catalog.vendor_of(entry)
+        needs = [each for each in unmet if vendor.is_wheel_of(each.requirement.name, entry)]
+        if needs:
+            required.append(needs[0].specification)
+        else:
+            advice[name] = vendor.install_advice(entry, name, cuda, partial(note_wheel, name))
+
+    if not (required or len(others) > 1 or (others and cause.is_loaders_search)):
+        return list(advice.values())
+    for_wheels = installers.add(*dict.fromkeys([*required, *others.values()]))
+    if others and cause.is_loaders_search:  # the system loader does not look into those wheels
+        names = list(others)
+        call = f"load_all({names!r})" if names[1:] else f"load({names[0]!r})"
+        for_wheels = fix(for_wheels, "then call this first", Command(f"safeload.{call}"))
+    return [*[advice[name] for name in advice if name not in others], either(for_wheels)]
 
 
 def _deleted_file(name: str) -> str | None:

@@ -18,9 +18,10 @@ from ..catalog import installers, owners, requirements, wheels
 from ..catalog.packages import Package, RecordedFile
 from ..catalog.requirements import Need
 from ..engine.verdict import Verdict
-from ..system import loader
-from ..system.binary import Binary
+from ..system import headers, loader
+from ..system.binary import BadBinary, Binary
 
+_OTHER_TARGETS = {"wrong-architecture": "processor", "other-format": "system"}
 _WHEEL_TAG = re.compile(r"^Tag: *(\S+)", re.MULTILINE)
 
 
@@ -165,8 +166,8 @@ def replace_file(path: str, is_defect_seen: bool) -> Fixes:
     return either(installers.reinstall_system_file(path) or "replace the file with a sound copy")
 
 
-def foreign_tags(path: str) -> tuple[str, str] | None:
-    """Return the tag of a file's wheel and this Python's tag, if the two do not fit."""
+def describe_foreign_build(path: str) -> str | None:
+    """Say what a file's wheel was built for, if the tags show that this is not this Python."""
     owner = owners.installer_of(path)
     if owner is None or owner.package.kind != "wheel":
         return None
@@ -183,8 +184,19 @@ def foreign_tags(path: str) -> tuple[str, str] | None:
     # A wheel's tag and a file's tag have different forms, so this Python's is given in the same.
     if wheel_tags:
         python = "cp{}{}".format(*sys.version_info)
-        return wheel_tags[0], f"{python}-{python}-{platform}"
-    return _tag_in(os.path.basename(path)), _tag_in(EXTENSION_SUFFIXES[0])
+        tags = wheel_tags[0], f"{python}-{python}-{platform}"
+    else:
+        tags = _tag_in(os.path.basename(path)), _tag_in(EXTENSION_SUFFIXES[0])
+    both_tags = "its tag is {}, and this Python's is {}".format(*tags)
+    return f"{owner.package} is a wheel for another {_foreign_part(path)}: {both_tags}"
+
+
+def _foreign_part(path: str) -> str:
+    try:
+        headers.read(path)
+    except BadBinary as error:
+        return _OTHER_TARGETS.get(error.cause.defect, "Python")
+    return "Python"
 
 
 def _tag_in(file_name: str) -> str:
@@ -237,7 +249,7 @@ def overwritten(installed: Sequence[Package], lacking: Sequence[str] = ()) -> It
             fact += f", and the copy on disk is {on_disk.name}'s"
         is_broken = not set(map(files.identity, paths)).isdisjoint(map(files.identity, lacking))
         choices = [each for each in packages if not (is_broken and each is on_disk)]
-        kept = _package_to_keep(choices, on_disk)
+        kept = _package_to_keep(choices, on_disk, installed)
         advice = installers.keep_only(kept, [each for each in packages if each is not kept])
         yield Problem("overwritten", "error", tuple(paths), headline, (fact,), (advice,), names)
 
@@ -248,14 +260,27 @@ def _records_disagree(records: dict[Package, RecordedFile]) -> bool:
     return len(hashes) > 1 or len(sizes) > 1
 
 
-def _package_to_keep(packages: Sequence[Package], on_disk: Package | None) -> Package:
+def _package_to_keep(
+    packages: Sequence[Package], on_disk: Package | None, installed: Sequence[Package]
+) -> Package:
     """Choose which of the packages that overwrite each other the user should keep.
 
     A variant such as onnxruntime-gpu comes first: the user chose it, whereas the plain package is
-    usually pulled in as a requirement. Next comes the package whose file is on disk.
+    usually pulled in as a requirement. Next comes a package that another package requires, and then
+    the package whose file is on disk.
     """
-    plain_names = tuple(f"{each.key}-" for each in packages)
-    return max(packages, key=lambda each: (each.key.startswith(plain_names), each is on_disk))
+    by_key = {package.key: package for package in installed}
+    needs = [
+        need for each in installed if each.files for need in requirements.needs_of(each, by_key)
+    ]
+
+    def priority(package: Package) -> tuple[bool, ...]:
+        others = [each for each in packages if each is not package]
+        is_variant = any(package.key.startswith(f"{other.key}-") for other in others)
+        is_required = any(need.provider is package for need in needs)
+        return is_variant, is_required, package is on_disk
+
+    return max(packages, key=priority)
 
 
 def first_and_count(paths: Sequence[str]) -> str:

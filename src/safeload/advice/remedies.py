@@ -31,6 +31,17 @@ def with_proof(untried: Fix, proof: str) -> Fix:
     return Fix((f"{words} ({proof})", *commands), is_tried=True)
 
 
+def what_was_tried(remedy: Remedy) -> str:
+    """Name a remedy that has failed, as the subject of a sentence."""
+    if remedy.preloads:
+        return f"Loading {listed(remedy.preloads)} first"
+    if remedy.variables:
+        return f"Changing {listed(dict(remedy.variables))}"
+    if remedy.dll_directories:
+        return f"Searching {listed(remedy.dll_directories)}"
+    return "The other order" if remedy.is_early else "The global scope"
+
+
 def describe(library: LoadedLibrary) -> str:
     """Name a loaded library, with its package and the import that loaded it."""
     description = catalog.describe(library.intact) if library.intact else library.path

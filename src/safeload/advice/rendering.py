@@ -10,6 +10,7 @@ from typing import TextIO
 
 from ..base.problems import Command, Fix, Problem
 from ..base.record import Record
+from ..base.shadows import StandardLibraryFirst
 from ..base.text import printable
 from ..catalog.packages import sites_in
 
@@ -65,7 +66,8 @@ class Renderer(Record):
             text = _LONG_LIST.sub(_first_names, text)
         if self.width is None:
             return [start + printable(text)]
-        import textwrap  # only a terminal needs it
+        with StandardLibraryFirst():  # only a terminal needs it
+            import textwrap
 
         return textwrap.wrap(
             printable(text),

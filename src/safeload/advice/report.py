@@ -14,6 +14,7 @@ from ..base.causes import ChildDeath
 from ..base.errors import ProbeUnavailableError, own_errors_as_unavailable
 from ..base.problems import Problem
 from ..base.results import Attempt, Status
+from ..base.shadows import StandardLibraryFirst
 from ..base.text import printable_lines
 from ..engine.choice import driver
 from ..engine.host import Host
@@ -27,7 +28,8 @@ def explain(verdict: Verdict) -> Problem:
     """Put a verdict into words. The problem's kind is the status, which may be "ok"."""
     if not (verdict.cause or verdict.hazards or verdict.selection.skipped_preload):
         return with_status("ok", "")
-    from . import messages  # a healthy load does not need it
+    with StandardLibraryFirst():  # a healthy load does not need it
+        from . import messages
 
     if verdict.cause:
         return messages.explain_failure(verdict)
@@ -38,7 +40,8 @@ def conclusions(problem: Problem) -> list[str]:
     """Return the lines that follow a headline, as an exception has them."""
     if not (problem.facts or problem.fixes):
         return []
-    from .rendering import Renderer  # a healthy load does not need it
+    with StandardLibraryFirst():  # a healthy load does not need it
+        from .rendering import Renderer
 
     return list(Renderer().details(problem.facts, problem.fixes, indent=""))
 
@@ -95,7 +98,9 @@ class CallLog:
                 continue
             problem = explain(verdict)
             action = "passed over" if passing(verdicts) else "cannot load"
-            text = f"{target}: {action} {verdict.candidate.path} ({problem.kind}): "
+            path = verdict.candidate.path
+            text = "" if target == path else f"{target}: "
+            text += f"{action} {path} ({problem.kind}): "
             text += " | ".join([problem.headline, *map(str.strip, conclusions(problem))])
             is_expected = is_filtering and problem.kind == "rejected" and not verdict.hazards
             level = self.routine if is_expected else self.failure

@@ -60,7 +60,7 @@ def near_name(name: str, known: Iterable[str]) -> str | None:
         import difflib
 
     by_lower_case = {each.lower(): each for each in known if each != name}
-    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75)
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.8)
     return by_lower_case[close[0]] if close else None
 
 

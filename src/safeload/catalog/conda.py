@@ -9,6 +9,7 @@ from typing import Any
 
 from ..base import files
 from ..base.modules import module_path
+from ..base.shadows import import_module
 from .packages import Owner, Package, RecordedFile, is_native, prefixes_of
 
 
@@ -54,8 +55,7 @@ def _package(record: str) -> Package | None:
 @functools.lru_cache(maxsize=8192)
 def _parse(record: str, change_time: int | None) -> Package | None:
     """Parse a record, unless it is damaged. One record is one `Package`, until it changes."""
-    import json  # only a conda environment needs it
-
+    json = import_module("json")  # only a conda environment needs it
     prefix = os.path.dirname(os.path.dirname(record))
     try:
         fields = json.loads(files.contents(record))

@@ -11,6 +11,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 
 from ..base import files
 from ..base.record import Record
+from ..base.shadows import import_module
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
 
@@ -48,10 +49,9 @@ class RecordedFile(Record):
         """The recorded hash in hex, if there is one."""
         if self.digest is None or len(self.digest) == 64:
             return self.digest and self.digest.lower()
-        import base64  # this loads the system's libz, which a healthy load must not do
-
+        base64 = import_module("base64")  # which loads libz, as a healthy load must not
         try:
-            return base64.urlsafe_b64decode(self.digest + "==").hex()
+            return bytes.hex(base64.urlsafe_b64decode(self.digest + "=="))
         except ValueError:
             return None
 

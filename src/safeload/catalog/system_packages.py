@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 
 from ..base import files, paths
+from ..base.shadows import StandardLibraryFirst
 
 _RPM = "/usr/bin/rpm"
 _RPM_SECONDS = 10
@@ -31,7 +32,8 @@ def _debian_version(package: str) -> str | None:
 def _rpm_version(path: str) -> str | None:
     if not os.path.isfile(_RPM):
         return None
-    import subprocess  # rpm's database has several formats, so only rpm can read it
+    with StandardLibraryFirst():  # rpm's database has several formats, so only rpm can read it
+        import subprocess
 
     words = [_RPM, "--query", "--queryformat", "%{VERSION}", "--file", paths.real(path)]
     with suppress(OSError, subprocess.SubprocessError):

@@ -17,6 +17,7 @@ from importlib.machinery import ModuleSpec
 
 from ..base import files, paths
 from ..base.modules import find_spec, module_path
+from ..base.shadows import StandardLibraryFirst
 from .packages import Owner, Package, RecordedFile, has_init, is_native, normalise, prefixes_of
 
 _MAY_BE_NATIVE = re.compile(rb"\.so|\.dll|\.pyd", re.IGNORECASE)
@@ -116,7 +117,7 @@ def _read_package(info: str, change_time: int | None) -> Package:
     served = _modules_of_own_finder(site, record) if is_editable else []
     if is_editable or not record:
         guess = name.lower().partition(".")[0]
-        exists = os.path.isdir(os.path.join(site, guess)) or _find_spec(guess)
+        exists = os.path.isdir(os.path.join(site, guess)) or _find_spec(guess, None)
         guesses = [*top_modules, guess] if exists else top_modules
         top_modules = list(dict.fromkeys(_declared_modules(info) or served or guesses))
         recorded = {file.path for file in natives}
@@ -185,8 +186,10 @@ def _files_on_disk(site: str, module: str, package: str) -> Iterator[RecordedFil
     """Yield the native files of a top-level module, wherever the import system finds it."""
     places = [os.path.join(site, module)]
     if not os.path.isdir(places[0]):
-        spec = _find_spec(module)
+        spec = _find_spec(module, None)
         places = list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+        if spec and not any(map(os.path.exists, places)):
+            yield from _files_of_finder(spec)
     for place in [paths.absolute(each) for each in places if os.path.exists(each)]:
         parent = os.path.dirname(place)
         # In a shared namespace, scan only this package's folder, such as zope/interface.
@@ -199,8 +202,22 @@ def _files_on_disk(site: str, module: str, package: str) -> Iterator[RecordedFil
             )
 
 
-def _find_spec(name: str) -> ModuleSpec | None:
+def _files_of_finder(spec: ModuleSpec) -> Iterator[RecordedFile]:
+    """Yield the extension modules of a package whose folder exists only for its finder."""
+    with StandardLibraryFirst():  # only such an editable needs it
+        import pkgutil
+
+    if spec.origin and is_native(os.path.basename(spec.origin)):
+        folders = spec.name.split(".")[: None if spec.submodule_search_locations else -1]
+        yield RecordedFile(spec.origin, "/".join([*folders, os.path.basename(spec.origin)]))
+    locations = list(spec.submodule_search_locations or ())
+    for module in pkgutil.iter_modules(locations, f"{spec.name}."):
+        if inner := _find_spec(module.name, locations):
+            yield from _files_of_finder(inner)
+
+
+def _find_spec(name: str, folders: list[str] | None) -> ModuleSpec | None:
     try:
-        return find_spec(name) if name.isidentifier() else None
-    except ImportError:  # an editable's rebuild has failed
+        return find_spec(name, folders) if name.replace(".", "_").isidentifier() else None
+    except (ImportError, KeyError):  # a rebuild has failed, or the finder needs a parent imported
         return None

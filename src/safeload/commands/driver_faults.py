@@ -15,6 +15,7 @@ from ..base import files
 from ..base.causes import CheckFailed, ChildDeath
 from ..base.paths import real as real_path
 from ..base.problems import Problem, either
+from ..base.text import numbers_in
 from ..catalog import describe
 from ..catalog.search import is_stub
 from ..catalog.vendors.nvidia import driver, libraries, release
@@ -93,6 +94,9 @@ def of_process(machine: Machine, binaries: Sequence[Binary], may_run: MayRun) ->
         elif may_mismatch and may_run(library):
             start = driver_child.start(library.path, parse_timeout(machine.timeout))
             yield from filter(None, [_start_fault(start, library.path)])
+        # A newer library may be a forward compatibility package, so only an older one is a fault.
+        elif version and numbers_in(version) < numbers_in(driver.kernel_version() or ""):
+            yield from filter(None, [_result_fault(_MISMATCH, library.path)])
     loaded = drivers[0].path if drivers else None
     may_ask = all(map(may_run, drivers[:1]))
     yield from too_old(machine, release.first_of_each_major(binaries), loaded, may_ask)

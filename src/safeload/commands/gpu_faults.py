@@ -202,7 +202,7 @@ def _problem(
 def _other_builds(lacking: Sequence[_Kernels], gpu: Gpu) -> Fixes:
     """Say what to get instead. The first package stands for those that it has brought in."""
     name, number = lacking[0].package.name, gpu.architecture
-    from_source = f"build {name} from source, for sm_{number}"
+    from_source = f"build {name} from source for sm_{number}, if its source is public"
     if number < min(target.architecture for target in lacking[0].targets):
         is_dropped = number < gpus.OLDEST_IN_CUDA_13
         cuda = ", for CUDA 12 or older" if is_dropped else ""

@@ -16,6 +16,7 @@ from ..base.errors import (
 )
 from ..base.log import INFO, WARNING
 from ..base.results import Attempt, Candidate, Library, ProbeResult
+from ..base.shadows import StandardLibraryFirst
 from ..catalog.search import cuda_of_path
 from ..engine import load as engine
 from ..engine.children.mirror import Mirror
@@ -151,7 +152,8 @@ def find(request: Request) -> list[Candidate]:
 
 
 def _error_for(choice: Choice) -> SafeloadError:
-    from ..advice.errors import error_for  # a healthy load does not need it
+    with StandardLibraryFirst():  # a healthy load does not need it
+        from ..advice.errors import error_for
 
     return error_for(choice.request, choice.verdicts)
 
@@ -173,7 +175,7 @@ async def aload(request: Request, pool: Pool) -> Library:
     """
     if library := already_met(request):
         return library
-    with own_errors_as_unavailable():  # only `aload` needs these
+    with own_errors_as_unavailable(), StandardLibraryFirst():  # only `aload` needs these
         import asyncio
         from concurrent.futures import Future
     try:

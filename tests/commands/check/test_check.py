@@ -150,7 +150,7 @@ def test_extension_modules_for_another_python_are_an_error(site):
     core = native_package(site, "old")
     core.rename(core.with_name("_core.cp36-win_amd64.pyd" if WINDOWS else "_core.cpython-36m.so"))
     wheel(site, "old", "1.0", site / "old")
-    assert "not a wheel for this" in the_problem("import-failed", "error", "old").message
+    assert "another Python" in the_problem("import-failed", "error", "old").message
 
 
 @pytest.mark.portable

@@ -108,7 +108,7 @@ def test_a_report_of_format_1_is_still_read(site, saved):
     ("text", "words"),
     [
         (None, "cannot read"),
-        ("", "is not a report"),
+        ("", "it is empty"),
         ('{\n"format": 1,\n<<<<<<< HEAD', "line 3 column 1"),
         ('{"format": 1}', "lacks the key 'machine'"),
         ("[1]", "is not a report"),

@@ -146,11 +146,11 @@ def test_the_program_gets_only_two_new_variables(locale):
     ]
 
 
-def test_a_wrong_command_gets_a_clear_error(app):
+def test_a_wrong_command_gets_a_clear_error(app, tmp_path):
     unknown = cli("run", "nosuchcommand")
     assert (unknown.returncode, "nosuchcommand: there is no such" in unknown.stderr) == (127, True)
     assert [cli("run", *words).returncode for words in ([], ["--timeout", "0", "x"])] == [2, 2]
     if not WINDOWS:
         script = cli("run", app("", name="my app.py"), "--token=secret")
         assert (script.returncode, "secret" in script.stderr) == (126, False)
-        assert 'put "python" before it' in script.stderr
+        assert f" safeload run python '{tmp_path}/my app.py'\n" in script.stderr

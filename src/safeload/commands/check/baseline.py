@@ -125,6 +125,8 @@ def _read(path: str) -> bytes:
         raise ValueError(f"cannot read the baseline {path}: {error.strerror}") from None
     if len(data) > limit:
         raise ValueError(f"the baseline {path} is larger than the limit of {_MAX_MIB} MiB")
+    if not data.strip():
+        raise ValueError(f"the baseline {path} is not a report: it is empty")
     return data
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import re
+import warnings
 from collections.abc import Iterator
 
 from ...base import files
@@ -52,19 +54,30 @@ def _loads_a_library(source: bytes) -> bool:
 
 
 def modules_mentioning(package: Package, name: str) -> list[str]:
-    """List the package's modules that name another module, the outermost first.
-
-    The name counts in an import statement, and in a string that holds only a dotted name.
-    """
-    word = rb"\b%s\b" % re.escape(os.fsencode(name))
-    in_statement = rb"(^|[:;])[ \t]*(from|import)[ \t][\w., \t]*(\([^)]*)?" + word
-    in_string = rb"['\"][\w.]*" + word + rb"[\w.]*['\"]"
-    mention = re.compile(in_statement + b"|" + in_string, re.MULTILINE)
-    sources = ((module, files.contents(path)) for module, path in _python_modules(package))
-    found = [
-        module for module, text in sources if os.fsencode(name) in text and mention.search(text)
-    ]
+    """List the package's modules that name another module, the outermost first."""
+    found = [module for module, path in _python_modules(package) if _mentions(path, name)]
     return sorted(found, key=lambda module: (module.count("."), len(module), module))
+
+
+def _mentions(path: str, name: str) -> bool:
+    """Look for a module's name in the import statements, and in strings that hold a dotted name."""
+    source = files.contents(path)
+    if os.fsencode(name) not in source:
+        return False
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about escapes in the package's own strings
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    return any(name in dotted.split(".") for dotted in map(_dotted_name, ast.walk(tree)))
+
+
+def _dotted_name(node: ast.AST) -> str:
+    match node:
+        case ast.alias(name=text) | ast.ImportFrom(module=str(text)) | ast.Constant(str(text)):
+            return text if text.replace(".", "_").isidentifier() else ""
+    return ""
 
 
 def _python_modules(package: Package) -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import shutil
 import signal
 import sys
@@ -10,7 +11,8 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ...base.text import printable, printable_lines
+from ...base.problems import Command, fix
+from ...base.text import printable, printable_lines, shell_command
 from ...engine import request
 from ...guarding.launch import guarded_environment
 from ...system import process
@@ -27,7 +29,7 @@ def run(options: Namespace, terminal: Terminal) -> NoReturn:
     try:
         process.exec_program(command, environment)
     except OSError as error:
-        _cannot_run(command, error)
+        _cannot_run(command, "run", error)
 
 
 def explain(options: Namespace, terminal: Terminal) -> NoReturn:
@@ -50,7 +52,7 @@ def explain(options: Namespace, terminal: Terminal) -> NoReturn:
     try:
         watch = explaining.start(command, timeout)
     except OSError as error:
-        _cannot_run(command, error)
+        _cannot_run(command, "explain", error)
     from ..explain.narrator import Narrator  # while the program runs, since this import is slow
 
     narrator = Narrator(watch, report, diagnosis_timeout)
@@ -84,13 +86,18 @@ def _command_of(options: Namespace, verb: str) -> list[str]:
     return command
 
 
-def _cannot_run(command: Sequence[str], error: OSError) -> NoReturn:
+def _cannot_run(command: Sequence[str], verb: str, error: OSError) -> NoReturn:
     is_absent = isinstance(error, FileNotFoundError)
-    reason = str(error.strerror)
+    reason = error.strerror
     if is_absent:
         is_there = shutil.which(command[0])
         reason = "its interpreter is missing" if is_there else "there is no such command"
-    if command[0].endswith(".py"):
-        reason += '. For a script, put "python" before it'
     print(printable(f"safeload: cannot run {command[0]}: {reason}"), file=sys.stderr)
+    if command[0].endswith(".py") and os.path.isfile(command[0]):
+        from ...advice.rendering import Renderer
+
+        advice = fix(Command(shell_command("safeload", verb, "python", command[0])))
+        if command[1:]:  # not repeated, since an argument may be a secret
+            advice = fix("run this, followed by the same arguments", advice)
+        print(*Renderer().details((), [advice]), sep="\n", file=sys.stderr)
     sys.exit(_NOT_FOUND if is_absent else _CANNOT_RUN)

@@ -22,6 +22,7 @@ assert sys.platform == "win32"
 
 import msvcrt
 
+from ...base.shadows import StandardLibraryFirst
 from .native import kernel32, last_error
 
 Ending = tuple[int | None, int | None]
@@ -275,7 +276,8 @@ def direct_interpreter(environment: dict[str, str]) -> str:
 
 def exec_program(command: list[str], environment: dict[str, str]) -> NoReturn:
     """Run a program and exit with its status, since Windows cannot replace a process."""
-    import shutil  # this loads zlib, bz2 and lzma, which a healthy load must not do
+    with StandardLibraryFirst():  # this loads zlib, bz2 and lzma, which a healthy load must not do
+        import shutil
 
     # CreateProcess alone would look beside this Python before it looks on PATH.
     program = subprocess.Popen(

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from .... import catalog
 from ....base import files, paths
+from ....base.shadows import StandardLibraryFirst
 from ....base.text import numbers_in
 from ....system.binary import Binary
 from ...packages import Owner
@@ -114,7 +115,8 @@ def manifest_version(binary: Binary, entry: catalog.Entry) -> str | None:
     if not manifest:
         return None
 
-    import json
+    with StandardLibraryFirst():
+        import json
 
     try:
         components = json.loads(manifest)
