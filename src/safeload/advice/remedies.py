@@ -65,8 +65,6 @@ def as_fix(remedy: Remedy, culprit: LoadedLibrary | None = None) -> Fix:
         return fix(
             "start the program with a larger stack", Command(f"ulimit -s {remedy.stack_kib}")
         )
-    if remedy.launcher:
-        return fix("put this in front of the command", Command(shell_command(*remedy.launcher)))
     if remedy.preloads:
         return _for_preloads(remedy, culprit)
     if culprit and remedy.is_early:

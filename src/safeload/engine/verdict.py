@@ -31,7 +31,7 @@ from .cache.folder import Slot
 from .planning.plan import Plan
 
 if TYPE_CHECKING:
-    from .diagnosis.stacks import NativeFrame
+    from ..tracing.stacks import NativeFrame
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
 
@@ -51,7 +51,6 @@ class Remedy(Record):
     before: str | None = None  # the import that `module` goes before
     start_method: str | None = None  # of multiprocessing
     stack_kib: int | None = None
-    launcher: tuple[str, ...] = ()  # a command to put in front of the program's
 
 
 class Trial(Record):

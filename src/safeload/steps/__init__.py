@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
     from .session import Session
 
-PROTOCOL_VERSION = 11
+PROTOCOL_VERSION = 12
 MAX_TEXT = 8192  # of an error or an exception
 DEPTH_VARIABLE = "_SAFELOAD_DEPTH"  # counts children of children
 REIMPORT_VARIABLE = "_SAFELOAD_REIMPORT"  # set while a child repeats one of its host's imports

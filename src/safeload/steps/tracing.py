@@ -7,7 +7,8 @@ import time
 from typing import TYPE_CHECKING
 
 from ..system import child
-from ..tracing import Event, Snapshot, ThreadStack
+from ..tracing import Event, Snapshot
+from ..tracing.stacks import Stack
 from . import Reply, Step
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class AllowTracing(Step):
 class Stacks(Reply):
     """The stack of the thread that has crashed, or else of every thread."""
 
-    threads: tuple[ThreadStack, ...] = ()
+    threads: tuple[Stack, ...] = ()
 
 
 class TraceProbe(Step):
@@ -64,10 +65,7 @@ class TraceProbe(Step):
             if not snapshots():
                 tracer.ask(self.pid)
                 tracer.poll_until(lambda: not tracer.is_busy)
-            stacks = [
-                stack
-                for snapshot in snapshots()[:1]
-                for stack in snapshot.stacks
-                if snapshot.signal is None or stack.thread == snapshot.thread
-            ]
-            return Stacks(threads=tuple(stacks))
+            for found in snapshots():
+                others = found.other_stacks if found.signal is None else ()
+                return Stacks(threads=(found.stack, *others))
+            return Stacks()

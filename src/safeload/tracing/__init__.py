@@ -9,28 +9,11 @@ each `dlopen`. `linux_unwinding` reads the stacks of a held process. This file h
 from __future__ import annotations
 
 from ..base.record import Record
+from .stacks import Stack
 
-
-class NativeCall(Record):
-    """A frame of native code. A library that was stripped names only the functions it exports."""
-
-    library: str
-    symbol: str | None
-
-
-class PythonFrame(Record):
-    """A call in Python code."""
-
-    file: str
-    line: int
-    function: str
-
-
-class ThreadStack(Record):
-    """The frames of one thread, innermost first."""
-
-    thread: int
-    frames: tuple[NativeCall | PythonFrame, ...]
+# Two of the reasons for which a stack has no native frames
+NO_PYSTACK = "pystack is not installed"
+NO_PYTHON = "that is no Python within reach"
 
 
 class Opening(Record):
@@ -67,30 +50,20 @@ class LoadEnded(Event):
     path: str | None  # as the loader spells it. None if the load has failed
 
 
-class LoadExplained(Event):
-    """The process has asked `dlerror` why a load failed."""
-
-    opening: Opening
-    error: str
-
-
-class ChildCrashed(Event):
-    """The process was not traced, but its traced parent has been told that a crash ended it."""
-
-    signal: int
-
-
 class Snapshot(Event):
-    """Where the threads of a process were when it crashed, was stuck, or was asked."""
+    """Where the threads of a process were when it crashed, was stuck, or was asked.
+
+    Of a process that was not traced, its traced parent hears only the signal.
+    """
 
     time: float
-    thread: int  # the one at fault, or else the main thread
-    signal: int | None = None  # that is about to end the process
-    is_stuck: bool = False  # its parent has sent that signal, or it was SIGKILL
+    signal: int | None = None  # that ends the process
+    stack: Stack = Stack()  # of the thread at fault, or else of the main thread
+    other_stacks: tuple[Stack, ...] = ()
+    is_stuck: bool = False  # it was asked, or its parent has sent SIGABRT, or the signal is SIGKILL
     has_ignored_request: bool = False  # it was asked to end a while ago
-    stacks: tuple[ThreadStack, ...] = ()
     gap: str | None = None  # why the stacks lack their native frames
-    openings: tuple[Opening, ...] = ()  # that the thread had not finished, innermost last
+    opening: Opening | None = None  # the innermost that the thread had not finished
     unreadable_file: str | None = None  # whose mapping has caused a SIGBUS
     libraries: tuple[str, ...] = ()
 

@@ -1,4 +1,4 @@
-"""Sees each `dlopen` of a traced process: its name, its caller, its result and its error.
+"""Sees each `dlopen` of a traced process: its name, its caller and its result.
 
 A breakpoint at the function's start gives the call, and one at its return address gives the result.
 The return address itself is never replaced, since glibc finds the caller's RUNPATH through it.
@@ -21,12 +21,12 @@ from ..base.record import Record
 from ..system import headers
 from ..system.elf import Elf
 from ..system.linux import ptrace
-from . import Event, LoadEnded, LoadExplained, Opening
+from . import Event, LoadEnded, Opening
 
 _C_LIBRARY = re.compile(r"libc\.so|libc-[\d.]+\.so|libdl[.-]|ld-musl-")  # libdl before glibc 2.34
-_FUNCTIONS = ("dlopen", "dlerror", "execve")
+_FUNCTIONS = ("dlopen", "execve")
 _NAME_IN_LINK = 8  # a handle is the address of a `struct link_map`
-NO_BREAKPOINTS = (0, 0, 0, 0)
+NO_BREAKPOINTS = (0, 0, 0)
 
 
 def mapped_files(pid: int) -> list[linux_maps.MappedFile]:
@@ -60,7 +60,7 @@ class CLibrary:
                 path, is_gone = file.locate(f"/proc/{pid}/root")
                 offsets = {} if is_gone else _offsets_in(path)
                 addresses |= {name: file.ranges[0][0] + offsets[name] for name in offsets}
-        self.dlopen, self.dlerror, self.execve = [addresses.get(name, 0) for name in _FUNCTIONS]
+        self.dlopen, self.execve = [addresses.get(name, 0) for name in _FUNCTIONS]
         self._callers: dict[int, str] = {}  # reading the mappings at each call would be slow
 
     def caller_at(self, pid: int, address: int) -> str:
@@ -80,12 +80,11 @@ def _offsets_in(path: str) -> dict[str, int]:
 
 
 class _Call(Record):
-    """A call of `dlopen` that has not returned, or of the `dlerror` that follows its failure."""
+    """A call of `dlopen` that has not returned."""
 
     opening: Opening
     return_pc: int
     return_sp: int
-    is_dlerror: bool = False
 
 
 class ThreadLoads:
@@ -96,13 +95,12 @@ class ThreadLoads:
     ) -> None:
         self._thread, self._pid, self._libc, self._report = thread, pid, libc, report
         self._calls: list[_Call] = []  # a constructor may call `dlopen` too
-        self._unexplained: Opening | None = None  # the latest load, if it has failed
         self._armed: tuple[int, ...] | None = None
 
     @property
-    def openings(self) -> tuple[Opening, ...]:
-        """The loads that have not returned, innermost last."""
-        return tuple([call.opening for call in self._calls if not call.is_dlerror])
+    def opening(self) -> Opening | None:
+        """The innermost load that has not returned."""
+        return self._calls[-1].opening if self._calls else None
 
     def arm(self) -> bool:
         """Set the breakpoints that the stopped thread needs now. Return whether that worked."""
@@ -113,8 +111,7 @@ class ThreadLoads:
 
     def _wanted(self) -> tuple[int, ...]:
         innermost = self._calls[-1].return_pc if self._calls else 0
-        dlerror = self._libc.dlerror if self._unexplained else 0
-        return self._libc.dlopen, self._libc.execve, innermost, dlerror
+        return self._libc.dlopen, self._libc.execve, innermost
 
     def is_about_to_exec(self, registers: ptrace.Registers) -> bool:
         """Say whether the breakpoint is that of `execve`."""
@@ -124,8 +121,8 @@ class ThreadLoads:
         """Take note of a call or a return, and let the thread go on."""
         innermost = self._calls[-1] if self._calls else None
         if innermost and (registers.pc, registers.sp) == (innermost.return_pc, innermost.return_sp):
-            self._note_return(self._calls.pop(), registers.result)
-        elif registers.pc in (self._libc.dlopen, self._libc.dlerror):
+            self._note_return(self._calls.pop().opening, registers.result)
+        elif registers.pc == self._libc.dlopen:
             self._note_call(registers)
 
         if ptrace.MUST_STEP_OVER_BREAKPOINTS and registers.pc in self._wanted():
@@ -140,11 +137,6 @@ class ThreadLoads:
         pc, sp = registers.return_point(self._thread)
         # An exception may have left a call, and a signal may make a thread enter one a second time.
         self._calls = [call for call in self._calls if call.return_sp > sp]
-        failed, self._unexplained = self._unexplained, None
-        if registers.pc == self._libc.dlerror:
-            if failed:
-                self._calls.append(_Call(failed, pc, sp, is_dlerror=True))
-            return
         name = ptrace.read_text(self._thread, registers.first_argument)
         flags = registers.second_argument & 0xFFFFFFFF
         only_asks = flags & os.RTLD_NOLOAD and not flags & os.RTLD_GLOBAL
@@ -158,18 +150,10 @@ class ThreadLoads:
         except OSError:
             return os.sep
 
-    def _note_return(self, call: _Call, result: int) -> None:
-        opening = call.opening
-        if call.is_dlerror:
-            if result:
-                self._report(
-                    LoadExplained(self._pid, opening, ptrace.read_text(self._thread, result))
-                )
-        elif result:
-            name = ptrace.read_word(self._thread, result + _NAME_IN_LINK)
-            self._report(
-                LoadEnded(self._pid, opening, ptrace.read_text(self._thread, name) or opening.name)
-            )
+    def _note_return(self, opening: Opening, handle: int) -> None:
+        if handle:
+            address = ptrace.read_word(self._thread, handle + _NAME_IN_LINK)
+            path = ptrace.read_text(self._thread, address) or opening.name
+            self._report(LoadEnded(self._pid, opening, path))
         elif not opening.flags & os.RTLD_NOLOAD:
-            self._unexplained = opening
             self._report(LoadEnded(self._pid, opening, None))

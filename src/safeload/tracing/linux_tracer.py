@@ -16,19 +16,13 @@ assert sys.platform != "win32"
 
 from ..base import files
 from ..system.linux import machine, ptrace
-from . import ChildCrashed, Ended, Event, Forked, NativeCall, Reaped, Snapshot, ThreadStack
+from . import NO_PYSTACK, NO_PYTHON, Ended, Event, Forked, Reaped, Snapshot
 from .linux_loads import NO_BREAKPOINTS, CLibrary, ThreadLoads, file_at, loaded_paths
-from .linux_unwinding import NO_PYSTACK, Result, StackReader
+from .linux_unwinding import Result, StackReader
+from .stacks import NativeFrame, Stack
 
-_FAULTS = {
-    signal.SIGSEGV,
-    signal.SIGBUS,
-    signal.SIGILL,
-    signal.SIGFPE,
-    signal.SIGABRT,
-    signal.SIGTRAP,
-}
-_CRASHES = {*_FAULTS, signal.SIGSYS}
+FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
+_CRASHES = {*FAULTS, signal.SIGTRAP, signal.SIGSYS}
 _REQUESTS_TO_END = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}
 _SECONDS_TO_OBEY = 1  # such a request
 _SECONDS_TO_STOP = 1  # a thread that waits for a disk cannot be stopped
@@ -50,6 +44,7 @@ class _Process:
 
         # While the process is held
         self.snapshot: Snapshot | None = None  # still without its stacks
+        self.thread_at_fault = pid
         self.held: dict[int, int] = {}  # the status of each thread's stop, to be dealt with later
         self.reader: StackReader | None = None
 
@@ -71,9 +66,6 @@ class Tracer:
         self._report, self._pystack = report, pystack
         self._processes: dict[int, _Process] = {}
         self._threads: dict[int, _Thread] = {}
-        self._reported: set[int] = (
-            set()
-        )  # the processes whose parent has yet to hear of their death
         self._oom_kills = machine.oom_kill_count()
         self.can_watch_loads = True  # until the processor's breakpoints are refused
 
@@ -113,7 +105,7 @@ class Tracer:
         """Take a snapshot of a process that is running. It then goes on."""
         process = self._processes.get(pid)
         if process and not process.snapshot:
-            self._hold(process, Snapshot(pid, time.time(), pid))
+            self._hold(process, Snapshot(pid, time.time(), is_stuck=True))
 
     def poll(self) -> None:
         """Deal with every thread that has stopped, and every child that has ended."""
@@ -230,7 +222,8 @@ class Tracer:
             self._on_breakpoint(thread)
             return
         if number == signal.SIGCHLD:
-            self._note_childs_death(info)
+            if info.code in (os.CLD_KILLED, os.CLD_DUMPED) and info.status in FAULTS:
+                self._report(Snapshot(info.pid, time.time(), info.status, gap=NO_PYTHON))
         elif number in _REQUESTS_TO_END:
             process.asked_to_end_at = process.asked_to_end_at or time.time()
         elif number in _CRASHES and not process.has_snapshot:
@@ -259,17 +252,6 @@ class Tracer:
         else:
             self._go_on(thread)
 
-    def _note_childs_death(self, info: ptrace.SignalInfo) -> None:
-        has_died = info.code in (os.CLD_KILLED, os.CLD_DUMPED)
-        if has_died and info.status in _FAULTS and not self.was_reported(info.pid):
-            self._report(ChildCrashed(info.pid, info.status))
-
-    def was_reported(self, pid: int) -> bool:
-        """Say whether there is a snapshot of a process that has just died, and forget it."""
-        was_reported = pid in self._reported
-        self._reported.discard(pid)
-        return was_reported
-
     def _is_killed(self, thread: _Thread) -> bool:
         """At a thread's exit, say whether a process has sent SIGKILL, and not the OOM killer."""
         if ptrace.event_message(thread.id) != signal.SIGKILL or thread.process.has_snapshot:
@@ -283,11 +265,11 @@ class Tracer:
     def _hold_for_death(self, thread: _Thread, status: int, number: int, is_stuck: bool) -> None:
         process, now = thread.process, time.time()
         process.has_snapshot = True
-        self._reported.add(process.pid)
         process.held[thread.id] = status
         has_ignored = now > (process.asked_to_end_at or now) + _SECONDS_TO_OBEY
-        at_fault = process.pid if is_stuck else thread.id
-        self._hold(process, Snapshot(process.pid, now, at_fault, number, is_stuck, has_ignored))
+        process.thread_at_fault = process.pid if is_stuck else thread.id
+        snapshot = Snapshot(process.pid, now, number, is_stuck=is_stuck)
+        self._hold(process, snapshot._replace(has_ignored_request=has_ignored))
 
     def _hold(self, process: _Process, snapshot: Snapshot) -> None:
         process.snapshot = snapshot
@@ -317,10 +299,15 @@ class Tracer:
         """Report a snapshot, and deal with the stops that had to wait for it."""
         assert process.snapshot is not None
         stacks, gap = result
+        at_fault = process.thread_at_fault
+        # In a fork that C code has made, Python still has the thread under its old id.
+        others = [each for each in stacks if each.thread in process.threads - {at_fault}]
+        rest = [each for each in stacks if each not in others]
+        own = min(rest, key=lambda each: each.thread != at_fault, default=Stack())
         snapshot = process.snapshot._replace(
-            stacks=stacks, gap=gap, libraries=loaded_paths(process.pid)
+            stack=own, other_stacks=tuple(others), gap=gap, libraries=loaded_paths(process.pid)
         )
-        if thread := self._threads.get(snapshot.thread):
+        if thread := self._threads.get(at_fault):
             snapshot = _with_threads_state(snapshot, thread)
         self._report(snapshot)
 
@@ -337,34 +324,30 @@ def snapshot_of(pid: int, pystack: str | None) -> Snapshot:
     if pystack and (other := status_of(pid).get("TracerPid", "0")) != "0":
         reader = StackReader(pid, (), {}, pystack)  # Python's frames are all in memory
         os.waitpid(reader.pid, 0)
+        stack = next((each for each in reader.result()[0] if each.thread == pid), Stack())
         gap = f"process {other} is tracing it already"
-        return Snapshot(pid, time.time(), pid, stacks=reader.result()[0], gap=gap)
+        return Snapshot(pid, time.time(), stack=stack, is_stuck=True, gap=gap)
     events: list[Event] = []
     tracer = Tracer(events.append, pystack)
     tracer.attach(pid, watches_loads=False)
     tracer.ask(pid)
     tracer.detach(pid)
     tracer.poll_until(lambda: not tracer.is_busy)
-    return next(each for each in events if isinstance(each, Snapshot))
+    return next(each for each in events if isinstance(each, Snapshot) and each.pid == pid)
 
 
 def _with_threads_state(snapshot: Snapshot, thread: _Thread) -> Snapshot:
     """Add what the tracer itself knows of the thread at fault."""
     if thread.loads:
-        snapshot = snapshot._replace(openings=thread.loads.openings)
+        snapshot = snapshot._replace(opening=thread.loads.opening)
     if snapshot.signal == signal.SIGBUS:
         snapshot = snapshot._replace(unreadable_file=file_at(thread.id, thread.fault_address))
     registers = ptrace.registers(thread.id)
     if snapshot.gap is None or registers is None:
         return snapshot
     # With no native frames, the registers still show the innermost library.
-    innermost = NativeCall(file_at(thread.id, thread.fault or registers.pc) or "?", None)
-    # In a fork that C code has made, Python still has the thread under its old id.
-    others = [
-        each for each in snapshot.stacks if each.thread in thread.process.threads - {thread.id}
-    ]
-    own = next((each.frames for each in snapshot.stacks if each not in others), ())
-    return snapshot._replace(stacks=(ThreadStack(thread.id, (innermost, *own)), *others))
+    innermost = NativeFrame(file_at(thread.id, thread.fault or registers.pc) or "?", None)
+    return snapshot._replace(stack=Stack((innermost, *snapshot.stack.frames)))
 
 
 def status_of(thread: int) -> dict[str, str]:

@@ -26,9 +26,8 @@ assert sys.platform != "win32"
 from ..base.text import one_line
 from ..system.linux import child, confinement, ptrace
 from ..system.linux.native import libc, view
-from . import NativeCall, PythonFrame, ThreadStack
+from .stacks import NativeFrame, PythonFrame, Stack
 
-NO_PYSTACK = "pystack is not installed"
 _MAX_FRAMES = 300  # from each end of a stack, which may have overflowed
 _MAX_SECONDS = 60  # pystack reads the symbols of every library
 _MAX_RESULT = 64 << 20  # only the part that is used takes memory
@@ -42,7 +41,7 @@ _FLAGS_IN_ACTION, _SA_SIGINFO = 17, 4
 _Words = ctypes.c_size_t * 32
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t)
 
-Result = tuple[tuple[ThreadStack, ...], str | None]  # and why the native frames are missing
+Result = tuple[tuple[Stack, ...], str | None]  # and why the native frames are missing
 
 
 class StackReader:
@@ -155,14 +154,14 @@ def _read_stacks(pid: int, faults: Mapping[int, int]) -> Result:
     return (), gap
 
 
-def _stack_of(thread: Any, fault: int | None) -> ThreadStack:
+def _stack_of(thread: Any, fault: int | None) -> Stack:
     """Put each Python frame before the call of the interpreter's loop that runs it.
 
     One call of that loop runs an "entry" frame, and the Python functions which that frame calls.
     """
     from pystack.types import frame_type
 
-    unplaced, frames = list(thread.frames), list[NativeCall | PythonFrame]()
+    unplaced, frames = list(thread.frames), list[NativeFrame | PythonFrame]()
 
     def place_python_frames(until_entry: bool) -> None:
         while unplaced:
@@ -180,7 +179,7 @@ def _stack_of(thread: Any, fault: int | None) -> ThreadStack:
         if frame_type(native, thread.python_version) == native.FrameType.EVAL:
             place_python_frames(until_entry=True)
         symbol = native.symbol.partition("@")[0].removesuffix(" (inlined)")
-        frames.append(NativeCall(native.library, None if symbol == "???" else symbol))
+        frames.append(NativeFrame(native.library, None if symbol == "???" else symbol))
     place_python_frames(until_entry=False)  # the native stack may have ended early
     del frames[_MAX_FRAMES:-_MAX_FRAMES]
-    return ThreadStack(thread.tid, tuple(frames))
+    return Stack(tuple(frames), thread.tid)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import build, c_string, file_name, native_wheel, wheel
+from support import build, c_string, file_name, native_wheel, stand_in, wheel
 
 pytestmark = pytest.mark.linux
 DLFCN = "#include <dlfcn.h>\n"
@@ -44,3 +44,15 @@ def test_a_fault_in_the_records_is_a_note_after_a_failure(explain):
     native_wheel(explain.site, "base"), native_wheel(explain.site, "fast", requires=["base>1"])
     explain.run("import fast, base; {}['typo']")
     assert ("fast 1.0 requires base>1" in explain.text, explain.fix) == (True, "")
+
+
+@pytest.mark.parametrize(
+    ("ending", "severity"), [("{}['typo']", "note"), ("raise OSError('bad library')", "error")]
+)
+def test_a_conflict_is_only_a_note_after_an_unrelated_exception(explain, ending, severity):
+    light = stand_in(explain.root / "a", "cublasLt", "13.0.0", soname="libcublasLt.so.13")
+    full = stand_in(explain.root / "b", "cublas", "13.1.0", "", light, soname="libcublas.so.13")
+    explain.run(f"ctypes.CDLL({str(light)!r}), ctypes.CDLL({str(full)!r})\n{ending}")
+    assert [(each["kind"], each["severity"]) for each in explain.report["problems"]] == [
+        ("mixed-release", severity)
+    ]

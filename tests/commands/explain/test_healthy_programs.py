@@ -189,9 +189,7 @@ def test_a_signal_arrives_once(explain, number, send):
 
 
 @linux
-@pytest.mark.parametrize(
-    "how", ["explain is killed", "its group is", "its tracer is", "the program ends"]
-)
+@pytest.mark.parametrize("how", ["explain is killed", "its group is", "the program ends"])
 def test_a_daemon_is_left_with_no_breakpoint(explain, how):
     code = f"""
         import threading
@@ -209,16 +207,25 @@ def test_a_daemon_is_left_with_no_breakpoint(explain, how):
 
     with explain.start(code) as process:
         daemon = int(process.stdout.readline())
-        time.sleep(0.5)  # until `explain` has heard of it
-        if "tracer" in how:
-            os.kill(tracer(), signal.SIGKILL)
-            time.sleep(1.5)
-        elif "ends" not in how:
+        if "ends" not in how:
             (os.killpg if "group" in how else os.kill)(process.pid, signal.SIGKILL)
         wait_until(lambda: not tracer())
         print(file=process.stdin, flush=True)
         assert process.stdout.readline() == "loaded\n"
     assert list(explain.temporary.iterdir()) == []
+
+
+@linux
+def test_the_commands_status_outlives_a_tracer_that_is_killed(explain):
+    explain.run("os.kill(os.getppid(), 9); os._exit(7)")
+    assert (explain.status, explain.report["status"]) == (7, 7)
+
+
+@pytest.mark.portable
+def test_a_command_that_cannot_start_leaves_an_older_report(explain):
+    (report := explain.root / "report.json").write_text("older")
+    assert cli("explain", "--report", report, "no-such-program").returncode == 127
+    assert report.read_text() == "older"
 
 
 @pytest.mark.portable

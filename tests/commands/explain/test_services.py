@@ -8,16 +8,16 @@ from datetime import datetime, timezone
 import psutil
 import pytest
 
+from safeload.commands.explain import watch as watching
+from safeload.commands.explain.evidence import Load
 from support import (
     SEGFAULT,
-    build,
     cli,
     is_gone,
     native_wheel,
     on_load,
     start_host,
     wait_until,
-    wheel,
 )
 
 pytestmark = pytest.mark.linux
@@ -26,7 +26,6 @@ ENGINE = f"""
     #include <pthread.h>
     void crash(void) {{ {SEGFAULT} }}
     void stick(void) {{ static pthread_mutex_t m; pthread_mutex_lock(&m); pthread_mutex_lock(&m); puts(""); }}
-    void fall_back(void) {{ void *dlopen(char *, int); dlopen("libinfer.so.10", 2); puts(""); }}
 """
 
 
@@ -46,11 +45,16 @@ def test_a_workers_crash_is_told_with_its_time_while_the_server_runs(explain):
     assert explain.text.startswith(f"safeload: {when.astimezone():%H:%M:%S} process ")
 
 
-def test_a_silent_fall_back_is_told_while_the_server_runs(explain):
-    wheel(explain.site, "infer-libs", "10.3", build(explain.site / "infer_libs/libinfer.so.10"))
-    with explain.start("library().fall_back(); sys.stdin.read()"):
-        wait_until(lambda: "Fix:" in explain.reread().text)
-    assert explain.reread().text.count("could not open libinfer.so.10") == 1
+def test_the_evidence_on_a_long_lived_service_stays_bounded():
+    watch, gone = watching.Watch(), 1 << 23  # above any process's id
+    for pid in (os.getpid(), gone, gone + 1):
+        watch.add_python(pid, ())
+    master, _, failing = watch.pythons
+    failing.add_load(Load(failing.pid, "libnowhere.so", "", None))
+    for pid in range(gone + 2, gone + watching.MAX_PROCESSES + 9):
+        watch.add_python(pid, ())
+    assert (len(watch.pythons), len(watch.owners)) == (watching.MAX_PYTHONS, watching.MAX_PROCESSES)
+    assert (watch.pythons[:2], watch.owners[os.getpid()]) == ([master, failing], master)
 
 
 def test_many_workers_that_crash_at_once_each_have_a_stack(explain):

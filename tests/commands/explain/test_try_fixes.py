@@ -1,10 +1,9 @@
 """`explain --try-fixes` finds a fix by running the program with one change at a time."""
 
-import os
-
 import pytest
 
-from support import build, file_name, marks, native_wheel, touch
+from safeload.base.text import shell_command
+from support import PART, USES_PART, build, file_name, marks, native_wheel, wheel
 
 linux = pytest.mark.linux
 POOL = """
@@ -92,21 +91,25 @@ def test_nothing_is_run_again_after_a_success_or_unasked(explain, flags, status)
 
 
 @linux
-def test_a_virtual_display(explain, monkeypatch):
-    (
-        monkeypatch.delenv("DISPLAY", raising=False),
-        monkeypatch.delenv("WAYLAND_DISPLAY", raising=False),
-    )
-    touch(explain.root / "bin/xvfb-run").write_text('#!/bin/sh\nshift; DISPLAY=:1 exec "$@"')
-    client = build(
-        explain.root / "libX11.so.6", 'void go(void) { if (!getenv("DISPLAY")) abort(); }'
-    )
-    path = f"{explain.root}/bin:{os.environ['PATH']}"
-    explain.run(f"ctypes.CDLL({str(client)!r}).go()", "--try-fixes", PATH=path)
-    assert ("DISPLAY is not set" in explain.text, explain.fix.endswith(" xvfb-run -a\n")) == (
-        True,
-        True,
-    )
+def test_another_copy_of_a_library_that_lacks_a_symbol(explain):
+    newer = build(explain.site / "parts" / file_name("part"), PART)
+    wheel(explain.site, "parts", "2.0", newer)
+    plug_in = build(explain.root / file_name("plug"), USES_PART, newer)
+    older = build(explain.site / "early" / newer.name)
+    native_wheel(explain.site, "early", "", older)
+    explain.run(f"import early; ctypes.CDLL({str(plug_in)!r})", "--try-fixes")
+    assert f"LD_PRELOAD={shell_command(str(newer))}" in explain.text.partition(PROVED)[2]
+
+
+def test_the_report_has_no_status_until_the_trials_are_over(explain):
+    code = """
+        import json
+        if os.path.exists("seen"):
+            print(json.load(open("report.json"))["status"], file=open("seen", "w"))
+        open("seen", "a"), sys.exit(3)
+    """
+    explain.run(code, "--try-fixes")
+    assert ((explain.root / "seen").read_text(), explain.report["status"]) == ("None\n", 3)
 
 
 @linux

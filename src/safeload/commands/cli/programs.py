@@ -55,9 +55,7 @@ def explain(options: Namespace, terminal: Terminal) -> NoReturn:
         _cannot_run(command, "explain", error)
     from ..explain.narrator import Narrator  # while the program runs, since this import is slow
 
-    narrator = Narrator(watch, report, diagnosis_timeout)
-    status = narrator.run(timeout)
-    narrator.follow_up(command, timeout, options.try_fixes)
+    status = Narrator(watch, report, diagnosis_timeout, options.try_fixes).run(command, timeout)
     if status == 128 + signal.SIGINT and sys.platform != "win32":
         # A shell ends its loop only for a command that has died of the signal.
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -38,7 +38,6 @@ from ..gpu_faults import GpuCheck
 from ..machines import Machine
 from ..series import import_plan
 from . import changes, failed_loads
-from .changes import Change
 from .crashes import problem_from_stack
 from .evidence import Crash, Load, Python
 
@@ -55,22 +54,17 @@ class Question:
     crash: Crash | None = None
     has_failed: bool = False  # the process or the command has ended with an error
     applies_rules: bool = False  # those of `check` and `conflicts`
-
-    @property
-    def is_worth_asking(self) -> bool:
-        """Whether there is anything to look at."""
-        has_failed_load = any(not load.path for load in self.python.direct_loads.values())
-        return self.applies_rules or has_failed_load or self.python.importing is not None
+    suggests_changes: bool = False  # for `--try-fixes`
 
 
 @dataclass(frozen=True)
-class Findings:
-    """The answer to a question."""
+class Answer:
+    """What an analysis has found."""
 
     crashs_problem: Problem | None = None
     is_diagnosed: bool = False  # that problem has come from repeating the crash in a child
     problems: tuple[Problem, ...] = ()
-    changes: tuple[Change, ...] = ()  # that are worth a trial on the program, the likeliest first
+    changes: tuple[Remedy, ...] = ()  # that are worth a trial on the program, the likeliest first
 
 
 class Analysis:
@@ -80,32 +74,34 @@ class Analysis:
     """
 
     def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         self._seen: dict[str, set[object]] = defaultdict(set)
-        self._cures: list[Remedy] = []  # that have worked in a child
+        self._remedies: list[Remedy] = []  # that a child has tried
 
-    def answer(self, question: Question) -> Findings:
+    def answer(self, question: Question) -> Answer:
         """Find the problems of a Python, and of its crash."""
         python, crash = question.python, question.crash
         loads = python.loads(crash.pid if crash else None)
         found, problems = self.without_children(question), list[Problem]()
         with suppress(ProbeUnavailableError):
             if crash and (diagnosed := self._repeat_crash(crash, loads)):
-                found = Findings(diagnosed, is_diagnosed=True)
+                found = Answer(diagnosed, is_diagnosed=True)
             problems += self._failed_import(python, loads)
             is_import_explained = bool(problems) or found.is_diagnosed
             problems += self._failed_loads(question, loads, is_import_explained)
         if question.applies_rules and self._is_new(
             "libraries", (frozenset(python.libraries), question.has_failed)
         ):
-            problems += _broken_rules(python, loads, question.has_failed)
-        suggested = changes.suggest(python, crash, self._cures) if question.has_failed else []
+            broken = _broken_rules(python, loads, question.has_failed)
+            problems += _beside_exception(broken, python)
+        is_wanted = question.has_failed and question.suggests_changes
+        suggested = changes.suggest(python, crash, self._remedies) if is_wanted else []
         return replace(found, problems=tuple(problems), changes=tuple(suggested))
 
-    def without_children(self, question: Question) -> Findings:
+    def without_children(self, question: Question) -> Answer:
         """Say what the evidence alone shows."""
         crash = question.crash
-        return Findings(problem_from_stack(crash, question.python) if crash else None)
+        return Answer(problem_from_stack(crash, question.python) if crash else None)
 
     def _is_new(self, kind: str, key: object) -> bool:
         seen = self._seen[kind]
@@ -144,10 +140,10 @@ class Analysis:
     def _repeat(self, plan: Plan, host: Host) -> Verdict | None:
         """Diagnose a plan in a confined child. Return None unless native code fails there."""
         with Mirror(CONFINED) as mirror:
-            mirror.run(Host.of(), [], self._timeout, CONFINED)
+            mirror.run(Host.of(), [], self.timeout, CONFINED)
             if not mirror.can_watch and sys.platform != "win32":
                 return None  # this system refuses the filter, so nothing would be confined
-            context = Context(host, mirror, self._timeout)
+            context = Context(host, mirror, self.timeout)
             verdict = with_native_cause(
                 probe(plan, context, Demands(checks_exit=False)), plan, host
             )
@@ -156,7 +152,7 @@ class Analysis:
                 return None
             # The program has printed the same, and that may hold a secret.
             verdict = diagnose(verdict, plan, context).with_trial(output="")
-        self._cures += verdict.working_remedies
+        self._remedies += [remedy for remedy, _ in verdict.diagnosis.remedies]
         return verdict
 
     # An uncaught exception
@@ -209,13 +205,10 @@ class Analysis:
 
     def _diagnose_refusal(self, load: Load, host: Host) -> Verdict | None:
         plan = Plan.for_call(Open.for_path(load.tried))
-        lacking = failed_loads.lacking_dependency(load, plan, host)
-        if lacking or not os.path.isfile(load.tried):
-            with Mirror(CONFINED) as mirror:
-                missing = failed_loads.diagnose_missing(
-                    load, lacking, plan, Context(host, mirror, self._timeout)
-                )
-            self._cures += missing.working_remedies
+        with Mirror(CONFINED) as mirror:
+            missing = failed_loads.diagnose_missing(load, plan, Context(host, mirror, self.timeout))
+        if missing:
+            self._remedies += missing.working_remedies
             return missing
         verdict = self._repeat(plan, host)
         return verdict if verdict and not verdict.is_crash else None  # the program has survived it
@@ -247,6 +240,16 @@ def _gpu_problems(python: Python) -> list[Problem]:
     has_driver = any(catalog.is_driver(os.path.basename(path)) for path in python.libraries)
     problems = GpuCheck.of_files(Machine(), python.libraries).problems()
     return [each if has_driver else each.as_note() for each in problems]
+
+
+def _beside_exception(broken: list[Problem], python: Python) -> list[Problem]:
+    """Make notes of broken rules after an ordinary exception, which is not shown to be their doing.
+
+    A kernel that cannot be launched raises just such an exception.
+    """
+    if python.importing is None or python.looks_native:
+        return broken
+    return [each if each.kind == "gpu-code" else each.as_note() for each in broken]
 
 
 def _host_after(loads: Sequence[Load], without: str | None = None) -> Host:

@@ -22,27 +22,23 @@ _OPENMP_RUNTIMES = ("gomp", "omp", "iomp5")
 def problem_from_stack(crash: Crash, python: Python) -> Problem | None:
     """Say what the stack alone shows. A hang in Python code is no problem of native code."""
     library, package = crash.library, crash.package
-    if library is None and crash.is_hung:
+    if library is None and crash.is_stuck:
         return None
     problem = Problem(
-        "hang" if crash.is_hung else "crash",
+        "hang" if crash.is_stuck else "crash",
         "error",
         (library,) if library else (),
         f"process {crash.pid} {crash.ending}" + (f" in {library}" if library else ""),
         packages=(package.name,) if package else (),
     )
     owner = owners.installer_of(library) if library else None
-    if library and crash.is_hung and crash.pid != python.pid and _has_threads(library, python):
+    if library and crash.is_stuck and crash.pid != python.pid and _has_threads(library, python):
         fact = f"The process is a fork, which lacks the threads of {os.path.basename(library)}"
         return problem._replace(facts=(fact,), fixes=(as_fix(SPAWN),))
     if library and owner and owner.file.is_as_recorded() is False:
         return problem._replace(fixes=packages.replace_file(library, is_defect_seen=True))
     if crash.signal == signal.SIGILL:
         return problem._replace(fixes=FOR_THIS_PROCESSOR)
-    if python.lacks_display:
-        problem = problem.with_facts(
-            "The process has loaded an X11 library, and DISPLAY is not set"
-        )
     return _with_foreign_plug_in(problem, crash, python.loads(crash.pid))
 
 

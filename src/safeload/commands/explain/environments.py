@@ -10,19 +10,21 @@ import tempfile
 from contextlib import suppress
 
 from ...guarding.launch import STARTUP_FOLDER, lending_command
-from .analysis import Analysis, Findings, Question
+from .analysis import Analysis, Answer, Question
 
 _SEARCH_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES")
+_TIMEOUTS_FOR_AN_ANSWER = 5  # an analysis makes several diagnoses, each with a timeout of its own
 
 
-def analyse(question: Question, analysis: Analysis) -> tuple[Findings, Analysis]:
-    """Return the findings, and the analysis as it then is. It remembers what it has explained."""
+def analyse(question: Question, analysis: Analysis) -> tuple[Answer, Analysis]:
+    """Return the answer, and the analysis as it then is. It remembers what it has explained."""
     python = question.python
     own_key = _environment_key(sys.executable, dict(os.environ))
-    if not python.executable or _environment_key(python.executable, python.variables) == own_key:
+    is_own = _environment_key(python.executable, python.variables) == own_key
+    if python.may_be_run and (is_own or not python.executable):
         return _analyse_here(question, analysis)
     if python.may_be_run:
-        with suppress(OSError, subprocess.CalledProcessError):
+        with suppress(OSError, subprocess.SubprocessError):
             return _analyse_there(question, analysis)
     return analysis.without_children(question), analysis
 
@@ -44,17 +46,18 @@ def _without_startup_folder(variables: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _analyse_here(question: Question, analysis: Analysis) -> tuple[Findings, Analysis]:
-    python = question.python
-    if not python.may_be_run:
-        return analysis.without_children(question), analysis
+def _analyse_here(question: Question, analysis: Analysis) -> tuple[Answer, Analysis]:
+    python, own_path = question.python, sys.path
     # Last, so that the program's own modules cannot stand in for those that safeload imports.
     folders = [os.path.normpath(os.path.join(python.folder, each)) for each in python.module_path]
-    sys.path += [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-    return analysis.answer(question), analysis
+    sys.path = list(dict.fromkeys([*own_path, *folders]))
+    try:
+        return analysis.answer(question), analysis
+    finally:
+        sys.path = own_path
 
 
-def _analyse_there(question: Question, analysis: Analysis) -> tuple[Findings, Analysis]:
+def _analyse_there(question: Question, analysis: Analysis) -> tuple[Answer, Analysis]:
     python = question.python
     variables = {key: value for key, value in os.environ.items() if key not in _SEARCH_VARIABLES}
     variables |= _without_startup_folder(python.variables)
@@ -67,11 +70,13 @@ def _analyse_there(question: Question, analysis: Analysis) -> tuple[Findings, An
             env=variables,
             cwd=python.folder if os.path.isdir(python.folder) else None,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.DEVNULL,  # the wait for a pipe's end would outlast the timeout
+            stderr=subprocess.DEVNULL,
+            timeout=_TIMEOUTS_FOR_AN_ANSWER * analysis.timeout,
             check=True,
         )
         with open(path, "rb") as file:
-            result: tuple[Findings, Analysis] = pickle.load(file)
+            result: tuple[Answer, Analysis] = pickle.load(file)
             return result
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import signal
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -16,18 +15,15 @@ from typing import Any
 from ...advice.packages import package_of
 from ...base import files, paths
 from ...base.causes import Unusable
-from ...base.problems import Problem
 from ...catalog.packages import Package
-from ...engine.diagnosis.stacks import NativeFrame, Stack
 from ...system import headers, loader, native, process
-from ...tracing import Opening, PythonFrame, Snapshot
+from ...tracing import Opening, Snapshot
+from ...tracing.stacks import NativeFrame, Stack
 
 _MAX_LOADS = 20_000  # of one Python
 _EXITING_FUNCTIONS = {"exit", "__run_exit_handlers", "Py_Exit", "Py_Finalize", "Py_FinalizeEx"}
 # The functions of importlib that call an extension module's init function.
 _INITIALIZING_FUNCTIONS = {"create_module", "exec_module"}
-_FAULTHANDLER_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*?)\r?$', re.MULTILINE)
-_X_CLIENTS = ("libX11.so", "libxcb.so")
 _EXTENSION_NAME = re.compile(r"\w+\.(cpython-[\w-]+|abi3)\.so")
 
 
@@ -42,8 +38,6 @@ class Load:
     is_direct: bool = True  # a `dlopen`
     flags: int = 0
     folder: str = os.sep  # in which a relative name starts
-    error: str | None = None  # the loader's, if the program has asked for it
-    time: float = field(default_factory=time.monotonic)
 
     @classmethod
     def of(cls, pid: int, opening: Opening, path: str | None) -> Load:
@@ -109,11 +103,9 @@ class Python:
     folder: str = os.sep  # its working directory at the start
     variables: dict[str, str] = field(default_factory=dict)  # those that steer its searches
     module_path: list[str] = field(default_factory=list)  # as far as that is known
-    gap: str | None = None  # why its stacks have no native frames
     may_be_run: bool = True  # False for another user's, whose word `explain` does not take
 
     direct_loads: dict[object, Load] = field(default_factory=dict)  # by their keys
-    keeps_successes: bool = True
     libraries: dict[str, None] = field(default_factory=dict)  # all that were seen, in any process
 
     # After an uncaught exception: the failed imports on its traceback, and the top-level modules.
@@ -124,20 +116,15 @@ class Python:
     libraries_with_threads: set[str] = field(default_factory=set)  # as a hang has shown them
 
     @property
-    def lacks_display(self) -> bool:
-        """Whether the process has loaded a client of the X server, and no display is named."""
-        has_client = any(os.path.basename(path).startswith(_X_CLIENTS) for path in self.libraries)
-        return has_client and not {"DISPLAY", "WAYLAND_DISPLAY"} & self.variables.keys()
+    def has_something_to_explain(self) -> bool:
+        """Whether a load has failed, or an exception was not caught."""
+        has_failed_load = any(not load.path for load in self.direct_loads.values())
+        return has_failed_load or self.importing is not None
 
     def add_load(self, load: Load) -> None:
         """Record a `dlopen`, unless its process has made the same one before."""
-        if len(self.direct_loads) < _MAX_LOADS and (self.keeps_successes or not load.path):
+        if len(self.direct_loads) < _MAX_LOADS:
             self.direct_loads.setdefault(load.key, load)
-
-    def explain_load(self, failed: Load, error: str) -> None:
-        """Record the loader's error for a load that has failed."""
-        if known := self.direct_loads.get(failed.key):
-            known.error = error
 
     def loads(self, pid: int | None = None) -> list[Load]:
         """List the loads, each followed by the dependencies that it has brought in.
@@ -183,54 +170,29 @@ def chain_of(path: str, loads: list[Load]) -> list[Load]:
     return chain
 
 
-@dataclass(eq=False)
-class Crash:
-    """A process that has crashed or hangs, with the stack of the thread at fault."""
+class Crash(Snapshot):
+    """A process that has crashed or hangs, and what is to blame."""
 
-    pid: int
-    ending: str  # such as "died of SIGSEGV"
-    signal: int | None
-    time: float
-    stack: Stack = field(default_factory=Stack)
-    is_hung: bool = False
-    gap: str | None = None  # why the stack has no native frames
-    other_threads: list[Stack] = field(default_factory=list)  # of a process that hangs
-    libraries: tuple[str, ...] = ()  # all that the process had loaded
+    ending: str = "hangs"  # or such as "died of SIGSEGV"
     running_load: Load | None = None  # a `dlopen` that the thread had not finished
-    unreadable_file: str | None = None  # whose mapping has caused a SIGBUS
-    problem: Problem | None = None
+    library: str | None = None
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Crash:
         """Take over what the tracer has read."""
-        stacks = {each.thread: Stack.of(each) for each in snapshot.stacks}
-        stack = stacks.pop(snapshot.thread, Stack())
-        number, is_hung = snapshot.signal, snapshot.is_stuck or snapshot.signal is None
-        if number is None:
-            ending = "is running"
-        elif is_hung:
+        number, ending = snapshot.signal, cls.ending
+        if number and snapshot.is_stuck:
             ending = f"was stuck, and was sent {signal.Signals(number).name}"
-        else:
+        elif number:
             ending = process.describe((number, None))
-        crash = cls(
-            snapshot.pid,
-            ending,
-            None if is_hung else number,
-            snapshot.time,
-            stack,
-            is_hung,
-            snapshot.gap,
-        )
-        crash.other_threads = list(stacks.values()) if is_hung else []
-        crash.libraries, crash.unreadable_file = snapshot.libraries, snapshot.unreadable_file
-        if snapshot.openings:
-            crash.running_load = Load.of(snapshot.pid, snapshot.openings[-1], None)
-        return crash
+        load = Load.of(snapshot.pid, snapshot.opening, None) if snapshot.opening else None
+        library = _library_at_fault(snapshot, load)
+        return cls(**vars(snapshot), ending=ending, running_load=load, library=library)
 
-    @cached_property
+    @property
     def phase(self) -> str:
         """What the thread was doing. The innermost of loading and initializing counts."""
-        if self.is_hung:
+        if self.is_stuck:
             return "hung"
         callers = [frame.function for frame in self.stack.python[:2]]
         if self.running_load:
@@ -246,19 +208,6 @@ class Crash:
         inner = takewhile(lambda frame: isinstance(frame, NativeFrame), self.stack.frames)
         return Stack(tuple(inner)).native
 
-    @cached_property
-    def library(self) -> str | None:
-        """The file being loaded, or else the innermost that is neither Python's nor a runtime."""
-        if self.running_load is None:
-            return next((frame.library for frame in self.stack.in_libraries), None)
-        # The loader has called the constructor of that file, or of a dependency.
-        in_load = takewhile(lambda frame: frame.symbol != "dlopen", self.stack.native)
-        constructors = Stack(tuple(in_load)).in_libraries
-        is_whole = "dlopen" in [frame.symbol for frame in self.stack.native]
-        if constructors and is_whole:
-            return constructors[-1].library
-        return self.unreadable_file or self.running_load.tried
-
     @property
     def package(self) -> Package | None:
         """The package that has installed `library`."""
@@ -266,13 +215,11 @@ class Crash:
 
     def to_dict(self) -> dict[str, Any]:
         """Return an item of "crashes"."""
-        package = self.package
+        package, when = self.package, datetime.fromtimestamp(self.time, timezone.utc)
         return {
             "pid": self.pid,
-            "time": datetime.fromtimestamp(self.time, timezone.utc).isoformat(
-                timespec="milliseconds"
-            ),
-            "signal": self.signal,
+            "time": when.isoformat(timespec="milliseconds"),
+            "signal": None if self.is_stuck else self.signal,
             "phase": self.phase,
             "library": self.library,
             "package": package.name if package else None,
@@ -281,7 +228,15 @@ class Crash:
         }
 
 
-def parse_faulthandler(output: bytes) -> Stack:
-    """Read the frames of one thread from faulthandler's output."""
-    rows = _FAULTHANDLER_FRAME.findall(output.decode(errors="replace"))
-    return Stack(tuple([PythonFrame(file, int(line), function) for file, line, function in rows]))
+def _library_at_fault(snapshot: Snapshot, running_load: Load | None) -> str | None:
+    """Name the file being loaded, or else the innermost that is neither Python's nor a runtime."""
+    stack = snapshot.stack
+    if running_load is None:
+        return next((frame.library for frame in stack.in_libraries), None)
+    # The loader has called the constructor of that file, or of a dependency.
+    in_load = takewhile(lambda frame: frame.symbol != "dlopen", stack.native)
+    constructors = Stack(tuple(in_load)).in_libraries
+    is_whole = "dlopen" in [frame.symbol for frame in stack.native]
+    if constructors and is_whole:
+        return constructors[-1].library
+    return snapshot.unreadable_file or running_load.tried

@@ -16,10 +16,8 @@ from ...base.results import Candidate
 from ...base.text import listed
 from ...catalog import search
 from ...engine.diagnosis.diagnose import find_remedies
-from ...engine.host import Host
 from ...engine.planning import planner
 from ...engine.planning.plan import Plan
-from ...engine.trial import outcomes
 from ...engine.trial.opinions import Context
 from ...engine.verdict import Verdict
 from ...system import loader
@@ -74,43 +72,30 @@ def problem_for_load(
     if verdict:
         problem = problem_for(verdict, "load-failed", severity, headline)
     else:
-        problem = Problem(
-            "load-failed", severity, (load.tried,), headline, (load.error or load.tried,)
-        )
+        problem = Problem("load-failed", severity, (load.tried,), headline, (load.tried,))
     spellings = dict.fromkeys(os.path.basename(each.name) for each in group)
     others = [each for each in spellings if each != os.path.basename(load.name)]
     return problem.with_facts(f"It also tried {listed(others)}") if others else problem
 
 
-def lacking_dependency(load: Load, plan: Plan, host: Host) -> str | None:
-    """Name the dependency for which the loader has found no file, if that is why a load failed."""
-    if not os.path.isfile(load.tried):
-        return None
-    if load.error:
-        name, is_absent, _ = load.error.partition(": cannot open shared object file")
-        return name if is_absent else None
-    with suppress(causes.Unusable):
-        return next((name for _, name in planner.with_files(plan, host).missing), None)
-    return None
-
-
-def diagnose_missing(load: Load, lacking: str | None, plan: Plan, context: Context) -> Verdict:
-    """Diagnose a load for which a library was not found.
+def diagnose_missing(load: Load, plan: Plan, context: Context) -> Verdict | None:
+    """Diagnose a load if the loader finds no file for the library, or for a dependency.
 
     A plug-in may need whatever its program has set up, which no child has. So the load is not
     repeated, and a remedy has only to make the missing libraries load.
     """
-    if lacking:
-        refusal = causes.StepError(f"{lacking}: cannot open shared object file")
-        verdict = outcomes.for_failed_open(refusal, load.tried, plan, context.host)
-    elif load.is_by_python:
-        verdict = Verdict(
-            Candidate(load.name, "system"), causes.MissingDependency(None, load.name, True)
-        )
+    if os.path.isfile(load.tried):
+        whole = plan
+        with suppress(causes.Unusable):
+            whole = planner.with_files(plan, context.host)
+        if not whole.missing:
+            return None
+        names, dependent = [name for _, name in whole.missing], whole.missing[0][0].path
+        cause = causes.MissingDependency(dependent, names[0], is_loaders_search=True)
+        verdict = Verdict(plan.candidate, cause, plan=whole)
     else:
-        verdict = Verdict(
-            Candidate(load.by, "path"), causes.MissingDependency(load.by, load.name, True)
-        )
-    names = [name for _, name in verdict.plan.missing] if verdict.plan else [load.name]
+        names, asker = [load.name], None if load.is_by_python else load.by
+        cause = causes.MissingDependency(asker, load.name, is_loaders_search=True)
+        verdict = Verdict(Candidate(asker or load.name, "path" if asker else "system"), cause)
     opens = [plan.opens[0]._replace(name=os.fsencode(name)) for name in names]
     return find_remedies(verdict, plan._replace(opens=tuple(opens)), context)

@@ -30,9 +30,9 @@ from ...base.modules import folder_above
 from ...system import EXPLAIN_VARIABLE
 from ...system.linux import child
 from ...system.linux.native import libc
-from ...tracing import ChildCrashed, Event, Forked, LoadEnded, LoadExplained, Reaped, Snapshot
+from ...tracing import NO_PYSTACK, NO_PYTHON, Ended, Event, Forked, LoadEnded, Reaped, Snapshot
 from ...tracing.linux_tracer import Tracer, status_of
-from ...tracing.linux_unwinding import NO_PYSTACK
+from ...tracing.stacks import Stack, read_dump
 
 _PR_SET_CHILD_SUBREAPER = 36
 _CREDENTIALS = struct.Struct("3i")  # a process's id, user and group
@@ -42,6 +42,13 @@ _MAX_UNSENT = 64 << 20  # while `explain` is stopped. Loads past this are droppe
 _BUSY_PAUSE = 0.01
 _DUMP_SECONDS = 0.3  # of silence, after which faulthandler has finished
 _SECONDS_TO_LEAVE = 3  # after which `explain` need not wait for the last process to be let go
+_SIGNALS = {  # by the start of faulthandler's words for each
+    "Segmentation": signal.SIGSEGV,
+    "Bus": signal.SIGBUS,
+    "Illegal": signal.SIGILL,
+    "Floating": signal.SIGFPE,
+    "Aborted": signal.SIGABRT,
+}
 
 
 class Spawned(Event):
@@ -57,20 +64,6 @@ class Reported(Event):
     kind: str
     value: Any
     is_own_user: bool
-    is_traced: bool
-    gap: str | None  # what keeps the tracer from reading this Python's stacks
-
-
-class Dumped(Event):
-    """faulthandler has written a process's Python frames."""
-
-    time: float
-    text: bytes
-    is_traced: bool  # then the snapshot of the process follows
-
-
-class TimedOut(Event):
-    """The deadline has come. Whatever follows shows where a process hangs."""
 
 
 class Finished(Event):
@@ -78,6 +71,7 @@ class Finished(Event):
 
     status: int | None
     has_seen_loads: bool
+    gap: str  # why the command has no stack, if it has crashed without a snapshot
 
 
 def adopt_orphans() -> None:
@@ -119,13 +113,17 @@ class _Supervisor:
         self._listener = self._listen(self._address, socket.SOCK_SEQPACKET)
         self._probe_listener = self._listen(self._address + child.PROBES_SUFFIX, socket.SOCK_STREAM)
         self._probes: set[int] = set()  # safeload's own, whose deaths are not the program's
-        self._untraced: set[int] = set()  # the Pythons that have only faulthandler
-        # The connections on which faulthandler writes, each with the latest process to write.
-        self._dumping: dict[socket.socket, int] = {}
-        self._dumps: dict[int, Dumped] = {}  # that are still being written
+        self._has_seen_loads = True
+
+        # For the Pythons that use faulthandler
+        self._gap = NO_PYTHON  # the latest reason for that
+        self._programs: set[files.Identity | None] = set()  # their executables
+        self._dumping: dict[socket.socket, int] = {}  # each with the latest process to write
+        self._dumps: dict[int, tuple[float, bytes]] = {}  # when a process last wrote, and all of it
 
         self._command = 0
         self._status: int | None = None
+        self._has_timed_out = False
 
     def _listen(self, name: str, kind: int) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
@@ -140,17 +138,18 @@ class _Supervisor:
             return
         try:
             self._wait(lambda: self._status is not None or self._channel is None, self._deadline)
-            has_timed_out = self._status is None and self._channel is not None
-            if has_timed_out:
+            self._has_timed_out = self._status is None and self._channel is not None
+            if self._has_timed_out:
                 self._ask_where_each_python_is()
         finally:
             self._leave()
-        if has_timed_out:
+        if self._has_timed_out:
             self._kill_program()
         self._read_dumps()
         self._flush_dumps(older_than=math.inf)
-        status = None if has_timed_out else self._status
-        self._send(Finished(self._command, status, self._tracer.can_watch_loads))
+        status = None if self._has_timed_out else self._status
+        has_seen_loads = self._has_seen_loads and self._tracer.can_watch_loads
+        self._send(Finished(self._command, status, has_seen_loads, self._gap))
         self._wait(lambda: not self._tracer.pids and not (self._unsent and self._channel))
 
     def _spawn(self, words: Sequence[str], variables: dict[str, str]) -> bool:
@@ -191,7 +190,8 @@ class _Supervisor:
             seconds = deadline - time.monotonic()
             if is_done() or seconds <= 0:
                 return
-            has_work = self._tracer.is_busy or self._dumps or (self._unsent and self._channel)
+            has_dumps = self._dumps.keys() - self._tracer.pids
+            has_work = self._tracer.is_busy or has_dumps or (self._unsent and self._channel)
             for key, _ in self._selector.select(min(seconds, _BUSY_PAUSE if has_work else 3600)):
                 assert isinstance(key.fileobj, socket.socket)
                 with suppress(BlockingIOError):
@@ -222,8 +222,7 @@ class _Supervisor:
         connection.close()
 
     def _send(self, event: Event) -> None:
-        is_load = isinstance(event, LoadEnded | LoadExplained)
-        if self._channel and not (is_load and len(self._unsent) > _MAX_UNSENT):
+        if self._channel and not (isinstance(event, LoadEnded) and len(self._unsent) > _MAX_UNSENT):
             self._unsent += pickle.dumps(event)
 
     def _write(self) -> None:
@@ -240,12 +239,28 @@ class _Supervisor:
         if isinstance(event, Reaped):
             if event.pid == self._command:
                 self._status = event.status
-        elif event.pid not in self._probes:
-            if isinstance(event, Snapshot):
-                self._send_dump_of(event.pid)
+        elif event.pid in self._probes:
+            return
+        elif isinstance(event, Snapshot):
+            self._send_snapshot(event)
+        else:
+            if isinstance(event, Ended):  # it has survived any fault that faulthandler has seen
+                self._dumps.pop(event.pid, None)
             self._send(event)
-        elif isinstance(event, ChildCrashed):
-            self._probes.discard(event.pid)
+
+    def _send_snapshot(self, snapshot: Snapshot) -> None:
+        """Send a snapshot, with whatever faulthandler has written in that process."""
+        self._read_dumps()
+        if snapshot.pid in self._dumps:
+            fault, stack = read_dump(self._dumps.pop(snapshot.pid)[1].decode(errors="replace"))
+            named = (_SIGNALS[word] for word in _SIGNALS if fault.startswith(word))
+            number = snapshot.signal or next(named, None)
+            stack = Stack((*snapshot.stack.frames, *stack.frames))
+            snapshot = snapshot._replace(signal=number, stack=stack, gap=self._gap)
+        if self._has_timed_out and snapshot.stack.frames:
+            self._send(snapshot._replace(signal=None, is_stuck=True))
+        elif snapshot.signal and not self._has_timed_out:
+            self._send(snapshot)
 
     def _note_probes(self) -> None:
         """Hear of safeload's own children and forks. Each connects before it runs a library."""
@@ -276,10 +291,8 @@ class _Supervisor:
         if connection in self._dumping:
             # gVisor no longer names a sender that has ended.
             pid = self._dumping[connection] = pid or self._dumping[connection]
-            earlier = self._dumps[pid].text if pid in self._dumps else b""
-            self._dumps[pid] = Dumped(
-                pid, time.time(), (earlier + data)[:_MAX_DUMP], is_traced=False
-            )
+            _, earlier = self._dumps.get(pid, (0, b""))
+            self._dumps[pid] = time.time(), (earlier + data)[:_MAX_DUMP]
             return
         gap = None
         # Any user may connect, and what a Python reports decides which programs `explain` runs.
@@ -289,23 +302,21 @@ class _Supervisor:
         if gap is None:
             self._close(connection)
             return
-        self._dumping[connection] = pid
+        self._gap, self._dumping[connection] = gap, pid
+        self._programs.add(_program_of(pid))
         with suppress(OSError):
             connection.send(b"dump")
 
     def _take_report(self, pid: int, user: int, kind: str, value: object) -> str | None:
         """Trace a Python that has just started. Return the reason if it needs faulthandler."""
-        gap = None
-        if kind == "start":
-            if pid in self._tracer.pids:  # a subinterpreter
-                return None
-            self._probes.discard(pid)
-            gap = self._trace(pid)
-        self._send(Reported(pid, kind, value, user == os.getuid(), pid in self._tracer.pids, gap))
-        return gap
+        if kind == "start" and pid in self._tracer.pids:  # a subinterpreter
+            return None
+        self._send(Reported(pid, kind, value, user == os.getuid()))
+        return self._trace(pid) if kind == "start" else None
 
     def _trace(self, pid: int) -> str | None:
         """Trace a process if that can be done well. Return the reason if it needs faulthandler."""
+        self._probes.discard(pid)  # whose id has been used again
         gap = "this system does not show the tracer which signals are handled"  # as gVisor
         try:
             if "SigCgt" in status_of(pid):
@@ -313,14 +324,8 @@ class _Supervisor:
                 return None if self._pystack else NO_PYSTACK
         except OSError as error:
             gap = f"this system refuses ptrace ({error.strerror})"
-        self._untraced.add(pid)
+        self._has_seen_loads = False
         return gap
-
-    def _send_dump_of(self, pid: int) -> None:
-        """Send what faulthandler has written in a process that is held, ahead of its snapshot."""
-        self._read_dumps()
-        if pid in self._dumps:
-            self._send(self._dumps.pop(pid)._replace(is_traced=True))
 
     def _read_dumps(self) -> None:
         for connection in list(self._dumping):
@@ -329,25 +334,23 @@ class _Supervisor:
                     self._read_connection(connection)
 
     def _flush_dumps(self, older_than: float) -> None:
-        for pid, dump in list(self._dumps.items()):
-            if dump.time < older_than:
-                self._send(self._dumps.pop(pid)._replace(is_traced=pid in self._tracer.pids))
+        """Report the processes for which no snapshot will come from the tracer."""
+        for pid in self._dumps.keys() - self._tracer.pids:
+            written_at, _ = self._dumps[pid]
+            if written_at < older_than:
+                self._send_snapshot(Snapshot(pid, written_at))
 
     # The end
 
     def _ask_where_each_python_is(self) -> None:
         """Take a snapshot of each. Without pystack, faulthandler writes the frames at SIGABRT."""
-        self._send(TimedOut(self._command))
-        traced = self._tracer.pids
-        if self._pystack:
-            for pid in traced:
-                self._tracer.ask(pid)
-        else:
-            self._untraced.update(traced)
-        for pid in _pythons_among(_descendants(), self._untraced):
-            with suppress(OSError):
-                os.kill(pid, signal.SIGABRT)
-        if self._untraced:
+        for pid in self._tracer.pids if self._pystack else ():
+            self._tracer.ask(pid)
+        if self._programs:
+            for pid in _descendants():
+                if _program_of(pid) in self._programs:
+                    with suppress(OSError):
+                        os.kill(pid, signal.SIGABRT)
             self._wait(lambda: False, time.monotonic() + _DUMP_SECONDS)
         self._wait(lambda: not self._tracer.is_busy)
 
@@ -379,13 +382,9 @@ def _drop_inherited_descriptors() -> None:
     os.close(null)
 
 
-def _parent_of(pid: int) -> int:
-    return int(status_of(pid).get("PPid", 0))
-
-
 def _is_descendant(pid: int) -> bool:
     while pid > 1 and pid != os.getpid():
-        pid = _parent_of(pid)
+        pid = int(status_of(pid).get("PPid", 0))
     return pid == os.getpid()
 
 
@@ -394,18 +393,5 @@ def _descendants() -> list[int]:
     return [pid for pid in pids if pid != os.getpid() and _is_descendant(pid)]
 
 
-def _pythons_among(pids: Sequence[int], started: set[int]) -> list[int]:
-    """List some Pythons, and the forks of those: the children that still run the same program."""
-
-    def is_python(pid: int) -> bool:
-        if pid in started:
-            return True
-        parent = _parent_of(pid)
-        program = files.identity(f"/proc/{pid}/exe")
-        return (
-            parent in pids
-            and program == files.identity(f"/proc/{parent}/exe")
-            and is_python(parent)
-        )
-
-    return list(filter(is_python, pids))
+def _program_of(pid: int) -> files.Identity | None:
+    return files.identity(f"/proc/{pid}/exe")

@@ -10,12 +10,15 @@ from ...base import paths
 
 
 class ReportFile:
-    """Raises ValueError at once, and not after a long run, if the file cannot be written."""
+    """Raises ValueError at once, and not after a long run, if the file cannot be written.
+
+    An older report stays until the first `write`.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = paths.absolute(paths.tidy(path))
         try:
-            self._file = open(self._path, "w")  # noqa: SIM115  # for as long as `explain` runs
+            self._file = open(self._path, "a")  # noqa: SIM115  # for as long as `explain` runs
         except OSError as error:
             raise ValueError(f"cannot write the report {path}: {error.strerror}") from None
         self._mode = os.fstat(self._file.fileno()).st_mode

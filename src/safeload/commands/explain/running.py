@@ -27,4 +27,4 @@ def describe_process(pid: int) -> list[str]:
                 f"cannot trace process {pid} ({error.strerror}): {remedy}"
             ) from None
         gap = text.describe_gap(crash.gap) if crash.gap else []
-        return [*text.describe_crash(crash, Python(pid)), *gap]
+        return [*text.describe_crash(crash._replace(ending="is running"), Python(pid)), *gap]

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,12 +14,12 @@ from ...advice.packages import package_of
 from ...advice.rendering import Layout
 from ...base import files
 from ...base.problems import Problem
-from ...base.text import listed, plural
+from ...base.text import plural
 from ...catalog import installers
 from ...catalog.packages import module_holding
-from ...engine.diagnosis.stacks import NativeFrame, Stack
 from ...system import headers, loader
-from ...tracing import PythonFrame
+from ...tracing import NO_PYSTACK
+from ...tracing.stacks import NativeFrame, PythonFrame, Stack
 from ..check.findings import SEVERITIES
 from .evidence import Crash, Load, Python, chain_of, with_dependencies
 from .watch import Watch
@@ -46,7 +45,7 @@ def describe_crash(crash: Crash, python: Python) -> Iterator[str]:
         direct = [*[each for each in loads if each.is_direct], running]
         loads = with_dependencies(direct, crash.libraries, python.executable)
     facts = [_location(crash), _loading_chain(crash, loads), *_other_copies(crash)]
-    yield from (f"  {fact}" for fact in (*facts, _other_threads(crash)) if fact)
+    yield from (f"  {fact}" for fact in facts if fact)
 
     rows = _rows(crash.stack)
     if len(rows) > _MAX_FRAMES:
@@ -55,25 +54,15 @@ def describe_crash(crash: Crash, python: Python) -> Iterator[str]:
     yield from (f"    {place:{width}}  {detail}" for place, detail in rows)
 
 
-def describe_repetition(crash: Crash, first: Crash) -> str:
+def describe_repetition(crash: Crash, first_pid: int) -> str:
     """Return the one line for a crash that is like an earlier one."""
-    return f"{_headline(crash)}, like process {first.pid}"
+    return f"{_headline(crash)}, like process {first_pid}"
 
 
 def _headline(crash: Crash) -> str:
-    when = "" if crash.is_hung else f" while {crash.phase}"
-    return f"{_start(crash.time)} process {crash.pid} {crash.ending}{when}"
-
-
-def _start(seconds: float) -> str:
-    return f"safeload: {time.strftime('%H:%M:%S', time.localtime(seconds))}"
-
-
-def headline_for_more(crash: Crash | None, python: Python) -> str:
-    """Return the line that starts a diagnosis, if other output may have come before it."""
-    if crash:
-        return f"safeload: about process {crash.pid}:"
-    return f"{_start(time.time())} process {python.pid} goes on, but:"
+    clock = time.strftime("%H:%M:%S", time.localtime(crash.time))
+    phase = "" if crash.is_stuck else f" while {crash.phase}"
+    return f"safeload: {clock} process {crash.pid} {crash.ending}{phase}"
 
 
 def layout_for(python: Python | None) -> Layout:
@@ -82,31 +71,20 @@ def layout_for(python: Python | None) -> Layout:
     return Layout.for_output(sys.stderr, os.path.dirname(os.path.dirname(executable)) or sys.prefix)
 
 
-def describe_findings(
-    crash: Crash | None, is_diagnosed: bool, problems: Sequence[Problem], layout: Layout
-) -> Iterator[str]:
-    """Yield the diagnosis of a crash, and then other problems, the worst first."""
-    if crash and crash.problem and is_diagnosed:
-        yield from layout.problem(crash.problem, "  ")
-    elif crash and crash.problem:
-        yield from layout.details(crash.problem.facts, crash.problem.fixes)
+def describe_problems(problems: Sequence[Problem], layout: Layout, is_crash: bool) -> Iterator[str]:
+    """Yield the first few problems, the worst first."""
     problems = sorted(problems, key=lambda problem: SEVERITIES.index(problem.severity))
     for problem in problems[:_MAX_PROBLEMS]:
-        start = "  Earlier, " if crash and problem.kind == "load-failed" else "  "
+        start = "  Earlier, " if is_crash and problem.kind == "load-failed" else "  "
         yield from layout.problem(problem, start)
     if problems[_MAX_PROBLEMS:]:
         yield f"  --report lists {plural(len(problems) - _MAX_PROBLEMS, 'more problem')}"
 
 
-def matters_to_a_healthy_run(problem: Problem) -> bool:
-    """Leave out the notes, which are common in a healthy program."""
-    return problem.severity != "note"
-
-
 def describe_gap(gap: str) -> list[str]:
     """Say why a stack has no native frames."""
     lines = [f"safeload: there are no native frames, since {gap}"]
-    if "not installed" in gap:
+    if gap == NO_PYSTACK:
         lines.append(f"  To get them: {installers.add('pystack')}")
     return lines
 
@@ -182,15 +160,6 @@ def _other_copies(crash: Crash) -> Iterator[str]:
         yield f"another copy of lib{stem_of(path)} is loaded: {path}" + (
             f" ({package})" if package else ""
         )
-
-
-def _other_threads(crash: Crash) -> str | None:
-    places = Counter[str]()
-    for stack in crash.other_threads:
-        names = [os.path.basename(frame.library) for frame in stack.in_libraries]
-        places.update((names or list(map(_place, stack.python)))[:1])
-    counts = [f"{count} in {place}" for place, count in places.most_common(4)]
-    return f"its other threads are {listed(counts)}" if counts else None
 
 
 # A stack

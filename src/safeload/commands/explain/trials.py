@@ -4,31 +4,21 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import psutil
 
-from ...advice.remedies import with_proof
+from ...advice.remedies import as_fix, with_proof
 from ...base.problems import Fix
 from ...base.text import plural
 from ...engine.verdict import Remedy
 from . import start
-from .changes import Change
 
 MAX_CHANGES = 12
-TIMED_OUT, _CANNOT_RUN = 124, 126
+TIMED_OUT = 124
 _SECONDS_TO_END = 1
 _TRIAL_VARIABLE = "_SAFELOAD_TRIAL"  # see `_safeload_explain`
-_NO_CHANGE = "no change"
-
-
-@dataclass(frozen=True)
-class Trial:
-    """An item of the report's "trials"."""
-
-    change: str
-    status: int
-    succeeded: bool
+_NO_CHANGE = Remedy()
 
 
 @dataclass
@@ -38,42 +28,42 @@ class Trials:
     command: Sequence[str]
     timeout: float
     show_progress: Callable[[str], None]
-    done: list[Trial] = field(default_factory=list)
+    done: list[dict[str, object]]  # the report's "trials"
     _usual_uncaught: int = 0  # the Pythons that end in an exception, other than the failure itself
 
-    def find_fix(self, changes: Sequence[Change]) -> tuple[str, Fix | None]:
+    def find_fix(self, changes: Sequence[Remedy]) -> tuple[str, Fix | None]:
         """Return the outcome in words, and the first change with which the command succeeds.
 
         The command must fail unchanged, both before and after it succeeds twice with the change.
-        Otherwise an earlier run may have cured it, as by finishing a download.
+        Otherwise an earlier run may have cured it, as by finishing a download. Raises OSError.
         """
-        if self._succeeds(Remedy(), _NO_CHANGE, "running the command again, unchanged"):
+        if self._succeeds(_NO_CHANGE, "running the command again, unchanged"):
             return "the failure does not repeat in a run with no input, so no fix is tried", None
         changes = changes[:MAX_CHANGES]
         for number, change in enumerate(changes, 1):
-            words = " ".join(change.fix.punctuated_lines)
-            progress = f"trial {number} of {len(changes)}: {words}"
-            if not self._succeeds(change.remedy, words, progress, times=2):
+            progress = f"trial {number} of {len(changes)}: {_words_for(change)}"
+            if not self._succeeds(change, progress, times=2):
                 continue
-            if self._succeeds(Remedy(), _NO_CHANGE, "running it unchanged once more"):
+            if self._succeeds(_NO_CHANGE, "running it unchanged once more"):
                 return "the command now succeeds unchanged too, so no fix is proved", None
-            proved = with_proof(change.fix, "the program then succeeded")
+            proved = with_proof(as_fix(change), "the program then succeeded")
             return "one change cures the failure", proved
         if not changes:
             return "the failure repeats, and the evidence suggests no change to try", None
         return f"the failure repeats, and {plural(len(changes), 'change')} did not cure it", None
 
-    def _succeeds(self, remedy: Remedy, words: str, progress: str, times: int = 1) -> bool:
+    def _succeeds(self, remedy: Remedy, progress: str, times: int = 1) -> bool:
         self.show_progress(progress)
         for _ in range(times):
-            trial = self._run(remedy, words)
-            if not trial.succeeded:
+            status, succeeded = self._run(remedy)
+            if not succeeded:
                 break
-        self.done.append(trial)
-        return trial.succeeded
+        self.done.append({"change": _words_for(remedy), "status": status, "succeeded": succeeded})
+        return succeeded
 
-    def _run(self, remedy: Remedy, words: str) -> Trial:
-        command, variables = [*remedy.launcher, *self.command], dict(remedy.variables)
+    def _run(self, remedy: Remedy) -> tuple[int, bool]:
+        """Return the command's status, and whether the run was a success."""
+        command, variables = self.command, dict(remedy.variables)
         if remedy.before:
             variables[_TRIAL_VARIABLE] = f"{remedy.before} import {remedy.module}"
         if remedy.start_method:
@@ -82,19 +72,20 @@ class Trials:
             command = ["sh", "-c", f'ulimit -s {remedy.stack_kib} && exec "$@"', "-", *command]
         # What is left of the last run would count against a limit on tasks.
         psutil.wait_procs(psutil.Process().children(), _SECONDS_TO_END)
-        try:
-            watch = start(command, self.timeout, variables)
-        except OSError:
-            return Trial(words, _CANNOT_RUN, False)
+        watch = start(command, self.timeout, variables)
         status = exit_status(watch.wait())
         if watch.was_interrupted:
             raise KeyboardInterrupt
         # A change may only make a worker fail more quietly, as `spawn` does without a main guard.
         uncaught = sum(python.importing is not None for python in watch.pythons)
-        if remedy == Remedy():
+        if remedy == _NO_CHANGE:
             self._usual_uncaught = uncaught - (status != 0 and uncaught > 0)
         is_sound = not watch.crashes and uncaught <= self._usual_uncaught
-        return Trial(words, status, status == 0 and is_sound)
+        return status, status == 0 and is_sound
+
+
+def _words_for(remedy: Remedy) -> str:
+    return "no change" if remedy == _NO_CHANGE else " ".join(as_fix(remedy).punctuated_lines)
 
 
 def exit_status(code: int | None) -> int:

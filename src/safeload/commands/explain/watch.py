@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any
+
+import psutil
 
 from .evidence import Crash, Python
 
 MAX_CRASHES = 100  # the latest are kept
-_MAX_QUIET_PYTHONS = 200  # whose loads are kept, although they have nothing to explain
+MAX_PYTHONS = 200
+MAX_PROCESSES = 10_000  # beyond these, one that has ended is forgotten for each new one
 
 
 class Watch:
@@ -32,17 +36,22 @@ class Watch:
     def add_python(self, pid: int, report: Any) -> Python:
         """Record the report of a Python's start."""
         earlier = self.owners.get(pid)
-        if earlier and earlier.pid == pid and earlier in self.pythons[-_MAX_QUIET_PYTHONS:]:
+        if earlier and earlier.pid == pid and earlier in self.pythons:
             self.pythons.remove(earlier)  # it has called exec, as `safeload run` does
-        python = self.owners[pid] = Python(pid, *report)
-        python.keeps_successes = len(self.pythons) < _MAX_QUIET_PYTHONS
+        if len(self.pythons) == MAX_PYTHONS:
+            # The first may be a service's master. Old ones with nothing to explain go first.
+            older = self.pythons[1 : MAX_PYTHONS // 2]
+            self.pythons.remove(min(older, key=lambda each: each.has_something_to_explain))
+        python = Python(pid, *report)
         self.pythons.append(python)
+        self.add_process(pid, python)
         return python
 
-    def add_fork(self, pid: int, parent: int) -> None:
-        """Record a fork, which belongs to its parent's Python."""
-        if parent in self.owners:
-            self.owners[pid] = self.owners[parent]
+    def add_process(self, pid: int, python: Python) -> None:
+        """Record that a process is a Python, or a fork of one."""
+        if len(self.owners) >= MAX_PROCESSES:
+            self.owners.pop(next(filterfalse(psutil.pid_exists, self.owners), pid), None)
+        self.owners[pid] = python
 
     def add_uncaught_exception(self, pid: int, report: Any) -> None:
         """Record the report of an uncaught exception."""
@@ -56,7 +65,8 @@ class Watch:
             return
         self.crashes.append(crash)
         python = self.owners.get(crash.pid) or Python(crash.pid)
-        if crash.pid == python.pid:
-            in_libraries = [frame for each in crash.other_threads for frame in each.in_libraries]
+        python.libraries.update(dict.fromkeys(crash.libraries))
+        if crash.is_stuck and crash.pid == python.pid:
+            in_libraries = [frame for each in crash.other_stacks for frame in each.in_libraries]
             python.libraries_with_threads.update(frame.library for frame in in_libraries)
         self.on_crash(crash, python)

@@ -20,13 +20,13 @@ import psutil
 
 from ...base import files
 from ...system import EXPLAIN_VARIABLE, process
-from .evidence import Crash, parse_faulthandler
+from ...tracing.stacks import read_dump
+from .evidence import Crash
 from .watch import Watch
 
 _PAUSE = 0.1
 _DUMP_SECONDS = 0.5  # for faulthandler, which dumps the stacks of a hang at the deadline
-_EXCEPTION = b"Windows fatal exception: ", b"Fatal Python error: "
-_NORMAL_EXIT = b"The process has reached a normal exit"  # see `_safeload_explain`
+_NORMAL_EXIT = "The process has reached a normal exit"  # see `_safeload_explain`
 _GAP = "Windows has no ptrace"
 
 
@@ -82,7 +82,7 @@ class WindowsWatch(Watch):
                 self._end_program()
             elif process.is_crash((None, code)) and not self.crashes:
                 ending = process.describe((None, code))
-                self.add_crash(Crash(self.command, ending, None, time.time(), gap=_GAP))
+                self.add_crash(Crash(self.command, time.time(), gap=_GAP, ending=ending))
             return code
         finally:
             for number, handler in zip(signals, handlers, strict=True):
@@ -118,20 +118,17 @@ class WindowsWatch(Watch):
 
     def _record_if_crashed(self, pid: int) -> None:
         dump = self._dump_of(pid)
-        start = max(map(dump.rfind, _EXCEPTION))
-        if start >= 0 and _NORMAL_EXIT not in dump:
-            headline, _, frames = dump[start:].partition(b"\n")
-            ending = f"died of {headline.partition(b': ')[2].strip().decode(errors='replace')}"
-            self.add_crash(
-                Crash(pid, ending, None, time.time(), parse_faulthandler(frames), gap=_GAP)
-            )
+        fault, stack = read_dump(dump)
+        if fault and _NORMAL_EXIT not in dump:
+            ending = f"died of {fault}"
+            self.add_crash(Crash(pid, time.time(), stack=stack, gap=_GAP, ending=ending))
 
     def _record_hangs(self) -> None:
-        """Record where the main thread of each Python is. faulthandler prints that one last."""
+        """Record where the main thread of each Python is."""
         time.sleep(_DUMP_SECONDS)
         for pid in self._running:
-            stack = parse_faulthandler(self._dump_of(pid).rpartition(b"Thread 0x")[2])
-            self.add_crash(Crash(pid, "hangs", None, time.time(), stack, is_hung=True, gap=_GAP))
+            _, stack = read_dump(self._dump_of(pid))
+            self.add_crash(Crash(pid, time.time(), stack=stack, is_stuck=True, gap=_GAP))
 
     def _end_program(self) -> None:
         """Kill the command, and all that it has started."""
@@ -148,5 +145,5 @@ class WindowsWatch(Watch):
                 each.kill()
         self._popen.wait()
 
-    def _dump_of(self, pid: int) -> bytes:
-        return files.contents(os.path.join(self._folder, f"stacks.{pid}"))
+    def _dump_of(self, pid: int) -> str:
+        return files.contents(os.path.join(self._folder, f"stacks.{pid}")).decode(errors="replace")

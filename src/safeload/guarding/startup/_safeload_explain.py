@@ -13,7 +13,6 @@ import time
 
 _ADDRESS = os.environ["_SAFELOAD_EXPLAIN"]
 _SEARCH_VARIABLES = ("PYTHON", "LD_", "GLIBC_TUNABLES", "PATH", "CONDA_PREFIX")
-_DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY")
 _WORDS_FOR_NATIVE_CODE = ("librar", ".so", ".dll", "symbol", "function '")
 _SECONDS_TO_ANSWER = 10
 _USE_FAULTHANDLER = b"dump"  # the answer if no tracer can read this process's Python frames
@@ -29,11 +28,7 @@ def start() -> None:
         folder = os.getcwd()
     except OSError:  # it has been deleted
         folder = os.sep
-    variables = {
-        key: value
-        for key, value in os.environ.items()
-        if key.startswith((*_SEARCH_VARIABLES, *_DISPLAY_VARIABLES))
-    }
+    variables = {key: os.environ[key] for key in os.environ if key.startswith(_SEARCH_VARIABLES)}
     module_path = [os.path.dirname(sys.argv[0]) if sys.argv else ""]
     _report("start", (sys.executable, folder, variables, module_path))
     atexit.register(_report_uncaught_exception)

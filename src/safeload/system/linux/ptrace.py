@@ -21,7 +21,7 @@ _EVENT_MESSAGE, _SIGNAL_INFO, GET_REGISTER_SET, _SET_REGISTER_SET = 0x4201, 0x42
 _SEIZE, _INTERRUPT, _LISTEN = 0x4206, 0x4207, 0x4208
 
 # The events, as the third byte of a wait status has them
-FORK, CLONE, EXEC, EXIT, STOP = 1, 3, 4, 6, 128
+FORK, CLONE, EXEC, EXIT = 1, 3, 4, 6
 ALL_CHILDREN = 0x40000000  # __WALL, with which `waitpid` reports threads too
 # `vfork` is not followed. So what `subprocess` starts is never traced, and may be a setuid program.
 _OPTIONS = sum(1 << event for event in (FORK, CLONE, EXEC, EXIT))
