@@ -58,6 +58,15 @@ def test_a_crash_an_exit_or_a_hang_raises_child_died():
     assert not children()
 
 
+@pytest.mark.linux
+@pytest.mark.parametrize("folder", [".", "absent"])
+def test_a_crash_has_its_frames_and_needs_no_temporary_folder(tmp_path, monkeypatch, folder):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / folder))
+    with pytest.raises(safeload.ChildDiedError, match="in <lambda>") as caught:
+        safeload.run_isolated(lambda: faulthandler._sigsegv())
+    assert ("calling.py" in str(caught.value), list(tmp_path.iterdir())) == (False, [])
+
+
 @pytest.mark.portable
 def test_what_cannot_be_pickled_gives_a_clear_error():
     class Picky(Exception):

@@ -6,7 +6,6 @@ import codecs
 import math
 import os
 import pickle
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,24 +14,22 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..base import files, paths
-from ..base.causes import ChildDeath, StepError
+from ..base.causes import StepError
 from ..base.errors import ChildDiedError, SafeloadError
 from ..base.text import printable, printable_lines
 from ..engine.children.pool import Pool
 from ..engine.request import Request, parse_many, parse_seconds, parse_variables
-from ..parent import MAX_RESULT, Child, Echo, Outcome, State, StepFailure, Waiting, never
+from ..parent import MAX_RESULT, Child, Echo, State, StepFailure, Waiting, never
 from ..steps import Reply, calling
 from ..steps.calling import Call, Link, Message, Result
 from ..steps.mirroring import Adopt
+from ..tracing.stacks import read_dump
 from .load import load_all
 
 Variables = Mapping[str, str | None]  # None unsets one
 
 _STARTUP_SECONDS = 30
 _OUTPUT_LINES = 12
-_MAX_DUMP = 1 << 20
-_LOADING = "loading the targets"
-_START_OF_DUMP = re.compile("Fatal Python error|Windows fatal exception")
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "")
 
 
@@ -44,10 +41,11 @@ class RemoteTraceback(Exception):
 class Recipe:
     """How a process for the user's functions is prepared."""
 
-    targets: Any = ()  # as `load_all` takes them
+    targets: Any = ()  # as `load_all` takes them. The process parses them, with its own variables
     variables: Variables = field(default_factory=dict)
     initializer: PickledCall | None = None
     timeout: float = math.inf  # for each call
+    requests: Sequence[Request] = ()  # more targets, which the host has parsed
 
     @classmethod
     def parse(cls, load: Any, timeout: float | None, env: object = None) -> Recipe:
@@ -57,13 +55,15 @@ class Recipe:
         seconds = math.inf if timeout is None else parse_seconds(timeout, "timeout")
         return cls(targets, parse_variables(env), None, seconds)
 
-    def start(self, is_cancelled: Callable[[], bool] = never) -> IsolatedProcess:
+    def start(
+        self, is_cancelled: Callable[[], bool] = never, echo: Echo | None = None
+    ) -> IsolatedProcess:
         """Start a process, load the targets there, and call the initializer."""
-        process = IsolatedProcess(None, self.variables)
-        process.child.waiting = process.child.waiting._replace(is_cancelled=is_cancelled)
+        process = IsolatedProcess(self.variables, is_cancelled, echo or echo_to_own_streams())
         try:
-            if self.targets:  # they are parsed there, since a variable may pin one
-                process.call(PickledCall.of(_load_targets, (self.targets,), {}, _LOADING))
+            if self.targets or self.requests:
+                arguments = self.targets, self.requests
+                process.call(PickledCall.of(_load, arguments, {}, "loading the targets"))
             if self.initializer:
                 process.call(self.initializer, self.timeout, is_initializer=True)
         except BaseException:
@@ -105,25 +105,20 @@ class IsolatedProcess:
     """A child with the host's module path and present variables, which runs the user's functions.
 
     It needs no mirror: nothing is replayed, and a function must never be run a second time.
-    Without `echo`, its output goes to this process's streams.
     """
 
-    def __init__(self, echo: Echo | None, variables: Variables | None = None) -> None:
-        changes = variables or {}
+    def __init__(self, variables: Variables, is_cancelled: Callable[[], bool], echo: Echo) -> None:
         environment = {
-            key: value for key, value in (os.environ | changes).items() if value is not None
+            key: value for key, value in (os.environ | variables).items() if value is not None
         }
         # A child copies the host's `sys.path`, which would override PYTHONPATH.
-        first = map(os.fsencode, paths.split_list(changes.get("PYTHONPATH") or ""))
+        first = map(os.fsencode, paths.split_list(variables.get("PYTHONPATH") or ""))
         adopt = Adopt.from_host()
         self._adopt = adopt._replace(path=(*first, *adopt.path))
-        # On Windows, faulthandler also reports the exceptions that a healthy program handles.
-        self._stack_file = files.new_temporary_path() if sys.platform == "win32" else ""
-        self._output = _PassedOnOutput()
-        self.child = Child.spawn(
-            environment, runs_python=True, limit=MAX_RESULT, echo=echo or self._output.take
-        )
-        self.child.waiting = Waiting(counts_time_in_queue=True)
+        # faulthandler's stack belongs in the exception, and not in the output that is passed on.
+        self._stack_file = os.fsencode(files.new_temporary_path())
+        self.child = Child.spawn(environment, runs_python=True, limit=MAX_RESULT, echo=echo)
+        self.child.waiting = Waiting(is_cancelled, counts_time_in_queue=True)
 
     def __enter__(self) -> IsolatedProcess:
         return self
@@ -142,38 +137,22 @@ class IsolatedProcess:
         """Whether the process has ended its last call, as far as this process knows."""
         return self.child.state is not State.BUSY
 
-    def load(self, requests: Sequence[Request]) -> None:
-        """Load libraries in the process, without importing any of the user's modules there."""
-        if requests:
-            self.call(PickledCall.of(_load, (requests,), {}, _LOADING))
-
     def call(
         self, call: PickledCall, timeout: float = math.inf, is_initializer: bool = False
     ) -> Any:
         """Call a function in the process, and return or raise what the function does."""
+        step = Call(call.pickled, self._stack_file, is_initializer=is_initializer)
         self._set_up(call.description)
-        outcome = self.child.run(
-            [self._with_stack_file(Call(call.pickled, is_initializer=is_initializer))], timeout
-        )
-        if isinstance(outcome.failure, ChildDeath):
-            output = outcome.output + self._last_stack()
-            has_run = outcome.events or outcome.failure.status == "timeout"
-            raise error_for(outcome.failure, output, call.description, bool(has_run))
-        self._output.release()
-        return result_of(outcome, call.description)
-
-    def _with_stack_file(self, call: Call) -> Call:
-        return call._replace(stack_file=os.fsencode(self._stack_file))
-
-    def _last_stack(self) -> str:
-        stacks = os.fsdecode(files.contents(self._stack_file)) if self._stack_file else ""
-        return "".join(stacks.rpartition("Windows fatal exception")[1:])
+        outcome = self.child.run([step], timeout)
+        if outcome.failure:
+            raise self.error_for(outcome.failure, call.description, has_run=bool(outcome.events))
+        return _unpickle(outcome.replies[-1][1], call.description)
 
     def start(self, function: Callable[[Link], None], description: str) -> None:
         """Start a function, which then exchanges values with `send` and `receive`."""
-        call = Call(calling.pickled(function, description), takes_link=True)
+        step = Call(calling.pickled(function, description), self._stack_file, takes_link=True)
         self._set_up(description)
-        self.child.send([self._with_stack_file(call)], _STARTUP_SECONDS)
+        self.child.send([step], _STARTUP_SECONDS)
 
     def send(self, value: object) -> None:
         """Send a value to the function that `start` has started."""
@@ -183,29 +162,34 @@ class IsolatedProcess:
         """Wait for that function's next value. At its end, return None or raise what it does."""
         answer = self.child.receive(Result, self.child.deadline(timeout))
         if not isinstance(answer, Reply):
-            raise error_for(answer, self.child.output + self._last_stack(), description)
+            raise self.error_for(answer, description)
         return _unpickle(answer, description)
 
     def _set_up(self, description: str) -> None:
         if self.child.state is State.NEW:
             outcome = self.child.run([self._adopt], _STARTUP_SECONDS)
             if outcome.failure:
-                raise error_for(outcome.failure, outcome.output, description, has_run=False)
+                raise self.error_for(outcome.failure, description, has_run=False)
+
+    def error_for(self, failure: StepFailure, description: str, has_run: bool = True) -> Exception:
+        """Return the exception for a step that has failed in the process."""
+        if isinstance(failure, StepError):  # the function or its result could not be pickled
+            return TypeError(failure.text)
+        # A fork may have written there too. So may an exception that Windows code has handled.
+        is_crash = failure.status == "crashed"
+        dump = os.fsdecode(files.contents(os.fsdecode(self._stack_file))) if is_crash else ""
+        summary = f"the process for {description} {failure.ending}"
+        output = self.child.output + dump
+        lines = _lines_to_show(output)
+        text = printable_lines([summary, *[f"  | {line}" for line in lines if line.strip()]])
+        error = ChildDiedError(text, failure.signal, failure.exit_code, output)
+        error._summary = printable(summary)
+        error._has_run = has_run or failure.status == "timeout"
+        return error
 
 
-def _load(requests: Sequence[Request]) -> None:
-    load_all(requests, Pool())
-
-
-def _load_targets(targets: Any) -> None:
-    _load(list(parse_many(targets).values()))
-
-
-def result_of(outcome: Outcome, description: str) -> Any:
-    """Return or raise what the function of a `Call` step has."""
-    if outcome.failure:
-        raise error_for(outcome.failure, outcome.output, description)
-    return _unpickle(outcome.replies[-1][1], description)
+def _load(targets: Any, requests: Sequence[Request]) -> None:
+    load_all([*parse_many(targets).values(), *requests], Pool())
 
 
 def _unpickle(result: Reply, description: str) -> Any:
@@ -224,55 +208,19 @@ def _unpickle(result: Reply, description: str) -> Any:
     raise value from RemoteTraceback(f"in the child process\n{result.traceback.rstrip()}")
 
 
-def error_for(
-    failure: StepFailure, output: str, description: str, has_run: bool = True
-) -> Exception:
-    """Return the exception for a step that has failed in the process."""
-    if isinstance(failure, StepError):  # the function or its result could not be pickled
-        return TypeError(failure.text)
-    summary = f"the process for {description} {failure.ending}"
-    lines = [f"  | {line}" for line in _lines_to_show(output) if line.strip()]
-    text = printable_lines([summary, *lines])
-    error = ChildDiedError(text, failure.signal, failure.exit_code, output)
-    error._summary, error._has_run = printable(summary), has_run
-    return error
-
-
 def _lines_to_show(output: str) -> list[str]:
-    """Return the last lines of the output, or else the user's frames from faulthandler's stack."""
-    dump = _START_OF_DUMP.split(output)[1:]
-    if not dump:
+    """Return the user's frames from faulthandler's stack, or else the last lines of the output."""
+    fault, stack = read_dump(output)
+    if not fault:
         return output.splitlines()[-_OUTPUT_LINES:]
-    thread = dump[-1].rpartition("Current thread")[2].partition("\n\nThread ")[0]
-    frames = [line for line in thread.splitlines() if line.startswith("  File ")]
+    frames = stack.python
     # Below the outermost frame of safeload's is only the command line that started the child.
-    own = [number for number, frame in enumerate(frames) if _PACKAGE in frame]
-    users = [frame for frame in frames[: own[-1] if own else None] if _PACKAGE not in frame]
-    return users[:_OUTPUT_LINES]
-
-
-class _PassedOnOutput:
-    """Passes a child's output on, except faulthandler's stack. The exception has those frames."""
-
-    def __init__(self) -> None:
-        self._echo = echo_to_own_streams()
-        self._withheld = b""
-
-    def take(self, stdout: bytes, stderr: bytes) -> None:
-        if self._withheld:
-            self._withheld, stderr = self._withheld + stderr, b""
-        else:
-            stderr, start, rest = stderr.partition(b"Fatal Python error: ")
-            self._withheld = start + rest
-        self._echo(stdout, stderr)
-        if len(self._withheld) > _MAX_DUMP:
-            self.release()
-
-    def release(self) -> None:
-        """Pass on what was withheld. The child lives, so the stack was that of another process."""
-        if self._withheld:
-            self._echo(b"", self._withheld)
-            self._withheld = b""
+    own = [number for number, frame in enumerate(frames) if frame.file.startswith(_PACKAGE)]
+    return [
+        f'  File "{frame.file}", line {frame.line} in {frame.function}'
+        for frame in frames[: own[-1] if own else None]
+        if not frame.file.startswith(_PACKAGE)
+    ][:_OUTPUT_LINES]
 
 
 def echo_to_own_streams() -> Echo:

@@ -133,7 +133,7 @@ def _run_in_group(
         _finish(group, relay)
     if group.process is None and group.start_error is None:
         try:
-            group.process = PytestProcess(group.marker, item, timeout)
+            group.process = PytestProcess(group.marker.recipe, item, timeout)
         except (SafeloadError, TypeError, OSError) as error:
             group.start_error = error
     if group.process is None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import pytest
 
-from ..base import paths
+from ..commands.isolated import Recipe
 from ..engine import request
 
 _KEYWORDS = (*request.SHARED_KEYS, *request.MEMBER_KEYS, "per", "env")
@@ -28,28 +26,18 @@ class Marker:
 
     def __init__(self, marks: list[pytest.Mark]) -> None:
         self.is_shared = False
-        self._variables: dict[str, str | None] = {}
+        variables: dict[str, str | None] = {}
         for mark in marks:
             _check_keywords(mark)
             if "per" in mark.kwargs:
                 self.is_shared = _parse_per(mark.kwargs["per"])
-            self._variables.update(request.parse_variables(mark.kwargs.get("env")))
-        with self.environment():  # which may set SAFELOAD_CUDA and the like
-            self.requests = [each for mark in marks for each in _parse_targets(mark)]
-
-    @contextmanager
-    def environment(self) -> Iterator[None]:
-        """Apply `env` to this process for a moment, so that a child inherits it."""
+            variables.update(request.parse_variables(mark.kwargs.get("env")))
+        # Parsed here, since a check in a target would make the child import the test's module.
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in self._variables.items():
-                if value is None:
-                    patch.delenv(name, raising=False)
-                else:
-                    patch.setenv(name, value)
-            # A child copies the host's `sys.path`, which would override PYTHONPATH.
-            module_folders = paths.split_list(self._variables.get("PYTHONPATH") or "")
-            patch.setattr(sys, "path", [*module_folders, *sys.path])
-            yield
+            for name, value in variables.items():  # such as SAFELOAD_CUDA
+                patch.setenv(name, value or "")
+            requests = [each for mark in marks for each in _parse_targets(mark)]
+        self.recipe = Recipe(requests=requests, variables=variables)
 
 
 def _check_keywords(mark: pytest.Mark) -> None:

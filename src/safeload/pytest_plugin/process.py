@@ -21,7 +21,6 @@ from ..base.errors import ChildDiedError
 from ..commands import isolated
 from ..parent import was_killed
 from . import STDERR, STDOUT, TERMINAL, Job, RunTest, child, logs, measuring, names_of
-from .marker import Marker
 
 _MAX_OUTPUT = 1 << 20
 _EXIT_SECONDS = 2  # for `atexit` handlers and destructors
@@ -37,7 +36,7 @@ class PytestProcess(ExitStack):
     The constructor loads the marker's targets in the child, and raises what `load_all` would.
     """
 
-    def __init__(self, marker: Marker, item: pytest.Item, timeout: float | None) -> None:
+    def __init__(self, recipe: isolated.Recipe, item: pytest.Item, timeout: float | None) -> None:
         super().__init__()
         self.is_idle = False  # whether the process waits for another test
         self._config = item.config
@@ -47,9 +46,7 @@ class PytestProcess(ExitStack):
         with ExitStack() as stack:
             folder = tempfile.TemporaryDirectory(prefix="safeload-", ignore_cleanup_errors=True)
             self._folder = Path(stack.enter_context(folder))
-            with marker.environment():
-                self._process = stack.enter_context(isolated.IsolatedProcess(self._take_output))
-            self._process.load(marker.requests)
+            self._process = stack.enter_context(recipe.start(echo=self._take_output))
             self._process.start(partial(child.run, self._job(item, timeout)), item.name)
             self.push(stack.pop_all())
 
@@ -111,11 +108,8 @@ class PytestProcess(ExitStack):
         # A thread or a handler that is slow to end is no crash.
         death = self._process.child.exit(_EXIT_SECONDS)
         if death and death.status == "crashed" and not was_killed(death):
-            raise isolated.error_for(
-                death._replace(ending=f"{death.ending} at exit"),
-                self._process.child.output,
-                self._description,
-            )
+            at_exit = death._replace(ending=f"{death.ending} at exit")
+            raise self._process.error_for(at_exit, self._description)
 
     def _await_end(self, seconds: float) -> None:
         """Wait for pytest to return. Ignore errors: its last hooks may need the host's state."""

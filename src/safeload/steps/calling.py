@@ -29,9 +29,8 @@ if TYPE_CHECKING:
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _SETS_UP_A_CLASS = "_class_setstate"  # a function of cloudpickle's, which its pickles name
-_by_value_locks: dict[
-    int, threading.RLock
-] = {}  # by the process's id, so that a fork has a new one
+# By the process's id, so that a fork has a new one.
+_by_value_locks: dict[int, threading.RLock] = {}
 
 
 class ReceiveCheck(Step):
@@ -86,9 +85,9 @@ class Call(Step):
     """Call a pickled function. With `takes_link`, its one argument is a `Link`."""
 
     pickled: bytes
+    stack_file: bytes  # for faulthandler
     takes_link: bool = False
     is_initializer: bool = False
-    stack_file: bytes | None = None  # for faulthandler, in place of stderr
 
     reply_type = Result
     event_types = (Accepted,)
@@ -97,7 +96,10 @@ class Call(Step):
     def perform(self, session: Session) -> Reply:
         cloudpickle = shadows.import_module("cloudpickle")
         if not session.dumps_stacks:
-            faulthandler.enable(os.open(self.stack_file, _APPEND) if self.stack_file else 2)
+            stacks = 2  # stderr, if the folder cannot be written
+            with suppress(OSError):
+                stacks = os.open(self.stack_file, _APPEND, 0o600)
+            faulthandler.enable(stacks, all_threads=False)
             session.dumps_stacks = True
         if not self.takes_link:
             session.send(Accepted())
