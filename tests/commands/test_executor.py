@@ -301,3 +301,10 @@ def test_an_idle_workers_thread_may_print_much(tmp_path):
     with IsolatedExecutor() as pool:
         pool.submit(lambda: threading.Thread(target=chatter).start()).result()
         wait_until((tmp_path / "done").exists)
+
+
+@pytest.mark.linux
+def test_a_worker_has_no_file_that_a_killed_host_would_leave(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with safeload.IsolatedExecutor() as pool:
+        assert pool.submit(os.listdir, tmp_path).result() == []

@@ -113,11 +113,11 @@ def test_an_unknown_name_is_wrong_usage(words):
 @pytest.mark.parametrize(
     ("target", "fitting"),
     [
-        (fatbin.Target(80), [80, 86]),
-        (fatbin.Target(86, ptx=(8, 0)), [86, 90, 100, 103, 120]),
-        (fatbin.Target(100, "a"), [100]),
-        (fatbin.Target(90, "a", (8, 0)), [90]),
-        (fatbin.Target(100, "f", (8, 8)), [100, 103]),
+        (fatbin.GpuTarget(80), [80, 86]),
+        (fatbin.GpuTarget(86, ptx=(8, 0)), [86, 90, 100, 103, 120]),
+        (fatbin.GpuTarget(100, "a"), [100]),
+        (fatbin.GpuTarget(90, "a", (8, 0)), [90]),
+        (fatbin.GpuTarget(100, "f", (8, 8)), [100, 103]),
     ],
 )
 def test_which_gpus_a_target_reaches(target, fitting):
@@ -314,7 +314,7 @@ def test_doctor_says_what_a_plain_program_gets(site, tmp_path):
 def test_any_damage_is_a_result_or_a_bad_binary(tmp_path):
     sound = build(tmp_path / file_name("sound"), kernels(entry(CUBIN, 80), entry(PTX, 80, (8, 0))))
     assert list(fatbin.containers(headers.read(str(sound)))) == [
-        [(fatbin.Target(80), 8192), (fatbin.Target(80, ptx=(8, 0)), 8192)]
+        [(fatbin.GpuTarget(80), 8192), (fatbin.GpuTarget(80, ptx=(8, 0)), 8192)]
     ]
     data = sound.read_bytes()
     start = data.index(struct.pack("<I", 0xBA55ED50))

@@ -22,7 +22,7 @@ from ..catalog.vendors.nvidia import driver, libraries, release
 from ..engine.choice import driver as driver_child
 from ..engine.request import parse_timeout
 from ..engine.verdict import Verdict
-from ..steps.health import Status
+from ..steps.health import DriverStatus
 from ..system import headers, loader
 from ..system.binary import BadBinary, Binary
 from .machines import Machine
@@ -145,7 +145,7 @@ def _start_fault(verdict: Verdict, path: str) -> Problem | None:
         return _problem(path, f"cannot start: {cause.detail} in cuInit", _REINSTALL)
     if cause:
         return _problem(path, f"does not load: {explain(verdict).headline}", _REINSTALL)
-    result = (verdict.reply(Status) or Status()).result
+    result = (verdict.reply(DriverStatus) or DriverStatus()).result
     problem = _result_fault(result, path) if result else None
     return problem.with_facts(f"cuInit gives {result}") if problem else None
 

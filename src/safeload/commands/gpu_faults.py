@@ -22,7 +22,7 @@ from ..catalog.vendors.nvidia import gpus, libraries, release
 from ..catalog.vendors.nvidia.gpus import Fit, Gpu
 from ..system import fatbin, headers
 from ..system.binary import BadBinary, Binary
-from ..system.fatbin import Target
+from ..system.fatbin import GpuTarget
 from . import driver_faults
 from .machines import Machine
 
@@ -36,7 +36,7 @@ class _Kernels:
     """The targets of one package's kernels, by file."""
 
     package: Package
-    by_file: Mapping[Binary, frozenset[Target]]
+    by_file: Mapping[Binary, frozenset[GpuTarget]]
 
     @classmethod
     def read(cls, package: Package, paths: Iterable[str]) -> _Kernels:
@@ -58,7 +58,7 @@ class _Kernels:
         return cls(package, deciding or by_file)
 
     @property
-    def targets(self) -> set[Target]:
+    def targets(self) -> set[GpuTarget]:
         return {target for targets in self.by_file.values() for target in targets}
 
     def describe(self) -> str:
@@ -131,7 +131,7 @@ class GpuCheck:
         ]
         return [["PACKAGE", *map(str, self._machine.gpus)], *rows]
 
-    def _fit(self, targets: Iterable[Target], gpu: Gpu) -> Fit:
+    def _fit(self, targets: Iterable[GpuTarget], gpu: Gpu) -> Fit:
         newest_cuda = numbers_in(self._machine.newest_cuda or "") or None
         return max(gpus.fit_of(target, gpu, newest_cuda) for target in targets)
 
@@ -167,7 +167,9 @@ class GpuCheck:
             facts = ["The driver compiles PTX at the first call, which can take minutes"]
             yield _problem("note", compiled, "only PTX", gpu, facts, ())
 
-    def _files_with(self, fit: Fit, kernels: _Kernels, gpu: Gpu) -> dict[Binary, frozenset[Target]]:
+    def _files_with(
+        self, fit: Fit, kernels: _Kernels, gpu: Gpu
+    ) -> dict[Binary, frozenset[GpuTarget]]:
         return {file: each for file, each in kernels.by_file.items() if self._fit(each, gpu) == fit}
 
     def _ptx_too_new(self, severity: str, blocked: Sequence[_Kernels], gpu: Gpu) -> Problem:

@@ -11,7 +11,7 @@ from ..catalog.vendors.nvidia.gpus import Gpu
 from ..engine.choice import driver as driver_child
 from ..engine.request import parse_timeout
 from ..engine.verdict import Verdict
-from ..steps.health import Status
+from ..steps.health import DriverStatus
 from ..system import headers
 
 
@@ -63,7 +63,7 @@ class Machine:
     @cached_property
     def gpus(self) -> list[Gpu]:
         """The GPUs, with those of one model once."""
-        status = (self.start.reply(Status) if self.start else None) or Status()
+        status = (self.start.reply(DriverStatus) if self.start else None) or DriverStatus()
         seen = [Gpu(each.name, each.major * 10 + each.minor) for each in status.devices]
         return list(dict.fromkeys([*self._named_gpus, *seen]))
 

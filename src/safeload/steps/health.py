@@ -73,7 +73,7 @@ class Device(Record):
     minor: int
 
 
-class Status(Reply):
+class DriverStatus(Reply):
     """The result of starting a driver, and the GPUs that it then has."""
 
     result: int = 0
@@ -86,7 +86,7 @@ class StartDriver(Step):
     path: bytes
 
     label = "start-up call"
-    reply_type = Status
+    reply_type = DriverStatus
     may_fail = True
 
     def perform(self, session: Session) -> Reply:
@@ -94,10 +94,10 @@ class StartDriver(Step):
         return session.call(lambda: _start_driver(library), session.mode)
 
 
-def _start_driver(driver: ctypes.CDLL) -> Status:
+def _start_driver(driver: ctypes.CDLL) -> DriverStatus:
     result = driver.cuInit(0) if hasattr(driver, "cuInit") else 0
     if result or not hasattr(driver, "cuDeviceGetCount"):
-        return Status(result=result)
+        return DriverStatus(result=result)
     devices = []
     for ordinal in range(sum(_outputs(driver.cuDeviceGetCount, 1))):
         device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
@@ -110,7 +110,7 @@ def _start_driver(driver: ctypes.CDLL) -> Status:
         )
         if not any(errors):
             devices.append(Device(name.value.decode(errors="replace"), major.value, minor.value))
-    return Status(devices=tuple(devices))
+    return DriverStatus(devices=tuple(devices))
 
 
 def _compare_parts(stamps: Sequence[Stamp]) -> None:

@@ -24,7 +24,7 @@ _SUFFIXES = {0x100000: "a", 0x200000: "f"}  # by their flags
 _MAX_HEADERS = 1_000_000  # the largest real libraries have some tens of thousands
 
 
-class Target(NamedTuple):
+class GpuTarget(NamedTuple):
     """What one entry was compiled for."""
 
     architecture: int  # 86 for the capability 8.6
@@ -32,7 +32,7 @@ class Target(NamedTuple):
     ptx: tuple[int, int] | None = None  # the version of PTX. None for a cubin
 
 
-Container = list[tuple[Target, int]]  # each entry's target, and its size once decompressed
+Container = list[tuple[GpuTarget, int]]  # each entry's target, and its size once decompressed
 
 
 def containers(binary: Binary) -> Iterator[Container]:
@@ -68,7 +68,7 @@ class _Reader:
         self.expect(self._count <= _MAX_HEADERS)
         return layout.unpack(self._source.read(position, layout.size))
 
-    def entries(self, position: int, end: int) -> Iterator[tuple[Target, int]]:
+    def entries(self, position: int, end: int) -> Iterator[tuple[GpuTarget, int]]:
         while position < end:
             kind, header, size, *target, whole_size = self.header(_ENTRY, position)
             position += header + size
@@ -78,6 +78,6 @@ class _Reader:
 
 
 @functools.lru_cache(maxsize=1024)  # a large library repeats a few targets, very often
-def _target(kind: int, minor: int, major: int, architecture: int, flags: int) -> Target:
+def _target(kind: int, minor: int, major: int, architecture: int, flags: int) -> GpuTarget:
     suffix = next((suffix for flag, suffix in _SUFFIXES.items() if flags & flag), "")
-    return Target(architecture, suffix, (major, minor) if kind == _PTX else None)
+    return GpuTarget(architecture, suffix, (major, minor) if kind == _PTX else None)

@@ -18,9 +18,9 @@ from ...base.problems import Problem
 from ...base.text import listed, plural
 from ...catalog import installers
 from ...catalog.packages import module_holding
-from ...engine.diagnosis.stacks import NativeFrame, Stack
 from ...system import headers, loader
-from ...tracing import PythonFrame
+from ...tracing import NO_PYSTACK
+from ...tracing.stacks import NativeFrame, PythonFrame, Stack
 from .evidence import Crash, Load, Python, chain_of, with_dependencies
 from .watch import Watch
 
@@ -54,60 +54,45 @@ def describe_crash(crash: Crash, python: Python) -> Iterator[str]:
     yield from (f"    {place:{width}}  {detail}" for place, detail in rows)
 
 
-def describe_repetition(crash: Crash, first: Crash) -> str:
+def describe_repetition(crash: Crash, first_pid: int) -> str:
     """Return the one line for a crash that is like an earlier one."""
-    return f"{_headline(crash)}, like process {first.pid}"
+    return f"{_headline(crash)}, like process {first_pid}"
 
 
 def _headline(crash: Crash) -> str:
-    when = "" if crash.is_hung else f" while {crash.phase}"
-    return f"{_start(crash.time)} process {crash.pid} {crash.ending}{when}"
+    phase = "" if crash.is_stuck else f" while {crash.phase}"
+    return about_process(crash.pid, crash.time, crash.ending + phase)
 
 
-def _start(seconds: float) -> str:
-    return f"safeload: {time.strftime('%H:%M:%S', time.localtime(seconds))}"
+def about_process(pid: int, when: float, words: str) -> str:
+    """Return the line that starts a message about one process."""
+    return f"safeload: {time.strftime('%H:%M:%S', time.localtime(when))} process {pid} {words}"
 
 
-def headline_for_more(crash: Crash | None, python: Python) -> str:
-    """Return the line that starts a diagnosis, if other output may have come before it."""
-    if crash:
-        return f"safeload: about process {crash.pid}:"
-    return f"{_start(time.time())} process {python.pid} goes on, but:"
-
-
-def layout_for(python: Python | None) -> Renderer:
-    """Return the layout for words about a Python's environment."""
+def renderer_for(python: Python | None) -> Renderer:
+    """Return the renderer for words about a Python's environment."""
     executable = python.executable if python else ""
     return Renderer.for_output(
         sys.stderr, os.path.dirname(os.path.dirname(executable)) or sys.prefix
     )
 
 
-def describe_findings(
-    crash: Crash | None, is_diagnosed: bool, problems: Sequence[Problem], layout: Renderer
+def describe_problems(
+    problems: Sequence[Problem], renderer: Renderer, is_crash: bool
 ) -> Iterator[str]:
-    """Yield the diagnosis of a crash, and then other problems, the worst first."""
-    if crash and crash.problem and is_diagnosed:
-        yield from layout.problem(crash.problem, "  ")
-    elif crash and crash.problem:
-        yield from layout.details(crash.problem.facts, crash.problem.fixes)
+    """Yield the first few problems, the worst first."""
     problems = sorted(problems, key=lambda problem: problem.rank)
     for problem in problems[:_MAX_PROBLEMS]:
-        start = "  Earlier, " if crash and problem.kind == "load-failed" else "  "
-        yield from layout.problem(problem, start)
+        start = "  Earlier, " if is_crash and problem.kind == "load-failed" else "  "
+        yield from renderer.problem(problem, start)
     if problems[_MAX_PROBLEMS:]:
         yield f"  --report lists {plural(len(problems) - _MAX_PROBLEMS, 'more problem')}"
-
-
-def matters_to_a_healthy_run(problem: Problem) -> bool:
-    """Leave out the notes, which are common in a healthy program."""
-    return problem.severity != "note"
 
 
 def describe_gap(gap: str) -> list[str]:
     """Say why a stack has no native frames."""
     lines = [f"safeload: there are no native frames, since {gap}"]
-    if "not installed" in gap:
+    if gap == NO_PYSTACK:
         lines.append(f"  To get them: {installers.add('pystack')}")
     return lines
 
@@ -187,7 +172,7 @@ def _other_copies(crash: Crash) -> Iterator[str]:
 
 def _other_threads(crash: Crash) -> str | None:
     places = Counter[str]()
-    for stack in crash.other_threads:
+    for stack in crash.other_stacks if crash.is_stuck else ():
         names = [os.path.basename(frame.library) for frame in stack.in_libraries]
         places.update((names or list(map(_place, stack.python)))[:1])
     counts = [f"{count} in {place}" for place, count in places.most_common(4)]

@@ -24,7 +24,7 @@ _VERSION_SECONDS = 5  # after which a load chooses as if the driver were unknown
 
 
 def start(path: str, timeout: float) -> Verdict:
-    """Open a driver, and start it. The verdict's `Status` reply has the result, and the GPUs."""
+    """Open a driver, and start it. The `DriverStatus` reply has the result, and the GPUs."""
     return _open_and_run(path, StartDriver(os.fsencode(path)), timeout)
 
 

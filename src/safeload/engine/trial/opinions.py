@@ -31,7 +31,7 @@ from ..planning.plan import Plan
 from ..state import state
 from ..verdict import Verdict
 from . import outcomes, policy
-from .policy import Counts, Fact, Finding, Otherwise, Rule
+from .policy import Counts, Fact, Otherwise, Rule, Seen
 
 Result = TypeVar("Result")
 
@@ -47,24 +47,24 @@ class Context(Record):
 
 def try_plan(plan: Plan, context: Context, mode: str | None = None) -> Verdict:
     """Carry out a plan in a process that is like the host. `mode` replaces the mirror's own."""
-    finding, first = _ask_child(plan, context, mode or context.mirror.mode)
-    rule = policy.rule_for(finding, _Facts(finding, first, plan, context).holds)
+    seen, first = _ask_child(plan, context, mode or context.mirror.mode)
+    rule = policy.rule_for(seen, _Facts(seen, first, plan, context).holds)
 
     second = None if rule.counts is Counts.NOTHING else _second_opinion(rule, plan, context)
     if second and (second.passed or rule.counts is Counts.ANY):
-        return _with_second_opinion(finding, first, second, plan, context)
+        return _with_second_opinion(seen, first, second, plan, context)
     if rule.otherwise is Otherwise.FREE_CHILD:
         return try_plan(plan, context, FREE).with_trial(has_reached_outside=True)
     if rule.otherwise is Otherwise.NOBODY and not first.is_unproven:
-        return _no_verdict(finding, plan, context)
+        return _no_verdict(seen, plan, context)
     return first
 
 
 def _with_second_opinion(
-    finding: Finding, first: Verdict, second: Verdict, plan: Plan, context: Context
+    seen: Seen, first: Verdict, second: Verdict, plan: Plan, context: Context
 ) -> Verdict:
     """Return the verdict once a second opinion counts."""
-    if finding is Finding.PASSED:
+    if seen is Seen.PASSED:
         if second.passed:  # only the child has run the checks
             return first._replace(hazards=tuple(dict.fromkeys(second.hazards + first.hazards)))
         context.mirror.end_child()
@@ -74,9 +74,9 @@ def _with_second_opinion(
         return Verdict(plan.candidate, CheckNeedsHost())
     if second.passed:
         second = second._replace(plan=plan)
-    has_reached_outside = finding is Finding.REACHED_OUTSIDE
+    has_reached_outside = seen is Seen.REACHED_OUTSIDE
     # A fork may only have stood in for a free child, which could have started a left-out library.
-    facts = _Facts(finding, first, plan, context)
+    facts = _Facts(seen, first, plan, context)
     needs_hosts_state = not has_reached_outside or facts.holds(Fact.NEEDS_HOST_LIBRARY)
     return second.with_trial(
         needs_hosts_state=needs_hosts_state, has_reached_outside=has_reached_outside
@@ -87,8 +87,8 @@ def _callers_steps(plan: Plan) -> list[Step]:
     return [step for step in plan.steps if step.runs_callers_code]
 
 
-def _no_verdict(finding: Finding, plan: Plan, context: Context) -> Verdict:
-    if finding is Finding.CHECK_FAILED:
+def _no_verdict(seen: Seen, plan: Plan, context: Context) -> Verdict:
+    if seen is Seen.CHECK_FAILED:
         return Verdict(plan.candidate, CheckNeedsHost())
     return Verdict(plan.candidate, UnreplayableLibrary(), context.mirror.gaps.loadable[0])
 
@@ -111,7 +111,7 @@ def _repeated_after_a_death(
 # The spawned child
 
 
-def _ask_child(plan: Plan, context: Context, mode: str) -> tuple[Finding, Verdict]:
+def _ask_child(plan: Plan, context: Context, mode: str) -> tuple[Seen, Verdict]:
     """Try a plan in the mirror. If the child was stopped, the verdict says only that."""
     if mode == CONFINED:
         return _try_in_child(plan, context, mode)
@@ -123,7 +123,7 @@ def _ask_child(plan: Plan, context: Context, mode: str) -> tuple[Finding, Verdic
     )
 
 
-def _try_in_child(plan: Plan, context: Context, mode: str) -> tuple[Finding, Verdict]:
+def _try_in_child(plan: Plan, context: Context, mode: str) -> tuple[Seen, Verdict]:
     host, mirror, path = context.host, context.mirror, plan.candidate.path
     outcome = mirror.run(host, plan.steps, context.timeout, mode)
     if mode == WATCHED and isinstance(outcome.failure, ChildDeath) and outcome.failure.is_stopped:
@@ -142,33 +142,33 @@ def _try_in_child(plan: Plan, context: Context, mode: str) -> tuple[Finding, Ver
         elif verdict.passed and gaps.has_replaced_dependency(files):
             mirror.retire_child()  # the next replay counts these files as dependents too
             verdict = verdict._replace(hazards=(*verdict.hazards, "replaced-dependency"))
-    return _finding_for(verdict, plan), verdict
+    return _classify(verdict, plan), verdict
 
 
-def _after_a_stop(step: Step | None, plan: Plan, context: Context) -> tuple[Finding, Verdict]:
+def _after_a_stop(step: Step | None, plan: Plan, context: Context) -> tuple[Seen, Verdict]:
     """Classify a plan that has reached outside a watched child, or that cannot be watched."""
     gaps = context.mirror.gaps
     lacking = gaps.lacking_for(plan.candidate.path, planner.files_of(plan, context.host))
     if gaps.loadable and context.mirror.can_watch and not plan.opens:
         lacking = gaps.loadable[0]  # nothing tells which files an import will open
     if lacking:
-        return Finding.UNJUDGED, Verdict(plan.candidate, UnreplayableLibrary(), lacking)
-    finding = Finding.CHECK_REACHED_OUTSIDE if step in plan.checks else Finding.REACHED_OUTSIDE
-    return finding, Verdict(plan.candidate, ChildDeath("exited", "was stopped"), plan=plan)
+        return Seen.UNJUDGED, Verdict(plan.candidate, UnreplayableLibrary(), lacking)
+    seen = Seen.CHECK_REACHED_OUTSIDE if step in plan.checks else Seen.REACHED_OUTSIDE
+    return seen, Verdict(plan.candidate, ChildDeath("exited", "was stopped"), plan=plan)
 
 
-def _finding_for(verdict: Verdict, plan: Plan) -> Finding:
+def _classify(verdict: Verdict, plan: Plan) -> Seen:
     cause = verdict.cause
     if cause is None:
-        return Finding.PASSED
+        return Seen.PASSED
     if verdict.is_unproven and not isinstance(cause, ImportRaised):
-        return Finding.UNJUDGED
+        return Seen.UNJUDGED
     is_in_check = isinstance(cause, ChildDeath) and cause.check and plan.opens
     if isinstance(cause, CheckFailed) or is_in_check:
-        return Finding.CHECK_FAILED
+        return Seen.CHECK_FAILED
     if isinstance(cause, ChildDeath) and cause.status == "timeout":
-        return Finding.HUNG
-    return Finding.CRASHED if verdict.is_crash else Finding.REFUSED
+        return Seen.HUNG
+    return Seen.CRASHED if verdict.is_crash else Seen.REFUSED
 
 
 def _files_of(verdict: Verdict, context: Context) -> Sequence[Binary]:
@@ -182,8 +182,8 @@ def _files_of(verdict: Verdict, context: Context) -> Sequence[Binary]:
 class _Facts:
     """Establishes the facts that the policy asks about."""
 
-    def __init__(self, finding: Finding, verdict: Verdict, plan: Plan, context: Context) -> None:
-        self._finding, self._verdict, self._plan, self._context = finding, verdict, plan, context
+    def __init__(self, seen: Seen, verdict: Verdict, plan: Plan, context: Context) -> None:
+        self._seen, self._verdict, self._plan, self._context = seen, verdict, plan, context
         self._gaps = context.mirror.gaps
 
     def holds(self, fact: Fact) -> bool:
@@ -203,7 +203,7 @@ class _Facts:
         if not self._gaps.has_altered or not self._plan.opens:
             return False
         files = _files_of(self._verdict, self._context)
-        if self._finding is Finding.CHECK_FAILED and not files:  # the check of a loaded library
+        if self._seen is Seen.CHECK_FAILED and not files:  # the check of a loaded library
             files = list(filter(None, [headers.try_read(self._plan.candidate.path)]))
         if not files or not self._gaps.may_affect(files):
             return False
@@ -214,7 +214,7 @@ class _Facts:
         """Compare two confined children, of which one lacks the threads as a fork would."""
         if not (self._context.mirror.has_library_threads and _can_fork(self._plan, self._context)):
             return False
-        has_crashed = self._finding is Finding.CRASHED or self._crashes_after()
+        has_crashed = self._seen is Seen.CRASHED or self._crashes_after()
         return has_crashed and not self._crashes_after(DropThreads())
 
     def _crashes_after(self, *setups: Step) -> bool:
@@ -235,7 +235,7 @@ def _second_opinion(rule: Rule, plan: Plan, context: Context) -> Verdict | None:
         return None
     host, mirror = context.host, context.mirror
     # A child that is kept after a pass has touched nothing. Any other may hold a lock.
-    if not (rule.finding is Finding.PASSED and mirror.keeps_child):
+    if not (rule.seen is Seen.PASSED and mirror.keeps_child):
         mirror.end_child()
     seconds = min(context.timeout, policy.BRIEF_SECONDS) if rule.is_brief else context.timeout
     with ignoring_own_errors():

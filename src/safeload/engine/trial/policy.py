@@ -17,7 +17,7 @@ from ...base.record import Record
 BRIEF_SECONDS = 3
 
 
-class Finding(Enum):
+class Seen(Enum):
     """What came of a plan in the spawned child."""
 
     PASSED = "the plan passed"
@@ -58,7 +58,7 @@ class Otherwise(Enum):
 class Rule(Record):
     """What to do after a finding, if all of some facts hold."""
 
-    finding: Finding
+    seen: Seen
     facts: tuple[Fact, ...]
     counts: Counts
     otherwise: Otherwise
@@ -70,24 +70,24 @@ _NEEDS_HOST, _ON_THREAD = Fact.NEEDS_HOST_LIBRARY, Fact.CRASHES_ON_HOST_THREAD
 
 # The first rule that fits applies. The fact that costs a child comes last in its rule.
 RULES = (
-    Rule(Finding.PASSED, (_ALTERED,), Counts.ANY, Otherwise.CHILD, is_brief=True),
-    Rule(Finding.CRASHED, (_ON_THREAD,), Counts.NOTHING, Otherwise.CHILD),
-    Rule(Finding.CRASHED, (), Counts.PASS, Otherwise.CHILD),
-    Rule(Finding.HUNG, (_NEEDS_HOST,), Counts.PASS, Otherwise.CHILD, is_brief=True),
-    Rule(Finding.CHECK_FAILED, (_ALTERED,), Counts.NOTHING, Otherwise.NOBODY),
-    Rule(Finding.REACHED_OUTSIDE, (_LEFT_OUT, _ON_THREAD), Counts.NOTHING, Otherwise.NOBODY),
-    Rule(Finding.REACHED_OUTSIDE, (_LEFT_OUT,), Counts.ANY, Otherwise.FREE_CHILD),
-    Rule(Finding.REACHED_OUTSIDE, (_NEEDS_HOST, _ON_THREAD), Counts.NOTHING, Otherwise.FREE_CHILD),
-    Rule(Finding.REACHED_OUTSIDE, (_NEEDS_HOST,), Counts.PASS, Otherwise.FREE_CHILD, is_brief=True),
-    Rule(Finding.REACHED_OUTSIDE, (), Counts.NOTHING, Otherwise.FREE_CHILD),
-    Rule(Finding.CHECK_REACHED_OUTSIDE, (), Counts.NOTHING, Otherwise.FREE_CHILD),
-    Rule(Finding.UNJUDGED, (), Counts.ANY, Otherwise.NOBODY),
+    Rule(Seen.PASSED, (_ALTERED,), Counts.ANY, Otherwise.CHILD, is_brief=True),
+    Rule(Seen.CRASHED, (_ON_THREAD,), Counts.NOTHING, Otherwise.CHILD),
+    Rule(Seen.CRASHED, (), Counts.PASS, Otherwise.CHILD),
+    Rule(Seen.HUNG, (_NEEDS_HOST,), Counts.PASS, Otherwise.CHILD, is_brief=True),
+    Rule(Seen.CHECK_FAILED, (_ALTERED,), Counts.NOTHING, Otherwise.NOBODY),
+    Rule(Seen.REACHED_OUTSIDE, (_LEFT_OUT, _ON_THREAD), Counts.NOTHING, Otherwise.NOBODY),
+    Rule(Seen.REACHED_OUTSIDE, (_LEFT_OUT,), Counts.ANY, Otherwise.FREE_CHILD),
+    Rule(Seen.REACHED_OUTSIDE, (_NEEDS_HOST, _ON_THREAD), Counts.NOTHING, Otherwise.FREE_CHILD),
+    Rule(Seen.REACHED_OUTSIDE, (_NEEDS_HOST,), Counts.PASS, Otherwise.FREE_CHILD, is_brief=True),
+    Rule(Seen.REACHED_OUTSIDE, (), Counts.NOTHING, Otherwise.FREE_CHILD),
+    Rule(Seen.CHECK_REACHED_OUTSIDE, (), Counts.NOTHING, Otherwise.FREE_CHILD),
+    Rule(Seen.UNJUDGED, (), Counts.ANY, Otherwise.NOBODY),
 )
 
 
-def rule_for(finding: Finding, holds: Callable[[Fact], bool]) -> Rule:
+def rule_for(seen: Seen, holds: Callable[[Fact], bool]) -> Rule:
     """Return the rule for a finding. `holds` is asked only about the facts that matter."""
     for rule in RULES:
-        if rule.finding is finding and all(map(holds, rule.facts)):
+        if rule.seen is seen and all(map(holds, rule.facts)):
             return rule
-    return Rule(finding, (), Counts.NOTHING, Otherwise.CHILD)
+    return Rule(seen, (), Counts.NOTHING, Otherwise.CHILD)

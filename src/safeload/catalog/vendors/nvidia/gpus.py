@@ -8,7 +8,7 @@ from enum import IntEnum
 
 from ....base.record import Record
 from ....base.text import numbers_in
-from ....system.fatbin import Target
+from ....system.fatbin import GpuTarget
 from .driver import RELEASES
 
 # Patterns for a name in lower case, with spaces for any punctuation. The first match counts.
@@ -103,12 +103,12 @@ def branch_for(ptx: tuple[int, int]) -> str:
     return known.get((cuda[0], cuda[1]), "one for CUDA {}.{}".format(*cuda))
 
 
-def cuda_major_of(targets: Iterable[Target]) -> int | None:
+def cuda_major_of(targets: Iterable[GpuTarget]) -> int | None:
     """Return the CUDA major that the PTX shows, also of a file with a static runtime."""
     return max((_release_of(each.ptx)[0] for each in targets if each.ptx), default=None)
 
 
-def fit_of(target: Target, gpu: Gpu, newest_cuda: tuple[int, ...] | None) -> Fit:
+def fit_of(target: GpuTarget, gpu: Gpu, newest_cuda: tuple[int, ...] | None) -> Fit:
     """Apply the rules of NVIDIA's programming guide. An unknown driver compiles any PTX."""
     is_same_major = target.architecture // 10 == gpu.architecture // 10
     if target.suffix == "a":
