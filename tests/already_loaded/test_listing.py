@@ -73,6 +73,7 @@ def test_a_process_that_is_gone_is_an_error():
 @linux
 def test_another_users_process_is_an_error():
     code = """
+        safeload.loaded()  # while this user can still read Python's files
         if os.geteuid() == 0: os.setuid(65534)
         try: safeload.loaded(1)
         except safeload.SafeloadError as error: print(error)

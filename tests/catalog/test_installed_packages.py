@@ -70,7 +70,7 @@ def test_a_driver_never_comes_from_a_package(site):
 @pytest.mark.portable
 @pytest.mark.safeload(per="module")
 def test_a_healthy_load_of_nvidias_reads_no_list_of_packages():
-    code = "del safeload.catalog.wheels.installed; print(safeload.load('nvrtc').found_via)"
+    code = "from safeload.catalog import wheels; del wheels.installed; print(safeload.load('nvrtc').found_via)"
     assert python(code, env={"PYTHONPATH": package("cuda13")}) == "wheel"
 
 
