@@ -148,7 +148,7 @@ def borrowed_copies(paths: Iterable[str]) -> Iterable[Problem]:
         needs = list(map(loader.name_key, binary.needed))
         bound = {name: served[name] for name in needs if name in served}
         for own, used in _replaced_files(user, bound, needs):
-            if (lender := package_of.get(used, user)) is not user:
+            if (lender := package_of.get(used, user)).key != user.key:
                 found[user, lender] = _borrowed_copy(user, own, lender, used)
     return found.values()
 

@@ -51,18 +51,16 @@ def test_a_crash_in_a_call_has_its_frames_its_package_and_who_loaded_it(explain)
     )
     assert [frame["symbol"] for frame in crash["native"]][1] == "parse"
     assert [frame["function"] for frame in crash["python"]] == ["handle", "<module>"]
-    _, location, chain, strlen, *frames, fix = explain.text.splitlines()
+    _, location, chain, *frames, fix = explain.text.splitlines()
     assert (
         location == f"  in parse, {library.name} (wheel engine 2.5), called from app.py:3 in handle"
     )
     assert chain.startswith(f"  {library.name} was loaded by engine/_core.")
     assert chain.endswith(", for import engine")
-    assert [strlen.split()[1], *[frame.split()[0] for frame in frames]] == [
-        "libc.so.6",
-        "parse",
-        "app.py:3",
-        "app.py:4",
-    ]
+    # libc's frame is shown only if that library has its debugging symbols.
+    assert crash["native"][0]["library"].endswith("libc.so.6")
+    own_frames = [frame.split()[0] for frame in frames if "libc.so.6" not in frame]
+    assert own_frames == ["parse", "app.py:3", "app.py:4"]
     assert "--try-fixes" in fix
     assert "S3CRET" not in json.dumps(explain.report)
 
@@ -303,7 +301,7 @@ def test_without_pystack_a_load_is_still_named(explain):
         "-c", code, "explain", sys.executable, explain.app("import fast"), env=explain.variables
     )
     assert (done.returncode, f"in {core.name} (wheel fast 1.0)" in done.stderr) == (139, True)
-    assert ("app.py:3" in done.stderr, " install pystack\n" in done.stderr) == (True, True)
+    assert ("app.py:3" in done.stderr, "install pystack" in done.stderr) == (True, True)
 
 
 @linux

@@ -202,7 +202,10 @@ class Crash(Snapshot):
         if callers[:1] == ["_call_with_frames_removed"] and callers[-1] in _INITIALIZING_FUNCTIONS:
             return "initializing"
         symbols = {frame.symbol for frame in self.stack.native}
-        return "exiting" if symbols & _EXITING_FUNCTIONS else "running"
+        # A stripped libc may not name `exit`. After `main`, only the entry point is Python's.
+        pythons_symbols = [frame.symbol for frame in self.stack.native if frame.is_pythons]
+        has_main_returned = pythons_symbols == ["_start"]
+        return "exiting" if has_main_returned or symbols & _EXITING_FUNCTIONS else "running"
 
     @property
     def inner_frames(self) -> list[NativeFrame]:
