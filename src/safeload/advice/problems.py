@@ -37,7 +37,8 @@ def _facts(verdict: Verdict, failure: Problem) -> Iterator[str]:
     cause = verdict.symptom
     is_dependents = isinstance(cause, causes.MissingDependency) and cause.dependent
     has_subject = is_dependents or isinstance(cause, _WITH_A_SUBJECT)
-    yield failure.headline if has_subject else f"{verdict.candidate.path}: {failure.headline}"
+    joint = " " if isinstance(cause, causes.BadFile) else ": "  # as in "FILE is truncated"
+    yield failure.headline if has_subject else verdict.candidate.path + joint + failure.headline
     yield from failure.facts
     exception, refusal = one_line(verdict.exception or ""), verdict.trial.refusal
     is_loaders_own = refusal and exception.partition(": ")[2] == one_line(refusal.text)
