@@ -106,6 +106,18 @@ def test_a_damaged_file_is_restored(environment, tool):
     assert (environment.prefix / SITE / "fast-1.0.dist-info").exists()
 
 
+def test_uv_does_not_install_the_damaged_file_again(environment):
+    make_wheel(environment.index, "fast", "1.0")
+    environment.install("uv", "fast")
+    core = next(environment.prefix.rglob("_core*.so"))
+    sound = core.read_bytes()
+    truncate(core)
+    environment.follow_the_fix("damaged")
+    shutil.rmtree(environment.prefix)
+    environment.install("uv", "fast")
+    assert core.read_bytes() == sound
+
+
 @pytest.mark.parametrize("tool", ["pip", "uv"])
 def test_a_wheel_from_a_file_is_not_replaced_by_a_namesake(environment, tool):
     make_wheel(environment.index, "fast", "1.0", source="int stranger;")
@@ -257,11 +269,9 @@ def test_uv_keeps_the_fetched_copy_while_it_uninstalls(prefix):
     (info / "INSTALLER").write_text("uv")
     fix = str(installers.keep_only(kept, wheels.installed([str(prefix / SITE)])[1:]))
     before, _, after = fix.partition(" uninstall ")
-    assert ("cache clean" in before, "fast==1.0" in after, "cache clean" in after) == (
-        True,
-        True,
-        False,
-    )
+    assert ("fast==1.0" in before, "fast==1.0" in after) == (True, True)
+    assert "--no-cache" not in fix
+    assert "cache clean" not in fix
 
 
 def test_a_wheel_of_another_environment_is_taken_off_the_path(prefix):

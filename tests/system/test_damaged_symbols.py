@@ -54,7 +54,7 @@ def test_garbage_for_symbols_gives_a_load_error(linker):
 def test_garbage_for_symbols_gives_the_command_no_traceback(linker, tmp_path, command):
     arguments = ["nvJitLink"] if command == "probe" else []
     done = cli(command, *arguments, env={"SAFELOAD_LIB_NVJITLINK": spoil_symbols(linker)})
-    assert (done.returncode, f"{linker} " in done.stdout) == (1, True)
+    assert (done.returncode, str(linker) in done.stdout) == (1, True)
     assert "Traceback" not in done.stderr
 
 

@@ -30,8 +30,8 @@ _WHEEL_INSTALLERS = ("", "pip", "uv", "uv-pixi", "poetry", "pdm")  # the first w
 _LOCK_FILES = ("uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock")
 
 
-def reinstall(package: Package, is_fetched: bool = False) -> Fix:
-    """Say how to install the same build again. `is_fetched` says that the cache's copy is sound."""
+def reinstall(package: Package, trusts_cache: bool = False) -> Fix:
+    """Say how to install the same build again."""
     package = _as_installed(package)
     if package.kind == "conda":
         return _reinstall_from_conda(package)
@@ -42,7 +42,7 @@ def reinstall(package: Package, is_fetched: bool = False) -> Fix:
     wanted = f"{package.name}=={package.version}"
     if "+" in package.version and not origin:  # no record names the index that has such a build
         return fix(f"reinstall {wanted}, from the index that it came from")
-    if command := installer and installer.reinstall(package, origin or wanted, is_fetched):
+    if command := installer and installer.reinstall(package, origin or wanted, trusts_cache):
         return command
     system_fix = reinstall_system_file(package.files[0].path) if package.files else None
     return system_fix or _in_words("reinstall", wanted, package)
@@ -81,15 +81,14 @@ def keep_only(kept: Package, others: Sequence[Package]) -> Fix:
         # conda would also remove every package that requires one of them.
         names = [each.name for each in (kept, *others)]
         return fix(f"update {listed(names)} in one command, so that they come from one release")
-    restoring, installer = reinstall(kept), _installer_of(_as_installed(kept))
+    restoring, installer = reinstall(kept, trusts_cache=True), _installer_of(_as_installed(kept))
     names = [each.name for each in others]
     is_one_tools = all(_installer_of(_as_installed(each)) == installer for each in others)
     has_commands = all(isinstance(line, Command) for line in restoring.lines)
     if installer and is_one_tools and has_commands and not installer.target:
         # The first reinstall shows that the package can be had, before anything is removed.
         removal = installer.command("uninstall", *([] if installer.is_uv else ["--yes"]), *names)
-        again = reinstall(kept, is_fetched=True)
-        return fix(f"keep only {kept.name}", _in_turn(*restoring.lines, removal, *again.lines))
+        return fix(f"keep only {kept.name}", _in_turn(*restoring.lines, removal, *restoring.lines))
     return fix(f"uninstall {listed(names)}, and then restore {kept.name}", restoring)
 
 
@@ -146,11 +145,16 @@ class _Installer(Record):
     def command(self, verb: str, *words: str) -> Command:
         return Command(shell_command(*self.program, verb, *self.options, *words))
 
-    def reinstall(self, package: Package, requirement: str, is_fetched: bool) -> Fix | None:
-        words = "--force-reinstall", "--no-deps", *self._locked_index(package), requirement
-        command = self._replace_package(package, *words)
-        if command and self.is_uv and not is_fetched:  # uv installs hard links into its cache
-            return _in_turn(Command(shell_command("uv", "cache", "clean", package.name)), command)
+    def reinstall(self, package: Package, requirement: str, trusts_cache: bool) -> Fix | None:
+        # uv installs hard links into its cache, so a damaged file is damaged there too. A newer uv
+        # keeps a cached file for as long as an environment links to it, so the cleaning comes last.
+        avoids_cache = self.is_uv and not trusts_cache
+        options = ["--force-reinstall", "--no-deps", *(["--no-cache"] if avoids_cache else [])]
+        command = self._replace_package(
+            package, *options, *self._locked_index(package), requirement
+        )
+        if command and avoids_cache:
+            return _in_turn(command, Command(shell_command("uv", "cache", "clean", package.name)))
         return fix(command) if command else None
 
     def change_version(self, package: Package, specifier: str) -> Fix | None:
