@@ -205,6 +205,13 @@ def test_explain_names_a_copy_that_has_displaced_a_required_one(site, tmp_path):
     assert f"tensor 1.0 does not get the {own.name} of nvidia-cublas-cu12 12.9" in done.stderr
 
 
+@pytest.mark.portable
+def test_extension_modules_of_one_name_do_not_displace_each_other(site):
+    native_wheel(site, "base", "int base;", has_soname=True)
+    native_wheel(site, "tensor", requires=["base"], has_soname=True)
+    assert as_json("check", "tensor", cwd=site)["problems"] == []
+
+
 @linux
 def test_of_two_required_copies_either_may_be_loaded(site):
     own = install(site, "cublas", 12, "12.9")

@@ -112,7 +112,8 @@ def test_a_program_that_can_no_longer_import_gets_no_verdict(copies):
 @pytest.mark.portable
 def test_safeloads_folder_may_leave_the_path_after_the_import(copies, tmp_path):
     for module in (safeload, msgpack):
-        shutil.copytree(module.__path__[0], tmp_path / "vendored" / module.__name__)
+        copy = tmp_path / "vendored" / module.__name__
+        shutil.copytree(module.__path__[0], copy, copy_function=shutil.copy)  # Wine 8 has no copy2
     code = """
 import sys
 sys.path.insert(0, sys.argv[1])

@@ -1,6 +1,7 @@
 """An error of safeload's own never reaches the program, and the program's own errors always do."""
 
 import ctypes
+import importlib.util
 import os
 import signal
 import sys
@@ -113,7 +114,9 @@ def test_a_program_keeps_its_own_module(copies, tmp_path, name, is_imported_firs
 @pytest.mark.parametrize("call", ["safeload.load", "safeload.guard(); ctypes.CDLL"])
 @pytest.mark.portable
 def test_a_failure_runs_no_module_of_the_programs(copies, tmp_path, call):
-    for name in sys.stdlib_module_names - {"__future__", "ctypes", "_ctypes"}:
+    # Python itself imports copyreg by name. A module that this system lacks has nothing to shadow.
+    names = sys.stdlib_module_names - {"__future__", "ctypes", "_ctypes", "copyreg"}
+    for name in filter(importlib.util.find_spec, names):
         touch(tmp_path / f"app/{name}.py").write_text(f"print('my {name}')")
     (tmp_path / "app/app.py").write_text(
         "import sys; folder = sys.path.pop(0); import ctypes; sys.path.insert(0, folder)\n"

@@ -132,7 +132,7 @@ def _place_in_cache(recipe, links, flags):
     return Path(folder, digest.hexdigest())
 
 
-def extension(folder, name, source="", *links, on_init="", on_exec=""):
+def extension(folder, name, source="", *links, on_init="", on_exec="", has_soname=False):
     """Compile an extension module. The few declarations stand in for Python.h, which is slow."""
     source += f"""
         static int run(void *module) {{ {on_exec}; return 0; }}
@@ -143,7 +143,7 @@ def extension(folder, name, source="", *links, on_init="", on_exec=""):
     if WINDOWS:
         links += (Path(sys.base_prefix, f"python3{sys.version_info.minor}.dll"),)
     path = folder / f"{name}{EXTENSION_SUFFIXES[0]}"
-    return build(path, source, *links, flags=runpath("$ORIGIN"), soname="")
+    return build(path, source, *links, flags=runpath("$ORIGIN"), soname=None if has_soname else "")
 
 
 def native_package(site, name, source="", *links, **options):

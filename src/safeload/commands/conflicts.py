@@ -186,8 +186,11 @@ def _replaced_files(
     """Yield each library of a package whose name is served by a different one, and that one."""
     for file in package.files:
         used = None if loader.is_runtime(file.name) else served.get(file.name)
-        own = headers.try_read(file.path) if used else None
-        if own and used and own.identity != used.identity and _differ(own, used, users_needs):
+        # An import opens an extension module by its path, whatever else has the same name.
+        if used is None or (file.is_extension and file.name not in users_needs):
+            continue
+        own = headers.try_read(file.path)
+        if own and own.identity != used.identity and _differ(own, used, users_needs):
             yield own, used
 
 

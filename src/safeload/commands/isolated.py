@@ -31,6 +31,7 @@ Variables = Mapping[str, str | None]  # None unsets one
 
 _STARTUP_SECONDS = 30
 _OUTPUT_LINES = 12
+_WINDOWS_SIGNAL_STATUS = 3  # the C runtime exits with this after `abort` or `raise`
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "")
 
 
@@ -183,7 +184,8 @@ class IsolatedProcess:
         if isinstance(failure, StepError):  # the function or its result could not be pickled
             return TypeError(failure.text)
         # A fork may have written there too. So may an exception that Windows code has handled.
-        is_crash = failure.status == "crashed"
+        is_windows_signal = sys.platform == "win32" and failure.exit_code == _WINDOWS_SIGNAL_STATUS
+        is_crash = failure.status == "crashed" or is_windows_signal
         dump = os.fsdecode(self._stacks.readall()) if is_crash and self._stacks else ""
         summary = f"the process for {description} {failure.ending}"
         output = self.child.output + dump
