@@ -168,7 +168,7 @@ def measure_guard(rounds, env):
 
     codes = THROUGH_A_LOADER, "import " + ", ".join(FOUR_MODULES)
     cases = [lambda code=code: run(code, *FOUR_MODULES, env=env) for code in codes]
-    (guarded,), (plain,) = medians(rounds, *cases)
+    (guarded,), (plain,) = medians(max(rounds // 4, 1), *cases)
     show("Four imports through a Loader", f"{guarded:.2f} s, plain {plain:.2f} s", guarded / plain)
 
 
@@ -293,7 +293,7 @@ def main(packages, rounds="21", part=None):
     print("| Case | Medians | Result |\n|---|---|---|")
     parts = {  # each with the packages that it imports, and how much slower its rounds are
         "loads": (measure_loads, "torch", 1),
-        "guard": (measure_guard, "torch", 3),
+        "guard": (measure_guard, "torch", 1),
         "explain": (measure_explain, "torch", 2),
         "check": (measure_check, "torch", 8),
         "marker": (measure_marker, "pandas", 4),
