@@ -80,7 +80,7 @@ def read_dump(output: str) -> tuple[str, Stack]:
     """
     *earlier, dump = _START_OF_DUMP.split(output)
     fault = dump.partition("\n")[0].strip() if earlier else ""
-    start = "Current thread" if "Current thread" in dump else "Thread 0x"
+    start = "Current thread 0x" if "Current thread 0x" in dump else "Thread 0x"
     rows = _FRAME_IN_DUMP.findall(dump.rpartition(start)[2].partition("Thread 0x")[0])
     frames = [PythonFrame(file, int(line), function) for file, line, function in rows]
     return fault, Stack(tuple(frames))

@@ -50,6 +50,7 @@ def test_the_start_method_spawn(explain):
     code = """
         import multiprocessing
         def work(): library().go()
+        multiprocessing.get_start_method(allow_none=True) or multiprocessing.set_start_method("fork")
         if __name__ == "__main__":
             work(), (child := multiprocessing.Process(target=work)).start(), child.join()
     """
@@ -117,6 +118,7 @@ def test_a_change_under_which_a_worker_only_fails_quietly_is_no_fix(explain):
     code = """
         import multiprocessing
         def work(): ctypes.string_at(0)
+        multiprocessing.get_start_method(allow_none=True) or multiprocessing.set_start_method("fork")
         (child := multiprocessing.Process(target=work)).start(), child.join()
     """
     explain.run(code, "--try-fixes")
