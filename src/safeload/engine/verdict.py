@@ -150,6 +150,11 @@ class Verdict(Record):
         return isinstance(self.cause, Unproven)
 
     @property
+    def is_hang(self) -> bool:
+        """Whether the child ran out of time."""
+        return isinstance(self.symptom, ChildDeath) and self.symptom.status == "timeout"
+
+    @property
     def is_crash(self) -> bool:
         """Whether the candidate crashed, exited or hung, or may have."""
         return isinstance(self.symptom, ChildDeath | StartupException | StartupFailure)

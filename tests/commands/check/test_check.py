@@ -263,6 +263,24 @@ def test_an_order_of_imports_that_fails_is_found(site, first):
     )
 
 
+@pytest.mark.portable
+def test_the_culprit_is_found_where_an_init_function_runs_between_two_loads(site):
+    state = "int flag, is_late; int is_set(void) { return flag; }"
+    state += "void set(void) { flag = !is_late; } void settle(void) { is_late = 1; }"
+    for name, source, on_init in (
+        ("a", "", "set()"),
+        *[(name, on_load("settle();"), "") for name in "bcde"],
+        ("fussy", "", "if (is_set()) abort()"),
+    ):
+        library = build(site / name / file_name("state"), state)
+        native_wheel(site, name, source, library, on_init=on_init)
+    problem = the_problem("import-order", "warning", *"abcde", "fussy")
+    assert (problem.packages, problem.remedy.splitlines()[0]) == (
+        ("fussy", "a"),
+        "import fussy before a (tried in a child)",
+    )
+
+
 @linux
 def test_the_rules_of_conflicts_apply(site):
     for name in ("one", "two"):

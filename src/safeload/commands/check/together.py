@@ -5,14 +5,14 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
-from ...advice.remedies import for_clash
+from ...advice.remedies import as_fix, for_clash, with_proof
 from ...advice.report import explain
 from ...base.causes import ChildDeath, ImportRaised
 from ...base.problems import Problem
 from ...base.text import one_line
 from ...catalog.packages import Package
 from ...engine.planning.plan import Plan
-from ...engine.verdict import Verdict
+from ...engine.verdict import Remedy, Verdict
 from ..conflicts import conflicts_of_child, separately
 from ..machines import Machine
 from ..series import ImportSeries, import_plan
@@ -35,11 +35,14 @@ class TogetherCheck:
         """Load the packages in order, examine the process, and have it exit."""
         found = []
         with self._open_series() as series:
-            for result in order:
+            for number, result in enumerate(order):
                 if failure := _load(result, series):
                     module, plan, verdict = failure
                     verdict = series.diagnose(verdict, plan)
-                    found.append(self._order_finding(module, result.package, verdict))
+                    finding = self._order_finding(module, result.package, verdict)
+                    if not verdict.culprit and not verdict.is_hang:  # each hang costs a timeout
+                        finding = self._with_culprit(finding, module, result, order[:number])
+                    found.append(finding)
             found += map(Finding.of, conflicts_of_child(series.snapshot(), self._machine))
             death = series.exit()
         return found + (self._exit_clash(order) if death else [])
@@ -68,6 +71,33 @@ class TogetherCheck:
         pair = frozenset(owner.package.name if owner else package.name for owner in owners)
         return Finding(("import-order", pair), problem)
 
+    def _with_culprit(
+        self, finding: Finding, module: str, later: PackageResult, earlier: Sequence[PackageResult]
+    ) -> Finding:
+        """Name the one package after which a later one fails, if there is such a package.
+
+        The diagnosis replays all libraries before any import. That hides a fault which needs an
+        init function to run between two loads, so here the packages are imported again in order.
+        """
+        count = _count_needed(earlier, lambda before: self._fails_after(before, later))
+        if count == 0 or not self._fails_after([first := earlier[count - 1]], later):
+            return finding
+        names = later.package.name, first.package.name
+        first_module = first.imported[0] if first.imported else first.extensions[0].module
+        fixes = separately(first.package, later.package)[:1]
+        if not self._fails_after([later], first):
+            order = as_fix(Remedy(is_early=True, module=module, before=first_module))
+            fixes = (with_proof(order, "tried in a child"), *fixes)
+        headline = f"import {module} works alone, but fails after import {first_module}"
+        problem = finding.problem._replace(headline=headline, fixes=fixes, packages=names)
+        return Finding(("import-order", frozenset(names)), problem)
+
+    def _fails_after(self, earlier: Sequence[PackageResult], result: PackageResult) -> bool:
+        with self._open_series() as series:
+            for each in earlier:
+                _load(each, series)
+            return _load(result, series) is not None
+
     # An exit that fails
 
     def _exit_clash(self, order: Sequence[PackageResult]) -> list[Finding]:
@@ -81,14 +111,8 @@ class TogetherCheck:
         if death is None:
             return []
 
-        def count_needed(before: Sequence[PackageResult], after: Sequence[PackageResult]) -> int:
-            def fails(count: int) -> bool:
-                return self._exit_after([*before[:count], *after]) is not None
-
-            return bisect_left(range(len(before)), True, key=fails)
-
-        *earlier, last = suspects[: max(count_needed(suspects, []), 1)]
-        count = count_needed(earlier, [last])
+        *earlier, last = suspects[: max(_count_needed(suspects, self._exit_after), 1)]
+        count = _count_needed(earlier, lambda before: self._exit_after([*before, last]))
         if count == 0:  # it fails alone after all, though not each time
             return []
         first = earlier[count - 1]
@@ -103,6 +127,13 @@ class TogetherCheck:
             for result in results:
                 _load(result, series)
             return series.exit()
+
+
+def _count_needed(
+    results: Sequence[PackageResult], fails: Callable[[Sequence[PackageResult]], object]
+) -> int:
+    """Return how many of the first results bring about a failure, given that all of them do."""
+    return bisect_left(range(len(results)), True, key=lambda count: bool(fails(results[:count])))
 
 
 def _load(result: PackageResult, series: ImportSeries) -> tuple[str, Plan, Verdict] | None:

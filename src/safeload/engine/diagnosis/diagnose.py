@@ -138,11 +138,7 @@ def _try_remedies(verdict: Verdict, plan: Plan, context: Context, deadline: floa
 
 def _proves_nothing(failure: Verdict, original: Verdict) -> bool:
     """Say whether a trial has failed only for want of time, or may have for a denied call."""
-    return _is_hang(failure) or (failure.is_crash and original.trial.has_reached_outside)
-
-
-def _is_hang(verdict: Verdict) -> bool:
-    return isinstance(verdict.symptom, ChildDeath) and verdict.symptom.status == "timeout"
+    return failure.is_hang or (failure.is_crash and original.trial.has_reached_outside)
 
 
 def _find_frame(verdict: Verdict, plan: Plan, context: Context, deadline: float) -> Verdict:
@@ -150,14 +146,14 @@ def _find_frame(verdict: Verdict, plan: Plan, context: Context, deadline: float)
     death = verdict.symptom
     if not isinstance(death, ChildDeath) or death.status == "exited":
         return verdict
-    seconds = min(context.timeout / 8, _HANG_SECONDS) if _is_hang(verdict) else context.timeout
+    seconds = min(context.timeout / 8, _HANG_SECONDS) if verdict.is_hang else context.timeout
     frames = []
     with experiments(context, deadline) as own_context, suppress(Unusable):
         steps = planner.plan_again(plan, context.host).steps
         host = Host.of(context.host.libraries, context.host.imports)
         for stack in stacks.of_probe(steps, host, own_context.mirror, seconds):
             # A hung child also has the idle threads of libraries, which run no Python code.
-            if stack.python or not _is_hang(verdict):
+            if stack.python or not verdict.is_hang:
                 frames += stack.in_libraries[:1]
     in_own_file = [
         each for each in frames if paths.real(each.library) == paths.real(verdict.blamed_file)
@@ -193,7 +189,7 @@ class _CulpritSearch:
         assert symptom is not None
         suspects = self._host.with_dependencies(self._host.libraries)
         self._base = self._indispensable_libraries()
-        self._is_hang = _is_hang(verdict)
+        self._is_hang = verdict.is_hang
         if self._is_hang:
             # A hang uses up all the time that it is given, so each experiment gets only a share.
             self._seconds /= len(suspects).bit_length() + 3
@@ -225,7 +221,7 @@ class _CulpritSearch:
             result = try_plan(planner.plan_again(self._plan, context.host), context)
         except Unusable:
             return False
-        if _is_hang(result) and not self._is_hang:
+        if result.is_hang and not self._is_hang:
             raise ProbeUnavailableError("an experiment ran out of time")  # which ends the search
         return result.passed
 
