@@ -85,7 +85,8 @@ def test_a_lost_dependency_is_installed_again_with_its_package(site):
     part = build(site / "fast" / file_name("part"), PART)
     native_wheel(site, "fast", USES_PART, part)
     part.unlink()
-    assert fix_in(failed_import("fast")).endswith(" --force-reinstall --no-deps fast==1.0")
+    advised = fix_in(failed_import("fast")).splitlines()[0]  # Windows' own error follows
+    assert advised.endswith(" --force-reinstall --no-deps fast==1.0")
 
 
 @pytest.mark.portable
