@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import platform
 import select
 import signal
 import threading
@@ -90,6 +91,59 @@ def test_a_plug_in_loads_after_its_cores_init_call(copies, core, caplog, call):
         calls[call](copies.first)
         preload(copies.other("first", "later"))
     assert (safeload.load(copies.first).reused, caplog.text, children()) == (True, "", [])
+
+
+# The loader gives a whole process one such variable, as it does with those of libstdc++.
+SHARED_VARIABLE = "#include <locale>\ninline int is_spoiled;\n"
+OWN_RUNTIME = (
+    SHARED_VARIABLE + 'extern "C" void spoil() { std::locale::classic(); is_spoiled = 1; }'
+)
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc shares it")
+
+
+def build_cpp(path, source, *flags):
+    return build(path, source, language="c++", flags=["-std=c++17", *flags])
+
+
+@pytest.fixture
+def second_runtime(site):
+    """A library that exports its own copy of libstdc++."""
+    return build_cpp(site / "spoiler" / file_name("own"), OWN_RUNTIME, "-static-libstdc++")
+
+
+@pytest.fixture
+def fussy(tmp_path):
+    source = SHARED_VARIABLE + on_load("if (is_spoiled) abort();")
+    return build_cpp(tmp_path / file_name("fussy"), source)
+
+
+@linux
+@needs_glibc
+@pytest.mark.parametrize("is_child_warm", [True, False])
+def test_a_call_of_a_second_cpp_runtime_counts(second_runtime, fussy, is_child_warm):
+    if not is_child_warm:
+        preload(second_runtime)
+    with safeload.guard():
+        preload(second_runtime).spoil()
+        with pytest.raises(safeload.LoadError, match="was a fork of this process") as caught:
+            preload(fussy)
+    assert "IsolatedExecutor" in str(caught.value)
+    assert "another version" not in str(caught.value)
+
+
+@linux
+@needs_glibc
+def test_the_module_that_has_called_a_second_cpp_runtime_is_blamed(site, second_runtime, fussy):
+    native_package(site, "spoiler", "", second_runtime, on_init="spoil()")
+    __import__("spoiler")
+    (attempt,) = failure(fussy).attempts
+    assert os.path.dirname(attempt.culprit) == str(site / "spoiler")
+
+
+@linux
+def test_a_second_cpp_runtime_alone_blocks_nothing(second_runtime, fussy, caplog):
+    preload(second_runtime)
+    assert (safeload.load(fussy).reused, caplog.text) == (False, "")
 
 
 @linux

@@ -246,12 +246,16 @@ def _death(cause: causes.ChildDeath, verdict: Verdict) -> Problem:
         fixes = either("if it is only slow, raise the timeout")
     elif limits:  # the file may be sound
         fixes = ()
+    elif verdict.trial.fails_only_in_fork:
+        fixes = either(remedies.IN_ITS_OWN_PROCESS)
     elif cause.check in (causes.IMPORT_CHECK, causes.MODULE_INIT):
         # These run other modules' code too, so the file may not be at fault.
         fixes = packages.change_either_side(file, packages.peers_of(verdict))
     else:
         fixes = packages.replace_file(file, is_defect_seen=False)
-    facts = (f"The process has {listed(limits)}",) if limits else ()
+    facts = [f"The process has {listed(limits)}"] if limits else []
+    if verdict.trial.fails_only_in_fork:
+        facts.append("That child was a fork of this process. A new child with its libraries passed")
     return with_status(cause.status, headline, remedies.tried(verdict) or fixes, *facts)
 
 

@@ -65,6 +65,7 @@ class Trial(Record):
     failed_load: NativeLoad | None = None  # the load that ended an import
     has_reached_outside: bool = False  # so a confined trial of the plan would be denied a call
     needs_hosts_state: bool = False  # a child with only the host's libraries would not agree
+    fails_only_in_fork: bool = False  # such a child has passed the plan
 
 
 class Diagnosis(Record):

@@ -22,6 +22,7 @@ class Opened(Reply):
 
     effects: tuple[str, ...] = ()  # hazards, and "files" if the library may have made a file
     added: tuple[bytes, ...] = ()  # the library that was asked for, and what came with it
+    shares_runtime: bool = False  # `added` uses the C++ runtime, of which there are several copies
 
     @property
     def added_paths(self) -> list[str]:
@@ -80,7 +81,11 @@ class Open(Step):
         effects = [name for name, value in _observe(session.mode).items() if value != before[name]]
         if float_mode.changed:
             effects.append("floating-point")
-        return Opened(effects=tuple(effects), added=tuple(new_libraries.names(handle)))
+        added = tuple(new_libraries.names(handle))
+        runtimes = native.cpp_runtimes(added)
+        session.cpp_runtimes |= runtimes
+        shares_runtime = bool(runtimes) and len(session.cpp_runtimes) > 1
+        return Opened(effects=tuple(effects), added=added, shares_runtime=shares_runtime)
 
 
 def _observe(mode: str) -> dict[str, object]:
@@ -132,6 +137,7 @@ class ReplayLibrary(Step):
             handle = session.call(self._open, self.mode)
         except native.LoaderError as error:
             return Replayed(refusal=str(error)[:MAX_TEXT], code=error.code)
+        session.cpp_runtimes |= native.cpp_runtimes((self.path,))
         session.missing_aliases += _add_aliases([(handle, name) for name in self.aliases])
         return Replayed()
 

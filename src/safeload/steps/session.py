@@ -44,6 +44,7 @@ class Session:
         # What one step leaves for a later one
         self.replay_effects: child.SavedState | None = None
         self.missing_aliases: list[tuple[int, bytes]] = []  # each with its library's handle
+        self.cpp_runtimes: set[int] = set()  # the copies that the opened libraries have or need
         self.dumps_stacks = False  # faulthandler is on
         self.initializers_globals: dict[str, Any] = {}
         self.check: Callable[[Any], object] | None = None

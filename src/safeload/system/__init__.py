@@ -13,6 +13,7 @@ native: calls into the system loader. Both the host and the child use it.
 - `change_counts()` changes when a library is loaded, unloaded or made global.
 - `library_names()` lists the loaded libraries. `NewLibraries` lists those that one open has added.
 - `KeepFloatMode` undoes a library's change to the thread's floating-point mode.
+- `cpp_runtimes` tells apart the copies of the C++ runtime that share their variables.
 - Also `add_alias`, `has_global_symbol`, `thread_stack_size` and `main_stack_size`.
 
 loader: a model of the system loader, which predicts a load without making it.

@@ -48,6 +48,8 @@ def diagnose(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
     All the experiments together take at most the context's timeout.
     """
     deadline = time.monotonic() + context.timeout
+    if verdict.trial.fails_only_in_fork:  # the host's libraries alone do not bring the failure back
+        context = context._replace(host=context.host.with_imports())
     verdict = with_native_cause(verdict, plan, context.host)
     load, cause = verdict.trial.failed_load, verdict.cause
     host_of_load = (

@@ -20,6 +20,7 @@ from ...base.record import Record
 from ...base.shadows import StandardLibraryFirst
 from ...steps import REIMPORT_VARIABLE, Step
 from ...steps.mirroring import DropThreads
+from ...steps.opening import Opened
 from ...steps.repeating import ReplayImport
 from ...system import CONFINED, FREE, WATCHED, headers, loader
 from ...system.binary import Binary
@@ -68,7 +69,7 @@ def _with_second_opinion(
         if second.passed:  # only the child has run the checks
             return first._replace(hazards=tuple(dict.fromkeys(second.hazards + first.hazards)))
         context.mirror.end_child()
-        return second
+        return second.with_trial(fails_only_in_fork=True)
     lacks_callers_check = second.plan and set(_callers_steps(plan)) - set(second.plan.steps)
     if second.passed and lacks_callers_check:
         return Verdict(plan.candidate, CheckNeedsHost())
@@ -200,6 +201,9 @@ class _Facts:
                 return self._crashes_on_host_thread()
 
     def _uses_altered_library(self) -> bool:
+        opened = [reply for reply in self._verdict.trial.replies if isinstance(reply, Opened)]
+        if any(reply.shares_runtime for reply in opened):
+            return True  # the host may have called one copy, and so changed the others
         if not self._gaps.has_altered or not self._plan.opens:
             return False
         files = _files_of(self._verdict, self._context)

@@ -33,7 +33,7 @@ class Seen(Enum):
 class Fact(Enum):
     """What may make the child's finding untrue of the host."""
 
-    USES_ALTERED_LIBRARY = "the plan may use a library that was denied a call, or left out"
+    USES_ALTERED_LIBRARY = "the plan may use a library that is in another state in the child"
     MAY_OPEN_LEFT_OUT_LIBRARY = "in a free child, that library's constructor would run again"
     NEEDS_HOST_LIBRARY = "which may lack its init call in the child, or open its log again"
     CRASHES_ON_HOST_THREAD = "the opens crash only beside the threads of the host's libraries"

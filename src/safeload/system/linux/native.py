@@ -28,6 +28,7 @@ _RTLD_DI_LINKMAP = 2
 _STACK_IF_UNLIMITED = 64 << 20
 _MXCSR_FLAGS = 0x3F  # these record past exceptions, and are no part of the mode
 _MACHINE = os.uname().machine
+_CPP_RUNTIME_FUNCTION = b"_ZNSt6locale7classicEv"  # std::locale::classic
 
 _ctypes_dlopen = _ctypes.dlopen  # before any hook replaces it
 
@@ -86,6 +87,7 @@ class _Program(ctypes.PyDLL):
 _Function = ctypes.PYFUNCTYPE(_int)
 libc = _Program()
 _environ = ctypes.POINTER(_text).in_dll(libc, "environ")
+_IS_GLIBC = hasattr(libc, "gnu_get_libc_version")
 
 
 def view(address: int, kind: Any) -> Any:
@@ -256,6 +258,21 @@ def library_of(symbol: str) -> tuple[bytes, int]:
 def has_global_symbol(name: str) -> bool:
     """Say whether the global scope has a symbol."""
     return global_address(name) is not None
+
+
+def cpp_runtimes(names: tuple[bytes, ...]) -> set[int]:
+    """Return an address for each copy of libstdc++ that some loaded libraries have or need.
+
+    The copies share their STB_GNU_UNIQUE variables, whatever their scopes. So the first call of one
+    copy can break another. Only glibc shares those variables.
+    """
+    if not _IS_GLIBC:
+        return set()
+    addresses = set()
+    for handle in filter(None, map(_handle_if_loaded, names)):
+        addresses.add(libc.dlsym(handle, _CPP_RUNTIME_FUNCTION))
+        close_library(handle)  # which also clears the error of a failed look-up
+    return addresses - {None}
 
 
 def loader_path() -> str:

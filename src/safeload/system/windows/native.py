@@ -136,6 +136,11 @@ def has_global_symbol(name: str) -> bool:
 # Listing a process's libraries, and detecting changes to the list
 
 
+def cpp_runtimes(names: tuple[bytes, ...]) -> set[int]:
+    """Return nothing, since a DLL's own copy of the C++ runtime shares no variables."""
+    return set()
+
+
 def change_counts() -> list[int]:
     """Count the libraries. Windows keeps no count of loads and unloads."""
     return [len(module_handles(THIS_PROCESS))]
