@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 import tracemalloc
 
@@ -16,6 +17,11 @@ for name in list(os.environ):
         ("SAFELOAD_", "CUDA_", "CUDNN_", "NCCL_", "CONDA_", "MKL", "TBB", "CMPLR_", "ROCM_", "HIP_")
     ):
         del os.environ[name]
+
+# Nor must nohup, or a shell's `&`. Children inherit an ignored signal, but not a handler.
+for name in ("SIGINT", "SIGQUIT", "SIGHUP"):
+    if hasattr(signal, name) and signal.getsignal(signal.Signals[name]) == signal.SIG_IGN:
+        signal.signal(signal.Signals[name], lambda *_: None)
 
 
 def pytest_addoption(parser):

@@ -42,7 +42,7 @@ class Explainer:
         self.report = json.loads((self.root / "report.json").read_text())
         return self
 
-    def start(self, code, *flags):
+    def start(self, code, *flags, launcher=()):
         """Start the program, with pipes for its input and output, and `explain`'s text in a file."""
         words = "-m", "safeload", "explain", "--report", "report.json", *flags, sys.executable
         variables = (
@@ -53,7 +53,7 @@ class Explainer:
         (self.root / "report.json").touch()
         with (self.root / "log").open("w") as log:
             return subprocess.Popen(
-                [sys.executable, *words, self.app(code)],
+                [*launcher, sys.executable, *words, self.app(code)],
                 env=variables,
                 cwd=self.root,
                 text=True,

@@ -168,9 +168,12 @@ def test_a_child_that_is_no_python_has_only_its_signal(explain):
 @linux
 def test_the_main_thread_does_not_outrun_the_crash_of_another(explain):
     explain.engine(PARSE)
-    explain.run(
-        "import threading, time\nthreading.Thread(target=library().parse, daemon=True).start(); time.sleep(0.05)"
-    )
+    explain.run("""
+        import psutil, threading
+        threading.Thread(target=library().parse, daemon=True).start()
+        while len(psutil.Process().parent().children()) == 1: pass  # until the stacks are read
+        os._exit(0)
+    """)
     assert (explain.status, explain.crash["package"]) == (139, "engine")
 
 

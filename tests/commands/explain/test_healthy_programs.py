@@ -189,6 +189,27 @@ def test_a_signal_arrives_once(explain, number, send):
 
 
 @linux
+@pytest.mark.parametrize("send", ["kill", "killpg"])
+def test_under_nohup_a_signal_reaches_only_a_program_that_handles_it(explain, send):
+    code = """
+        import signal, time
+        got = []
+        print(flush=True); input(); time.sleep(0.5)
+        signal.signal(signal.SIGHUP, lambda *_: got.append(1))
+        print(flush=True)
+        for _ in range(400): got or time.sleep(0.05)
+        time.sleep(0.3); sys.exit(10 + bool(got))
+    """
+    with explain.start(code, launcher=["nohup"]) as process:
+        process.stdout.readline()
+        getattr(os, send)(process.pid, signal.SIGHUP)
+        print(file=process.stdin, flush=True)
+        process.stdout.readline()
+        getattr(os, send)(process.pid, signal.SIGHUP)
+    assert process.returncode == 11
+
+
+@linux
 @pytest.mark.parametrize("how", ["explain is killed", "its group is", "the program ends"])
 def test_a_daemon_is_left_with_no_breakpoint(explain, how):
     code = f"""

@@ -16,7 +16,8 @@ from . import linux_supervisor as supervisor
 # `explain` itself obeys job control, and may fault like any other process.
 _NOT_PASSED_ON = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _NOT_PASSED_ON |= {signal.SIGCONT, signal.SIGCHLD, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL}
-_NOT_PASSED_ON |= {signal.SIGFPE}
+_NOT_PASSED_ON |= {signal.SIGFPE, signal.SIGPIPE, signal.SIGXFSZ}  # a failed write raises two
+_REQUESTS_TO_STOP = {signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP}
 _GROUP_SECONDS = 0.1  # for a signal to reach the rest of a process group
 
 
@@ -39,11 +40,13 @@ class SignalRelay:
     The command has already had a signal that went to the whole process group, and nothing in a
     signal shows that. So a fork waits in the group with all signals blocked. It hears of each
     signal that `explain` gets, and sends on only those that it has not been sent too.
+
+    A signal that `explain` has inherited as ignored, as under nohup, is passed on too. The command
+    has inherited the same, and may since have set a handler.
     """
 
     def __init__(self, command: int) -> None:
         numbers = signal.valid_signals() - _NOT_PASSED_ON
-        numbers -= {each for each in numbers if signal.getsignal(each) == signal.SIG_IGN}
         self.was_asked_to_stop = False
         reader, self._writer = os.pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
@@ -55,16 +58,12 @@ class SignalRelay:
         os.close(reader)
         os.set_blocking(self._writer, False)
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
-        self._handlers = {each: signal.signal(each, self._note) for each in numbers}
+        self._handlers = {int(each): signal.signal(each, self._note) for each in numbers}
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _note(self, number: int, _: object) -> None:
-        self.was_asked_to_stop |= number in (
-            signal.SIGINT,
-            signal.SIGTERM,
-            signal.SIGQUIT,
-            signal.SIGHUP,
-        )
+        if number in _REQUESTS_TO_STOP and self._handlers[number] != signal.SIG_IGN:
+            self.was_asked_to_stop = True
 
     def close(self) -> None:
         """End the fork, and let signals act on `explain` again."""
