@@ -16,8 +16,12 @@ IN_ITS_OWN_PROCESS = "use it in a process of its own, through safeload.IsolatedE
 
 def tried(verdict: Verdict) -> Fixes:
     """Offer the remedies that have worked in a child."""
-    fixes = [as_fix(remedy, verdict.culprit) for remedy in verdict.working_remedies]
-    return tuple([with_proof(each, "tried in a child") for each in fixes])
+    return tuple([as_tried_fix(remedy, verdict.culprit) for remedy in verdict.working_remedies])
+
+
+def as_tried_fix(remedy: Remedy, culprit: LoadedLibrary | None = None) -> Fix:
+    """Word a remedy that has worked in a child."""
+    return with_proof(as_fix(remedy, culprit), "tried in a child")
 
 
 def for_clash(verdict: Verdict) -> Fixes:

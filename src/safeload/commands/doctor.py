@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import catalog
 from ..advice.problems import problem_for
-from ..advice.remedies import as_fix, with_proof
+from ..advice.remedies import as_tried_fix
 from ..advice.report import attempts_for, explain
 from ..base import files
 from ..base.causes import ChildDeath, ImportRaised, MissingDependency
@@ -156,7 +156,7 @@ def _plain_programs_problems(in_use: Sequence[Binary]) -> Iterator[Problem]:
     for binary in in_use:
         found = filter(None, [loader.resolve(name, [binary]) for name in binary.needed])
         bindings = [(binary, each) for each in filter(None, map(headers.try_read, found))]
-        probed = with_proof(as_fix(Remedy(preloads=(binary.path,))), "tried in a child")
+        probed = as_tried_fix(Remedy(preloads=(binary.path,)))
         with suppress(BadBinary):
             for problem in catalog.binding_conflicts(bindings):
                 headline = f"without safeload.load, {problem.headline}"

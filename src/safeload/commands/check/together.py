@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
-from ...advice.remedies import as_fix, for_clash, with_proof
+from ...advice.remedies import as_tried_fix, for_clash
 from ...advice.report import explain
 from ...base.causes import ChildDeath, ImportRaised
 from ...base.problems import Problem
@@ -86,8 +86,8 @@ class TogetherCheck:
         first_module = first.imported[0] if first.imported else first.extensions[0].module
         fixes = separately(first.package, later.package)[:1]
         if not self._fails_after([later], first):
-            order = as_fix(Remedy(is_early=True, module=module, before=first_module))
-            fixes = (with_proof(order, "tried in a child"), *fixes)
+            order = Remedy(is_early=True, module=module, before=first_module)
+            fixes = (as_tried_fix(order), *fixes)
         headline = f"import {module} works alone, but fails after import {first_module}"
         problem = finding.problem._replace(headline=headline, fixes=fixes, packages=names)
         return Finding(("import-order", frozenset(names)), problem)

@@ -167,7 +167,7 @@ def _classify(verdict: Verdict, plan: Plan) -> Seen:
     is_in_check = isinstance(cause, ChildDeath) and cause.check and plan.opens
     if isinstance(cause, CheckFailed) or is_in_check:
         return Seen.CHECK_FAILED
-    if isinstance(cause, ChildDeath) and cause.status == "timeout":
+    if verdict.is_hang:
         return Seen.HUNG
     return Seen.CRASHED if verdict.is_crash else Seen.REFUSED
 

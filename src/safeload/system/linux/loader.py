@@ -17,6 +17,7 @@ from ...base import files, paths
 from ...base.text import numbers_in
 from ..binary import BadBinary, Binary, Stamp, stamp_of
 from ..headers import Name, acceptable, is_hash, try_read
+from .native import glibc_version as glibc_version
 from .startup import READ_AT_START, loader_variables, other_variables, startup
 from .startup import expand_tokens as expand_tokens
 from .startup import variables_at_start as variables_at_start
@@ -199,14 +200,6 @@ def how_to_add(folder: str) -> str:
     """Return advice on how to make the loader search one more folder."""
     value = ":".join([folder, *startup().library_path])
     return f"start the program with LD_LIBRARY_PATH={shlex.quote(value)}"
-
-
-def glibc_version() -> str | None:
-    """Return the version of the C library, if that is glibc."""
-    try:
-        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
-    except (OSError, ValueError):
-        return None
 
 
 # glibc's /etc/ld.so.cache

@@ -87,7 +87,6 @@ class _Program(ctypes.PyDLL):
 _Function = ctypes.PYFUNCTYPE(_int)
 libc = _Program()
 _environ = ctypes.POINTER(_text).in_dll(libc, "environ")
-_IS_GLIBC = hasattr(libc, "gnu_get_libc_version")
 
 
 def view(address: int, kind: Any) -> Any:
@@ -260,13 +259,21 @@ def has_global_symbol(name: str) -> bool:
     return global_address(name) is not None
 
 
+def glibc_version() -> str | None:
+    """Return the version of the C library, if that is glibc."""
+    try:
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
+    except (OSError, ValueError):
+        return None
+
+
 def cpp_runtimes(names: tuple[bytes, ...]) -> set[int]:
     """Return an address for each copy of libstdc++ that some loaded libraries have or need.
 
     The copies share their STB_GNU_UNIQUE variables, whatever their scopes. So the first call of one
     copy can break another. Only glibc shares those variables.
     """
-    if not _IS_GLIBC:
+    if not glibc_version():
         return set()
     addresses = set()
     for handle in filter(None, map(_handle_if_loaded, names)):

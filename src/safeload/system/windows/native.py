@@ -133,12 +133,12 @@ def has_global_symbol(name: str) -> bool:
     return False
 
 
-# Listing a process's libraries, and detecting changes to the list
-
-
 def cpp_runtimes(names: tuple[bytes, ...]) -> set[int]:
     """Return nothing, since a DLL's own copy of the C++ runtime shares no variables."""
     return set()
+
+
+# Listing a process's libraries, and detecting changes to the list
 
 
 def change_counts() -> list[int]:
