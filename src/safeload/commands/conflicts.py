@@ -111,12 +111,23 @@ def _duplicates(binaries: Sequence[Binary]) -> Iterator[Problem]:
             copies[loader.name_key(binary.soname)].setdefault(binary.identity, binary)
     for soname, files in copies.items():
         if len(files) > 1 and not driver.is_wsl_pair(list(files.values())):
-            yield catalog.warning(
+            problem = catalog.warning(
                 "duplicate",
                 list(files.values()),
                 f"{len(files)} different files are loaded as {soname}, and each has its own state",
                 "have every user load it by name instead of by path",
             )
+            is_intended = sum(not _is_private_copy(each) for each in files.values()) <= 1
+            yield problem._replace(severity="note", fixes=()) if is_intended else problem
+
+
+def _is_private_copy(binary: Binary) -> bool:
+    """Say whether a wheel keeps a file apart on purpose: as a module, or under another name."""
+    owner = catalog.owner_of_path(binary.path)
+    if owner is None or owner.package.kind != "wheel":
+        return False
+    is_renamed = owner.file.name.partition(".so")[0] != binary.name.partition(".so")[0]
+    return is_renamed or owner.file.is_extension
 
 
 def _replaced(modules: Sequence[Module]) -> Iterator[Problem]:

@@ -291,6 +291,25 @@ def test_the_rules_of_conflicts_apply(site):
 
 
 @linux
+def test_a_copy_that_a_wheel_has_renamed_is_only_a_note(site):
+    for name, file in (("one", "libshared.so.1"), ("two", "libshared.0123abcd.so.1")):
+        library = build(site / name / "libshared.so.1").rename(site / name / file)
+        native_wheel(site, name)
+        (site / name / "__init__.py").write_text(f"import ctypes; ctypes.CDLL({str(library)!r})")
+    assert the_problem("duplicate", "note", "one", "two").remedy == ""
+
+
+@linux
+def test_extension_modules_with_one_soname_are_only_a_note(site):
+    for name in ("one", "two"):
+        source = "void *PyInit_libcompiler(void) { return 0; }"
+        library = build(site / name / "libcompiler.so", source)
+        native_wheel(site, name)
+        (site / name / "__init__.py").write_text(f"import ctypes; ctypes.CDLL({str(library)!r})")
+    assert the_problem("duplicate", "note", "one", "two").remedy == ""
+
+
+@linux
 def test_a_daemon_that_an_import_starts_is_ended(site, tmp_path):
     native_wheel(site, "server")
     command = f"sleep 999 > /dev/null 2>&1 & echo $! >> {tmp_path / 'pids'}"
