@@ -42,6 +42,12 @@ def test_many_popular_packages_have_no_error():
     assert errors("check", env={"PYTHONPATH": package("popular")}, status=0) == []
 
 
+def test_cupy_needs_no_cutensor_and_fits_common_gpus():
+    env = {"PYTHONPATH": os.pathsep.join(map(str, [package("cupy"), package("torch")]))}
+    gpus = [f"--gpu={name}" for name in ("T4", "A100", "L4", "H100")]
+    assert serious("check", "cupy-cuda13x", *gpus, env=env, status=0) == []
+
+
 def test_a_conda_environment_is_healthy():
     env = {"PYTHONPATH": Path(safeload.__file__).parents[1]}
     program = [package("conda-python") / "bin/python"]

@@ -60,6 +60,82 @@ def test_a_refused_extension_is_judged_by_the_modules_that_mention_it(site, away
     assert ("picture.Image" in problem.message) == (problem.severity == "error")
 
 
+def attempt(statement, caught="ImportError", handler="pass"):
+    return f"def later():\n  try: {statement}\n  except {caught}: {handler}\n"
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    ("user", "severity"),
+    [
+        (attempt("from . import gpu"), "note"),
+        (attempt("from .gpu import f", "(OSError, ImportError)"), "note"),
+        (attempt("import arrays.gpu as gpu", "Exception"), "note"),
+        (
+            "import contextlib\nwith contextlib.suppress(ImportError): from arrays import gpu",
+            "note",
+        ),
+        ("", "error"),
+        (attempt("import gpu"), "error"),
+        (attempt("from . import gpu", "ModuleNotFoundError"), "error"),
+        (attempt("from . import gpu", handler="raise RuntimeError"), "error"),
+        (attempt("from . import gpu") + "from . import gpu", "error"),
+        (attempt("from . import _gpu"), "error"),  # `gpu` requires that extension
+    ],
+)
+def test_a_module_that_the_package_only_attempts_may_lack_a_library(site, away, user, severity):
+    extension(site / "arrays", "_core"), extension(site / "arrays", "_gpu", USES_PART, away)
+    install(site, "arrays", __init__="from . import _core", gpu="from . import _gpu", user=user)
+    (problem,) = problems("arrays")
+    assert (problem.severity, away.name in problem.message) == (severity, True)
+
+
+@pytest.mark.portable
+def test_an_extension_that_the_package_only_attempts_may_lack_a_library(site, away):
+    extension(site / "arrays", "_core"), extension(site / "arrays", "_gpu", USES_PART, away)
+    modules = {"old_name": "__import__('arrays._gpu')", "user": attempt("from . import _gpu")}
+    install(site, "arrays", __init__="from . import _core", **modules)
+    assert kinds(problems("arrays")) == [("load-failed", "note")]
+
+
+@pytest.mark.portable
+def test_an_optional_subpackage_may_lack_a_library(site, away):
+    extension(site / "arrays", "_core"), extension(site / "arrays/gpu", "_gpu", USES_PART, away)
+    (site / "arrays/gpu/__init__.py").write_text("from . import kernels")
+    (site / "arrays/gpu/kernels.py").write_text("from ..gpu import _gpu")
+    install(site, "arrays", __init__="from . import _core", user=attempt("from .gpu import f"))
+    assert kinds(problems("arrays")) == [("load-failed", "note")]
+
+
+@pytest.mark.portable
+def test_a_package_with_no_working_native_code_has_no_optional_module(site, away):
+    extension(site / "vision", "_ops", USES_PART, away)
+    install(site, "vision", ops="from . import _ops", user=attempt("from . import ops"))
+    assert kinds(problems("vision")) == [("import-failed", "error")]
+
+
+@linux
+def test_an_optional_module_may_not_lack_a_symbol(site):
+    extension(site / "arrays", "_core"), extension(site / "arrays", "_gpu", USES_PART)
+    modules = {"gpu": "from . import _gpu", "user": attempt("from . import gpu")}
+    install(site, "arrays", __init__="from . import _core", **modules)
+    assert kinds(problems("arrays")) == [("import-failed", "error")]
+
+
+@pytest.mark.portable
+def test_files_that_an_import_tries_in_turn_are_one_problem(site, tmp_path):
+    names = [file_name(f"media{major}") for major in (8, 7)]
+    paths = [
+        str(build(site / "player" / f"for-{name}", USES_PART, build(tmp_path / name, PART)))
+        for name in names
+    ]
+    code = "import ctypes\nfor path in {!r}:\n try: ctypes.CDLL(path)\n except OSError: pass"
+    install(site, "player", __init__=code.format(paths))
+    (problem,) = problems("player")
+    assert problem.severity == "error"
+    assert all(name in problem.paths for name in names)
+
+
 @pytest.mark.portable
 def test_an_extension_that_the_package_does_without_is_a_note(site, away):
     extension(site / "fast", "_speedups", USES_PART, away)

@@ -16,12 +16,12 @@ from ...base.text import listed, one_line
 from ...catalog.packages import Package, RecordedFile, module_name
 from ...engine.trial.outcomes import has_alternative
 from ...engine.verdict import Verdict
-from ...steps.importing import loads_in
+from ...steps.importing import NativeLoad, loads_in
 from ...system import headers, loader
 from ..series import ImportSeries, exit_hazard, import_plan
 from . import sources
 from .findings import Finding
-from .root_causes import RootCauses, how_it_fails
+from .root_causes import RootCauses, how_it_fails, is_absent_library
 from .unopened import UnopenedFiles
 
 _UNOPENED = "a file that no import opens fails"
@@ -53,6 +53,7 @@ class PackageCheck:
         self._loaded: set[str] = set()  # those of them that it has opened
         self._refused_extensions: list[Verdict] = []
         self._submodule_errors: dict[str, list[Finding]] = {}
+        self._has_working_core = False  # the package's own import has opened one of its files
         self._first_note: Finding | None = None
 
     def run(self, modules: Sequence[str]) -> PackageResult:
@@ -63,6 +64,7 @@ class PackageCheck:
             if import_plan(name).candidate.path not in self._tried - self._loaded:
                 result.findings += self._import(name)
         result.imported = list(self._series.imported)
+        self._has_working_core = any(file.path in self._loaded for file in self._package.files)
         # A file may depend on what the import sets up, so stop here if an import has failed.
         if set(modules) <= set(result.imported):
             result.findings += self._open_the_rest()
@@ -108,15 +110,23 @@ class PackageCheck:
 
     def _swallowed_failures(self, name: str, verdict: Verdict) -> Iterator[Finding]:
         """Judge the package's own files that an import has failed to open, and gone without."""
+        lacking: list[tuple[NativeLoad, Finding]] = []  # the loads that lack a library
         for each in filter(self._is_own, self._series.refused_loads(verdict, name)):
-            assert each.trial.failed_load is not None
+            load = each.trial.failed_load
+            assert load is not None
             if has_alternative(each, verdict):
                 note = self._optional_finding(each, f"import {name} takes another file instead")
                 yield note.with_problem(fixes=())
-            elif verdict.passed and each.trial.failed_load.call.module:
+            elif verdict.passed and load.call.module:
                 self._refused_extensions.append(each)
             else:  # the package has no working module to fall back on, even if it says nothing
-                yield self._finding(each, "error", f"import {name} fails to open a file")
+                error = self._finding(each, "error", f"import {name} fails to open a file")
+                if is_absent_library(error.root):
+                    # Files that the import has tried in turn are one problem.
+                    lacking.append((load, error))
+                    roots = [other.root for tried, other in lacking if load.is_in_place_of(tried)]
+                    error = replace(error, root=roots[0])
+                yield error
 
     def _is_own(self, verdict: Verdict) -> bool:
         """Say whether a failed load was of one of this package's files, which may be gone."""
@@ -151,7 +161,8 @@ class PackageCheck:
         """Find out whether the package needs an extension module that the loader has refused.
 
         The modules that mention the extension are imported. If one of them fails because of native
-        code, that is an error. If one of them imports without the extension, the refusal is a note.
+        code, that is an error, unless the module is an optional feature. The refusal is a note if
+        one of them is such a feature, or imports without the extension.
         Otherwise nothing shows that the extension is optional, and the refusal is a warning.
 
         conda splits a project's optional libraries off into packages, such as libarrow-flight. So a
@@ -165,15 +176,30 @@ class PackageCheck:
         if is_missing and self._roots.is_complete_conda_package(self._package):
             yield self._optional_finding(verdict, _OPTIONAL_EXTENSION)
             return
-        modules = sources.modules_mentioning(self._package, module_name(path))
-        errors = next(filter(None, map(self._errors_of_submodule, modules)), [])
-        if errors:
-            yield from errors
-            yield self._finding(verdict, "note", _REFUSED_EXTENSION)
-        elif verdict.trial.failed_load is None and set(modules).isdisjoint(self._series.imported):
+        is_optional = verdict.trial.failed_load is not None  # an import has gone on without it
+        for module in sources.modules_mentioning(self._package, module_name(path)):
+            errors = self._errors_of_submodule(module)
+            if errors and not self._is_optional_feature(module, path, errors):
+                yield from errors
+                yield self._finding(verdict, "note", _REFUSED_EXTENSION)
+                return
+            is_optional |= bool(errors) or module in self._series.imported
+        if not is_optional:
             yield self._finding(verdict, "warning", _UNOPENED)
         elif path not in self._loaded:  # or else a module has prepared what the file needs
             yield self._optional_finding(verdict, _OPTIONAL_EXTENSION)
+
+    def _is_optional_feature(self, module: str, extension: str, errors: list[Finding]) -> bool:
+        """Say whether a module that cannot be imported only lacks an optional library.
+
+        The package must be written to go on without the module, or without its extension. That
+        alone proves little, since many packages also catch the failure of their main extension.
+        So other native code of the package must work, and nothing but a library may be lacking.
+        """
+        if not (self._has_working_core and all(is_absent_library(each.root) for each in errors)):
+            return False
+        names = [module, *[file.module for file in self._package.files if file.path == extension]]
+        return any(sources.is_optional(self._package, name) for name in names)
 
     def _errors_of_submodule(self, name: str) -> list[Finding]:
         if name not in self._submodule_errors:

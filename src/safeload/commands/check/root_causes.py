@@ -243,6 +243,11 @@ class RootCauses:
         return None
 
 
+def is_absent_library(root: Hashable) -> bool:
+    """Say whether a root is a library that was not found, and that no record accounts for."""
+    return isinstance(root, tuple) and root[0] == causes.MissingDependency.__name__
+
+
 def how_it_fails(verdict: Verdict) -> str:
     """Describe a failure for a baseline, without anything that varies between machines."""
     match verdict.symptom:

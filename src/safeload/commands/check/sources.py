@@ -1,4 +1,4 @@
-"""Reads a package's Python source, to learn which of its modules reach native code."""
+"""Reads a package's Python source, to learn which modules reach native code or are optional."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ...base import files
 from ...base.modules import find_spec, with_parents
@@ -17,6 +18,7 @@ _USES_AN_FFI = re.compile(rb"ctypes|cffi")
 _LOADS_A_LIBRARY = re.compile(
     rb"(CDLL|WinDLL|LoadLibrary|[lL]oad_library|find_library|dlopen)\(|cdll[.\[]|windll\["
 )
+_CATCHES_IMPORT_ERROR = re.compile(r"\b(ImportError|Exception|BaseException)\b")
 _SCRIPTS = re.compile(r"__main__|setup|conftest|test_.*")  # modules that are not for importing
 
 
@@ -61,16 +63,8 @@ def modules_mentioning(package: Package, name: str) -> list[str]:
 
 def _mentions(path: str, name: str) -> bool:
     """Look for a module's name in the import statements, and in strings that hold a dotted name."""
-    source = files.contents(path)
-    if os.fsencode(name) not in source:
-        return False
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about escapes in the package's own strings
-            tree = ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError):
-        return False
-    return any(name in dotted.split(".") for dotted in map(_dotted_name, ast.walk(tree)))
+    nodes = ast.walk(_parse_if_it_has(path, name))
+    return any(name in dotted.split(".") for dotted in map(_dotted_name, nodes))
 
 
 def _dotted_name(node: ast.AST) -> str:
@@ -78,6 +72,69 @@ def _dotted_name(node: ast.AST) -> str:
         case ast.alias(name=text) | ast.ImportFrom(module=str(text)) | ast.Constant(str(text)):
             return text if text.replace(".", "_").isidentifier() else ""
     return ""
+
+
+def is_optional(package: Package, module: str) -> bool:
+    """Say whether a package is written to go on without one of its modules, or without its parent.
+
+    Some other module must catch the failure of that import, and none may require the import.
+    """
+    return any(_is_only_attempted(package, each) for each in with_parents(module))
+
+
+def _is_only_attempted(package: Package, module: str) -> bool:
+    attempted: set[str] = set()
+    required: set[str] = set()
+    for importer, path in _python_modules(package):
+        if module in with_parents(importer):
+            continue
+        tree = _parse_if_it_has(path, module.rpartition(".")[2])
+        anchor = importer if _is_init(path) else importer.rpartition(".")[0]
+        required.update(_imported_by(tree.body, anchor))
+        for node in ast.walk(tree):
+            attempted.update(_imported_by(_statements_that_may_fail(node), anchor))
+    return module in attempted - required
+
+
+def _statements_that_may_fail(node: ast.AST) -> list[ast.stmt]:
+    """Return the body of a `try` or of a `with suppress(...)` that goes on after an ImportError."""
+    match node:
+        case ast.Try(body=body, handlers=handlers):
+            for handler in handlers:
+                if handler.type is None or _CATCHES_IMPORT_ERROR.search(ast.unparse(handler.type)):
+                    raises = any(isinstance(each, ast.Raise) for each in ast.walk(handler))
+                    return [] if raises else body
+        case ast.With(body=body, items=[item]):
+            manager = ast.unparse(item)
+            if "suppress(" in manager and _CATCHES_IMPORT_ERROR.search(manager):
+                return body
+    return []
+
+
+def _imported_by(statements: list[ast.stmt], anchor: str) -> Iterator[str]:
+    """Yield the modules that some statements may import. Relative imports start at `anchor`."""
+    for statement in statements:
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            start: list[str] = []
+            if isinstance(statement, ast.ImportFrom):
+                start += [anchor.rsplit(".", statement.level - 1)[0]] if statement.level else []
+                start += [statement.module] if statement.module else []
+            for alias in statement.names:
+                yield from with_parents(".".join([*start, alias.name]))
+
+
+def _parse_if_it_has(path: str, word: str) -> ast.Module:
+    """Parse a file. The tree is empty if the file lacks the word, or is not valid Python."""
+    source = files.contents(path)
+    if os.fsencode(word) in source:
+        with warnings.catch_warnings(), suppress(SyntaxError, ValueError, RecursionError):
+            warnings.simplefilter("ignore")  # about escapes in the package's own strings
+            return ast.parse(source)
+    return ast.Module(body=[], type_ignores=[])
+
+
+def _is_init(path: str) -> bool:
+    return os.path.basename(path).startswith("__init__.")
 
 
 def _python_modules(package: Package) -> Iterator[tuple[str, str]]:
@@ -88,7 +145,7 @@ def _python_modules(package: Package) -> Iterator[tuple[str, str]]:
 
 def _modules_under(top: str) -> Iterator[tuple[str, str]]:
     origin = import_plan(top).candidate.path
-    if not os.path.basename(origin).startswith("__init__."):
+    if not _is_init(origin):
         if origin.endswith(".py"):
             yield top, origin
         return
