@@ -17,6 +17,7 @@ from support import (
     build,
     c_string,
     children,
+    command,
     extension,
     failure,
     file_name,
@@ -138,6 +139,21 @@ def test_the_module_that_has_called_a_second_cpp_runtime_is_blamed(site, second_
     __import__("spoiler")
     (attempt,) = failure(fussy).attempts
     assert os.path.dirname(attempt.culprit) == str(site / "spoiler")
+
+
+@linux
+@needs_glibc
+def test_a_pass_beside_a_second_cpp_runtime_is_not_cached(second_runtime, fussy, tmp_path):
+    host = f"""
+import ctypes, sys, safeload
+runtime = ctypes.CDLL({str(second_runtime)!r})
+if sys.argv[1] == "calls": runtime.spoil()
+try: print(safeload.load({str(fussy)!r}) and "loaded")
+except safeload.LoadError: print("blocked")
+"""
+    env = {"SAFELOAD_CACHE": tmp_path / "cache"}
+    results = [command("-c", host, each, env=env).stdout for each in ("idles", "calls")]
+    assert results == ["loaded\n", "blocked\n"]
 
 
 @linux

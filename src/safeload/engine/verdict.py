@@ -27,6 +27,7 @@ from ..base.record import Record
 from ..base.results import Candidate
 from ..steps import Reply
 from ..steps.importing import Imported, NativeLoad
+from ..steps.opening import Opened
 from .cache.folder import Slot
 from .planning.plan import Plan
 
@@ -66,6 +67,14 @@ class Trial(Record):
     has_reached_outside: bool = False  # so a confined trial of the plan would be denied a call
     needs_hosts_state: bool = False  # a child with only the host's libraries would not agree
     fails_only_in_fork: bool = False  # such a child has passed the plan
+
+    @property
+    def shares_runtime(self) -> bool:
+        """Whether a new file uses the C++ runtime, of which the process has several copies.
+
+        The host may have called one copy, and so changed the others.
+        """
+        return any(isinstance(each, Opened) and each.shares_runtime for each in self.replies)
 
 
 class Diagnosis(Record):

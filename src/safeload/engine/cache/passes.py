@@ -89,12 +89,9 @@ def recall_or_try(
 
     started = time.time_ns()
     verdict = try_plan(plan, context)
+    rests_on_hosts_calls = verdict.trial.needs_hosts_state or verdict.trial.shares_runtime
     # A library that closes descriptors would close that of its marker.
-    if (
-        verdict.passed
-        and not verdict.trial.needs_hosts_state
-        and "descriptors" not in verdict.hazards
-    ):
+    if verdict.passed and not rests_on_hosts_calls and "descriptors" not in verdict.hazards:
         with suppress(OSError):
             opened = _opened_by(verdict)
             states = _states_for(opened, _searches(opened))

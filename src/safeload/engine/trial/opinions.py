@@ -20,7 +20,6 @@ from ...base.record import Record
 from ...base.shadows import StandardLibraryFirst
 from ...steps import REIMPORT_VARIABLE, Step
 from ...steps.mirroring import DropThreads
-from ...steps.opening import Opened
 from ...steps.repeating import ReplayImport
 from ...system import CONFINED, FREE, WATCHED, headers, loader
 from ...system.binary import Binary
@@ -201,9 +200,8 @@ class _Facts:
                 return self._crashes_on_host_thread()
 
     def _uses_altered_library(self) -> bool:
-        opened = [reply for reply in self._verdict.trial.replies if isinstance(reply, Opened)]
-        if any(reply.shares_runtime for reply in opened):
-            return True  # the host may have called one copy, and so changed the others
+        if self._verdict.trial.shares_runtime:
+            return True
         if not self._gaps.has_altered or not self._plan.opens:
             return False
         files = _files_of(self._verdict, self._context)
