@@ -68,6 +68,17 @@ def test_a_larger_stack(explain):
     assert explain.fix.split()[-3:-1] == ["ulimit", "-s"]
 
 
+@linux
+def test_one_thread_for_a_pool_that_only_a_worker_has(explain):
+    pool = build(explain.site / "solver" / "libscipy_openblas64_-1a2b3c4d.so")
+    native_wheel(explain.site, "solver", "", pool)
+    worker = "import os, solver; os.environ['OPENBLAS_NUM_THREADS']"
+    code = f"import subprocess; sys.exit(subprocess.call([sys.executable, '-c', {worker!r}]))"
+    explain.run(code, "--try-fixes")
+    assert "OPENBLAS_NUM_THREADS=1" in explain.text
+    assert outcomes(explain) == [False, True, False]
+
+
 def test_an_ordinary_bug_gets_no_fix(explain):
     explain.run("{}['typo']", "--try-fixes")
     assert (explain.status, explain.fix, outcomes(explain)) == (1, "", [False])

@@ -6,6 +6,7 @@ A wrong guess costs only a run, so nothing here needs to know the fault.
 from __future__ import annotations
 
 import os
+import re
 import signal
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -25,6 +26,7 @@ SPAWN = Remedy(start_method="spawn")
 _LARGER_STACK = Remedy(stack_kib=1 << 18)
 _DEEP_STACK = 200  # frames
 _MAX_ORDERS = 6
+_THREAD_POOL = re.compile(r"lib(\w*openblas|[gi]?omp\d*\b|mkl_)")
 
 
 def suggest(python: Python, crash: Crash | None, tried: Sequence[Remedy]) -> list[Remedy]:
@@ -41,10 +43,15 @@ def suggest(python: Python, crash: Crash | None, tried: Sequence[Remedy]) -> lis
         _without_settings(python),
         *map(remedies.preloading_at_start, _other_copies(tried, crash)),
         _orders(python, loads, crash),
-        [remedies.ONE_THREAD_PER_POOL] if crash else [],
+        # Workers may together reach a limit that is not tight for one process.
+        [remedies.ONE_THREAD_PER_POOL] if crash or _has_thread_pool(python) else [],
         [_LARGER_STACK] if is_segfault else [],
     )
     return list(suggested)
+
+
+def _has_thread_pool(python: Python) -> bool:
+    return any(_THREAD_POOL.match(os.path.basename(path)) for path in python.libraries)
 
 
 def _without_settings(python: Python) -> Iterator[Remedy]:
