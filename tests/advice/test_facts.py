@@ -108,6 +108,24 @@ raise ImportError("no back end")
     assert (absent[0].name in text, text.count("Fix:")) == (True, 1)
 
 
+@linux
+@pytest.mark.parametrize("way", WAYS[:3])
+@pytest.mark.parametrize("majors", [(99, 98), (99,)])
+def test_no_command_guesses_between_the_majors_that_an_import_tries(site, way, majors):
+    code = f"""
+import contextlib, ctypes
+for major in {majors}:
+    with contextlib.suppress(OSError): ctypes.CDLL(f"libcublas.so.{{major}}")
+raise ImportError("no back end")
+"""
+    native_wheel(site, "arrays")
+    (site / "arrays/__init__.py").write_text(code)
+    text = diagnosis(way, "arrays", site)
+    has_one_major = len(majors) == 1
+    assert ("cuda-toolkit[cublas]==99.*" in text) == has_one_major
+    assert ("install libcublas.so.99 or libcublas.so.98" in text) != has_one_major
+
+
 @pytest.mark.portable
 @pytest.mark.parametrize("way", ["check", "doctor"])
 def test_what_the_package_prints_is_kept_without_its_traceback(site, way):

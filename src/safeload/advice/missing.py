@@ -263,6 +263,10 @@ def _install_from_vendors(
         needs = [each for each in unmet if vendor.is_wheel_of(each.requirement.name, entry)]
         if needs:
             required.append(needs[0].specification)
+        elif others_tried := _other_majors(name, cause.alternatives):
+            # A command would have to guess the major, and a wrong one mixes two CUDAs.
+            choice = " or ".join([name, *others_tried])
+            advice[name] = either(f"install {choice}, whichever your packages are built for")
         else:
             advice[name] = vendor.install_advice(entry, name, cuda, partial(note_wheel, name))
 
@@ -274,6 +278,13 @@ def _install_from_vendors(
         call = f"load_all({names!r})" if names[1:] else f"load({names[0]!r})"
         for_wheels = fix(for_wheels, "then call this first", Command(f"safeload.{call}"))
     return [*[advice[name] for name in advice if name not in others], either(for_wheels)]
+
+
+def _other_majors(name: str, names: Sequence[str]) -> list[str]:
+    """Pick the file names that are for another major of the same library of the catalog."""
+    entry, major = catalog.by_file_name(name), catalog.release_order(name)[:1]
+    same_library = [each for each in dict.fromkeys(names) if catalog.by_file_name(each) is entry]
+    return [each for each in same_library if catalog.release_order(each)[:1] not in (major, ())]
 
 
 def _deleted_file(name: str) -> str | None:

@@ -101,6 +101,7 @@ class MissingDependency(Cause):
     # `diagnose` sorts all the libraries that the load lacks into these two.
     absent: tuple[str, ...] = ()  # the names of those that are not installed
     elsewhere: tuple[str, ...] = ()  # the paths of those that the loader does not find
+    alternatives: tuple[str, ...] = ()  # the absent libraries that the program would also take
 
     @property
     def absent_names(self) -> tuple[str, ...]:

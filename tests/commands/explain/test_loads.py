@@ -113,3 +113,27 @@ def test_another_packages_module_of_the_same_name_is_no_alternative(explain):
     native_wheel(explain.site, "fast", USES_PART, part), native_wheel(explain.site, "good")
     explain.run("import good\ntry: import fast\nexcept ImportError: pass")
     assert f"is at {part}" in explain.text
+
+
+TRIES_TWO_MAJORS = """
+    for major in (99, 98):
+        try: ctypes.CDLL(f"libcublas.so.{major}")
+        except OSError as error: last = error
+    raise last
+"""
+
+
+@linux
+def test_no_command_guesses_between_the_majors_that_a_program_tries(explain):
+    explain.run(TRIES_TWO_MAJORS)
+    assert "install libcublas.so.99 or libcublas.so.98" in explain.text
+    assert "cuda-toolkit" not in explain.text
+
+
+@linux
+def test_of_several_majors_the_installed_one_is_explained(explain):
+    library = build(explain.site / "nvidia/cublas/lib/libcublas.so.98")
+    wheel(explain.site, "nvidia-cublas", "98.0", library)
+    explain.run(TRIES_TWO_MAJORS)
+    assert "could not open libcublas.so.98" in explain.text
+    assert str(library) in explain.text

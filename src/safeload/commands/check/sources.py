@@ -79,7 +79,9 @@ def is_optional(package: Package, module: str) -> bool:
 
     Some other module must catch the failure of that import, and none may require the import.
     """
-    return any(_is_only_attempted(package, each) for each in with_parents(module))
+    outermost = {name for top in package.modules() for name in with_parents(top)}
+    inner = [name for name in with_parents(module) if name not in outermost]
+    return any(_is_only_attempted(package, name) for name in inner)
 
 
 def _is_only_attempted(package: Package, module: str) -> bool:

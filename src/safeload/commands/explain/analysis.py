@@ -190,11 +190,11 @@ class Analysis:
         is_end_native = bool(question.crash) or question.python.looks_native
 
         for group in groups:
-            load = next((each for each in group if os.path.isfile(each.tried)), group[0])
+            installed = failed_loads.first_installed(group)
+            load = installed or group[0]
             is_shown = question.has_failed and group in groups[-_SHOWN_LOADS:]
-            may_be_satisfied = os.path.isfile(load.tried) or failed_loads.is_in_a_package(load.name)
             kind = "shown loads" if is_shown else "loads"
-            if not (is_shown or may_be_satisfied) or not self._is_new(kind, load.name):
+            if not (is_shown or installed) or not self._is_new(kind, load.name):
                 continue
             verdict = self._diagnose_refusal(load, _host_after(loads[: loads.index(load)]))
             is_last = is_end_native and own_loads[-1] in group

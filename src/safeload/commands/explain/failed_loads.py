@@ -46,7 +46,14 @@ def unanswered_loads(loads: Sequence[Load]) -> list[list[Load]]:
     ]
 
 
-def is_in_a_package(name: str) -> bool:
+def first_installed(group: Sequence[Load]) -> Load | None:
+    """Return a load whose file exists, or else one whose library an installed package has."""
+    existing = (load for load in group if os.path.isfile(load.tried))
+    packaged = (load for load in group if _is_in_a_package(load.name))
+    return next(existing, None) or next(packaged, None)
+
+
+def _is_in_a_package(name: str) -> bool:
     """Say whether an installed package has a library of a bare name."""
     if os.path.dirname(name) or not loader.is_file_name(name):
         return False
@@ -69,12 +76,14 @@ def problem_for_load(
     """Describe the failed load that stands for a group. It has no verdict if a child loads it."""
     asker = "the program" if load.is_by_python else os.path.basename(load.by)
     headline = f"{asker} could not open {os.path.basename(load.name)}"
+    spellings = dict.fromkeys(os.path.basename(each.name) for each in group)
+    others = tuple([each for each in spellings if each != os.path.basename(load.name)])
+    if verdict and isinstance(verdict.cause, causes.MissingDependency):
+        verdict = verdict._replace(cause=verdict.cause._replace(alternatives=others))
     if verdict:
         problem = problem_for(verdict, "load-failed", severity, headline)
     else:
         problem = Problem("load-failed", severity, (load.tried,), headline, (load.tried,))
-    spellings = dict.fromkeys(os.path.basename(each.name) for each in group)
-    others = [each for each in spellings if each != os.path.basename(load.name)]
     return problem.with_facts(f"It also tried {listed(others)}") if others else problem
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 
 from ...already_loaded import LoadedLibrary
 from ...base import paths
@@ -87,15 +88,18 @@ def find_remedies(verdict: Verdict, plan: Plan, context: Context) -> Verdict:
 def _nearest_to_working(verdict: Verdict, host: Host) -> Verdict:
     """Of the files that an import has tried in turn, put first the one that lacks the least."""
 
-    def absent_count(each: Verdict) -> int:
-        return len(each.cause.absent_names) if isinstance(each.cause, MissingDependency) else 0
+    def absent(each: Verdict) -> tuple[str, ...]:
+        return each.cause.absent_names if isinstance(each.cause, MissingDependency) else ()
 
     tried = [
         remedies.with_installed_copies(each, host)
         for each in (verdict, *verdict.diagnosis.alternatives)
     ]
-    best = min(tried, key=absent_count)
+    best = min(tried, key=lambda each: len(absent(each)))
     others = [each.with_diagnosis(alternatives=()) for each in tried if each is not best]
+    if isinstance(best.cause, MissingDependency):
+        as_near = [names for names in map(absent, others) if len(names) == len(absent(best))]
+        best = best._replace(cause=best.cause._replace(alternatives=tuple(chain(*as_near))))
     return best.within(verdict).with_diagnosis(alternatives=tuple(others))
 
 
