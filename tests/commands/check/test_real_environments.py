@@ -43,7 +43,8 @@ def test_many_popular_packages_have_no_error():
 
 
 def test_cupy_needs_no_cutensor_and_fits_common_gpus():
-    env = {"PYTHONPATH": os.pathsep.join(map(str, [package("cupy"), package("torch")]))}
+    # CuPy finds no wheel on PYTHONPATH, so the system loader must find the toolkit.
+    env = {"PYTHONPATH": package("cupy"), "LD_LIBRARY_PATH": package("torch") / "nvidia/cu13/lib"}
     gpus = [f"--gpu={name}" for name in ("T4", "A100", "L4", "H100")]
     assert serious("check", "cupy-cuda13x", *gpus, env=env, status=0) == []
 
