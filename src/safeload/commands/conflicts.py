@@ -126,7 +126,8 @@ def _is_private_copy(binary: Binary) -> bool:
     owner = catalog.owner_of_path(binary.path)
     if owner is None or owner.package.kind != "wheel":
         return False
-    is_renamed = owner.file.name.partition(".so")[0] != binary.name.partition(".so")[0]
+    soname = loader.name_key(binary.name)
+    is_renamed = owner.file.name.partition(".so")[0] != soname.partition(".so")[0]
     return is_renamed or owner.file.is_extension
 
 

@@ -290,6 +290,15 @@ def test_the_rules_of_conflicts_apply(site):
     assert set(the_problem("duplicate", "warning", "one", "two").packages) == {"one", "two"}
 
 
+@pytest.mark.portable
+def test_a_name_with_capitals_is_not_taken_for_a_renamed_copy(site):
+    for name in ("one", "two"):
+        library = build(site / name / file_name("Shared"))
+        native_wheel(site, name)
+        (site / name / "__init__.py").write_text(f"import ctypes; ctypes.CDLL({str(library)!r})")
+    assert set(the_problem("duplicate", "warning", "one", "two").packages) == {"one", "two"}
+
+
 @linux
 def test_a_copy_that_a_wheel_has_renamed_is_only_a_note(site):
     for name, file in (("one", "libshared.so.1"), ("two", "libshared.0123abcd.so.1")):
