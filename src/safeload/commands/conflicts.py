@@ -118,7 +118,7 @@ def _duplicates(binaries: Sequence[Binary]) -> Iterator[Problem]:
                 "have every user load it by name instead of by path",
             )
             is_intended = sum(not _is_private_copy(each) for each in files.values()) <= 1
-            yield problem._replace(severity="note", fixes=()) if is_intended else problem
+            yield problem.as_note() if is_intended else problem
 
 
 def _is_private_copy(binary: Binary) -> bool:

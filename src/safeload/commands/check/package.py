@@ -198,7 +198,8 @@ class PackageCheck:
         """
         if not (self._has_working_core and all(is_absent_library(each.root) for each in errors)):
             return False
-        names = [module, *[file.module for file in self._package.files if file.path == extension]]
+        owner = self._roots.owner_of(extension)
+        names = [module, owner.file.module] if owner else [module]
         return any(sources.is_optional(self._package, name) for name in names)
 
     def _errors_of_submodule(self, name: str) -> list[Finding]:
